@@ -1,0 +1,238 @@
+//! What ranks must agree on for a call, and how a disagreement is put into words.
+
+use std::fmt::{self, Debug};
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::element::{DType, ReduceOp};
+
+/// Which algorithms carry a group's collectives.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum CollectiveCommunication {
+    /// Chooses by size and rank count, and always reduces in the same fixed order.
+    #[default]
+    AUTO,
+    /// Uses rings for all-reduce and all-gather. A ring has its own order of reduction.
+    RING,
+    /// Prefers NCCL. Where NCCL cannot serve, it is `AUTO`, with one warning.
+    NCCL,
+}
+
+/// The kinds of call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum CallKind {
+    /// Every rank gets the reduction of all ranks' buffers.
+    AllReduce,
+    /// The root gets the reduction of all ranks' buffers.
+    Reduce,
+    /// Every rank gets the root's buffer.
+    Broadcast,
+    /// Every rank gets all ranks' buffers, in rank order.
+    AllGather,
+    /// Each rank gets its part of the reduction.
+    ReduceScatter,
+    /// Each rank sends a part to each rank.
+    AllToAll,
+    /// The root gets all ranks' buffers, in rank order.
+    Gather,
+    /// Each rank gets its part of the root's buffer.
+    Scatter,
+    /// Every rank waits for all.
+    Barrier,
+    /// A tagged send to one rank.
+    Send,
+    /// A tagged receive from one rank.
+    Receive,
+}
+
+impl CallKind {
+    /// Every kind, in declaration order.
+    pub const ALL: &[Self] = &[
+        Self::AllReduce,
+        Self::Reduce,
+        Self::Broadcast,
+        Self::AllGather,
+        Self::ReduceScatter,
+        Self::AllToAll,
+        Self::Gather,
+        Self::Scatter,
+        Self::Barrier,
+        Self::Send,
+        Self::Receive,
+    ];
+
+    /// The kind's name in lower case, with hyphens.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::AllReduce => "all-reduce",
+            Self::Reduce => "reduce",
+            Self::Broadcast => "broadcast",
+            Self::AllGather => "all-gather",
+            Self::ReduceScatter => "reduce-scatter",
+            Self::AllToAll => "all-to-all",
+            Self::Gather => "gather",
+            Self::Scatter => "scatter",
+            Self::Barrier => "barrier",
+            Self::Send => "send",
+            Self::Receive => "receive",
+        }
+    }
+}
+
+impl fmt::Display for CallKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// How a call's elements are divided.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Layout {
+    /// The length of the buffer, or of each rank's part where the call has parts.
+    Even(usize),
+    /// The length of each rank's part.
+    Uneven(Arc<[usize]>),
+    /// An all-to-all whose lengths differ for each pair, and are checked as the parts arrive.
+    Pairwise,
+    /// A list of buffers, fused into packs.
+    List {
+        /// The length of each buffer.
+        lengths: Arc<[usize]>,
+        /// The most bytes that are fused into one pack.
+        bytes_per_pack: usize,
+    },
+}
+
+/// Everything about a collective that must be equal on all ranks.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Signature {
+    /// Which collective.
+    pub kind: CallKind,
+    /// The element type.
+    pub dtype: DType,
+    /// The lengths, in elements.
+    pub layout: Layout,
+    /// The operator, if the call reduces.
+    pub op: Option<ReduceOp>,
+    /// The root as a rank of the group, if the call has one.
+    pub root: Option<usize>,
+    /// The family of algorithms.
+    pub communication: CollectiveCommunication,
+    /// The caller's name for the call.
+    pub name: Option<Arc<str>>,
+}
+
+/// A field in which two calls differ, and its value in each.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Difference {
+    /// The field's name.
+    pub field: &'static str,
+    /// Our value, then theirs.
+    pub values: [String; 2],
+}
+
+impl Difference {
+    /// The difference between two values of `field`, if they differ.
+    pub fn between<T: PartialEq>(
+        field: &'static str,
+        values: [T; 2],
+        show: impl Fn(T) -> String,
+    ) -> Option<Self> {
+        (values[0] != values[1]).then(|| Self { field, values: values.map(show) })
+    }
+}
+
+impl Signature {
+    /// The first field in which `self` and `other` differ.
+    pub fn difference(&self, other: &Self) -> Option<Difference> {
+        fn or_none(value: Option<impl ToString>) -> String {
+            value.map_or_else(|| "none".to_owned(), |value| value.to_string())
+        }
+        let both = [self, other];
+        let quoted = |name: Option<&str>| or_none(name.map(|name| format!("{name:?}")));
+        Difference::between("kind", both.map(|s| s.kind), |kind| kind.to_string())
+            .or_else(|| Difference::between("name", both.map(|s| s.name.as_deref()), quoted))
+            .or_else(|| Difference::between("type", both.map(|s| s.dtype), |t| t.to_string()))
+            .or_else(|| Difference::between("operator", both.map(|s| s.op), or_none))
+            .or_else(|| Difference::between("root", both.map(|s| s.root), or_none))
+            .or_else(|| self.layout.difference(&other.layout))
+            .or_else(|| {
+                Difference::between("communication", both.map(|s| s.communication), |choice| {
+                    format!("{choice:?}")
+                })
+            })
+    }
+}
+
+impl Layout {
+    fn difference(&self, other: &Self) -> Option<Difference> {
+        match (self, other) {
+            (Self::Uneven(ours), Self::Uneven(theirs)) => list_difference("length", ours, theirs),
+            (
+                Self::List { lengths: ours, bytes_per_pack: our_pack },
+                Self::List { lengths: theirs, bytes_per_pack: their_pack },
+            ) => list_difference("length", ours, theirs).or_else(|| {
+                Difference::between("bytes_per_pack", [our_pack, their_pack], usize::to_string)
+            }),
+            _ => Difference::between("length", [self, other], |layout| match layout {
+                Self::Even(length) => length.to_string(),
+                Self::Uneven(_) | Self::Pairwise => "uneven parts".to_owned(),
+                Self::List { lengths, .. } => format!("a list of {} buffers", lengths.len()),
+            }),
+        }
+    }
+}
+
+/// Short lists are shown whole, and long ones by the first place where they differ.
+pub fn list_difference<T: PartialEq + Debug>(
+    field: &'static str,
+    ours: &[T],
+    theirs: &[T],
+) -> Option<Difference> {
+    let place = ours.iter().zip(theirs).take_while(|(a, b)| a == b).count();
+    let short = ours.len().max(theirs.len()) <= 16;
+    Difference::between(field, [ours, theirs], |list| match list.get(place) {
+        _ if short => format!("{list:?}"),
+        Some(item) => format!("{item:?} at index {place}"),
+        None => format!("only {} entries", list.len()),
+    })
+}
+
+/// A 64-bit digest that is the same in every process of a job. It guards against mistakes, not
+/// against attackers.
+pub fn digest(value: &impl Hash) -> u64 {
+    let mut hasher = Digest(0x243f_6a88_85a3_08d3);
+    value.hash(&mut hasher);
+    hasher.0
+}
+
+/// `std`'s hasher may change between compilers, and costs a tenth of a small all-reduce.
+struct Digest(u64);
+
+impl Hasher for Digest {
+    fn finish(&self) -> u64 {
+        self.0
+    }
+
+    fn write(&mut self, bytes: &[u8]) {
+        for chunk in bytes.chunks(8) {
+            let mut word = [0; 8];
+            word[..chunk.len()].copy_from_slice(chunk);
+            self.write_u64(u64::from_le_bytes(word));
+        }
+    }
+
+    // Each step is a bijection, so inputs that differ in one word never collide.
+    fn write_u64(&mut self, word: u64) {
+        let mixed = (self.0 ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        self.0 = mixed ^ (mixed >> 29);
+    }
+
+    fn write_usize(&mut self, word: usize) {
+        self.write_u64(word as u64);
+    }
+}

@@ -1,0 +1,84 @@
+//! Runs calls over data links, one cache-sized step at a time, on any transport.
+
+mod collective;
+mod request;
+mod round;
+mod tagged;
+
+use std::sync::Arc;
+use std::task::Context;
+
+pub use collective::Collectives;
+pub use request::{Collective, Counts, Request};
+pub use tagged::{Direction, Tagged, Transfer};
+
+use crate::call::Difference;
+use crate::transport::{Fabric, GroupId, Lane, LinkError, Links};
+
+/// A group as one of its members sees it.
+#[derive(Clone, Debug)]
+pub struct Membership {
+    /// The group's name on the wire.
+    pub id: GroupId,
+    /// The job's rank of each member, in the group's order.
+    pub members: Arc<[usize]>,
+    /// This rank's place among them.
+    pub rank: usize,
+}
+
+impl Membership {
+    fn links(&self, fabric: &Arc<Fabric>, lane: Lane) -> Links {
+        Links::new(fabric.clone(), self.id, self.members.clone(), lane)
+    }
+}
+
+/// Why a call cannot go on with a peer, given as a rank of the group.
+#[derive(Debug)]
+pub struct Fault {
+    /// The peer.
+    pub peer: usize,
+    /// What happened.
+    pub cause: Cause,
+}
+
+/// What went wrong with a peer.
+#[derive(Debug)]
+pub enum Cause {
+    /// Its link closed or broke.
+    Link(LinkError),
+    /// It sent a message of another call. Only the control links can tell how the calls differ.
+    OtherCall,
+    /// It disagrees with us about the named call.
+    Differs(String, Box<Difference>),
+}
+
+impl Fault {
+    fn link(peer: usize) -> impl Fn(LinkError) -> Self {
+        move |error| Self { peer, cause: Cause::Link(error) }
+    }
+}
+
+/// What a call is waiting for.
+#[derive(Clone, Copy, Debug)]
+pub enum Wait {
+    /// For this peer to take what we send.
+    Sending(usize),
+    /// For this peer to send.
+    Receiving(usize),
+}
+
+impl Wait {
+    /// The peer, as a rank of the group.
+    pub fn peer(self) -> usize {
+        let (Self::Sending(peer) | Self::Receiving(peer)) = self;
+        peer
+    }
+
+    fn wake_on_progress(self, links: &mut Links, context: &mut Context<'_>) -> Result<(), Fault> {
+        match self {
+            Self::Sending(peer) => links.sender(peer).and_then(|s| s.wake_on_progress(context)),
+            Self::Receiving(peer) => links.wake_on_arrival(peer, context),
+        }
+        .map_err(Fault::link(self.peer()))
+    }
+}

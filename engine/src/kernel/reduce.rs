@@ -1,0 +1,212 @@
+//! Reduction of several operands in the fixed order: split them at the largest power of two below
+//! their number, reduce each side, and combine left with right.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::{bf16, f16};
+
+use super::lanes::{
+    Accumulator, And, Average, Combine, Max, Min, Native, Or, Product, Sum, Widens, Xor,
+};
+use super::vectorized;
+use crate::element::{DType, ReduceOp};
+
+/// Elements reduced at a time, so that partial results stay in the first-level cache.
+const BLOCK: usize = 512;
+
+/// One input of a reduction.
+#[derive(Clone, Copy)]
+pub enum Operand<'a> {
+    /// What the target holds beforehand.
+    Target,
+    /// Other memory, with as many elements as the target.
+    Bytes(&'a [u8]),
+}
+
+/// Which part of a reduction a fold does. Accumulators are wider than elements for f16, bf16 and
+/// the average of integers, and are the same type otherwise.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// From elements to finished elements.
+    Whole,
+    /// From elements to accumulators.
+    Widen,
+    /// From accumulators to accumulators.
+    Partial,
+    /// From accumulators to finished elements.
+    Finish,
+}
+
+type Fold = fn(Stage, &mut [u8], &[Operand<'_>], usize);
+
+/// The kernel for one element type and operator.
+#[derive(Clone, Copy)]
+pub struct Reducer {
+    fold: Fold,
+    accumulator_size: usize,
+}
+
+impl Reducer {
+    /// `None` where the operator has no meaning for the type.
+    pub fn new(dtype: DType, op: ReduceOp) -> Option<Self> {
+        macro_rules! float {
+            ($type:ty, $wide:ty) => {
+                match op {
+                    ReduceOp::Sum => Self::of::<$type, $wide, Sum>(),
+                    ReduceOp::Average => Self::of::<$type, $wide, Average>(),
+                    ReduceOp::Product => Self::of::<$type, $wide, Product>(),
+                    ReduceOp::Min => Self::of::<$type, $wide, Min>(),
+                    ReduceOp::Max => Self::of::<$type, $wide, Max>(),
+                    ReduceOp::And | ReduceOp::Or | ReduceOp::Xor => return None,
+                }
+            };
+        }
+        // Wrapping and bitwise operators give the same bits with or without a sign.
+        macro_rules! integer {
+            ($type:ty, $unsigned:ty, $wide:ty) => {
+                match op {
+                    ReduceOp::Average => Self::of::<$type, $wide, Average>(),
+                    ReduceOp::Min => Self::of::<$type, $type, Min>(),
+                    ReduceOp::Max => Self::of::<$type, $type, Max>(),
+                    ReduceOp::Sum => Self::of::<$unsigned, $unsigned, Sum>(),
+                    ReduceOp::Product => Self::of::<$unsigned, $unsigned, Product>(),
+                    ReduceOp::And => Self::of::<$unsigned, $unsigned, And>(),
+                    ReduceOp::Or => Self::of::<$unsigned, $unsigned, Or>(),
+                    ReduceOp::Xor => Self::of::<$unsigned, $unsigned, Xor>(),
+                }
+            };
+        }
+        Some(match dtype {
+            DType::F16 => float!(f16, f32),
+            DType::BF16 => float!(bf16, f32),
+            DType::F32 => float!(f32, f32),
+            DType::F64 => float!(f64, f64),
+            DType::I8 => integer!(i8, u8, i32),
+            DType::U8 => integer!(u8, u8, i32),
+            DType::I32 => integer!(i32, u32, i64),
+            DType::U32 => integer!(u32, u32, i64),
+            DType::I64 => integer!(i64, u64, i128),
+            DType::U64 => integer!(u64, u64, i128),
+            DType::Bool => match op {
+                ReduceOp::Sum | ReduceOp::Max | ReduceOp::Or => Self::of::<u8, u8, Or>(),
+                ReduceOp::Product | ReduceOp::Min | ReduceOp::And => Self::of::<u8, u8, And>(),
+                ReduceOp::Xor => Self::of::<u8, u8, Xor>(),
+                ReduceOp::Average => return None,
+            },
+        })
+    }
+
+    fn of<T: Widens<A>, A: Native + Widens<A>, O: Combine<A>>() -> Self {
+        Self { fold: fold::<T, A, O>, accumulator_size: size_of::<A>() }
+    }
+
+    /// The size of one accumulator in bytes.
+    pub fn accumulator_size(&self) -> usize {
+        self.accumulator_size
+    }
+
+    /// Reduces `operands` into `target`. `ranks` is what an average divides by. All memory must be
+    /// aligned for its type, and there must be at least one operand.
+    pub fn fold(&self, stage: Stage, target: &mut [u8], operands: &[Operand<'_>], ranks: usize) {
+        (self.fold)(stage, target, operands, ranks);
+    }
+}
+
+fn fold<T: Widens<A>, A: Native + Widens<A>, O: Combine<A>>(
+    stage: Stage,
+    target: &mut [u8],
+    operands: &[Operand<'_>],
+    ranks: usize,
+) {
+    let from_elements = matches!(stage, Stage::Whole | Stage::Widen);
+    let finishes = matches!(stage, Stage::Whole | Stage::Finish);
+    let divisor = (O::AVERAGES && finishes).then_some(ranks);
+    if size_of::<T>() == size_of::<A>() {
+        match *operands {
+            [Operand::Target, Operand::Bytes(right)] => {
+                return in_place::<A>(target, right, divisor, O::combine);
+            }
+            [Operand::Bytes(left), Operand::Target] => {
+                return in_place::<A>(target, left, divisor, |own, left| O::combine(left, own));
+            }
+            _ => {}
+        }
+    }
+    let count = target.len() / if finishes { size_of::<T>() } else { size_of::<A>() };
+    let mut block = [A::default(); BLOCK];
+    for start in (0..count).step_by(BLOCK) {
+        let block = &mut block[..BLOCK.min(count - start)];
+        let range = start..start + block.len();
+        if from_elements {
+            tree::<T, A, O>(block, start, target, operands);
+        } else {
+            tree::<A, A, O>(block, start, target, operands);
+        }
+        vectorized(
+            #[inline(always)]
+            || {
+                block.iter_mut().for_each(|value| *value = settle(*value, divisor));
+                if finishes {
+                    T::narrow(block, &mut cast_slice_mut(target)[range]);
+                } else {
+                    cast_slice_mut(target)[range].copy_from_slice(block);
+                }
+            },
+        );
+    }
+}
+
+#[inline(always)]
+fn settle<A: Accumulator>(value: A, divisor: Option<usize>) -> A {
+    divisor.map_or(value, |ranks| value.divide(ranks)).canonical()
+}
+
+/// The common case of two operands, in one pass.
+fn in_place<A: Accumulator>(
+    target: &mut [u8],
+    other: &[u8],
+    divisor: Option<usize>,
+    combine: impl Fn(A, A) -> A,
+) {
+    let pairs = cast_slice_mut::<u8, A>(target).iter_mut().zip(cast_slice::<u8, A>(other));
+    vectorized(
+        #[inline(always)]
+        || {
+            for (own, &other) in pairs {
+                *own = settle(combine(*own, other), divisor);
+            }
+        },
+    );
+}
+
+/// Reduces the operands' elements from `start` on into `block`.
+fn tree<T: Widens<A>, A: Accumulator, O: Combine<A>>(
+    block: &mut [A],
+    start: usize,
+    target: &[u8],
+    operands: &[Operand<'_>],
+) {
+    if let [operand] = *operands {
+        let bytes = match operand {
+            Operand::Target => target,
+            Operand::Bytes(bytes) => bytes,
+        };
+        let elements = &cast_slice::<u8, T>(bytes)[start..start + block.len()];
+        return vectorized(
+            #[inline(always)]
+            || T::widen(elements, block),
+        );
+    }
+    let (left, right) = operands.split_at(operands.len().next_power_of_two() / 2);
+    let mut other = [A::default(); BLOCK];
+    let other = &mut other[..block.len()];
+    tree::<T, A, O>(block, start, target, left);
+    tree::<T, A, O>(other, start, target, right);
+    vectorized(
+        #[inline(always)]
+        || {
+            for (left, &right) in block.iter_mut().zip(&*other) {
+                *left = O::combine(*left, right);
+            }
+        },
+    );
+}

@@ -1,0 +1,91 @@
+//! The reply channel of a call.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_channel::oneshot;
+
+use crate::{Error, Result, wait};
+
+/// A call that is already queued. Await it, or [`wait`](Self::wait) for it, to get its buffers
+/// back. Dropping it does not withdraw the call.
+#[must_use = "the call happens either way, but its result and buffers are only here"]
+pub struct Pending<T> {
+    reply: oneshot::Receiver<Result<T, Failed<T>>>,
+    spin: Duration,
+}
+
+/// A call's error together with its buffers, from [`Pending::recover`].
+#[non_exhaustive]
+pub struct Failed<T> {
+    /// Why the call failed.
+    pub error: Error,
+    /// The call's buffers, if it had any. Those that it was to write hold unspecified values.
+    pub buffers: Option<T>,
+}
+
+impl<T> fmt::Debug for Failed<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Failed").field("error", &self.error).finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Debug for Pending<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").finish_non_exhaustive()
+    }
+}
+
+impl<T> Pending<T> {
+    /// Blocks this thread until the call ends.
+    pub fn wait(self) -> Result<T> {
+        wait::may_block()?;
+        let spin = self.spin;
+        wait::block_on(self, spin)
+    }
+
+    /// Awaits the call, and hands its buffers back even if it fails.
+    pub async fn recover(mut self) -> Result<T, Failed<T>> {
+        std::future::poll_fn(|context| self.poll_reply(context)).await
+    }
+
+    fn poll_reply(&mut self, context: &mut Context<'_>) -> Poll<Result<T, Failed<T>>> {
+        let unanswered = |_| Err(Failed { error: Error::Closed, buffers: None });
+        Pin::new(&mut self.reply).poll(context).map(|reply| reply.unwrap_or_else(unanswered))
+    }
+}
+
+impl<T> Future for Pending<T> {
+    type Output = Result<T>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        self.poll_reply(context).map_err(|failed| failed.error)
+    }
+}
+
+/// The answering end of a [`Pending`]. Dropped unanswered, it gives [`Error::Closed`].
+pub struct Promise<T>(oneshot::Sender<Result<T, Failed<T>>>);
+
+impl<T> Promise<T> {
+    /// A promise and its future. A blocking wait on that future spins for `spin` first.
+    pub fn new(spin: Duration) -> (Self, Pending<T>) {
+        let (sender, reply) = oneshot::channel();
+        (Self(sender), Pending { reply, spin })
+    }
+
+    /// Answers with a result that has no buffers to give back on failure.
+    pub fn resolve(self, result: Result<T>) {
+        // A caller that dropped its future does not want the answer.
+        let _ = self.0.send(result.map_err(|error| Failed { error, buffers: None }));
+    }
+
+    /// Gives `buffers` back with the outcome of their call.
+    pub fn give_back(self, buffers: T, outcome: Result<()>) {
+        let _ = self.0.send(match outcome {
+            Ok(()) => Ok(buffers),
+            Err(error) => Err(Failed { error, buffers: Some(buffers) }),
+        });
+    }
+}

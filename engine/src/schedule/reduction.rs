@@ -1,0 +1,86 @@
+//! Reductions in which each rank reduces one slice of all ranks' raw values.
+
+use super::{Place, Schedule, Shape, Span};
+
+/// One segment of an in-place buffer, cut into a slice for each rank.
+#[derive(Clone, Copy)]
+pub(super) struct Slices {
+    start: usize,
+    end: usize,
+    slice_bytes: usize,
+}
+
+impl Slices {
+    /// The slice that `rank` reduces. The last ones may be short or empty.
+    pub(super) fn of(self, rank: usize) -> Span {
+        let start = (self.start + rank * self.slice_bytes).min(self.end);
+        Span::new(Place::Output, start, self.slice_bytes.min(self.end - start))
+    }
+}
+
+impl Shape<'_> {
+    /// Whether one rank can take everybody's whole buffer.
+    pub(super) fn is_small(&self) -> bool {
+        self.buffer().len.saturating_mul(self.ranks - 1) <= self.tuning.small_bytes
+    }
+}
+
+impl Schedule {
+    /// Cuts the buffer into segments of about equal size, and returns the slices of one.
+    pub(super) fn slices(&mut self, shape: &Shape<'_>, segment: usize) -> Slices {
+        const CACHE_LINE: usize = 64;
+        let bytes = shape.buffer().len;
+        self.segments = bytes.div_ceil(shape.tuning.slice_bytes * shape.ranks).max(1);
+        let slice_bytes = bytes.div_ceil(self.segments * shape.ranks).next_multiple_of(CACHE_LINE);
+        let start = (segment * slice_bytes * shape.ranks).min(bytes);
+        Slices { start, end: (start + slice_bytes * shape.ranks).min(bytes), slice_bytes }
+    }
+
+    /// Sends each peer its slice, and reduces this rank's into `target`.
+    pub(super) fn reduce_slices(
+        &mut self,
+        shape: &Shape<'_>,
+        slice_of: impl Fn(usize) -> Span,
+        target: Span,
+    ) {
+        let round = self.round();
+        for peer in shape.peers() {
+            round.send(peer, slice_of(peer));
+        }
+        round.fold_all(shape, target, slice_of(shape.rank));
+    }
+
+    pub(super) fn reduce_scatter(&mut self, shape: &Shape<'_>) {
+        let target = Span::new(Place::Output, 0, shape.part(Place::Input, shape.rank).len);
+        self.reduce_slices(shape, |rank| shape.part(Place::Input, rank), target);
+    }
+
+    pub(super) fn reduce(&mut self, shape: &Shape<'_>, segment: usize) {
+        let (buffer, is_root) = (shape.buffer(), shape.rank == shape.root);
+        if shape.ranks <= 2 || shape.is_small() {
+            return self.with_agreement(shape, |schedule| {
+                let round = schedule.round();
+                if is_root {
+                    round.fold_all(shape, buffer, buffer);
+                } else {
+                    round.send(shape.root, buffer);
+                }
+            });
+        }
+        let slices = self.slices(shape, segment);
+        let own = slices.of(shape.rank);
+        if is_root {
+            self.reduce_slices(shape, |rank| slices.of(rank), own);
+            let round = self.round();
+            for peer in shape.peers() {
+                round.receive(peer, slices.of(peer));
+            }
+        } else {
+            // Only the root's buffer may change.
+            let result = Span::new(Place::Scratch, 0, own.len);
+            self.scratch_bytes = result.len;
+            self.reduce_slices(shape, |rank| slices.of(rank), result);
+            self.round().send(shape.root, result);
+        }
+    }
+}

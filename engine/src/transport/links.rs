@@ -1,0 +1,71 @@
+//! One lane of a group's data links.
+
+use std::sync::Arc;
+use std::task::Context;
+
+use super::{Fabric, GroupId, Lane, LinkError, LinkId, Receiver, Sender};
+
+/// The links to and from each member of a group, opened on first use. Peers are ranks of the group.
+pub struct Links {
+    // Receivers are dropped first: they may hold a lease that a peer's sender waits for, while our
+    // senders wait for that peer's lease.
+    receivers: Vec<Option<Box<dyn Receiver>>>,
+    senders: Vec<Option<Box<dyn Sender>>>,
+    fabric: Arc<Fabric>,
+    members: Arc<[usize]>,
+    group: GroupId,
+    lane: Lane,
+}
+
+impl Links {
+    pub(crate) fn new(
+        fabric: Arc<Fabric>,
+        group: GroupId,
+        members: Arc<[usize]>,
+        lane: Lane,
+    ) -> Self {
+        Self { receivers: Vec::new(), senders: Vec::new(), fabric, members, group, lane }
+    }
+
+    pub(crate) fn sender(&mut self, peer: usize) -> Result<&mut dyn Sender, LinkError> {
+        let link = LinkId { group: self.group, lane: self.lane, from: self.fabric.rank };
+        Ok(match slot(&mut self.senders, peer) {
+            Some(sender) => &mut **sender,
+            empty => &mut **empty.insert(self.fabric.connector.connect(self.members[peer], link)?),
+        })
+    }
+
+    /// `None` until the peer has opened its link.
+    pub(crate) fn receiver(&mut self, peer: usize) -> Option<&mut Box<dyn Receiver>> {
+        let receiver = slot(&mut self.receivers, peer);
+        if receiver.is_none() {
+            let link = LinkId { group: self.group, lane: self.lane, from: self.members[peer] };
+            *receiver = self.fabric.inbox.take(link);
+        }
+        receiver.as_mut()
+    }
+
+    pub(crate) fn wake_on_arrival(
+        &mut self,
+        peer: usize,
+        context: &mut Context<'_>,
+    ) -> Result<(), LinkError> {
+        if slot(&mut self.receivers, peer).is_none() {
+            self.fabric.inbox.wake_on_delivery(self.group, context.waker());
+        }
+        self.receiver(peer).map_or(Ok(()), |receiver| receiver.wake_on_progress(context))
+    }
+
+    /// Closes every link. Afterwards no peer touches anything that was sent.
+    pub(crate) fn close(&mut self) {
+        self.receivers.clear();
+        self.senders.clear();
+    }
+}
+
+fn slot<T>(slots: &mut Vec<Option<T>>, peer: usize) -> &mut Option<T> {
+    if slots.len() <= peer {
+        slots.resize_with(peer + 1, || None);
+    }
+    &mut slots[peer]
+}

@@ -1,0 +1,201 @@
+//! How bytes get from one rank to another.
+//!
+//! Each group has its own one-way data links, opened when first needed, so a stuck group holds up
+//! no other and a failed one leaves nothing behind. Control messages travel apart from them.
+
+mod inbox;
+mod links;
+#[cfg(unix)]
+pub mod processes;
+pub mod threads;
+mod window;
+
+use std::sync::Arc;
+use std::task::Context;
+use std::time::Duration;
+
+use futures_channel::mpsc::UnboundedReceiver;
+use futures_util::future::LocalBoxFuture;
+pub use inbox::{GroupId, Inbox};
+pub use links::Links;
+use serde::{Deserialize, Serialize};
+
+use crate::buffer::Region;
+use crate::schedule::Tuning;
+
+/// How long a waiter polls before it sleeps, when every rank has a core. Waking a thread takes
+/// about as long.
+const SPIN: Duration = Duration::from_micros(50);
+
+/// The spin for `ranks` ranks that share `cores` cores.
+fn spin_for(ranks: usize, cores: usize) -> Duration {
+    if ranks <= cores { SPIN } else { Duration::ZERO }
+}
+
+/// A group's two independent streams of messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Lane {
+    /// The collectives, in their one order.
+    Collective,
+    /// Tagged sends and receives.
+    Tagged,
+}
+
+/// Names a data link at the rank that receives from it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct LinkId {
+    /// The group that it serves.
+    pub group: GroupId,
+    /// Which of the group's streams it carries.
+    pub lane: Lane,
+    /// The sending rank of the job.
+    pub from: usize,
+}
+
+/// What comes before each message's payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    /// Says which call the message belongs to.
+    pub label: [u64; 2],
+    /// The payload's length in bytes.
+    pub len: u64,
+}
+
+/// A message on its way out.
+#[derive(Debug)]
+pub struct Outgoing {
+    label: [u64; 2],
+    payload: Region,
+    /// The payload is about to be overwritten, so it must be copied and not read in place.
+    volatile: bool,
+    /// Whether the header is out.
+    started: bool,
+    /// How many leading bytes of the payload the link no longer needs.
+    released: usize,
+}
+
+impl Outgoing {
+    pub(crate) fn new(label: [u64; 2], payload: Region, volatile: bool) -> Self {
+        Self { label, payload, volatile, started: false, released: 0 }
+    }
+
+    fn header(&self) -> Header {
+        Header { label: self.label, len: self.payload.len() as u64 }
+    }
+
+    pub(crate) fn is_done(&self) -> bool {
+        self.started && self.released == self.payload.len()
+    }
+
+    /// How far the payload may be overwritten, if that is limited.
+    pub(crate) fn overwritable(&self) -> Option<usize> {
+        self.volatile.then_some(self.released)
+    }
+}
+
+/// Why a data link is of no more use.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum LinkError {
+    /// The other end is gone. The control links will tell why.
+    Closed,
+    /// This end failed.
+    Broken(String),
+}
+
+impl From<std::io::Error> for LinkError {
+    fn from(error: std::io::Error) -> Self {
+        use std::io::ErrorKind::*;
+        match error.kind() {
+            BrokenPipe | ConnectionRefused | ConnectionReset | NotFound => Self::Closed,
+            _ => Self::Broken(error.to_string()),
+        }
+    }
+}
+
+/// The sending end of a data link. No method blocks.
+pub trait Sender {
+    /// Moves `message` on by a cache-sized step, and says whether anything happened. A message
+    /// must be done before the next one is passed.
+    ///
+    /// # Safety
+    /// The part of the payload that is not yet released must stay alive and unchanged until the
+    /// message is done or this sender is dropped.
+    unsafe fn send(&mut self, message: &mut Outgoing) -> Result<bool, LinkError>;
+
+    /// Asks to be woken when `send` can go on. The caller must try once more before it sleeps.
+    fn wake_on_progress(&mut self, context: &mut Context<'_>) -> Result<(), LinkError>;
+}
+
+/// The receiving end of a data link. No method blocks.
+///
+/// Payloads come in pieces that are aligned for any element, and that are a multiple of 16 bytes
+/// long except for the last.
+pub trait Receiver: Send {
+    /// Starts the next message if it has come. The previous one must have been consumed whole.
+    fn header(&mut self) -> Result<Option<Header>, LinkError>;
+
+    /// The next bytes of the payload, at most `limit` and perhaps none. They stay valid until
+    /// `consume`, which must follow without waiting, since the peer may be held up meanwhile.
+    fn peek(&mut self, limit: usize) -> Result<Region, LinkError>;
+
+    /// Ends a `peek`, and skips `len` of its bytes.
+    fn consume(&mut self, len: usize);
+
+    /// Stores the next bytes of the payload, and says how many.
+    fn read(&mut self, into: &mut [u8]) -> Result<usize, LinkError>;
+
+    /// Asks to be woken when more has come. The caller must try once more before it sleeps.
+    fn wake_on_progress(&mut self, context: &mut Context<'_>) -> Result<(), LinkError>;
+}
+
+/// Opens one rank's data links.
+pub trait Connector: Send + Sync {
+    /// Opens a link to `peer`, whose [`Inbox`] gets the other end.
+    fn connect(&self, peer: usize, link: LinkId) -> Result<Box<dyn Sender>, LinkError>;
+}
+
+/// One rank's control links.
+pub trait Control {
+    /// Queues a message. If `peer` is gone, now or later, a [`ControlEvent::Gone`] follows.
+    fn send(&mut self, peer: usize, message: Vec<u8>);
+
+    /// Delivers what is queued, within a short time, and then closes the links.
+    fn close(self: Box<Self>) -> LocalBoxFuture<'static, ()>;
+}
+
+/// What arrives on the control links.
+#[derive(Debug)]
+pub enum ControlEvent {
+    /// A message from a rank.
+    Message(usize, Vec<u8>),
+    /// A rank can no longer be reached.
+    Gone(usize),
+}
+
+/// What the groups of one rank need to reach their peers.
+pub struct Fabric {
+    /// This rank.
+    pub rank: usize,
+    /// The number of ranks in the job.
+    pub world_size: usize,
+    /// The cores that each rank of this machine can have to itself, at least one.
+    pub cores: usize,
+    /// How long a waiter polls before it sleeps.
+    pub spin: Duration,
+    /// Sizes that suit the transport.
+    pub tuning: Tuning,
+    /// Where links from peers arrive.
+    pub inbox: Arc<Inbox>,
+    /// Opens links to peers.
+    pub connector: Box<dyn Connector>,
+}
+
+/// One rank's place in a job.
+pub struct Endpoint {
+    /// The data links.
+    pub fabric: Arc<Fabric>,
+    /// The outgoing control links.
+    pub control: Box<dyn Control>,
+    /// The incoming control links.
+    pub events: UnboundedReceiver<ControlEvent>,
+}

@@ -1,0 +1,140 @@
+//! The writing end of a window.
+
+use std::sync::atomic::Ordering;
+use std::task::Context;
+
+use super::Doorbell;
+use super::layout::{DATA_BYTES, FRAME_ALIGNMENT, INLINE_BYTES, OFFER, SLOTS, Window};
+use crate::transport::{LinkError, Outgoing, Sender};
+
+/// The receiver starts on a long payload after this many bytes.
+const FRAME_BYTES: usize = 32 << 10;
+
+pub(in crate::transport) struct WindowSender<D: Doorbell> {
+    window: Window,
+    doorbell: D,
+    /// Payloads of this size and more are offered.
+    offer_bytes: usize,
+    /// Whether the receiver is a thread, which reads offers under a lease.
+    leased: bool,
+    slots_written: u64,
+    data_written: u64,
+    // The receiver's counts as last seen. Looking again costs a cache miss.
+    slots_consumed: u64,
+    data_consumed: u64,
+    offer_is_out: bool,
+}
+
+impl<D: Doorbell> WindowSender<D> {
+    pub(in crate::transport) fn new(
+        window: Window,
+        doorbell: D,
+        offer_bytes: usize,
+        leased: bool,
+    ) -> Self {
+        Self {
+            window,
+            doorbell,
+            offer_bytes,
+            leased,
+            slots_written: 0,
+            data_written: 0,
+            slots_consumed: 0,
+            data_consumed: 0,
+            offer_is_out: false,
+        }
+    }
+
+    /// Whether at most `slots` slots and `data` bytes are still in use.
+    fn has_drained_to(&mut self, slots: u64, data: usize) -> Result<bool, LinkError> {
+        let drained = |sender: &Self| {
+            sender.slots_written.wrapping_sub(sender.slots_consumed) <= slots
+                && sender.data_written.wrapping_sub(sender.data_consumed) <= data as u64
+        };
+        if drained(self) {
+            return Ok(true);
+        }
+        let shared = self.window.shared();
+        // Read before the counts, so that what the receiver did before it closed is seen.
+        let closed = shared.receiver.is_closed() || self.doorbell.is_dead();
+        self.slots_consumed = shared.consumed.slots.load(Ordering::Acquire);
+        self.data_consumed = shared.consumed.data.load(Ordering::Acquire);
+        if closed && !drained(self) { Err(LinkError::Closed) } else { Ok(drained(self)) }
+    }
+
+    fn publish(&mut self, message: &mut Outgoing, frame: u32, inline: [u64; INLINE_BYTES / 8]) {
+        let shared = self.window.shared();
+        let (slot, header) = (shared.slot(self.slots_written), message.header());
+        let words = slot.label.iter().zip(header.label).chain(slot.inline.iter().zip(inline));
+        words.for_each(|(word, value)| word.store(value, Ordering::Relaxed));
+        slot.len.store(header.len, Ordering::Relaxed);
+        slot.frame.store(frame, Ordering::Relaxed);
+        self.slots_written += 1;
+        slot.stamp.store(self.slots_written as u32, Ordering::Release);
+        shared.receiver.wake(&self.doorbell);
+        message.started = true;
+    }
+}
+
+impl<D: Doorbell> Sender for WindowSender<D> {
+    unsafe fn send(&mut self, message: &mut Outgoing) -> Result<bool, LinkError> {
+        let mut inline = [0; INLINE_BYTES / 8];
+        if self.offer_is_out {
+            if !self.has_drained_to(0, DATA_BYTES)? {
+                return Ok(false);
+            }
+            self.offer_is_out = false;
+            message.released = message.payload.len();
+            return Ok(true);
+        }
+        if message.payload.len() >= self.offer_bytes && !message.volatile {
+            if !self.has_drained_to(SLOTS - 1, DATA_BYTES)? {
+                return Ok(false);
+            }
+            inline[0] = message.payload.start().expose_provenance() as u64;
+            self.publish(message, OFFER, inline);
+            self.offer_is_out = true;
+            return Ok(true);
+        }
+
+        let rest = message.payload.part(message.released, FRAME_BYTES);
+        let frame = self.window.data(self.data_written, rest.len());
+        let is_inline = frame.len() <= INLINE_BYTES;
+        let ring_bytes = if is_inline { 0 } else { frame.len().next_multiple_of(FRAME_ALIGNMENT) };
+        if !self.has_drained_to(SLOTS - 1, DATA_BYTES - ring_bytes)? {
+            return Ok(false);
+        }
+        // SAFETY: the caller keeps the unreleased payload alive and unchanged.
+        let bytes = unsafe { rest.part(0, frame.len()).bytes() };
+        if is_inline {
+            bytemuck::bytes_of_mut(&mut inline)[..bytes.len()].copy_from_slice(bytes);
+        } else {
+            // SAFETY: the receiver has finished with this part of the ring, and does not look at
+            // it again before the slot is published.
+            unsafe { frame.bytes_mut() }.copy_from_slice(bytes);
+        }
+        self.data_written += ring_bytes as u64;
+        message.released += bytes.len();
+        self.publish(message, bytes.len() as u32, inline);
+        Ok(true)
+    }
+
+    fn wake_on_progress(&mut self, context: &mut Context<'_>) -> Result<(), LinkError> {
+        self.doorbell.listen(context)?;
+        self.window.shared().sender.prepare_to_sleep();
+        Ok(())
+    }
+}
+
+impl<D: Doorbell> Drop for WindowSender<D> {
+    /// Withdraws an open offer. A process checks `closed` after each read, and a thread before.
+    fn drop(&mut self) {
+        let shared = self.window.shared();
+        shared.sender.closed.store(1, Ordering::SeqCst);
+        shared.receiver.wake(&self.doorbell);
+        // A lease covers one chunk of copying or arithmetic, and never a wait.
+        while self.leased && shared.consumed.lease.load(Ordering::SeqCst) != 0 {
+            std::thread::yield_now();
+        }
+    }
+}
