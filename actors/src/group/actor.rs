@@ -1,0 +1,202 @@
+//! The group actor's state: its queue of calls, and how they end.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use actix::{Actor, AsyncContext, Context, Handler};
+use rankwise_engine::buffer::Job;
+use rankwise_engine::error::{self, Departure};
+use rankwise_engine::executor::{Collective, Collectives, Tagged, Transfer};
+use rankwise_engine::{Error, Result};
+
+use super::drive::Drive;
+use super::watch::Watch;
+use super::{GroupMessage, Shared, Ticket};
+use crate::rank::protocol::Failure;
+use crate::rank::{RankMessage, Services};
+use crate::stats::{Counters, StatsMessage};
+
+/// A place in the order of collectives.
+pub(super) enum Turn {
+    Call(Collective, Job, Ticket),
+    Refused(Error),
+}
+
+pub(crate) struct GroupActor {
+    pub(super) services: Services,
+    pub(super) shared: Arc<Shared>,
+    counters: Arc<Counters>,
+    pub(super) collectives: Collectives,
+    pub(super) tagged: Tagged<Ticket>,
+    /// The collectives that have not started.
+    pub(super) queue: VecDeque<Turn>,
+    /// The one that has.
+    pub(super) running: Option<Ticket>,
+    /// The number of the running collective, or else of the next.
+    pub(super) sequence: u64,
+    pub(super) watch: Watch,
+    pub(super) failed: Option<Error>,
+    pub(super) is_closing: bool,
+}
+
+impl GroupActor {
+    pub(super) fn new(services: Services, shared: Arc<Shared>, counters: Arc<Counters>) -> Self {
+        Self {
+            collectives: Collectives::new(&services.fabric, &shared.membership),
+            tagged: Tagged::new(&services.fabric, &shared.membership),
+            queue: VecDeque::new(),
+            running: None,
+            sequence: 0,
+            watch: Watch::default(),
+            failed: None,
+            is_closing: false,
+            services,
+            shared,
+            counters,
+        }
+    }
+
+    /// Whether any call is unanswered.
+    pub(super) fn is_busy(&self) -> bool {
+        self.running.is_some()
+            || !self.queue.is_empty()
+            || !self.tagged.finished.is_empty()
+            || self.tagged.tickets().next().is_some()
+    }
+
+    /// Starts the next collective if none is running, and says whether anything changed.
+    pub(super) fn start_next(&mut self) -> bool {
+        if self.running.is_some() || self.failed.is_some() {
+            return false;
+        }
+        match self.queue.pop_front() {
+            None => return false,
+            Some(Turn::Refused(error)) => self.fail(error, true),
+            Some(Turn::Call(call, job, ticket)) => {
+                self.collectives.start(call, job, self.sequence);
+                self.running = Some(ticket);
+                self.on_start();
+            }
+        }
+        true
+    }
+
+    /// Answers the calls that are complete, and says whether there were any.
+    pub(super) fn answer_finished(&mut self) -> bool {
+        let mut answered = false;
+        if let Some(job) = self.collectives.take_finished()
+            && let Some(ticket) = self.running.take()
+        {
+            self.sequence += 1;
+            self.answer(job, ticket, Ok(()));
+            answered = true;
+        }
+        while let Some(Transfer { job, ticket }) = self.tagged.finished.pop() {
+            self.answer(job, ticket, Ok(()));
+            answered = true;
+        }
+        answered
+    }
+
+    fn answer(&self, job: Job, ticket: Ticket, outcome: Result<()>) {
+        let Ticket { kind, made, permit, span, .. } = ticket;
+        let took = self.services.clock.now().saturating_sub(made);
+        self.counters.record(kind, job.bytes(), took, outcome.is_ok());
+        // Before the answer, so that the caller's next call finds the room.
+        drop((permit, span));
+        job.finish(outcome);
+    }
+
+    /// Ends the group, and answers every call with `error`.
+    pub(super) fn fail(&mut self, error: Error, began_here: bool) {
+        if self.failed.is_some() {
+            return;
+        }
+        self.failed = Some(error.clone());
+        let _ = self.shared.failure.set(error.clone());
+        let rank = self.services.fabric.rank;
+        tracing::debug!(rank, %error, "a group failed");
+        let told = match &error {
+            Error::Closed => error::rank_lost(rank, Departure::Left),
+            Error::BlockingOnArbiter => error::refused(rank, "a call", &error),
+            other => other.clone(),
+        };
+        let failure = Failure { sequence: self.sequence, error: told };
+        let group = self.shared.membership.id;
+        self.services.rank.do_send(RankMessage::Failed { group, failure, began_here });
+
+        self.answer_finished();
+        let running = self.collectives.abandon().zip(self.running.take());
+        let tagged = self.tagged.abandon().map(|Transfer { job, ticket }| (job, ticket));
+        let queued = std::mem::take(&mut self.queue).into_iter().filter_map(|turn| match turn {
+            Turn::Call(_, job, ticket) => Some((job, ticket)),
+            Turn::Refused(_) => None,
+        });
+        for (job, ticket) in running.into_iter().chain(queued).chain(tagged) {
+            self.answer(job, ticket, Err(error.clone()));
+        }
+    }
+
+    fn close(&mut self, grace: Option<Duration>) {
+        self.is_closing = true;
+        if let Some(grace) = grace {
+            self.watch.close_by(self.services.clock.now().saturating_add(grace));
+        }
+    }
+}
+
+impl Actor for GroupActor {
+    type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        context.spawn(Drive);
+    }
+}
+
+/// Handlers only take note. [`Drive`] is polled right after them, and does the work.
+impl Handler<GroupMessage> for GroupActor {
+    type Result = ();
+
+    fn handle(&mut self, message: GroupMessage, _: &mut Context<Self>) {
+        match (message, &self.failed) {
+            (GroupMessage::Close(grace), _) => self.close(grace),
+            (
+                GroupMessage::Collective(_, job, ticket) | GroupMessage::Tagged { job, ticket, .. },
+                Some(error),
+            ) => self.answer(job, ticket, Err(error.clone())),
+            (_, Some(_)) => {}
+            (GroupMessage::Collective(call, job, ticket), None) => {
+                self.watch.add_deadline(ticket.deadline());
+                self.queue.push_back(Turn::Call(call, job, ticket));
+            }
+            (GroupMessage::Tagged { direction, peer, tag, job, ticket }, None) => {
+                self.watch.add_deadline(ticket.deadline());
+                if let Err(fault) =
+                    self.tagged.start(direction, peer, tag, Transfer { job, ticket })
+                {
+                    self.on_fault(fault);
+                }
+            }
+            (GroupMessage::Refused(error), None) => self.queue.push_back(Turn::Refused(error)),
+            (GroupMessage::Notice(peer, notice), None) => self.on_notice(peer, notice),
+            (GroupMessage::Gone(peer), None) => self.on_departure(peer, Departure::Disconnected),
+            (GroupMessage::Abort(error), None) => self.fail(error, true),
+        }
+    }
+}
+
+impl Drop for GroupActor {
+    fn drop(&mut self) {
+        let (rank, group) = (self.services.fabric.rank, self.shared.membership.id);
+        // Only a panic stops the actor before it is closed, or with calls unanswered.
+        if !self.is_closing || self.is_busy() {
+            let cause = Departure::Panicked("its group actor stopped".to_owned());
+            self.fail(error::rank_lost(rank, cause), true);
+        }
+        // The links close before the rank hears of it, since the rank may then end this thread.
+        drop((self.collectives.abandon(), self.tagged.abandon()));
+        self.services.stats.do_send(StatsMessage::Closed { rank, group });
+        self.services.rank.do_send(RankMessage::Closed { group });
+    }
+}

@@ -1,0 +1,113 @@
+//! The loop that moves a group's calls: it works while there is work, spins a little, then sleeps.
+
+use std::pin::Pin;
+use std::task::{self, Poll};
+use std::time::Duration;
+
+use actix::{ActorContext, ActorFuture, Context};
+
+use super::GroupActor;
+
+/// Steps in one poll. Each moves a chunk, so other tasks get a turn every few milliseconds.
+const STEPS_PER_POLL: u32 = 64;
+/// Reading the clock costs more than looking at a link, so it is done once in this many looks.
+const LOOKS_PER_READING: u32 = 32;
+
+/// Runs for as long as its actor, which polls it after each batch of messages.
+pub(super) struct Drive;
+
+impl ActorFuture<GroupActor> for Drive {
+    type Output = ();
+
+    fn poll(
+        self: Pin<&mut Self>,
+        actor: &mut GroupActor,
+        context: &mut Context<GroupActor>,
+        task: &mut task::Context<'_>,
+    ) -> Poll<()> {
+        actor.drive(task);
+        if actor.is_closing && !actor.is_busy() {
+            context.stop();
+            return Poll::Ready(());
+        }
+        Poll::Pending
+    }
+}
+
+impl GroupActor {
+    fn drive(&mut self, task: &mut task::Context<'_>) {
+        // Spinning pays only when a peer is about to answer. It is skipped on a wake-up by a timer
+        // or a notice, and after an answer, whose caller may be waiting for this thread.
+        let mut may_spin = false;
+        for _ in 0..STEPS_PER_POLL {
+            if !self.is_busy() {
+                return self.apply_doom();
+            }
+            if self.step() || (may_spin && self.spin()) {
+                may_spin = !self.answer_finished();
+                continue;
+            }
+            self.wake_on_progress(task);
+            if !self.step() {
+                return self.keep_watch(task);
+            }
+            may_spin = !self.answer_finished();
+        }
+        task.waker().wake_by_ref();
+        self.check_deadlines();
+    }
+
+    /// Moves both lanes on, and says whether anything happened.
+    fn step(&mut self) -> bool {
+        let mut moved = self.start_next() || !self.tagged.finished.is_empty();
+        if self.failed.is_none() && !self.watch.collective_is_blocked {
+            match self.collectives.step() {
+                Ok(stepped) => moved |= stepped,
+                Err(fault) => {
+                    self.watch.collective_is_blocked = true;
+                    self.on_fault(fault);
+                }
+            }
+        }
+        if self.failed.is_none() && !self.watch.tagged_is_blocked {
+            match self.tagged.step() {
+                Ok(stepped) => moved |= stepped || !self.tagged.finished.is_empty(),
+                Err(fault) => {
+                    self.watch.tagged_is_blocked = true;
+                    self.on_fault(fault);
+                }
+            }
+        }
+        self.watch.has_changed |= moved;
+        moved
+    }
+
+    /// Steps until something happens or the spin is used up.
+    fn spin(&mut self) -> bool {
+        let spin = self.services.fabric.spin;
+        let mut until: Option<Duration> = None;
+        while !spin.is_zero() && self.failed.is_none() {
+            for _ in 0..LOOKS_PER_READING {
+                std::hint::spin_loop();
+                if self.step() {
+                    return true;
+                }
+            }
+            let now = self.services.clock.now();
+            if now >= *until.get_or_insert(now + spin) {
+                break;
+            }
+        }
+        false
+    }
+
+    fn wake_on_progress(&mut self, task: &mut task::Context<'_>) {
+        let outcomes = [
+            (!self.watch.collective_is_blocked).then(|| self.collectives.wake_on_progress(task)),
+            (!self.watch.tagged_is_blocked).then(|| self.tagged.wake_on_progress(task)),
+        ];
+        for fault in outcomes.into_iter().flatten().filter_map(Result::err) {
+            self.on_fault(fault);
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! The group actor, which orders and drives one group's calls, and the handle that feeds it.
+
+mod actor;
+mod budget;
+mod drive;
+mod handle;
+mod watch;
+
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use actix::Message;
+pub(crate) use actor::GroupActor;
+pub use budget::Permit;
+pub use handle::{Admission, Call, CallOptions, GroupHandle};
+use rankwise_engine::Error;
+use rankwise_engine::buffer::Job;
+use rankwise_engine::call::CallKind;
+use rankwise_engine::executor::{Collective, Direction, Membership};
+
+use crate::rank::protocol::Notice;
+
+/// What a group's handle and actor both see.
+struct Shared {
+    membership: Membership,
+    /// Set once no new call can succeed, so that those are refused without being queued.
+    failure: OnceLock<Error>,
+}
+
+/// What is kept about a call from when it is made until it is answered.
+pub(crate) struct Ticket {
+    kind: CallKind,
+    made: Duration,
+    timeout: Option<Duration>,
+    permit: Permit,
+    span: tracing::Span,
+}
+
+impl Ticket {
+    fn deadline(&self) -> Option<Duration> {
+        self.made.checked_add(self.timeout?)
+    }
+}
+
+pub(crate) enum GroupMessage {
+    Collective(Collective, Job, Ticket),
+    Tagged {
+        direction: Direction,
+        peer: usize,
+        tag: u64,
+        job: Job,
+        ticket: Ticket,
+    },
+    /// A collective was refused. The group fails when that call's turn comes.
+    Refused(Error),
+    /// News from a rank of the job.
+    Notice(usize, Notice),
+    /// A rank of the job cannot be reached.
+    Gone(usize),
+    /// Fails the group now.
+    Abort(Error),
+    /// Stops the actor when its calls have ended, or fails them after this long.
+    Close(Option<Duration>),
+}
+
+impl Message for GroupMessage {
+    type Result = ();
+}

@@ -1,0 +1,12 @@
+//! Internal to [rankwise](https://docs.rs/rankwise): nothing here is a stable interface.
+//!
+//! A rank has two threads. Its group actors run on its arbiter, where the user's async code may
+//! run too. Its rank actor runs on the control thread, which it shares with the stats actor and
+//! the other ranks of its process, and which never runs the user's code.
+
+#![forbid(unsafe_code)]
+
+pub mod group;
+pub mod rank;
+pub mod stats;
+pub mod worker;

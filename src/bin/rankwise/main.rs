@@ -1,0 +1,42 @@
+//! The `rankwise` program.
+
+mod bench;
+mod run;
+mod settings;
+mod train;
+
+use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+use tracing_subscriber::EnvFilter;
+
+/// Distributed training and collectives.
+#[derive(Parser)]
+#[command(version)]
+enum Command {
+    /// Train a Llama-family model, data-parallel
+    Train(train::Arguments),
+    /// Time a collective and check its results
+    Bench(bench::Arguments),
+    /// Start a command several times, as the ranks of one job
+    Run(run::Arguments),
+}
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,rankwise=info".into());
+    let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr);
+    log.with_ansi(io::stderr().is_terminal()).with_target(false).without_time().init();
+
+    let outcome = match command {
+        Command::Train(arguments) => train::main(&arguments).map(|()| ExitCode::SUCCESS),
+        Command::Bench(arguments) => bench::main(&arguments).map(|()| ExitCode::SUCCESS),
+        Command::Run(arguments) => run::main(&arguments),
+    };
+    outcome.unwrap_or_else(|error| {
+        // One write, so that the lines of several ranks do not mix.
+        let _ = io::stderr().write_all(format!("error: {error:#}\n").as_bytes());
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,31 @@
+//! The flags that every subcommand with settings has.
+
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::Context;
+use rankwise::Config;
+use rankwise::config::Loader;
+
+#[derive(clap::Args)]
+pub(crate) struct Common {
+    /// Override a setting, as in --set train.steps=10
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// Write one JSON object a line
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+impl Common {
+    /// Layers the file, the environment and the overrides over `defaults`.
+    pub(crate) fn load(&self, defaults: Loader, file: Option<&Path>) -> rankwise::Result<Config> {
+        let loader = file.into_iter().try_fold(defaults, Loader::file)?.environment()?;
+        self.set.iter().try_fold(loader, |loader, assignment| loader.set(assignment))?.load()
+    }
+}
+
+/// Like `println!`, but a closed pipe is an error and not a panic.
+pub(crate) fn print_line(line: impl std::fmt::Display) -> anyhow::Result<()> {
+    writeln!(std::io::stdout(), "{line}").context("could not write to standard output")
+}

@@ -1,0 +1,147 @@
+//! Settings. They come from defaults, a TOML file, `RANKWISE_SECTION__KEY` variables and
+//! `KEY=VALUE` overrides, later ones winning. `docs/configuration.md` lists every key.
+
+mod keys;
+mod loader;
+mod rules;
+mod training;
+
+use std::path::Path;
+use std::time::Duration;
+
+pub use loader::Loader;
+#[cfg(feature = "train")]
+pub(crate) use rules::is_hub_name;
+use serde::{Deserialize, Deserializer, Serialize};
+pub use training::{
+    DataConfig, LrSchedule, ModelConfig, OptimizerConfig, OptimizerKind, TrainConfig,
+};
+
+use crate::{CollectiveCommunication, Result};
+
+/// All settings. It can also be a field of the host's own settings, since it deserializes from a
+/// table with the same checks as from a file.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Config {
+    /// The ranks, and how they reach each other.
+    pub cluster: ClusterConfig,
+    /// How collectives run.
+    pub collective: CollectiveConfig,
+    /// The model to train.
+    pub model: ModelConfig,
+    /// The data to train on.
+    pub data: DataConfig,
+    /// The training loop.
+    pub train: TrainConfig,
+    /// The optimizer and its learning rate.
+    pub optimizer: OptimizerConfig,
+}
+
+impl Config {
+    /// The defaults, with `world_size` ranks.
+    pub fn with_ranks(world_size: usize) -> Self {
+        Self {
+            cluster: ClusterConfig { world_size, ..ClusterConfig::default() },
+            ..Self::default()
+        }
+    }
+
+    /// Reads a TOML file, and then the environment. Paths in the file are relative to it.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        Loader::new().file(path)?.environment()?.load()
+    }
+
+    /// Checks settings that were made or changed in code. Starting a session does so too.
+    pub fn validate(&self) -> Result<()> {
+        Loader::new().load_over(self.clone()).map(drop)
+    }
+}
+
+impl<'de> Deserialize<'de> for Config {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let table = toml::Table::deserialize(deserializer)?;
+        let loader = Loader::new().add_table(table, "the host's settings", Path::new(""));
+        loader.and_then(Loader::load).map_err(serde::de::Error::custom)
+    }
+}
+
+/// What carries the data between ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum CommunicationBackend {
+    /// An MPI library. Not available in this version.
+    MPI,
+    /// NVIDIA's NCCL. Not available in this version.
+    NCCL,
+    /// The Gloo library. Not available in this version.
+    Gloo,
+    /// TCP sockets. Not available in this version.
+    TCP,
+    /// Memory, between the threads or the processes of one machine.
+    InMemory,
+}
+
+/// The `[cluster]` section.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ClusterConfig {
+    /// How many ranks run as threads when no launcher says otherwise.
+    pub world_size: usize,
+    /// What carries the data.
+    pub backend: CommunicationBackend,
+    /// How long a call may take from when it is made, if there is a limit.
+    pub timeout: Option<Duration>,
+    /// How long a process waits for the job's other processes.
+    pub join_timeout: Duration,
+    /// How long queued calls may go on once their session is shut down or dropped.
+    pub shutdown_timeout: Duration,
+    /// Whether processes read large messages straight from each other's memory.
+    pub single_copy: bool,
+}
+
+impl Default for ClusterConfig {
+    fn default() -> Self {
+        Self {
+            world_size: 1,
+            backend: CommunicationBackend::InMemory,
+            timeout: Some(Duration::from_secs(600)),
+            join_timeout: Duration::from_secs(300),
+            shutdown_timeout: Duration::from_secs(5),
+            single_copy: true,
+        }
+    }
+}
+
+/// The `[collective]` section.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CollectiveConfig {
+    /// The family of algorithms.
+    pub communication: CollectiveCommunication,
+    /// The most bytes of buffers or gradients that are fused into one all-reduce.
+    pub bytes_per_pack: usize,
+    /// The most bytes that may be queued on one group.
+    pub max_queued_bytes: usize,
+}
+
+impl Default for CollectiveConfig {
+    fn default() -> Self {
+        Self {
+            communication: CollectiveCommunication::AUTO,
+            bytes_per_pack: 4 << 20,
+            max_queued_bytes: 1 << 30,
+        }
+    }
+}
+
+/// Reads a size as settings write it: `4096`, `64MiB` or `1.5 GB`.
+pub fn parse_size(text: &str) -> Option<usize> {
+    let size: bytesize::ByteSize = text.trim().parse().ok()?;
+    // A size too large to count is read as the largest number.
+    usize::try_from(size.as_u64()).ok().filter(|&size| size < usize::MAX)
+}
+
+/// Whether two names are the same but for letter case, `-` and `_`, which settings ignore.
+pub fn same_name(one: &str, other: &str) -> bool {
+    rules::plain_name(one) == rules::plain_name(other)
+}

@@ -1,0 +1,255 @@
+//! The kinds of value that settings take. None is ever rounded or guessed at.
+
+use std::fmt::Debug;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use toml::Value;
+
+pub(super) trait Rule {
+    type Value: Debug;
+
+    /// `base` is the folder that a relative path starts from.
+    fn parse(&self, value: &Value, base: &Path) -> Option<Self::Value>;
+
+    /// Also applies to values that were set in code.
+    fn accepts(&self, _value: &Self::Value) -> bool {
+        true
+    }
+
+    fn allowed(&self) -> String;
+}
+
+pub(super) fn plain_name(name: &str) -> String {
+    name.trim().to_lowercase().replace(['-', '_'], "")
+}
+
+pub(super) struct Whole(pub(super) RangeInclusive<usize>);
+
+impl Rule for Whole {
+    type Value = usize;
+
+    fn parse(&self, value: &Value, _: &Path) -> Option<usize> {
+        value.as_integer()?.try_into().ok()
+    }
+
+    fn accepts(&self, value: &usize) -> bool {
+        self.0.contains(value)
+    }
+
+    fn allowed(&self) -> String {
+        match (self.0.start(), self.0.end()) {
+            (only, end) if only == end => only.to_string(),
+            (start, end) => format!("a whole number from {start} to {end}"),
+        }
+    }
+}
+
+pub(super) struct Seed;
+
+impl Rule for Seed {
+    type Value = u64;
+
+    fn parse(&self, value: &Value, _: &Path) -> Option<u64> {
+        // TOML's integers are signed, so the upper half of the seeds comes as text.
+        value.as_str().map_or_else(|| value.as_integer()?.try_into().ok(), |text| text.parse().ok())
+    }
+
+    fn allowed(&self) -> String {
+        "a whole number that is not negative".to_owned()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Real(pub(super) fn(f64) -> bool, pub(super) &'static str);
+
+impl Rule for Real {
+    type Value = f64;
+
+    fn parse(&self, value: &Value, _: &Path) -> Option<f64> {
+        match value {
+            // TOML has no `.5`, which people type on a command line.
+            Value::String(text) => text.parse().ok(),
+            _ => value.as_float().or_else(|| Some(value.as_integer()? as f64)),
+        }
+    }
+
+    fn accepts(&self, value: &f64) -> bool {
+        self.0(*value)
+    }
+
+    fn allowed(&self) -> String {
+        self.1.to_owned()
+    }
+}
+
+pub(super) struct Flag;
+
+impl Rule for Flag {
+    type Value = bool;
+
+    fn parse(&self, value: &Value, _: &Path) -> Option<bool> {
+        value.as_bool().or_else(|| value.as_str()?.to_lowercase().parse().ok())
+    }
+
+    fn allowed(&self) -> String {
+        "true or false".to_owned()
+    }
+}
+
+pub(super) struct Size(pub(super) RangeInclusive<usize>);
+
+impl Rule for Size {
+    type Value = usize;
+
+    fn parse(&self, value: &Value, _: &Path) -> Option<usize> {
+        value.as_str().map_or_else(|| value.as_integer()?.try_into().ok(), super::parse_size)
+    }
+
+    fn accepts(&self, value: &usize) -> bool {
+        self.0.contains(value)
+    }
+
+    fn allowed(&self) -> String {
+        let [start, end] = [self.0.start(), self.0.end()].map(|&bytes| ByteSize(bytes as u64));
+        format!("a size from {start} to {end}, in bytes or with a unit as in \"64MiB\"")
+    }
+}
+
+pub(super) struct Time;
+
+impl Rule for Time {
+    type Value = Duration;
+
+    fn parse(&self, value: &Value, _: &Path) -> Option<Duration> {
+        match value {
+            Value::String(text) => humantime::parse_duration(text).ok(),
+            Value::Integer(seconds) => Some(Duration::from_secs((*seconds).try_into().ok()?)),
+            _ => Duration::try_from_secs_f64(value.as_float()?).ok(),
+        }
+    }
+
+    fn accepts(&self, value: &Duration) -> bool {
+        (Duration::from_millis(1)..=Duration::from_hours(365 * 24)).contains(value)
+    }
+
+    fn allowed(&self) -> String {
+        "a time from 1 ms to a year, in seconds or with a unit as in \"30s\"".to_owned()
+    }
+}
+
+pub(super) struct Choice<T: 'static>(pub(super) &'static [(&'static str, T)]);
+
+impl<T: Copy + Debug> Rule for Choice<T> {
+    type Value = T;
+
+    fn parse(&self, value: &Value, _: &Path) -> Option<T> {
+        let given = value.as_str()?;
+        self.0.iter().find(|(name, _)| super::same_name(name, given)).map(|&(_, choice)| choice)
+    }
+
+    fn allowed(&self) -> String {
+        let names: Vec<_> = self.0.iter().map(|(name, _)| *name).collect();
+        format!("one of {}", names.join(", "))
+    }
+}
+
+pub(super) struct OnePath;
+
+impl Rule for OnePath {
+    type Value = PathBuf;
+
+    fn parse(&self, value: &Value, base: &Path) -> Option<PathBuf> {
+        let path = value.as_str().filter(|path| !path.is_empty())?;
+        let in_home =
+            path.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+        Some(in_home.unwrap_or_else(|| base.join(path)))
+    }
+
+    fn allowed(&self) -> String {
+        "a path".to_owned()
+    }
+}
+
+/// A folder, or else a name on the hub, which is kept as it is.
+pub(super) struct ModelPath;
+
+impl Rule for ModelPath {
+    type Value = PathBuf;
+
+    fn parse(&self, value: &Value, base: &Path) -> Option<PathBuf> {
+        let (path, name) = (OnePath.parse(value, base)?, value.as_str()?);
+        Some(if !path.exists() && is_hub_name(name) { name.into() } else { path })
+    }
+
+    fn allowed(&self) -> String {
+        "a folder, or a name on the hub such as \"HuggingFaceTB/SmolLM2-135M\"".to_owned()
+    }
+}
+
+/// Whether `name` has the form `owner/model`.
+pub(crate) fn is_hub_name(name: &str) -> bool {
+    let is_part = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    name.split_once('/').is_some_and(|(owner, model)| is_part(owner) && is_part(model))
+}
+
+pub(super) struct Paths;
+
+impl Rule for Paths {
+    type Value = Vec<PathBuf>;
+
+    fn parse(&self, value: &Value, base: &Path) -> Option<Vec<PathBuf>> {
+        let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        values.iter().map(|value| OnePath.parse(value, base)).collect()
+    }
+
+    fn allowed(&self) -> String {
+        "a path or a list of paths".to_owned()
+    }
+}
+
+pub(super) struct Pair<R>(pub(super) R);
+
+impl<R: Rule> Rule for Pair<R> {
+    type Value = [R::Value; 2];
+
+    fn parse(&self, value: &Value, base: &Path) -> Option<Self::Value> {
+        let [first, second] = value.as_array()?.as_slice() else { return None };
+        Some([self.0.parse(first, base)?, self.0.parse(second, base)?])
+    }
+
+    fn accepts(&self, values: &Self::Value) -> bool {
+        values.iter().all(|value| self.0.accepts(value))
+    }
+
+    fn allowed(&self) -> String {
+        format!("a list of two, each {}", self.0.allowed())
+    }
+}
+
+/// A setting that may be absent. TOML has no null, so a later source unsets it with "none".
+pub(super) struct OrNone<R>(pub(super) R);
+
+impl<R: Rule> Rule for OrNone<R> {
+    type Value = Option<R::Value>;
+
+    fn parse(&self, value: &Value, base: &Path) -> Option<Self::Value> {
+        if value.as_str().is_some_and(|text| text.eq_ignore_ascii_case("none")) {
+            return Some(None);
+        }
+        self.0.parse(value, base).map(Some)
+    }
+
+    fn accepts(&self, value: &Self::Value) -> bool {
+        value.as_ref().is_none_or(|value| self.0.accepts(value))
+    }
+
+    fn allowed(&self) -> String {
+        format!("{}, or \"none\"", self.0.allowed())
+    }
+}

@@ -1,0 +1,162 @@
+//! The sections that describe a training run.
+
+use std::path::PathBuf;
+
+/// The `[model]` section: either `path`, or the sizes of a fresh model.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ModelConfig {
+    /// A Hugging Face folder, or a model's name on the hub.
+    pub path: Option<PathBuf>,
+    /// A `tokenizer.json` to use in place of the model's. A fresh model reads bytes without one.
+    pub tokenizer: Option<PathBuf>,
+    /// The width of the residual stream.
+    pub hidden_size: Option<usize>,
+    /// The width of the MLP; three times `hidden_size` by default.
+    pub intermediate_size: Option<usize>,
+    /// The number of blocks.
+    pub num_hidden_layers: Option<usize>,
+    /// The number of query heads.
+    pub num_attention_heads: Option<usize>,
+    /// The number of key and value heads; as many as query heads by default.
+    pub num_key_value_heads: Option<usize>,
+    /// The number of tokens; the tokenizer's by default.
+    pub vocab_size: Option<usize>,
+    /// Whether the output layer shares the embedding's weights, as it does by default.
+    pub tie_word_embeddings: Option<bool>,
+}
+
+/// The `[data]` section.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DataConfig {
+    /// Text files, JSON Lines files, or folders of them.
+    pub path: Vec<PathBuf>,
+    /// Whether each pass over the data takes the rows in a new order.
+    pub shuffle: bool,
+}
+
+impl Default for DataConfig {
+    fn default() -> Self {
+        Self { path: Vec::new(), shuffle: true }
+    }
+}
+
+/// The `[train]` section.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TrainConfig {
+    /// The number of optimizer steps.
+    pub steps: usize,
+    /// The rows of one step, over all ranks.
+    pub global_batch: usize,
+    /// The most tokens in a row.
+    pub seq_len: usize,
+    /// Decides fresh weights and the order of rows.
+    pub seed: u64,
+    /// The most rows that a rank computes at once; its whole share by default.
+    pub micro_batch: Option<usize>,
+    /// Compute threads for each rank; its share of the cores by default.
+    pub threads: Option<usize>,
+    /// The folder that the trained model is saved in.
+    pub output: Option<PathBuf>,
+    /// Whether a model that is already in `output` may be replaced.
+    pub overwrite: bool,
+}
+
+impl Default for TrainConfig {
+    fn default() -> Self {
+        Self {
+            steps: 100,
+            global_batch: 8,
+            seq_len: 256,
+            seed: 0,
+            micro_batch: None,
+            threads: None,
+            output: None,
+            overwrite: false,
+        }
+    }
+}
+
+/// The optimizers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OptimizerKind {
+    /// Adam with decoupled weight decay.
+    AdamW,
+    /// Stochastic gradient descent.
+    Sgd,
+}
+
+/// How the learning rate changes after the warm-up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LrSchedule {
+    /// It stays at `lr`.
+    Constant,
+    /// It falls from `lr` toward `min_lr` along half a cosine.
+    Cosine,
+}
+
+/// The `[optimizer]` section.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct OptimizerConfig {
+    /// Which optimizer.
+    pub kind: OptimizerKind,
+    /// The learning rate, or its peak.
+    pub lr: f64,
+    /// The decay of AdamW's two moments.
+    pub betas: [f64; 2],
+    /// Keeps AdamW from dividing by zero.
+    pub eps: f64,
+    /// SGD's momentum.
+    pub momentum: f64,
+    /// The decay of weights that have more than one dimension.
+    pub weight_decay: f64,
+    /// The gradient is scaled down to this norm. Zero turns that off.
+    pub clip_norm: f64,
+    /// The steps over which the learning rate rises to `lr`.
+    pub warmup_steps: usize,
+    /// How it changes afterwards.
+    pub schedule: LrSchedule,
+    /// Where a cosine schedule ends.
+    pub min_lr: f64,
+}
+
+impl Default for OptimizerConfig {
+    fn default() -> Self {
+        Self {
+            kind: OptimizerKind::AdamW,
+            lr: 1e-4,
+            betas: [0.9, 0.999],
+            eps: 1e-8,
+            momentum: 0.0,
+            weight_decay: 0.0,
+            clip_norm: 0.0,
+            warmup_steps: 0,
+            schedule: LrSchedule::Constant,
+            min_lr: 0.0,
+        }
+    }
+}
+
+impl OptimizerConfig {
+    /// The learning rate of `step`, counted from 1, in a run of `steps`. The last step of the
+    /// warm-up has the full rate, and so does the first one after it.
+    pub fn lr_at(&self, step: usize, steps: usize) -> f64 {
+        if step <= self.warmup_steps {
+            return self.lr * step as f64 / self.warmup_steps.max(1) as f64;
+        }
+        match self.schedule {
+            LrSchedule::Constant => self.lr,
+            LrSchedule::Cosine => {
+                let length = steps.saturating_sub(self.warmup_steps).max(1);
+                let done = ((step - self.warmup_steps - 1) as f64 / length as f64).min(1.0);
+                let height = (1.0 + (std::f64::consts::PI * done).cos()) / 2.0;
+                self.min_lr + (self.lr - self.min_lr) * height
+            }
+        }
+    }
+}

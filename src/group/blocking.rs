@@ -1,0 +1,163 @@
+//! The blocking calls, which borrow their buffers.
+
+use rankwise_actors::group::{Admission, Call};
+use rankwise_engine::buffer::lend;
+use rankwise_engine::executor::Counts::{Even, List, Pairwise, Uneven};
+use rankwise_engine::executor::Direction;
+
+use super::{Group, collective};
+use crate::CallKind::{
+    AllGather, AllReduce, AllToAll, Barrier, Broadcast, Gather, Reduce, ReduceScatter, Scatter,
+};
+use crate::{Element, ReduceOp, Result};
+
+/// A group's calls on borrowed slices, with no copy. Each blocks until it has ended, and waits
+/// for room if the group's queue is full.
+///
+/// On the rank's own arbiter, they fail with [`BlockingOnArbiter`](crate::Error::BlockingOnArbiter).
+#[derive(Clone, Copy, Debug)]
+pub struct Blocking<'a> {
+    pub(super) group: &'a Group,
+}
+
+impl Blocking<'_> {
+    fn run<T: Element>(self, call: Call<'_>, input: &[T], output: &mut [T]) -> Result<()> {
+        self.run_many(call, input, &mut [output])
+    }
+
+    fn run_many<T: Element>(
+        self,
+        call: Call<'_>,
+        input: &[T],
+        outputs: &mut [&mut [T]],
+    ) -> Result<()> {
+        let submit = |job| self.group.submit(call, job, Admission::Blocking);
+        lend(input, outputs, self.group.handle.caller_spin(), submit)
+    }
+
+    /// See [`Group::all_reduce`].
+    pub fn all_reduce<T: Element>(self, buffer: &mut [T], op: ReduceOp) -> Result<()> {
+        self.run(collective(AllReduce, Some(op), None, Even), &[], buffer)
+    }
+
+    /// See [`Group::all_reduce_many`].
+    pub fn all_reduce_many<T: Element>(self, buffers: &mut [&mut [T]], op: ReduceOp) -> Result<()> {
+        let packs = List(self.group.config().bytes_per_pack);
+        self.run_many(collective(AllReduce, Some(op), None, packs), &[], buffers)
+    }
+
+    /// See [`Group::reduce`].
+    pub fn reduce<T: Element>(self, buffer: &mut [T], op: ReduceOp, root: usize) -> Result<()> {
+        self.run(collective(Reduce, Some(op), Some(root), Even), &[], buffer)
+    }
+
+    /// See [`Group::broadcast`].
+    pub fn broadcast<T: Element>(self, buffer: &mut [T], root: usize) -> Result<()> {
+        self.run(collective(Broadcast, None, Some(root), Even), &[], buffer)
+    }
+
+    /// See [`Group::all_gather`].
+    pub fn all_gather<T: Element>(self, input: &[T], output: &mut [T]) -> Result<()> {
+        self.run(collective(AllGather, None, None, Even), input, output)
+    }
+
+    /// See [`Group::all_gather_uneven`].
+    pub fn all_gather_uneven<T: Element>(
+        self,
+        input: &[T],
+        output: &mut [T],
+        counts: &[usize],
+    ) -> Result<()> {
+        self.run(collective(AllGather, None, None, Uneven(counts)), input, output)
+    }
+
+    /// See [`Group::reduce_scatter`].
+    pub fn reduce_scatter<T: Element>(
+        self,
+        input: &[T],
+        output: &mut [T],
+        op: ReduceOp,
+    ) -> Result<()> {
+        self.run(collective(ReduceScatter, Some(op), None, Even), input, output)
+    }
+
+    /// See [`Group::reduce_scatter_uneven`].
+    pub fn reduce_scatter_uneven<T: Element>(
+        self,
+        input: &[T],
+        output: &mut [T],
+        counts: &[usize],
+        op: ReduceOp,
+    ) -> Result<()> {
+        self.run(collective(ReduceScatter, Some(op), None, Uneven(counts)), input, output)
+    }
+
+    /// See [`Group::all_to_all`].
+    pub fn all_to_all<T: Element>(self, input: &[T], output: &mut [T]) -> Result<()> {
+        self.run(collective(AllToAll, None, None, Even), input, output)
+    }
+
+    /// See [`Group::all_to_all_uneven`].
+    pub fn all_to_all_uneven<T: Element>(
+        self,
+        input: &[T],
+        input_counts: &[usize],
+        output: &mut [T],
+        output_counts: &[usize],
+    ) -> Result<()> {
+        let call = collective(AllToAll, None, None, Pairwise(input_counts, output_counts));
+        self.run(call, input, output)
+    }
+
+    /// See [`Group::gather`].
+    pub fn gather<T: Element>(self, input: &[T], output: &mut [T], root: usize) -> Result<()> {
+        self.run(collective(Gather, None, Some(root), Even), input, output)
+    }
+
+    /// See [`Group::gather_uneven`].
+    pub fn gather_uneven<T: Element>(
+        self,
+        input: &[T],
+        output: &mut [T],
+        counts: &[usize],
+        root: usize,
+    ) -> Result<()> {
+        self.run(collective(Gather, None, Some(root), Uneven(counts)), input, output)
+    }
+
+    /// See [`Group::scatter`].
+    pub fn scatter<T: Element>(self, input: &[T], output: &mut [T], root: usize) -> Result<()> {
+        self.run(collective(Scatter, None, Some(root), Even), input, output)
+    }
+
+    /// See [`Group::scatter_uneven`].
+    pub fn scatter_uneven<T: Element>(
+        self,
+        input: &[T],
+        output: &mut [T],
+        counts: &[usize],
+        root: usize,
+    ) -> Result<()> {
+        self.run(collective(Scatter, None, Some(root), Uneven(counts)), input, output)
+    }
+
+    /// See [`Group::barrier`].
+    pub fn barrier(self) -> Result<()> {
+        self.run::<u8>(collective(Barrier, None, None, Even), &[], &mut [])
+    }
+
+    /// See [`Group::send`].
+    pub fn send<T: Element>(self, buffer: &[T], peer: usize, tag: u64) -> Result<()> {
+        self.run(Call::Tagged(Direction::Send, peer, tag), buffer, &mut [])
+    }
+
+    /// See [`Group::receive`].
+    pub fn receive<T: Element>(self, buffer: &mut [T], peer: usize, tag: u64) -> Result<()> {
+        self.run(Call::Tagged(Direction::Receive, peer, tag), &[], buffer)
+    }
+
+    /// See [`Group::split`].
+    pub fn split(self, color: impl Into<Option<u64>>, key: i64) -> Result<Option<Group>> {
+        self.group.split_with(color.into(), key, Admission::Blocking).wait()
+    }
+}

@@ -1,0 +1,196 @@
+//! Groups of ranks, and the calls that they make together.
+
+mod blocking;
+mod calls;
+mod members;
+
+use std::fmt;
+use std::sync::{Arc, Once};
+use std::time::Duration;
+
+pub use blocking::Blocking;
+use parking_lot::Mutex;
+use rankwise_actors::group::{Admission, Call, CallOptions, GroupHandle, Permit};
+use rankwise_actors::rank::Rank;
+use rankwise_engine::buffer::{Buffers, Job};
+use rankwise_engine::error;
+use rankwise_engine::executor::{Counts, Request};
+
+use crate::config::CollectiveConfig;
+use crate::{CallKind, CollectiveCommunication, Departure, Error, Pending, ReduceOp, Result};
+
+/// One rank's handle to a group. It can be cloned and used from any thread or async runtime.
+///
+/// All members must make the same collectives in the same order. A call is queued when it is made,
+/// not when it is awaited, so program order is call order. Concurrent callers can agree on an order
+/// through a [`Sequencer`](crate::Sequencer).
+///
+/// The methods here take owned buffers and give them back. [`blocking`](Self::blocking) has the
+/// same calls on borrowed slices. Roots and peers are ranks of the group.
+///
+/// A collective that is refused, mismatched or late on one member fails the group on all. Other
+/// groups go on, and [`Session::group`](crate::Session::group) makes this one again.
+#[derive(Clone)]
+pub struct Group {
+    handle: Arc<GroupHandle>,
+    settings: Settings,
+    /// Room for the next call.
+    reserved: Option<Arc<Mutex<Option<Permit>>>>,
+}
+
+/// What a handle passes on to its clones and to the groups that are split from it.
+#[derive(Clone)]
+struct Settings {
+    options: CallOptions,
+    collective: CollectiveConfig,
+}
+
+impl Group {
+    /// This rank's number within the group.
+    pub fn rank(&self) -> usize {
+        self.handle.membership().rank
+    }
+
+    /// The number of members.
+    pub fn size(&self) -> usize {
+        self.members().len()
+    }
+
+    /// The job's rank of each member, in the group's order.
+    pub fn members(&self) -> &[usize] {
+        &self.handle.membership().members
+    }
+
+    /// The same calls on borrowed slices, blocking this thread.
+    pub fn blocking(&self) -> Blocking<'_> {
+        Blocking { group: self }
+    }
+
+    /// A handle to the same group whose calls have this time-out, counted from when each is made.
+    /// With `None` they have no deadline, but still fail when a peer is lost.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Self {
+        let mut group = self.clone();
+        group.settings.options.timeout = timeout.into();
+        group
+    }
+
+    /// A handle to the same group whose collectives carry `name`. Ranks that give different names
+    /// get an error, which catches calls that pair wrongly although their shapes are equal.
+    #[must_use]
+    pub fn named(&self, name: impl Into<Arc<str>>) -> Self {
+        let mut group = self.clone();
+        group.settings.options.name = Some(name.into());
+        group
+    }
+
+    /// A handle to the same group whose collectives use another family of algorithms.
+    #[must_use]
+    pub fn with_communication(&self, communication: CollectiveCommunication) -> Self {
+        let mut group = self.clone();
+        group.settings.options.communication = available(communication);
+        group
+    }
+
+    /// Waits until the queue has room for buffers of `bytes` in all, and returns a handle that
+    /// keeps the room for its next call. Without that, an async call fails on a full queue.
+    pub async fn room(&self, bytes: usize) -> Self {
+        let permit = self.handle.room(bytes).await;
+        Self { reserved: Some(Arc::new(Mutex::new(Some(permit)))), ..self.clone() }
+    }
+
+    /// The error that ended this group, if this rank knows of one.
+    pub fn failure(&self) -> Option<Error> {
+        self.handle.failure()
+    }
+
+    /// Fails this group on all its members, with an error that gives `reason`.
+    pub fn abort(&self, reason: impl fmt::Display) {
+        self.fail(error::rank_lost(self.job_rank(), Departure::Aborted(reason.to_string())));
+    }
+
+    pub(crate) fn fail(&self, error: Error) {
+        self.handle.fail(error);
+    }
+
+    pub(crate) fn job_rank(&self) -> usize {
+        self.members()[self.rank()]
+    }
+
+    pub(crate) fn runtime(&self) -> &Arc<Rank> {
+        self.handle.rank()
+    }
+
+    pub(crate) fn config(&self) -> &CollectiveConfig {
+        &self.settings.collective
+    }
+
+    /// Queues a call whose future gives its buffers back.
+    fn start<B: Send + 'static>(&self, call: Call<'_>, buffers: Buffers<B>) -> Pending<B> {
+        self.start_with(call, buffers, Admission::Now(None))
+    }
+
+    fn start_with<B: Send + 'static>(
+        &self,
+        call: Call<'_>,
+        buffers: Buffers<B>,
+        admission: Admission,
+    ) -> Pending<B> {
+        let (promise, pending) = self.runtime().promise();
+        let job = Job::owned(buffers, |buffers, outcome| promise.give_back(buffers, outcome));
+        self.submit(call, job, admission);
+        pending
+    }
+
+    fn submit(&self, call: Call<'_>, job: Job, admission: Admission) {
+        let reserved = self.reserved.as_ref().and_then(|reserved| reserved.lock().take());
+        let admission = match admission {
+            Admission::Now(_) => Admission::Now(reserved),
+            // It finds the room that was just given up, or waits for more.
+            Admission::Blocking => {
+                drop(reserved);
+                Admission::Blocking
+            }
+        };
+        self.handle.submit(call, job, &self.settings.options, admission);
+    }
+
+    /// Like [`all_reduce`](Self::all_reduce), but blocks while the queue is full.
+    pub(crate) fn all_reduce_when_room(&self, buffer: Vec<f32>, op: ReduceOp) -> Pending<Vec<f32>> {
+        let call = collective(CallKind::AllReduce, Some(op), None, Counts::Even);
+        self.start_with(call, Buffers::in_place(buffer), Admission::Blocking)
+    }
+
+    /// Broadcasts bytes whose length only the root knows. The others pass none.
+    pub(crate) async fn broadcast_bytes(&self, mut bytes: Vec<u8>, root: usize) -> Result<Vec<u8>> {
+        let length = self.room(8).await.broadcast(vec![bytes.len() as u64], root).await?;
+        bytes.resize(length[0] as usize, 0);
+        self.room(bytes.len()).await.broadcast(bytes, root).await
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Group(rank {} of {:?})", self.rank(), self.members())
+    }
+}
+
+fn collective(
+    kind: CallKind,
+    op: Option<ReduceOp>,
+    root: Option<usize>,
+    counts: Counts<'_>,
+) -> Call<'_> {
+    Call::Collective(Request { kind, op, root, counts })
+}
+
+/// NCCL is a hint, and it serves only device buffers on its own back end.
+fn available(communication: CollectiveCommunication) -> CollectiveCommunication {
+    static WARNING: Once = Once::new();
+    if communication != CollectiveCommunication::NCCL {
+        return communication;
+    }
+    WARNING
+        .call_once(|| tracing::warn!("NCCL cannot serve this back end, so AUTO is used instead"));
+    CollectiveCommunication::AUTO
+}

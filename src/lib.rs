@@ -1,0 +1,46 @@
+//! A distributed-training runtime that a Rust service embeds.
+//!
+//! A job is a number of *ranks*: threads of one process, or processes that a launcher started.
+//! Each rank has a [`Session`], and calls collectives on a [`Group`]. [`run`] starts the ranks of
+//! this process and runs a closure on each:
+//!
+//! ```
+//! use rankwise::{Config, ReduceOp};
+//!
+//! let sums = rankwise::run(&Config::with_ranks(4), |session| {
+//!     let mut values = [session.rank() as f32, 1.0];
+//!     session.world().blocking().all_reduce(&mut values, ReduceOp::Sum)?;
+//!     Ok::<_, rankwise::Error>(values)
+//! })?;
+//! assert_eq!(sums, [[6.0, 4.0]; 4]);
+//! # Ok::<_, rankwise::Error>(())
+//! ```
+//!
+//! | feature | adds |
+//! |---|---|
+//! | none | sessions, collectives, [`Sequencer`] and [`sync`] |
+//! | `candle` | `nn`: data parallelism and fused ops for candle |
+//! | `train` | `train`: Llama, its data and its training loop |
+//! | `cli` (default) | the `rankwise` program |
+
+pub mod config;
+mod group;
+#[cfg(feature = "candle")]
+pub mod nn;
+mod sequencer;
+mod session;
+pub mod sync;
+#[cfg(feature = "train")]
+pub mod train;
+
+pub use config::{CommunicationBackend, Config};
+pub use group::{Blocking, Group};
+pub use half::{bf16, f16};
+pub use rankwise_actors::stats::{CallStats, Stats};
+pub use rankwise_engine::buffer::{Buffer, OwnedSlice};
+pub use rankwise_engine::call::{CallKind, CollectiveCommunication};
+pub use rankwise_engine::element::{DType, Element, ReduceOp};
+pub use rankwise_engine::error::{Departure, Error, Result};
+pub use rankwise_engine::pending::{Failed, Pending};
+pub use sequencer::{Sequencer, Submitter};
+pub use session::{Session, run};

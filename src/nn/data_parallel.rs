@@ -1,0 +1,105 @@
+//! Data parallelism for a user's own candle model.
+
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Tensor, Var, WithDType};
+use candle_nn::VarMap;
+
+use super::Result;
+use crate::sync::Gradients;
+use crate::{Element, Group, ReduceOp};
+
+/// Keeps the ranks' copies of a model equal, by averaging their gradients.
+///
+/// Call [`backward`](Self::backward) in place of `loss.backward()`, and pass its result to any
+/// candle optimizer. `examples/data_parallel.rs` shows a whole training loop.
+#[derive(Debug)]
+pub struct DataParallel {
+    group: Group,
+    variables: Vec<Var>,
+    gradients: Gradients,
+}
+
+impl DataParallel {
+    /// Matches the ranks' variables by name, and gives all ranks the values of rank 0. This is a
+    /// collective, and it blocks. Call it after the model is built.
+    pub fn new(group: &Group, variables: &VarMap) -> Result<Self> {
+        let map =
+            variables.data().lock().unwrap_or_else(std::sync::PoisonError::into_inner).clone();
+        let mut named: Vec<_> = map.into_iter().collect();
+        named.sort_by(|(one, _), (other, _)| one.cmp(other));
+        let describe = |(name, variable): &(String, Var)| {
+            // A variable that does not fit the buckets takes up no room in them.
+            let empty_axis = (!fits_f32(variable)).then_some(0);
+            (name.clone(), variable.dims().iter().copied().chain(empty_axis).collect())
+        };
+        let shapes: Vec<_> = named.iter().map(describe).collect();
+        let gradients = Gradients::new(group, &shapes, ReduceOp::Average)?;
+        for (name, variable) in &named {
+            let group = group.named(name.as_str());
+            let blocking = group.blocking();
+            variable.set(&if fits_f32(variable) {
+                on_host::<f32>(variable, |values| blocking.broadcast(values, 0))?
+            } else {
+                on_host::<f64>(variable, |values| blocking.broadcast(values, 0))?
+            })?;
+        }
+        let variables = named.into_iter().map(|(_, variable)| variable).collect();
+        Ok(Self { group: group.clone(), variables, gradients })
+    }
+
+    /// The gradients of `loss`, averaged over the ranks.
+    pub fn backward(&mut self, loss: &Tensor) -> Result<GradStore> {
+        let mut store = loss.backward()?;
+        self.average(&mut store)?;
+        Ok(store)
+    }
+
+    /// Replaces each variable's gradient in `store` with its average over the ranks. A rank that
+    /// has none counts as zeros. A variable that no rank used keeps having none.
+    pub fn average(&mut self, store: &mut GradStore) -> Result<()> {
+        self.gradients.clear()?;
+        for (index, variable) in self.variables.iter().enumerate() {
+            match store.get(variable) {
+                Some(own) if fits_f32(variable) => self.gradients.add(index, &to_host(own)?)?,
+                Some(_) => self.gradients.add(index, &[])?,
+                None => {}
+            }
+            self.gradients.ready(index);
+        }
+        self.gradients.finish()?;
+        for (index, variable) in self.variables.iter().enumerate() {
+            let Some(average) = self.gradients.get(index) else { continue };
+            let average = if fits_f32(variable) {
+                shaped_like(variable, average.to_vec())?
+            } else {
+                let own = store.remove(variable).map_or_else(|| variable.zeros_like(), Ok)?;
+                let blocking = self.group.blocking();
+                on_host::<f64>(&own, |values| blocking.all_reduce(values, ReduceOp::Average))?
+            };
+            store.insert(variable, average);
+        }
+        Ok(())
+    }
+}
+
+fn fits_f32(tensor: &Tensor) -> bool {
+    matches!(tensor.dtype(), DType::F32 | DType::F16 | DType::BF16)
+}
+
+pub(super) fn to_host<T: WithDType>(tensor: &Tensor) -> candle_core::Result<Vec<T>> {
+    tensor.to_dtype(T::DTYPE)?.flatten_all()?.to_vec1()
+}
+
+fn shaped_like<T: WithDType>(tensor: &Tensor, values: Vec<T>) -> candle_core::Result<Tensor> {
+    Tensor::from_vec(values, tensor.shape(), tensor.device())?.to_dtype(tensor.dtype())
+}
+
+/// A copy of `tensor` whose values have been through `call`.
+fn on_host<T: WithDType + Element>(
+    tensor: &Tensor,
+    call: impl FnOnce(&mut [T]) -> crate::Result<()>,
+) -> Result<Tensor> {
+    let mut values = to_host(tensor)?;
+    call(&mut values)?;
+    Ok(shaped_like(tensor, values)?)
+}

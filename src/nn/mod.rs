@@ -1,0 +1,45 @@
+//! Data-parallel training with candle.
+//!
+//! [`DataParallel`] trains any model whose variables are in a `VarMap`. [`Parameters`] and
+//! [`Pass`] are for models built from our fused ops, which are faster, and whose gradients are
+//! reduced while the backward pass still runs.
+
+mod data_parallel;
+mod math;
+mod matmul;
+mod ops;
+mod optimizer;
+mod parameters;
+mod pass;
+mod pool;
+
+pub use data_parallel::DataParallel;
+pub use ops::Attention;
+pub use optimizer::Optimizer;
+pub use parameters::{Form, Parameter, Parameters};
+pub use pass::Pass;
+pub use {candle_core, candle_nn};
+
+/// The result of an operation on tensors across ranks.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why an operation on tensors across ranks failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A collective failed.
+    #[error(transparent)]
+    Runtime(#[from] crate::Error),
+    /// A tensor operation failed, or was given the wrong shapes.
+    #[error(transparent)]
+    Tensor(#[from] candle_core::Error),
+}
+
+impl From<Error> for candle_core::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Runtime(error) => Self::wrap(error),
+            Error::Tensor(error) => error,
+        }
+    }
+}

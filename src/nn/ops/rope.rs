@@ -1,0 +1,52 @@
+//! Rotary positions, as Hugging Face's Llama has them: element `i` of a head pairs with element
+//! `i + width / 2`.
+
+use candle_core::{Result, Tensor};
+
+#[derive(Debug)]
+pub(super) struct Rope {
+    /// Half a head's width.
+    pairs: usize,
+    /// For each position, one value for each pair.
+    cosines: Vec<f32>,
+    sines: Vec<f32>,
+}
+
+impl Rope {
+    /// The angles are rounded to `f32`, since the models were trained with those.
+    pub(super) fn new(head_width: usize, theta: f64, positions: usize) -> Self {
+        let pairs = head_width / 2;
+        let frequency = |pair| (theta as f32).powf((2 * pair) as f32 / head_width as f32).recip();
+        let frequencies: Vec<_> = (0..pairs).map(frequency).collect();
+        let angles = (0..positions).flat_map(|at| frequencies.iter().map(move |f| at as f32 * f));
+        let (sines, cosines) = angles.map(f32::sin_cos).unzip();
+        Self { pairs, cosines, sines }
+    }
+
+    /// Turns the heads of consecutive positions forward, or back if `direction` is -1.
+    pub(super) fn turn(&self, heads: &mut [f32], direction: f32) {
+        let angles = self.cosines.chunks(self.pairs).zip(self.sines.chunks(self.pairs));
+        for (head, (cosines, sines)) in heads.chunks_mut(2 * self.pairs).zip(angles) {
+            let (firsts, seconds) = head.split_at_mut(self.pairs);
+            for ((x, y), (cos, sin)) in
+                firsts.iter_mut().zip(seconds).zip(cosines.iter().zip(sines))
+            {
+                let sin = sin * direction;
+                (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
+            }
+        }
+    }
+
+    /// Turns a tensor of the shape `[heads, positions, width]` forward.
+    pub(super) fn plain(&self, heads: &Tensor) -> Result<Tensor> {
+        let shape = (heads.dim(1)?, self.pairs);
+        let table = |values: &[f32]| {
+            Tensor::from_slice(&values[..shape.0 * shape.1], shape, heads.device())
+        };
+        let (cos, sin) = (table(&self.cosines)?, table(&self.sines)?);
+        let (x, y) = (heads.narrow(2, 0, self.pairs)?, heads.narrow(2, self.pairs, self.pairs)?);
+        let firsts = (x.broadcast_mul(&cos)? - y.broadcast_mul(&sin)?)?;
+        let seconds = (y.broadcast_mul(&cos)? + x.broadcast_mul(&sin)?)?;
+        Tensor::cat(&[firsts, seconds], 2)?.contiguous()
+    }
+}

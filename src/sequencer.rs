@@ -1,0 +1,202 @@
+//! One order for concurrent requests, the same on every rank.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
+use futures_util::StreamExt;
+use rankwise_engine::pending::Promise;
+use rankwise_engine::{error, wait};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Error, Group, Pending, Result};
+
+/// What a queued request is taken to cost beside its bytes.
+const REQUEST_OVERHEAD: usize = 512;
+
+struct Submission<Request, Response> {
+    request: Request,
+    encoded: Vec<u8>,
+    reply: Promise<Response>,
+}
+
+/// Runs a leader's requests on every rank of a group, one at a time and in the same order.
+///
+/// Two request handlers that use one group at once can reach it in different orders on different
+/// ranks. Instead, they [`submit`](Submitter::submit) to the leader's sequencer, and every rank
+/// [`serve`](Self::serve)s. While it does, only its handler may use the group.
+///
+/// ```
+/// use rankwise::{Config, ReduceOp, Sequencer};
+///
+/// rankwise::run(&Config::with_ranks(3), |session| {
+///     let world = session.world();
+///     let (submitter, sequencer) = Sequencer::new(world, 0);
+///     let answer = (session.rank() == 0).then(|| submitter.submit(7_u32));
+///     drop(submitter); // Serving ends when the leader has no submitter left.
+///     sequencer.serve_blocking(|request| {
+///         world.all_reduce(vec![request], ReduceOp::Sum).wait()
+///     })?;
+///     if let Some(answer) = answer {
+///         assert_eq!(answer.wait()??, [21]);
+///     }
+///     Ok::<_, rankwise::Error>(())
+/// })?;
+/// # Ok::<_, rankwise::Error>(())
+/// ```
+pub struct Sequencer<Request, Response> {
+    group: Group,
+    leader: usize,
+    submissions: UnboundedReceiver<Submission<Request, Response>>,
+    queued_bytes: Arc<AtomicUsize>,
+    has_ended: bool,
+}
+
+/// Hands requests to a [`Sequencer`]. It works on the leader only.
+pub struct Submitter<Request, Response> {
+    group: Group,
+    leader: usize,
+    submissions: UnboundedSender<Submission<Request, Response>>,
+    queued_bytes: Arc<AtomicUsize>,
+}
+
+impl<Request: Serialize + DeserializeOwned, Response> Sequencer<Request, Response> {
+    /// Makes this rank's ends. `leader` is a rank of the group.
+    pub fn new(group: &Group, leader: usize) -> (Submitter<Request, Response>, Self) {
+        let (sender, submissions) = unbounded();
+        let (group, queued_bytes) = (group.named("sequencer"), Arc::<AtomicUsize>::default());
+        let submitter = Submitter {
+            group: group.clone(),
+            leader,
+            submissions: sender,
+            queued_bytes: queued_bytes.clone(),
+        };
+        (submitter, Self { group, leader, submissions, queued_bytes, has_ended: false })
+    }
+
+    /// Runs `handler` on each request to its end, even if the submitter has stopped waiting. The
+    /// leader's result is the response.
+    ///
+    /// It returns once the leader has dropped all its submitters, or when the group fails. It may
+    /// idle for longer than the group's time-out. Dropping it before its end fails the group.
+    pub async fn serve<F>(mut self, mut handler: impl FnMut(Request) -> F) -> Result<()>
+    where
+        F: Future<Output = Response>,
+    {
+        while let Some((request, reply)) = self.next().await? {
+            let response = handler(request).await;
+            if let Some(reply) = reply {
+                reply.resolve(Ok(response));
+            }
+        }
+        Ok(())
+    }
+
+    /// Like [`serve`](Self::serve), for a handler that blocks or computes on this thread.
+    pub fn serve_blocking(self, mut handler: impl FnMut(Request) -> Response) -> Result<()> {
+        wait::may_block()?;
+        wait::block_on(self.serve(|request| std::future::ready(handler(request))), Duration::ZERO)
+    }
+
+    async fn next(&mut self) -> Result<Option<(Request, Option<Promise<Response>>)>> {
+        // No request encodes to nothing, so an empty message means the end.
+        if self.group.rank() != self.leader {
+            let encoded =
+                self.group.with_timeout(None).broadcast_bytes(Vec::new(), self.leader).await?;
+            self.has_ended = encoded.is_empty();
+            let request = (!self.has_ended).then(|| rmp_serde::from_slice(&encoded)).transpose();
+            let request = request.map_err(|error| unusable(&self.group, error));
+            return Ok(request.inspect_err(|e| self.group.fail(e.clone()))?.map(|r| (r, None)));
+        }
+        let Some(Submission { request, encoded, reply }) = self.submissions.next().await else {
+            self.has_ended = true;
+            return self.group.broadcast_bytes(Vec::new(), self.leader).await.map(|_| None);
+        };
+        self.queued_bytes.fetch_sub(encoded.len() + REQUEST_OVERHEAD, Ordering::Relaxed);
+        match self.group.broadcast_bytes(encoded, self.leader).await {
+            Ok(_) => Ok(Some((request, Some(reply)))),
+            Err(error) => {
+                reply.resolve(Err(error.clone()));
+                Err(error)
+            }
+        }
+    }
+}
+
+impl<Request, Response> Drop for Sequencer<Request, Response> {
+    fn drop(&mut self) {
+        if !self.has_ended {
+            self.group.abort("its sequencer stopped serving");
+        }
+        self.submissions.close();
+        while let Ok(submission) = self.submissions.try_recv() {
+            submission.reply.resolve(Err(self.group.failure().unwrap_or(Error::Closed)));
+        }
+    }
+}
+
+impl<Request: Serialize + DeserializeOwned, Response> Submitter<Request, Response> {
+    /// Queues a request. It is refused, with no harm to the group, when those that wait already
+    /// exceed `collective.max_queued_bytes`.
+    pub fn submit(&self, request: Request) -> Pending<Response> {
+        let (reply, pending) = self.group.runtime().promise();
+        match self.admit(&request) {
+            Err(error) => reply.resolve(Err(error)),
+            Ok((request, encoded)) => {
+                let sent = self.submissions.unbounded_send(Submission { request, encoded, reply });
+                if let Err(unsent) = sent {
+                    let error = self.group.failure().unwrap_or(Error::Closed);
+                    unsent.into_inner().reply.resolve(Err(error));
+                }
+            }
+        }
+        pending
+    }
+
+    /// The leader runs the request as the others will decode it, so all see the same value.
+    fn admit(&self, request: &Request) -> Result<(Request, Vec<u8>)> {
+        let group = &self.group;
+        if group.rank() != self.leader {
+            return Err(unusable(group, format!("only the leader, rank {}, submits", self.leader)));
+        }
+        group.failure().map_or(Ok(()), Err)?;
+        let encoded = rmp_serde::to_vec_named(request).map_err(|error| unusable(group, error))?;
+        let request = rmp_serde::from_slice(&encoded).map_err(|error| unusable(group, error))?;
+        let (limit, cost) = (group.config().max_queued_bytes, encoded.len() + REQUEST_OVERHEAD);
+        let add = |queued| (queued < limit).then_some(queued + cost);
+        match self.queued_bytes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add) {
+            Ok(_) => Ok((request, encoded)),
+            Err(_) => Err(error::queue_full(group.job_rank(), "a request", limit)),
+        }
+    }
+}
+
+fn unusable(group: &Group, reason: impl fmt::Display) -> Error {
+    error::refused(group.job_rank(), "a request", reason)
+}
+
+impl<Request, Response> Clone for Submitter<Request, Response> {
+    fn clone(&self) -> Self {
+        Self {
+            group: self.group.clone(),
+            leader: self.leader,
+            submissions: self.submissions.clone(),
+            queued_bytes: self.queued_bytes.clone(),
+        }
+    }
+}
+
+impl<Request, Response> fmt::Debug for Submitter<Request, Response> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Submitter").field("leader", &self.leader).finish_non_exhaustive()
+    }
+}
+
+impl<Request, Response> fmt::Debug for Sequencer<Request, Response> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sequencer").field("leader", &self.leader).finish_non_exhaustive()
+    }
+}

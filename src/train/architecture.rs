@@ -1,0 +1,162 @@
+//! A Llama's sizes, from its `config.json`. Whatever would change the arithmetic is refused.
+
+use serde_json::{Map, Value, json};
+
+#[derive(Clone, Debug)]
+pub(super) struct Architecture {
+    pub(super) vocabulary: usize,
+    pub(super) hidden: usize,
+    pub(super) intermediate: usize,
+    pub(super) layers: usize,
+    pub(super) heads: usize,
+    pub(super) key_value_heads: usize,
+    pub(super) head_width: usize,
+    pub(super) norm_eps: f64,
+    pub(super) rope_theta: f64,
+    pub(super) is_tied: bool,
+    pub(super) end_of_text: Option<u32>,
+}
+
+pub(super) const EMBEDDING: &str = "model.embed_tokens.weight";
+pub(super) const FINAL_NORM: &str = "model.norm.weight";
+pub(super) const HEAD: &str = "lm_head.weight";
+
+pub(super) fn layer_weight(layer: usize, part: &str) -> String {
+    format!("model.layers.{layer}.{part}.weight")
+}
+
+/// The keys of a `config.json`. A null counts as absent.
+struct Keys<'a>(&'a Map<String, Value>);
+
+impl<'a> Keys<'a> {
+    fn get(&self, key: &str) -> Option<&'a Value> {
+        self.0.get(key).filter(|value| !value.is_null())
+    }
+
+    fn size(&self, key: &str, limit: u64, default: Option<usize>) -> Result<usize, String> {
+        let Some(value) = self.get(key) else { return default.ok_or(format!("{key} is missing")) };
+        let size = value.as_u64().filter(|size| (1..=limit).contains(size));
+        size.map(|size| size as usize)
+            .ok_or(format!("{key} must be from 1 to {limit}, not {value}"))
+    }
+
+    fn positive(&self, key: &str, default: f64) -> Result<f64, String> {
+        let Some(value) = self.get(key) else { return Ok(default) };
+        value.as_f64().filter(|&x| x > 0.0).ok_or(format!("{key} must be above 0, not {value}"))
+    }
+
+    /// Refuses any value of `key` but one that means the same as `supported`.
+    fn require(&self, key: &str, supported: &Value) -> Result<(), String> {
+        let is_same = |value: &Value| match (value.as_f64(), supported.as_f64()) {
+            (Some(given), Some(supported)) => given == supported,
+            _ => value == supported,
+        };
+        match self.get(key).filter(|value| !is_same(value)) {
+            Some(value) => Err(format!("{key} = {value} is not supported, only {supported}")),
+            None => Ok(()),
+        }
+    }
+
+    /// The base of the rotary frequencies, in the new spelling or the old.
+    fn rope_theta(&self) -> Result<f64, String> {
+        let mut theta = self.positive("rope_theta", 10_000.0)?;
+        for section in ["rope_parameters", "rope_scaling"] {
+            let Some(value) = self.get(section) else { continue };
+            let rope = Keys(value.as_object().ok_or(format!("{section} must be an object"))?);
+            let kind = rope.get("rope_type").or(rope.get("type"));
+            if let Some(kind) = kind.filter(|&kind| kind != "default") {
+                return Err(format!("the rope scaling {kind} is not supported"));
+            }
+            rope.require("factor", &json!(1))?;
+            rope.require("partial_rotary_factor", &json!(1))?;
+            theta = rope.positive("rope_theta", theta)?;
+        }
+        Ok(theta)
+    }
+}
+
+impl Architecture {
+    pub(super) fn from_json(config: &Map<String, Value>) -> Result<Self, String> {
+        let keys = Keys(config);
+        match keys.get("model_type") {
+            Some(kind) if kind == "llama" => {}
+            Some(kind) => {
+                return Err(format!("the architecture {kind} is not supported, only \"llama\""));
+            }
+            None => return Err("model_type is missing".to_owned()),
+        }
+        for (key, supported) in [
+            ("hidden_act", json!("silu")),
+            ("attention_bias", json!(false)),
+            ("mlp_bias", json!(false)),
+            ("attention_dropout", json!(0)),
+            ("partial_rotary_factor", json!(1)),
+            ("quantization_config", Value::Null),
+        ] {
+            keys.require(key, &supported)?;
+        }
+        let hidden = keys.size("hidden_size", 1 << 18, None)?;
+        let heads = keys.size("num_attention_heads", 1 << 12, None)?;
+        let key_value_heads = keys.size("num_key_value_heads", 1 << 12, Some(heads))?;
+        if !heads.is_multiple_of(key_value_heads) {
+            return Err(format!(
+                "num_key_value_heads ({key_value_heads}) must divide num_attention_heads ({heads})"
+            ));
+        }
+        if keys.get("head_dim").is_none() && !hidden.is_multiple_of(heads) {
+            return Err(format!(
+                "num_attention_heads ({heads}) must divide hidden_size ({hidden})"
+            ));
+        }
+        let head_width = keys.size("head_dim", 1 << 18, Some(hidden / heads))?;
+        if !head_width.is_multiple_of(2) {
+            return Err(format!(
+                "a head's width must be even for rotary positions, not {head_width}"
+            ));
+        }
+        let tie = keys.get("tie_word_embeddings").map_or(Some(false), Value::as_bool);
+        let end_of_text = keys.get("eos_token_id").map(|ids| ids.get(0).unwrap_or(ids));
+        Ok(Self {
+            vocabulary: keys.size("vocab_size", 1 << 24, None)?,
+            intermediate: keys.size("intermediate_size", 1 << 20, None)?,
+            layers: keys.size("num_hidden_layers", 1 << 10, None)?,
+            norm_eps: keys.positive("rms_norm_eps", 1e-6)?,
+            rope_theta: keys.rope_theta()?,
+            is_tied: tie.ok_or("tie_word_embeddings must be true or false")?,
+            end_of_text: end_of_text.and_then(Value::as_u64).and_then(|id| id.try_into().ok()),
+            hidden,
+            heads,
+            key_value_heads,
+            head_width,
+        })
+    }
+
+    /// The name and shape of each parameter, in the order in which the model uses them.
+    pub(super) fn parameters(&self) -> Vec<(String, Vec<usize>)> {
+        let Self { vocabulary, hidden, intermediate, .. } = *self;
+        let (queries, keys) =
+            (self.heads * self.head_width, self.key_value_heads * self.head_width);
+        let mut parameters = vec![(EMBEDDING.to_owned(), vec![vocabulary, hidden])];
+        for layer in 0..self.layers {
+            let parts = [
+                ("input_layernorm", vec![hidden]),
+                ("self_attn.q_proj", vec![queries, hidden]),
+                ("self_attn.k_proj", vec![keys, hidden]),
+                ("self_attn.v_proj", vec![keys, hidden]),
+                ("self_attn.o_proj", vec![hidden, queries]),
+                ("post_attention_layernorm", vec![hidden]),
+                ("mlp.gate_proj", vec![intermediate, hidden]),
+                ("mlp.up_proj", vec![intermediate, hidden]),
+                ("mlp.down_proj", vec![hidden, intermediate]),
+            ];
+            parameters.extend(parts.map(|(part, shape)| (layer_weight(layer, part), shape)));
+        }
+        parameters.push((FINAL_NORM.to_owned(), vec![hidden]));
+        parameters.extend((!self.is_tied).then(|| (HEAD.to_owned(), vec![vocabulary, hidden])));
+        parameters
+    }
+
+    pub(super) fn parameter_count(&self) -> u64 {
+        self.parameters().iter().map(|(_, shape)| shape.iter().product::<usize>() as u64).sum()
+    }
+}

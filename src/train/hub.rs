@@ -1,0 +1,154 @@
+//! Downloads a model from the Hugging Face hub into the cache that `transformers` uses.
+//!
+//! The `hf-hub` crate either trusts only bundled certificates, which fails behind a company's
+//! proxy, or brings some 200 more crates.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::{Agent, RequestBuilder};
+
+use super::source::{CONFIG_FILE, GENERATION_FILE, TOKENIZER_COMPANIONS, TOKENIZER_FILE};
+use super::weights::{INDEX_FILE, WEIGHTS_FILE, shard_names};
+use super::{Error, Result};
+
+const ANSWER_LIMIT: Duration = Duration::from_secs(30);
+/// The client has no limit on silence, so one file's whole download has a generous one.
+const DOWNLOAD_LIMIT: Duration = Duration::from_hours(6);
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn cache_folder() -> Option<PathBuf> {
+    let caches = || {
+        variable("XDG_CACHE_HOME").map(PathBuf::from).or(Some(std::env::home_dir()?.join(".cache")))
+    };
+    let home =
+        || variable("HF_HOME").map(PathBuf::from).or_else(|| Some(caches()?.join("huggingface")));
+    variable("HF_HUB_CACHE").map(PathBuf::from).or_else(|| Some(home()?.join("hub")))
+}
+
+/// The folder that holds the model's files. `check` sees its `config.json` before the weights are
+/// downloaded.
+pub(super) fn fetch(name: &str, check: impl Fn(&Path) -> Result<()>) -> Result<PathBuf> {
+    let failed = |error: io::Error| Error::model(name, error);
+    let cache =
+        cache_folder().ok_or_else(|| Error::model(name, "set HF_HOME to a cache folder"))?;
+    let repository = cache.join(format!("models--{}", name.replace('/', "--")));
+    let (main, snapshots) = (repository.join("refs/main"), repository.join("snapshots"));
+    let cached =
+        || Some(snapshots.join(fs::read_to_string(&main).ok()?.trim())).filter(|s| s.is_dir());
+    if variable("HF_HUB_OFFLINE").is_some_and(|on| !["0", "false"].contains(&&*on.to_lowercase())) {
+        return cached()
+            .ok_or_else(|| Error::model(name, "it is not cached, and HF_HUB_OFFLINE is set"));
+    }
+    let hub = Hub::new(name);
+    let commit = match (hub.newest_commit(), cached()) {
+        (Ok(commit), _) => commit,
+        (Err(error), Some(snapshot)) => {
+            tracing::warn!("using the cached copy of {name}: {error}");
+            return Ok(snapshot);
+        }
+        (Err(error), None) => return Err(failed(error)),
+    };
+
+    let snapshot = snapshots.join(&commit);
+    fs::create_dir_all(&snapshot).map_err(failed)?;
+    // Ranks that share the cache take turns, and all but the first find the files there.
+    let lock = File::create(repository.join("rankwise.lock")).map_err(failed)?;
+    lock.lock().map_err(failed)?;
+    let try_get = |file: &str| hub.download(&commit, file, &snapshot).map_err(failed);
+    let get = |file: &str| match try_get(file)? {
+        true => Ok(()),
+        false => Err(Error::model(name, format!("the hub has no {file} for it"))),
+    };
+    get(CONFIG_FILE)?;
+    check(&snapshot.join(CONFIG_FILE))?;
+    for file in [TOKENIZER_FILE, GENERATION_FILE].iter().chain(&TOKENIZER_COMPANIONS) {
+        try_get(file)?;
+    }
+    if !try_get(WEIGHTS_FILE)? {
+        get(INDEX_FILE)?;
+        shard_names(&snapshot.join(INDEX_FILE))?.iter().try_for_each(|shard| get(shard))?;
+    }
+    fs::create_dir_all(repository.join("refs"))
+        .and_then(|()| fs::write(&main, commit))
+        .map_err(failed)?;
+    Ok(snapshot)
+}
+
+struct Hub {
+    agent: Agent,
+    /// The address under which each revision's files are.
+    base: String,
+}
+
+impl Hub {
+    fn new(name: &str) -> Self {
+        let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
+        let config = Agent::config_builder()
+            .tls_config(tls.build())
+            .http_status_as_error(false)
+            .redirect_auth_headers(ureq::config::RedirectAuthHeaders::SameHost)
+            .timeout_resolve(Some(ANSWER_LIMIT))
+            .timeout_connect(Some(ANSWER_LIMIT))
+            .timeout_global(Some(DOWNLOAD_LIMIT));
+        let endpoint =
+            variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
+        Self {
+            agent: config.build().into(),
+            base: format!("{}/{name}/resolve", endpoint.trim_end_matches('/')),
+        }
+    }
+
+    fn newest_commit(&self) -> io::Result<String> {
+        let request = authorized(self.agent.head(format!("{}/main/{CONFIG_FILE}", self.base)));
+        let response = request.config().timeout_global(Some(ANSWER_LIMIT)).build().call();
+        let response = response.map_err(unreachable_hub)?;
+        if !response.status().is_success() {
+            return Err(io::Error::other(format!(
+                "it is no folder, and the hub answers {}; a private or gated model needs HF_TOKEN",
+                response.status()
+            )));
+        }
+        let commit = response.headers().get("x-repo-commit").and_then(|value| value.to_str().ok());
+        let commit =
+            commit.filter(|id| !id.is_empty() && id.bytes().all(|b| b.is_ascii_hexdigit()));
+        commit.map(str::to_owned).ok_or_else(|| io::Error::other("the hub named no commit"))
+    }
+
+    /// Says whether the model has this file.
+    fn download(&self, commit: &str, file: &str, snapshot: &Path) -> io::Result<bool> {
+        let path = snapshot.join(file);
+        if path.exists() {
+            return Ok(true);
+        }
+        let request = authorized(self.agent.get(format!("{}/{commit}/{file}", self.base)));
+        let response = request.call().map_err(unreachable_hub)?;
+        match response.status().as_u16() {
+            200 => tracing::info!("downloading {file}"),
+            404 => return Ok(false),
+            status => return Err(io::Error::other(format!("the hub answers {status} for {file}"))),
+        }
+        let partial = snapshot.join(format!("{file}.partial"));
+        let mut target = File::create(&partial)?;
+        io::copy(&mut response.into_body().into_reader(), &mut target)?;
+        target.sync_all()?;
+        fs::rename(partial, path).map(|()| true)
+    }
+}
+
+fn authorized<B>(request: RequestBuilder<B>) -> RequestBuilder<B> {
+    match variable("HF_TOKEN") {
+        Some(token) => request.header("authorization", format!("Bearer {}", token.trim())),
+        None => request,
+    }
+}
+
+fn unreachable_hub(error: ureq::Error) -> io::Error {
+    io::Error::other(format!("it is no folder, and the hub cannot be reached: {error}"))
+}

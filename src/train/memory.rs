@@ -1,0 +1,40 @@
+//! Refuses a run that cannot fit in memory, before anything large is allocated.
+
+use bytesize::ByteSize;
+use rankwise_engine::host;
+
+use super::architecture::Architecture;
+use super::{Error, Result};
+use crate::config::{OptimizerConfig, OptimizerKind};
+
+/// `ranks` share this machine, and each computes on at most `tokens` at once. The estimate is a
+/// lower bound, so a run that fits is never refused.
+pub(super) fn check(
+    model: &Architecture,
+    optimizer: &OptimizerConfig,
+    ranks: usize,
+    tokens: usize,
+) -> Result<()> {
+    let Some(limit) = host::memory_limit() else { return Ok(()) };
+    let moments = match optimizer.kind {
+        OptimizerKind::AdamW => 2,
+        OptimizerKind::Sgd => u64::from(optimizer.momentum > 0.0),
+    };
+    let state = model.parameter_count() as f64 * (2 + moments) as f64;
+    let heads = (2 * model.heads + 2 * model.key_value_heads) * model.head_width;
+    let kept_by_layer = 6 * model.hidden + heads + 3 * model.intermediate;
+    let activations = tokens as f64 * (model.layers * kept_by_layer + model.vocabulary) as f64;
+
+    let refuse_over = |values: f64, key: &str, advice: &str| {
+        let bytes = values * (ranks * size_of::<f32>()) as f64;
+        if bytes <= limit as f64 {
+            return Ok(());
+        }
+        let (needed, limit) = (ByteSize(bytes as u64), ByteSize(limit));
+        let problem =
+            format!("{ranks} ranks need at least {needed}, and there are {limit}; {advice}");
+        Err(Error::setting(key, problem))
+    };
+    refuse_over(state, "model", "choose a smaller model or fewer ranks")?;
+    refuse_over(state + activations, "train.micro_batch", "lower it or train.seq_len")
+}

@@ -1,0 +1,117 @@
+//! Data-parallel training of a Llama-family model, as `rankwise train` does it.
+//!
+//! ```no_run
+//! use rankwise::train::Trainer;
+//!
+//! let config = rankwise::Config::from_file("config/quickstart.toml")?;
+//! rankwise::run(&config, |session| {
+//!     let mut trainer = Trainer::new(&session, &config)?;
+//!     while let Some(step) = trainer.step()? {
+//!         println!("rank {}: loss {}", session.rank(), step.loss);
+//!     }
+//!     trainer.save()
+//! })?;
+//! # Ok::<_, rankwise::train::Error>(())
+//! ```
+
+mod architecture;
+mod batches;
+mod data;
+mod export;
+mod hub;
+mod llama;
+mod memory;
+mod source;
+mod tokenizer;
+mod trainer;
+mod weights;
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+pub use trainer::{Step, Trainer};
+
+/// The result of a training operation.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why training could not start or go on.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting is wrong, or a collective failed.
+    #[error(transparent)]
+    Runtime(#[from] crate::Error),
+
+    /// A tensor operation failed.
+    #[error(transparent)]
+    Tensor(#[from] candle_core::Error),
+
+    /// The model cannot be found, read, or computed exactly.
+    #[error("model {}: {problem}", path.display())]
+    #[non_exhaustive]
+    Model {
+        /// Its file, folder or name.
+        path: PathBuf,
+        /// What is wrong.
+        problem: String,
+    },
+
+    /// The data cannot be read.
+    #[error("data {}{}: {problem}", path.display(), line.map(|n| format!(", line {n}")).unwrap_or_default())]
+    #[non_exhaustive]
+    Data {
+        /// The file.
+        path: PathBuf,
+        /// The line, counted from 1, if one is at fault.
+        line: Option<usize>,
+        /// What is wrong.
+        problem: String,
+    },
+
+    /// The trained model cannot be saved.
+    #[error("output {}: {problem}", path.display())]
+    #[non_exhaustive]
+    Output {
+        /// The file or folder.
+        path: PathBuf,
+        /// What is wrong.
+        problem: String,
+    },
+
+    /// The loss or its gradient is not finite. The weights are those from before this step.
+    #[error(
+        "training diverged in step {step}: the loss is {loss} and the gradient's norm {grad_norm}"
+    )]
+    #[non_exhaustive]
+    Diverged {
+        /// The step, counted from 1.
+        step: usize,
+        /// Its loss.
+        loss: f64,
+        /// The norm of its gradient.
+        grad_norm: f64,
+    },
+}
+
+impl From<crate::nn::Error> for Error {
+    fn from(error: crate::nn::Error) -> Self {
+        match error {
+            crate::nn::Error::Runtime(error) => Self::Runtime(error),
+            crate::nn::Error::Tensor(error) => Self::Tensor(error),
+        }
+    }
+}
+
+impl Error {
+    fn model(path: impl AsRef<Path>, problem: impl Display) -> Self {
+        Self::Model { path: path.as_ref().to_owned(), problem: problem.to_string() }
+    }
+
+    fn output(path: &Path, problem: impl Display) -> Self {
+        Self::Output { path: path.to_owned(), problem: problem.to_string() }
+    }
+
+    fn setting(key: &str, problem: impl Display) -> Self {
+        rankwise_engine::error::config(key, "the settings", problem).into()
+    }
+}

@@ -1,0 +1,117 @@
+//! Where a model comes from: a folder, the hub, or sizes in the settings.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value, json};
+
+use super::architecture::Architecture;
+use super::tokenizer::{self, Tokenizer};
+use super::{Error, Result, hub};
+use crate::Config;
+use crate::config::{ModelConfig, is_hub_name};
+
+pub(super) const CONFIG_FILE: &str = "config.json";
+pub(super) const TOKENIZER_FILE: &str = "tokenizer.json";
+/// Files that belong to the model's own tokenizer, and that an export carries over.
+pub(super) const TOKENIZER_COMPANIONS: [&str; 3] =
+    ["tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
+pub(super) const GENERATION_FILE: &str = "generation_config.json";
+
+/// Everything about a model but its weights.
+pub(super) struct Source {
+    /// Where the weights are, unless they are to be made fresh.
+    pub(super) folder: Option<PathBuf>,
+    pub(super) config_json: Map<String, Value>,
+    pub(super) architecture: Architecture,
+    pub(super) tokenizer: Option<Tokenizer>,
+    /// Whether the tokenizer is the one in `folder`.
+    pub(super) has_own_tokenizer: bool,
+}
+
+impl Source {
+    pub(super) fn open(config: &Config) -> Result<Self> {
+        let model = &config.model;
+        let chosen = model.tokenizer.as_deref().map(Tokenizer::from_file).transpose()?;
+        let Some(path) = &model.path else {
+            return Self::fresh(
+                model,
+                chosen.map_or_else(tokenizer::of_bytes, Ok)?,
+                config.train.seq_len,
+            );
+        };
+        let only_paths = ModelConfig {
+            path: model.path.clone(),
+            tokenizer: model.tokenizer.clone(),
+            ..ModelConfig::default()
+        };
+        if *model != only_paths {
+            return Err(Error::setting(
+                "model.path",
+                "give a path or the sizes of a fresh model, not both",
+            ));
+        }
+        let folder = match path.to_str().filter(|name| is_hub_name(name)) {
+            _ if path.is_dir() => path.clone(),
+            Some(name) => hub::fetch(name, |config| read_config(config).map(drop))?,
+            None => return Err(Error::model(path, "there is no such folder")),
+        };
+        let (config_json, architecture) = read_config(&folder.join(CONFIG_FILE))?;
+        let own = Some(folder.join(TOKENIZER_FILE)).filter(|own| chosen.is_none() && own.exists());
+        let own = own.as_deref().map(Tokenizer::from_file).transpose()?;
+        let (has_own_tokenizer, tokenizer) = (own.is_some(), chosen.or(own));
+        Ok(Self { folder: Some(folder), config_json, architecture, tokenizer, has_own_tokenizer })
+    }
+
+    fn fresh(model: &ModelConfig, tokenizer: Tokenizer, seq_len: usize) -> Result<Self> {
+        let needed = |key, size: Option<usize>| {
+            size.ok_or_else(|| {
+                Error::setting(key, "a fresh model needs it; or else set model.path")
+            })
+        };
+        let hidden = needed("model.hidden_size", model.hidden_size)?;
+        let heads = needed("model.num_attention_heads", model.num_attention_heads)?;
+        let keys = [
+            ("architectures", json!(["LlamaForCausalLM"])),
+            ("model_type", json!("llama")),
+            ("hidden_act", json!("silu")),
+            ("hidden_size", json!(hidden)),
+            ("intermediate_size", json!(model.intermediate_size.unwrap_or(3 * hidden))),
+            (
+                "num_hidden_layers",
+                json!(needed("model.num_hidden_layers", model.num_hidden_layers)?),
+            ),
+            ("num_attention_heads", json!(heads)),
+            ("num_key_value_heads", json!(model.num_key_value_heads.unwrap_or(heads))),
+            ("vocab_size", json!(model.vocab_size.unwrap_or(tokenizer.vocabulary()))),
+            ("tie_word_embeddings", json!(model.tie_word_embeddings.unwrap_or(true))),
+            ("max_position_embeddings", json!(seq_len)),
+            ("rms_norm_eps", json!(1e-6)),
+            ("rope_theta", json!(10_000.0)),
+            ("bos_token_id", Value::Null),
+            ("eos_token_id", json!(tokenizer.end_of_text())),
+        ];
+        let config_json = keys.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
+        let architecture = Architecture::from_json(&config_json);
+        let architecture = architecture.map_err(|problem| Error::setting("model", problem))?;
+        let tokenizer = Some(tokenizer);
+        Ok(Self { folder: None, config_json, architecture, tokenizer, has_own_tokenizer: false })
+    }
+}
+
+fn read_config(path: &Path) -> Result<(Map<String, Value>, Architecture)> {
+    let config = read_json(path)?;
+    let architecture =
+        Architecture::from_json(&config).map_err(|problem| Error::model(path, problem))?;
+    Ok((config, architecture))
+}
+
+/// Reads one of a model's JSON files.
+pub(super) fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
+    const MAX_BYTES: u64 = 256 << 20;
+    let mut text = String::new();
+    let read = std::fs::File::open(path).and_then(|f| f.take(MAX_BYTES).read_to_string(&mut text));
+    read.map_err(|error| Error::model(path, error))?;
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|error| Error::model(path, error))
+}

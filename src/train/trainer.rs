@@ -1,0 +1,181 @@
+//! The training loop.
+
+use std::fmt;
+use std::path::Path;
+use std::time::Instant;
+
+use serde::Serialize;
+
+use super::batches::RowOrder;
+use super::data::Rows;
+use super::llama::Llama;
+use super::source::Source;
+use super::{Error, Result, export, memory, weights};
+use crate::nn::{Form, Optimizer, Parameters};
+use crate::{Config, Group, ReduceOp, Session};
+
+/// What one optimizer step did. All but the timing is the same on every rank.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Step {
+    /// Its number, counted from 1.
+    pub step: usize,
+    /// The mean over all predicted tokens of the global batch, before the update.
+    pub loss: f64,
+    /// The norm of the gradient, before clipping.
+    pub grad_norm: f64,
+    /// The learning rate.
+    pub lr: f64,
+    /// The tokens of the global batch.
+    pub tokens: usize,
+    /// Those tokens over the step's time.
+    pub tokens_per_s: f64,
+}
+
+/// One rank's part in training the model that a [`Config`] describes. Its methods are collectives
+/// on the world, and they block.
+pub struct Trainer {
+    world: Group,
+    config: Config,
+    source: Source,
+    rows: Rows,
+    order: RowOrder,
+    parameters: Parameters,
+    model: Llama,
+    optimizer: Optimizer,
+    steps_done: usize,
+}
+
+impl Trainer {
+    /// Reads the model and the data, and checks that the run fits in memory and can be saved.
+    pub fn new(session: &Session, config: &Config) -> Result<Self> {
+        let world = session.world();
+        let (source, rows, values) = tell_others(world, read_inputs(session, config))?;
+        // One rank may take much longer than another to download or read.
+        world.with_timeout(None).named("inputs are read").blocking().barrier()?;
+
+        let values = values.into_iter().chain(std::iter::repeat_with(Vec::new));
+        let named = source.architecture.parameters().into_iter().zip(values);
+        let threads = config.train.threads.unwrap_or(session.cores());
+        let parameters = Parameters::new(world, named.map(|((n, s), v)| (n, s, v)), threads)?;
+        Ok(Self {
+            world: world.clone(),
+            config: config.clone(),
+            order: RowOrder::new(rows.len(), config.data.shuffle.then_some(config.train.seed)),
+            model: Llama::new(&source.architecture, &parameters)?,
+            optimizer: Optimizer::new(&parameters, &config.optimizer)?,
+            steps_done: 0,
+            source,
+            rows,
+            parameters,
+        })
+    }
+
+    /// The model's parameters.
+    pub fn parameters(&self) -> &Parameters {
+        &self.parameters
+    }
+
+    /// The number of rows in the data.
+    pub fn rows(&self) -> usize {
+        self.rows.len()
+    }
+
+    /// Takes one step, or gives `None` once `train.steps` are done. The data starts again when it
+    /// runs out.
+    pub fn step(&mut self) -> Result<Option<Step>> {
+        if self.steps_done == self.config.train.steps {
+            return Ok(None);
+        }
+        let (start, step) = (Instant::now(), self.steps_done + 1);
+        let _span = tracing::debug_span!("step", step, rank = self.world.rank()).entered();
+        let numbers = self.order.by_ref().take(self.config.train.global_batch);
+        let batch: Vec<_> = numbers.map(|row| self.rows.get(row)).collect();
+        let tokens = batch.iter().map(|row| row.len()).sum::<usize>();
+        let predicted = batch.iter().map(|row| row.len().saturating_sub(1)).sum::<usize>();
+
+        let mut loss = [tell_others(&self.world, self.backward(&batch, predicted))?];
+        self.world.named("loss").blocking().all_reduce(&mut loss, ReduceOp::Sum)?;
+        let loss = loss[0] / predicted.max(1) as f64;
+        let lr = self.config.optimizer.lr_at(step, self.config.train.steps);
+        let grad_norm = self.optimizer.step(lr)?;
+        if !(loss.is_finite() && grad_norm.is_finite()) {
+            return Err(Error::Diverged { step, loss, grad_norm });
+        }
+        self.steps_done = step;
+        let tokens_per_s = tokens as f64 / start.elapsed().as_secs_f64();
+        Ok(Some(Step { step, loss, grad_norm, lr, tokens, tokens_per_s }))
+    }
+
+    /// Computes this rank's share of the batch's gradient, and returns its summed loss.
+    fn backward(&self, batch: &[&[u32]], predicted: usize) -> Result<f64> {
+        let [start, end] =
+            [0, 1].map(|edge| (self.world.rank() + edge) * batch.len() / self.world.size());
+        let own: Vec<_> = batch[start..end].iter().copied().filter(|row| row.len() > 1).collect();
+        let mut micro_batches = own.chunks(self.config.train.micro_batch.unwrap_or(usize::MAX));
+        let mut total = 0.0;
+        while let Some(rows) = micro_batches.next() {
+            let pass = self.parameters.pass(Form::Fused)?;
+            let loss = self.model.loss(&pass, rows)?;
+            total += f64::from(loss.to_scalar::<f32>()?);
+            let share = (loss / predicted as f64)?;
+            if micro_batches.len() == 0 { pass.backward(&share) } else { pass.accumulate(&share) }?;
+        }
+        // A rank with no rows starts its buckets here, so that the others need not wait longer.
+        self.parameters.finish_gradients()?;
+        Ok(total)
+    }
+
+    /// Has rank 0 save the model in `train.output`, if that is set, and waits for it.
+    pub fn save(&self) -> Result<()> {
+        let Some(folder) = self.output() else { return Ok(()) };
+        if self.world.rank() == 0 {
+            tell_others(&self.world, export::save(folder, &self.source, &self.parameters))?;
+        }
+        Ok(self.world.with_timeout(None).named("model is saved").blocking().barrier()?)
+    }
+
+    /// Where [`save`](Self::save) puts the model.
+    pub fn output(&self) -> Option<&Path> {
+        self.config.train.output.as_deref()
+    }
+}
+
+/// The weights are empty on all ranks but 0, which will send them.
+fn read_inputs(session: &Session, config: &Config) -> Result<(Source, Rows, Vec<Vec<f32>>)> {
+    config.validate()?;
+    let (train, ranks) = (&config.train, session.world_size());
+    let source = Source::open(config)?;
+    memory::check(&source.architecture, &config.optimizer, ranks, 0)?;
+    let rows = Rows::read(&config.data.path, &source, train.seq_len)?;
+    let rows_at_once = train.micro_batch.unwrap_or(usize::MAX).min(train.global_batch / ranks);
+    memory::check(&source.architecture, &config.optimizer, ranks, rows_at_once * rows.mean_len())?;
+    if session.rank() != 0 {
+        return Ok((source, rows, Vec::new()));
+    }
+    if rows.cut > 0 {
+        tracing::warn!(
+            "{} of {} rows were cut to train.seq_len = {}",
+            rows.cut,
+            rows.len(),
+            train.seq_len
+        );
+    }
+    let values = match &source.folder {
+        Some(folder) => weights::load(&source.architecture, folder)?,
+        None => weights::fresh(&source.architecture, train.seed),
+    };
+    train.output.iter().try_for_each(|folder| export::check(folder, train.overwrite))?;
+    Ok((source, rows, values))
+}
+
+/// Gives the other ranks the cause of a failure that only this one may have met.
+fn tell_others<T>(world: &Group, outcome: Result<T>) -> Result<T> {
+    outcome.inspect_err(|error| world.abort(error))
+}
+
+impl fmt::Debug for Trainer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Trainer").field("steps_done", &self.steps_done).finish_non_exhaustive()
+    }
+}
