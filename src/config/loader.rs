@@ -216,9 +216,11 @@ impl Reader {
         let last_part = |name: &str| name.rsplit('.').next().map(str::to_owned);
         let distance = |key: &&str| {
             let key = plain_name(key);
-            let is_misplaced = last_part(&key) == last_part(&name);
+            // A name with no dot may be a section's.
+            let section = key.split('.').next().filter(|_| !name.contains('.'));
+            let edits = strsim::damerau_levenshtein(section.unwrap_or(&key), &name);
             let is_cut_short = key.starts_with(&name) || name.starts_with(&key);
-            (!is_misplaced, !is_cut_short, strsim::damerau_levenshtein(&key, &name))
+            (last_part(&key) != last_part(&name), !is_cut_short, edits)
         };
         self.known.iter().copied().min_by_key(distance).unwrap_or_default()
     }

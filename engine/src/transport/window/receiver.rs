@@ -120,9 +120,11 @@ fn fetch(window: &Window, reach: &Reach, address: u64, into: &mut [u8]) -> Resul
     let Reach::Remote(memory) = reach else {
         return Err(LinkError::Broken("the peer offered memory that cannot be read".to_owned()));
     };
+    let stands = || (!window.shared().sender.is_closed()).then_some(()).ok_or(LinkError::Closed);
+    stands()?;
     let outcome = memory.read(address, into);
     fence(Ordering::SeqCst);
-    if window.shared().sender.is_closed() { Err(LinkError::Closed) } else { outcome }
+    stands().and(outcome)
 }
 
 impl<D: Doorbell> Receiver for WindowReceiver<D> {

@@ -127,7 +127,7 @@ impl<D: Doorbell> Sender for WindowSender<D> {
 }
 
 impl<D: Doorbell> Drop for WindowSender<D> {
-    /// Withdraws an open offer. A process checks `closed` after each read, and a thread before.
+    /// Withdraws an open offer. A receiver checks `closed` before each read, and a process after it too.
     fn drop(&mut self) {
         let shared = self.window.shared();
         shared.sender.closed.store(1, Ordering::SeqCst);

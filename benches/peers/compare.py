@@ -1,0 +1,157 @@
+#!/usr/bin/env python3
+"""Runs rankwise beside its peers and prints the ratios. docs/performance.md gives the method.
+
+Open MPI and MPICH are installed from conda-forge with micromamba, and PyTorch from PyPI, under
+target/peers. Gloo must be there already (Debian: libgloo-dev).
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import geometric_mean, median
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parent.parent
+PEERS = ROOT / "target" / "peers"
+RANKWISE = ROOT / "target" / "release" / "rankwise"
+RANKS = 2
+LAUNCH: list[str | Path] = [RANKWISE, "run", "-n", str(RANKS), "--"]
+SIZES = {"8 B": 8, "4 KiB": 4 << 10, "64 KiB": 64 << 10}
+SIZES |= {"1 MiB": 1 << 20, "16 MiB": 16 << 20, "128 MiB": 128 << 20}
+MODEL, STEPS, WARM_UP_STEPS, ROWS, SEQ_LEN = "HuggingFaceTB/SmolLM2-135M", 5, 2, 2, 256
+
+Command = Sequence[str | Path]
+# Runs once and gives one figure for each column.
+Contender = Callable[[], list[float]]
+
+
+def run(command: Command, **variables: str) -> str:
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    if done.returncode != 0:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def figures(command: Command, key: str, **variables: str) -> list[float]:
+    lines = run(command, **variables).splitlines()
+    rows = [json.loads(line) for line in lines if line.startswith("{")]
+    return [row[key] for row in rows if key in row]
+
+
+def mpi(package: str, *flags: str) -> Contender:
+    prefix, driver = PEERS / package, PEERS / f"{package}_allreduce"
+    if not prefix.exists():
+        run(["micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge", package])
+    compiler = [prefix / "bin" / "mpicc", "-O2", HERE / "mpi_allreduce.c", "-o", driver]
+    run([*compiler, f"-Wl,-rpath,{prefix}/lib"], OMPI_CC="cc", MPICH_CC="cc")
+    command: Command = [prefix / "bin" / "mpirun", "-n", str(RANKS), *flags, driver]
+    return lambda: figures([*command, *map(str, SIZES.values())], "median_us")
+
+
+def gloo() -> Contender:
+    driver = PEERS / "gloo_allreduce"
+    run(["c++", "-O3", "-march=native", HERE / "gloo_allreduce.cc", "-o", driver, "-lgloo"])
+
+    def contend() -> list[float]:
+        with tempfile.TemporaryDirectory() as store:
+            return figures([*LAUNCH, driver, store, *map(str, SIZES.values())], "median_us")
+
+    return contend
+
+
+def bench(*flags: str) -> Contender:
+    sizes = ",".join(map(str, SIZES.values()))
+    command: Command = [*LAUNCH, RANKWISE, "bench", "--json", "--bytes", sizes, *flags]
+    return lambda: figures(command, "median_us")
+
+
+def alternate(contenders: dict[str, Contender], rounds: int) -> list[dict[str, list[float]]]:
+    """A virtual machine's speed drifts, so each round has every contender."""
+    return [{name: contend() for name, contend in contenders.items()} for _ in range(rounds)]
+
+
+def print_row(name: str, cells: Sequence[float | str]) -> None:
+    shown = (cell if isinstance(cell, str) else f"{cell:.2f}" for cell in cells)
+    print(f"{name:<28}" + "".join(f"{cell:>12}" for cell in shown))
+
+
+def compare_all_reduce(
+    ours: dict[str, Contender], peers: dict[str, Contender], rounds: int
+) -> None:
+    """The ratios are for the first of ours."""
+    results = alternate(ours | peers, rounds)
+    print_row("all-reduce, median µs", list(SIZES))
+    for name in ours | peers:
+        print_row(name, [median(times) for times in zip(*(r[name] for r in results), strict=True)])
+    first = next(iter(ours))
+    ratios = [
+        median(min(r[peer][size] for peer in peers) / r[first][size] for r in results)
+        for size in range(len(SIZES))
+    ]
+    print_row("speed over the best peer", ratios)
+    print_row("geometric mean", [geometric_mean(ratios)])
+
+
+def shared_memory(rounds: int) -> None:
+    ours = {"rankwise": bench(), "rankwise, from a thread": bench("--caller", "thread")}
+    peers = {
+        "Open MPI": mpi("openmpi", "--bind-to", "core", "--allow-run-as-root"),
+        "MPICH": mpi("mpich", "-bind-to", "core"),
+        "Gloo": gloo(),
+    }
+    compare_all_reduce(ours, peers, rounds)
+
+
+def training(rounds: int) -> None:
+    torchrun = PEERS / "venv" / "bin" / "torchrun"
+    if not torchrun.exists():
+        run([sys.executable, "-m", "venv", PEERS / "venv"])
+        run([PEERS / "venv" / "bin" / "pip", "install", "torch", "transformers"])
+    # Random tokens in full rows, as the peer has them.
+    data, draw = PEERS / "tokens.jsonl", random.Random(0)
+    rows = ({"input_ids": draw.choices(range(49152), k=SEQ_LEN)} for _ in range(100))
+    data.write_text("\n".join(map(json.dumps, rows)))
+    settings = {"model.path": MODEL, "data.path": data, "train.output": "none"}
+    settings |= {"train.steps": STEPS, "train.threads": 1, "train.seq_len": SEQ_LEN}
+    settings |= {"train.global_batch": ROWS * RANKS}
+    ours: Command = [*LAUNCH, RANKWISE, "train", ROOT / "config" / "smollm2.toml", "--json"]
+    ours = [*ours, *(f"--set={key}={value}" for key, value in settings.items())]
+    theirs: Command = [torchrun, f"--nproc-per-node={RANKS}", "--master-addr=127.0.0.1"]
+    theirs = [*theirs, HERE / "torch_train.py", MODEL, str(STEPS), str(ROWS), str(SEQ_LEN)]
+
+    def contender(command: Command) -> Contender:
+        def contend() -> list[float]:
+            rates = figures(command, "tokens_per_s", GLOO_SOCKET_IFNAME="lo")
+            return [median(rates[WARM_UP_STEPS:])]
+
+        return contend
+
+    results = alternate({"rankwise": contender(ours), "PyTorch DDP": contender(theirs)}, rounds)
+    print_row("SmolLM2-135M", ["tokens/s"])
+    for name in results[0]:
+        print_row(name, [median(r[name][0] for r in results)])
+    print_row("speed over DDP", [median(r["rankwise"][0] / r["PyTorch DDP"][0] for r in results)])
+
+
+def main() -> None:
+    parts = {"shared-memory": shared_memory, "training": training}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts, help="run one part")
+    parser.add_argument("--rounds", type=int, default=5, help="default: 5")
+    arguments = parser.parse_args()
+    run(["cargo", "build", "--release", "--manifest-path", ROOT / "Cargo.toml"])
+    PEERS.mkdir(exist_ok=True)
+    for name, part in parts.items():
+        if arguments.only in (None, name):
+            part(arguments.rounds)
+            print()
+
+
+if __name__ == "__main__":
+    main()

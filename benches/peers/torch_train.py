@@ -1,0 +1,43 @@
+"""Times an f32 AdamW fine-tune under PyTorch's DDP on Gloo, with one thread a rank.
+
+Usage: torchrun --nproc-per-node RANKS torch_train.py MODEL STEPS ROWS_A_RANK SEQ_LEN
+Rank 0 prints one JSON object a step, as `rankwise train --json` does.
+"""
+
+import json
+import os
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM
+
+
+def main() -> None:
+    steps, rows, seq_len = map(int, sys.argv[2:])
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
+    # Bound as `rankwise run` binds its ranks.
+    cpus = sorted(os.sched_getaffinity(0))
+    share = len(cpus) // dist.get_world_size()
+    if share:
+        os.sched_setaffinity(0, cpus[dist.get_rank() * share :][:share])
+
+    model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32).train()
+    parallel = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    optimizer = torch.optim.AdamW(parallel.parameters(), lr=1e-4, fused=True)
+    for _ in range(steps):
+        tokens = torch.randint(model.config.vocab_size, (rows, seq_len))
+        start = time.perf_counter()
+        parallel(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        rate = tokens.numel() * dist.get_world_size() / (time.perf_counter() - start)
+        if dist.get_rank() == 0:
+            print(json.dumps({"tokens_per_s": rate}), flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,188 @@
+//! The `rankwise` program.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::Command;
+
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::support::processes::{Ended, Process};
+use crate::support::training::{assert_close, expected, json_figures, tiny_llama};
+use crate::support::{assert_says, eventually};
+
+pub(crate) const RANKWISE: &str = env!("CARGO_BIN_EXE_rankwise");
+
+pub(crate) fn rankwise(arguments: &[&str]) -> Command {
+    let mut command = Command::new(RANKWISE);
+    command.args(arguments).current_dir(tiny_llama());
+    command
+}
+
+fn run(arguments: &[&str]) -> Ended {
+    Process::start(&mut rankwise(arguments)).end()
+}
+
+pub(crate) fn json_lines(ended: &Ended) -> Vec<Value> {
+    assert!(ended.status.success(), "{}", ended.stderr);
+    ended.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[test]
+fn training_gives_the_same_bits_as_threads_and_as_processes() {
+    let threads =
+        json_lines(&run(&["train", "train.toml", "--json", "--set", "cluster.world_size=3"]));
+    let processes =
+        json_lines(&run(&["run", "-n", "3", "--", RANKWISE, "train", "train.toml", "--json"]));
+    assert_close(&json_figures(&threads[..8]), &expected("expected.json", "clipped"), 2e-5);
+    assert_eq!(json_figures(&threads[..8]), json_figures(&processes[..8]));
+    assert_eq!((processes.len(), &processes[8]["summary"]["world_size"]), (9, &3.into()));
+    assert!(processes[7]["step"] == 8 && processes[7]["tokens_per_s"].as_f64().unwrap() > 0.0);
+}
+
+#[test]
+fn the_quickstart_learns_and_its_export_trains_on() {
+    let output = tempfile::tempdir().unwrap();
+    let quickstart = concat!(env!("CARGO_MANIFEST_DIR"), "/config/quickstart.toml");
+    let saved = format!("train.output={}", output.path().display());
+    let first = run(&["train", quickstart, "--set", "train.steps=12", "--set", &saved]);
+    assert_says(&first.stdout, &["step 12/12", "tokens/s", "saved in"]);
+
+    let model = format!("model.path={}", output.path().display());
+    let text = concat!("data.path=", env!("CARGO_MANIFEST_DIR"), "/README.md");
+    let second =
+        json_lines(&run(&["train", "train.toml", "--json", "--set", &model, "--set", text]));
+    assert!(second[0]["loss"].as_f64().unwrap() < 0.9 * 256_f64.ln());
+}
+
+/// Serves the reference model as `owner/tiny`, and answers 404 to everything else.
+fn serve_hub() -> String {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            let lines = BufReader::new(&stream).lines().map_while(Result::ok);
+            let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+            let [method, path, _] = Vec::from_iter(request[0].split(' '))[..] else { continue };
+            let file =
+                path.strip_prefix("/owner/tiny/resolve/").and_then(|rest| rest.split_once('/'));
+            let body = file.and_then(|(_, file)| std::fs::read(tiny_llama().join(file)).ok());
+            let (status, body) = body.map_or((404, Vec::new()), |body| (200, body));
+            let head = format!(
+                "HTTP/1.1 {status} -\r\nx-repo-commit: abc1\r\ncontent-length: {}\r\nconnection: close\r\n\r\n",
+                body.len()
+            );
+            let body = if method == "GET" { &body[..] } else { &[] };
+            let _ = stream.write_all(&[head.as_bytes(), body].concat());
+        }
+    });
+    endpoint
+}
+
+#[test]
+fn a_model_is_downloaded_once_and_then_works_offline() {
+    let (endpoint, cache) = (serve_hub(), tempfile::tempdir().unwrap());
+    let train = |model, offline| {
+        let mut command = rankwise(&["train", "train.toml", "--json", "--set", model]);
+        command.env_clear().env("HF_ENDPOINT", &endpoint).env("HF_HOME", cache.path());
+        Process::start(command.env("HF_HUB_OFFLINE", offline)).end()
+    };
+    assert_says(train("model.path=owner/tiny", "1").stderr, &["not cached"]);
+    let online = train("model.path=owner/tiny", "0");
+    assert_eq!(online.stderr.matches("downloading model.safetensors").count(), 1);
+    for ended in [online, train("model.path=owner/tiny", "1")] {
+        assert_close(
+            &json_figures(&json_lines(&ended)[..8]),
+            &expected("expected.json", "clipped"),
+            2e-5,
+        );
+    }
+    assert_says(train("model.path=owner/other", "0").stderr, &["owner/other", "404"]);
+}
+
+#[test]
+fn bench_checks_every_collective_and_reports_its_bandwidth() {
+    for (op, dtype, factor) in [
+        ("all-reduce", "bf16", 4.0 / 3.0),
+        ("reduce", "i8", 1.0),
+        ("broadcast", "bool", 1.0),
+        ("all-gather", "f32", 2.0 / 3.0),
+        ("reduce-scatter", "f16", 2.0 / 3.0),
+        ("all-to-all", "u64", 2.0 / 3.0),
+        ("gather", "f64", 2.0 / 3.0),
+        ("scatter", "u8", 2.0 / 3.0),
+        ("send-receive", "i32", 1.0),
+    ] {
+        let caller = if factor == 1.0 { "thread" } else { "arbiter" };
+        let flags = ["--op", op, "--dtype", dtype, "--caller", caller, "--bytes", "96KiB"];
+        let rows =
+            json_lines(&run(
+                &[&["bench", "--json", "--set", "cluster.world_size=3"], &flags[..]].concat()
+            ));
+        let number = |key| rows[0][key].as_f64().unwrap();
+        assert_eq!((rows.len(), number("bytes"), number("wrong")), (1, 98_304.0, 0.0), "{op}");
+        let expected = factor * 98_304.0 / number("median_us") / 1e3;
+        assert!((number("busbw_gb_s") / expected - 1.0).abs() < 1e-9, "{op}");
+    }
+    assert_says(run(&["bench", "--op", "barrier"]).stdout, &["median"]);
+}
+
+#[test]
+fn bad_input_exits_with_an_error_and_no_panic() {
+    for (arguments, said) in [
+        (&["train", "train.toml", "--set", "train.step=3"][..], "train.steps"),
+        (&["train", "absent.toml"], "absent.toml"),
+        (&["bench", "--bytes", "900TiB"], "do not fit"),
+        (&["bench", "--dtype", "f8"], "bf16"),
+        (&["run", "-n", "2", "--", "./absent"], "could not start ./absent"),
+    ] {
+        let ended = run(arguments);
+        assert!(matches!(ended.status.code(), Some(1 | 2)) && ended.stdout.is_empty());
+        assert_says(ended.stderr, &[said]);
+    }
+}
+
+fn shell_job(ranks: &str, script: &str) -> Command {
+    rankwise(&["run", "-n", ranks, "--", "sh", "-c", script])
+}
+
+#[test]
+fn run_ends_the_others_and_exits_with_the_first_failure() {
+    for (failure, status) in [("exit 7", 7), ("kill -9 $$", 137)] {
+        let script = format!("if [ $RANKWISE_RANK = 1 ]; then {failure}; fi; sleep 1000");
+        let ended = Process::start(&mut shell_job("3", &script)).end();
+        assert_eq!(ended.status.code(), Some(status));
+        assert_says(ended.stderr, &["rank 1 ended"]);
+    }
+}
+
+#[test]
+fn run_passes_signals_on_and_its_ranks_die_with_it() {
+    for signal in [Signal::USR1, Signal::KILL] {
+        let folder = tempfile::tempdir().unwrap();
+        let script = "trap 'echo got it; exit' USR1; touch $$; while :; do sleep 0.05; done";
+        let launcher = Process::start(shell_job("2", script).current_dir(&folder));
+        let pids =
+            || Vec::from_iter(folder.path().read_dir().unwrap().map(|e| e.unwrap().file_name()));
+        eventually("both ranks are ready", || pids().len() == 2);
+        launcher.signal(signal);
+        let heard = launcher.end().stdout.matches("got it").count();
+        assert_eq!(heard, if signal == Signal::USR1 { 2 } else { 0 });
+        for pid in pids() {
+            let state = || std::fs::read_to_string(format!("/proc/{}/stat", pid.display()));
+            eventually("the rank ends", || state().map_or(true, |state| state.contains(") Z ")));
+        }
+    }
+}
+
+#[test]
+fn run_binds_ranks_only_when_there_are_enough_cores() {
+    let distinct_masks = |ranks: usize| {
+        let script = "grep Cpus_allowed_list /proc/self/status";
+        let ended = Process::start(&mut shell_job(&ranks.to_string(), script)).end();
+        std::collections::BTreeSet::from_iter(ended.stdout.lines()).len()
+    };
+    let (cores, cpus) =
+        (rankwise_engine::host::cores(), rankwise_engine::host::allowed_cpus().len());
+    assert_eq!(distinct_masks(cores), if cores == cpus { cores } else { 1 });
+    assert_eq!(distinct_masks(cpus + 1), 1);
+}

@@ -1,0 +1,19 @@
+//! All integration tests, in one binary so that it is linked once.
+
+#[cfg(feature = "cli")]
+mod cli;
+mod config;
+mod conformance;
+mod embedding;
+mod failures;
+mod gradients;
+#[cfg(feature = "train")]
+mod inputs;
+#[cfg(feature = "candle")]
+mod nn;
+mod numerics;
+mod processes;
+mod queueing;
+mod support;
+#[cfg(feature = "train")]
+mod training;

@@ -1,0 +1,167 @@
+//! Calls keep their order and their bounds while they wait.
+
+use std::sync::Barrier;
+use std::task::{Context, Waker};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use rankwise::{CallKind, Error, ReduceOp};
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::support::processes::{Process, alone, role, start_job};
+use crate::support::{config, on_ranks, with_config};
+
+const SUM: ReduceOp = ReduceOp::Sum;
+
+#[test]
+fn a_dropped_future_still_makes_its_call() {
+    on_ranks(3, |session| {
+        let world = session.world();
+        for polls in 0..20 {
+            let mut call = world.all_reduce(vec![polls; 70_000], SUM);
+            if session.rank() == 0 {
+                assert_eq!(call.wait().unwrap(), vec![3 * polls; 70_000]);
+            } else {
+                let mut context = Context::from_waker(Waker::noop());
+                let _ = (0..polls * polls).find(|_| call.poll_unpin(&mut context).is_ready());
+                drop(call);
+            }
+            assert_eq!(world.all_reduce(vec![1], SUM).wait().unwrap(), [3]);
+        }
+    });
+}
+
+#[test]
+fn calls_run_in_the_order_made_and_not_the_order_awaited() {
+    on_ranks(2, |session| {
+        let mut calls: Vec<_> =
+            (0..50).map(|n| (n, session.world().all_reduce(vec![n], SUM))).collect();
+        if session.rank() == 1 {
+            calls.reverse();
+        }
+        calls.into_iter().for_each(|(n, call)| assert_eq!(call.wait().unwrap(), [2 * n]));
+    });
+}
+
+fn small_queue(ranks: usize) -> rankwise::Config {
+    let mut config = config(ranks);
+    config.collective.max_queued_bytes = 1 << 20;
+    config
+}
+
+#[test]
+fn a_stalled_group_holds_bounded_memory_while_others_go_on() {
+    with_config(small_queue(2), |session| {
+        let [collectives, sends] = [(); 2].map(|()| session.group(&[0, 1]).unwrap());
+        let mut held = Vec::new();
+        if session.rank() == 0 {
+            let calls = (0..10_000).flat_map(|tag| {
+                [
+                    collectives.all_reduce(vec![0_u8; 4096], SUM),
+                    sends.send(vec![0_u8; 4096], 1, tag),
+                ]
+            });
+            for mut call in calls {
+                match (&mut call).now_or_never() {
+                    Some(outcome) => assert!(matches!(outcome, Err(Error::QueueFull { .. }))),
+                    None => held.push(call),
+                }
+            }
+            assert!((400..=512).contains(&held.len()), "{} calls were held", held.len());
+        }
+        assert_eq!(session.world().all_reduce(vec![1], SUM).wait().unwrap(), [2]);
+        assert_eq!(session.stats().wait().unwrap().open_groups, 3);
+        if session.rank() == 1 {
+            // The calls that were admitted still happen, and then this rank hears why no more do.
+            sends.receive(vec![1_u8; 4096], 0, 7).wait().unwrap();
+            let call = || collectives.all_reduce(vec![0_u8; 4096], SUM).wait();
+            let first_failure = (0..).find_map(|index| call().err().map(|error| (index, error)));
+            assert!(matches!(first_failure, Some((200..=256, Error::QueueFull { rank: 0, .. }))));
+        }
+        session.world().barrier().wait().unwrap();
+    });
+}
+
+#[test]
+fn callers_that_wait_for_room_are_never_refused() {
+    with_config(small_queue(2), |session| {
+        let world = session.world().clone();
+        let flood = async move || {
+            let mut calls = Vec::new();
+            for n in 0..10_000_u32 {
+                calls.push(world.room(4096).await.all_reduce(vec![n; 1024], SUM));
+            }
+            for (n, call) in (0..).zip(calls) {
+                assert_eq!(call.await.unwrap()[1023], 2 * n);
+            }
+        };
+        session.spawn(flood).wait().unwrap();
+
+        // One oversized call is admitted at once, and a second blocks until that has ended.
+        let oversized = session.world().all_reduce(vec![1_u8; 5 << 20], SUM);
+        let mut second = vec![2_u8; 5 << 20];
+        session.world().blocking().all_reduce(&mut second, SUM).unwrap();
+        assert_eq!((oversized.wait().unwrap()[9], second[9]), (2, 4));
+    });
+}
+
+fn wait_two_seconds_for_a_peer(session: rankwise::Session) {
+    let cpu_time = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
+    session.world().barrier().wait().unwrap();
+    let before = cpu_time();
+    if session.rank() == 1 {
+        std::thread::sleep(Duration::from_secs(2));
+    }
+    session.world().blocking().all_reduce(&mut [1], SUM).unwrap();
+    let used = cpu_time() - before;
+    assert!(used < Duration::from_millis(100), "{used:?}");
+}
+
+#[test]
+fn waiting_threads_use_almost_no_processor_time() {
+    alone(|| drop(on_ranks(2, wait_two_seconds_for_a_peer)));
+}
+
+#[test]
+fn waiting_processes_use_almost_no_processor_time() {
+    match role() {
+        Some(_) => drop(on_ranks(2, wait_two_seconds_for_a_peer)),
+        None => start_job("wait", 2).into_iter().for_each(Process::passes),
+    }
+}
+
+#[test]
+fn a_shutdown_finishes_queued_calls_and_ends_stuck_ones() {
+    let mut config = config(2);
+    config.cluster.shutdown_timeout = Duration::from_secs(2);
+    let has_closed = Barrier::new(2);
+    with_config(config, move |session| {
+        let (world, other) = (session.world(), session.group(&[0, 1]).unwrap());
+        let queued = world.all_reduce(vec![1; 500_000], SUM);
+        if session.rank() == 0 {
+            let stuck = other.with_timeout(None).barrier();
+            session.shutdown().wait().unwrap();
+            assert_eq!(stuck.wait(), Err(Error::Closed));
+            assert_eq!(world.barrier().wait(), Err(Error::Closed));
+        }
+        has_closed.wait();
+        assert_eq!(queued.wait().unwrap()[499_999], 2);
+    });
+}
+
+#[test]
+fn stats_count_the_calls_of_open_and_closed_groups() {
+    on_ranks(2, |session| {
+        session.group(&[0, 1]).unwrap().all_reduce(vec![0_f32; 10], SUM).wait().unwrap();
+        session.world().all_reduce(vec![0_f64; 3], SUM).wait().unwrap();
+        let alone =
+            session.group(&[session.rank()]).unwrap().with_timeout(Duration::from_millis(1));
+        alone.receive(vec![0], 0, 0).wait().unwrap_err();
+        let stats = session.stats().wait().unwrap();
+        let counts = |kind| stats.calls.get(&kind).map(|c| (c.calls, c.bytes, c.failures));
+        assert_eq!(counts(CallKind::AllReduce), Some((2, 64, 0)));
+        assert_eq!(counts(CallKind::Receive), Some((0, 0, 1)));
+        assert_eq!(counts(CallKind::Barrier), None);
+        assert!(stats.call_time >= Duration::from_millis(1));
+    });
+}

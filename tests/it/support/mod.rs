@@ -1,0 +1,61 @@
+//! Ways to run a test's ranks, each with a deadline.
+
+pub(crate) mod processes;
+#[cfg(feature = "train")]
+pub(crate) mod training;
+
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use rankwise::{Config, Session};
+
+/// No test needs this long. It turns a hang into a failure.
+pub(crate) const DEADLINE: Duration = Duration::from_secs(120);
+
+pub(crate) fn config(ranks: usize) -> Config {
+    let mut config = Config::with_ranks(ranks);
+    config.cluster.timeout = Some(DEADLINE / 2);
+    config
+}
+
+/// Runs `body` on each of `ranks` threads, and returns the results in rank order.
+pub(crate) fn on_ranks<T: Send + 'static>(
+    ranks: usize,
+    body: impl Fn(Session) -> T + Send + Sync + 'static,
+) -> Vec<T> {
+    with_config(config(ranks), body)
+}
+
+pub(crate) fn with_config<T: Send + 'static>(
+    config: Config,
+    body: impl Fn(Session) -> T + Send + Sync + 'static,
+) -> Vec<T> {
+    in_time(move || {
+        rankwise::run(&config, |session| Ok::<_, rankwise::Error>(body(session))).unwrap()
+    })
+}
+
+pub(crate) fn in_time<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> T {
+    let (sender, result) = mpsc::channel();
+    let thread = std::thread::spawn(move || sender.send(body()).is_ok());
+    let result = result.recv_timeout(DEADLINE).expect("the test panicked or hung");
+    assert!(thread.join().unwrap());
+    result
+}
+
+/// Polls until `condition` holds.
+pub(crate) fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < DEADLINE / 2, "never happened: {what}");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
+#[track_caller]
+pub(crate) fn assert_says(message: impl ToString, parts: &[&str]) {
+    let message = message.to_string();
+    for part in parts {
+        assert!(message.contains(part), "{part:?} is not in: {message}");
+    }
+}
