@@ -1,9 +1,9 @@
 //! Trains an ordinary candle model data-parallel. Two lines differ from a loop on one rank.
 //!
-//! `RAYON_NUM_THREADS=1 cargo run --release --example data_parallel`
+//! `RAYON_NUM_THREADS=1 CANDLE_NUM_THREADS=1 cargo run --release --example data_parallel`
 //!
-//! candle has one thread pool for the whole process, and that variable keeps the ranks from
-//! competing for it.
+//! candle's thread pools serve the whole process, and those variables keep the ranks from
+//! competing for them.
 
 use candle_core::{DType, Device, Tensor};
 use candle_nn::{Activation, AdamW, Module, Optimizer, VarBuilder, VarMap, linear, loss, seq};

@@ -38,6 +38,8 @@ pub(crate) struct GroupActor {
     pub(super) watch: Watch,
     pub(super) failed: Option<Error>,
     pub(super) is_closing: bool,
+    /// Whether the last poll ended in the middle of its work, to give other tasks a turn.
+    pub(super) has_yielded: bool,
 }
 
 impl GroupActor {
@@ -51,6 +53,7 @@ impl GroupActor {
             watch: Watch::default(),
             failed: None,
             is_closing: false,
+            has_yielded: false,
             services,
             shared,
             counters,

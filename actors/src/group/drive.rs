@@ -38,7 +38,7 @@ impl GroupActor {
     fn drive(&mut self, task: &mut task::Context<'_>) {
         // Spinning pays only when a peer is about to answer. It is skipped on a wake-up by a timer
         // or a notice, and after an answer, whose caller may be waiting for this thread.
-        let mut may_spin = false;
+        let mut may_spin = std::mem::take(&mut self.has_yielded);
         for _ in 0..STEPS_PER_POLL {
             if !self.is_busy() {
                 return self.apply_doom();
@@ -53,6 +53,7 @@ impl GroupActor {
             }
             may_spin = !self.answer_finished();
         }
+        self.has_yielded = true;
         task.waker().wake_by_ref();
         self.check_deadlines();
     }

@@ -21,7 +21,8 @@ impl Slices {
 impl Shape<'_> {
     /// Whether one rank can take everybody's whole buffer.
     pub(super) fn is_small(&self) -> bool {
-        self.buffer().len.saturating_mul(self.ranks - 1) <= self.tuning.small_bytes
+        let limit = if self.ranks == 2 { self.tuning.pair_bytes } else { self.tuning.small_bytes };
+        self.buffer().len.saturating_mul(self.ranks - 1) <= limit
     }
 }
 

@@ -4,6 +4,7 @@ mod bench;
 mod run;
 mod settings;
 mod train;
+mod tuning;
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
@@ -25,6 +26,10 @@ enum Command {
 
 fn main() -> ExitCode {
     let command = Command::parse();
+    if let Command::Train(_) = command {
+        // SAFETY: this is still the only thread.
+        unsafe { tuning::for_training() };
+    }
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,rankwise=info".into());
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr);
     log.with_ansi(io::stderr().is_terminal()).with_target(false).without_time().init();

@@ -20,6 +20,11 @@ use super::{ControlEvent, Endpoint, Fabric, Inbox, LinkId, spin_for};
 use crate::schedule::Tuning;
 use crate::{Result, error, host};
 
+/// A pair always streams its whole buffers through the window. That reads and writes each byte of
+/// main memory once, and beats the kernel's copy, which pins every page.
+const TUNING: Tuning =
+    Tuning { small_bytes: 256 << 10, pair_bytes: usize::MAX, slice_bytes: 256 << 10 };
+
 /// Where this process stands in its job.
 #[derive(Clone, Debug)]
 pub struct Placement {
@@ -72,11 +77,7 @@ pub async fn endpoint(placement: Placement) -> Result<Endpoint> {
         world_size,
         cores: (cores / world_size).clamp(1, host::cores()),
         spin: spin_for(world_size, cores),
-        tuning: Tuning {
-            // Two ranks copy as many bytes in one round as in two.
-            small_bytes: if single_copy || world_size > 2 { 256 << 10 } else { usize::MAX },
-            slice_bytes: 256 << 10,
-        },
+        tuning: TUNING,
         inbox,
         connector: Box::new(shared::Windows {
             job: job.clone(),

@@ -7,6 +7,7 @@ use std::task::Context;
 use super::layout::{FRAME_ALIGNMENT, INLINE_BYTES, OFFER, Window};
 use super::{Doorbell, OFFER_CHUNK, Reach};
 use crate::buffer::{Region, Scratch};
+use crate::kernel;
 use crate::transport::{Header, LinkError, Receiver};
 
 /// The payload that came with the current slot.
@@ -177,7 +178,7 @@ impl<D: Doorbell> Receiver for WindowReceiver<D> {
         }
         let piece = self.peek(into.len())?;
         // SAFETY: what `peek` gives is valid and unchanging until `consume`.
-        into[..piece.len()].copy_from_slice(unsafe { piece.bytes() });
+        kernel::copy(unsafe { piece.bytes() }, &mut into[..piece.len()]);
         self.consume(piece.len());
         Ok(piece.len())
     }

@@ -5,6 +5,7 @@ use std::task::Context;
 
 use super::Doorbell;
 use super::layout::{DATA_BYTES, FRAME_ALIGNMENT, INLINE_BYTES, OFFER, SLOTS, Window};
+use crate::kernel;
 use crate::transport::{LinkError, Outgoing, Sender};
 
 /// The receiver starts on a long payload after this many bytes.
@@ -111,7 +112,7 @@ impl<D: Doorbell> Sender for WindowSender<D> {
         } else {
             // SAFETY: the receiver has finished with this part of the ring, and does not look at
             // it again before the slot is published.
-            unsafe { frame.bytes_mut() }.copy_from_slice(bytes);
+            kernel::copy(bytes, unsafe { frame.bytes_mut() });
         }
         self.data_written += ring_bytes as u64;
         message.released += bytes.len();
