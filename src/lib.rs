@@ -44,3 +44,8 @@ pub use rankwise_engine::error::{Departure, Error, Result};
 pub use rankwise_engine::pending::{Failed, Pending};
 pub use sequencer::{Sequencer, Submitter};
 pub use session::{Session, run};
+
+/// Runs the README's code as a test.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -1,12 +1,14 @@
 //! One order for concurrent requests, the same on every rank.
 
 use std::fmt;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures_util::StreamExt;
+use futures_util::future::{Either, select};
 use rankwise_engine::pending::Promise;
 use rankwise_engine::{error, wait};
 use serde::Serialize;
@@ -111,7 +113,11 @@ impl<Request: Serialize + DeserializeOwned, Response> Sequencer<Request, Respons
             let request = request.map_err(|error| unusable(&self.group, error));
             return Ok(request.inspect_err(|e| self.group.fail(e.clone()))?.map(|r| (r, None)));
         }
-        let Some(Submission { request, encoded, reply }) = self.submissions.next().await else {
+        let submission = match select(self.submissions.next(), pin!(self.group.failed())).await {
+            Either::Left((submission, _)) => submission,
+            Either::Right((error, _)) => return Err(error),
+        };
+        let Some(Submission { request, encoded, reply }) = submission else {
             self.has_ended = true;
             return self.group.broadcast_bytes(Vec::new(), self.leader).await.map(|_| None);
         };

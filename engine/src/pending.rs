@@ -9,11 +9,14 @@ use futures_channel::oneshot;
 
 use crate::{Error, Result, wait};
 
+/// The failure is boxed, so that a success is few bytes to move.
+type Reply<T> = Result<T, Box<Failed<T>>>;
+
 /// A call that is already queued. Await it, or [`wait`](Self::wait) for it, to get its buffers
 /// back. Dropping it does not withdraw the call.
 #[must_use = "the call happens either way, but its result and buffers are only here"]
 pub struct Pending<T> {
-    reply: oneshot::Receiver<Result<T, Failed<T>>>,
+    reply: oneshot::Receiver<Reply<T>>,
     spin: Duration,
 }
 
@@ -48,11 +51,11 @@ impl<T> Pending<T> {
 
     /// Awaits the call, and hands its buffers back even if it fails.
     pub async fn recover(mut self) -> Result<T, Failed<T>> {
-        std::future::poll_fn(|context| self.poll_reply(context)).await
+        std::future::poll_fn(|context| self.poll_reply(context)).await.map_err(|failed| *failed)
     }
 
-    fn poll_reply(&mut self, context: &mut Context<'_>) -> Poll<Result<T, Failed<T>>> {
-        let unanswered = |_| Err(Failed { error: Error::Closed, buffers: None });
+    fn poll_reply(&mut self, context: &mut Context<'_>) -> Poll<Reply<T>> {
+        let unanswered = |_| Err(Box::new(Failed { error: Error::Closed, buffers: None }));
         Pin::new(&mut self.reply).poll(context).map(|reply| reply.unwrap_or_else(unanswered))
     }
 }
@@ -66,7 +69,7 @@ impl<T> Future for Pending<T> {
 }
 
 /// The answering end of a [`Pending`]. Dropped unanswered, it gives [`Error::Closed`].
-pub struct Promise<T>(oneshot::Sender<Result<T, Failed<T>>>);
+pub struct Promise<T>(oneshot::Sender<Reply<T>>);
 
 impl<T> Promise<T> {
     /// A promise and its future. A blocking wait on that future spins for `spin` first.
@@ -78,14 +81,14 @@ impl<T> Promise<T> {
     /// Answers with a result that has no buffers to give back on failure.
     pub fn resolve(self, result: Result<T>) {
         // A caller that dropped its future does not want the answer.
-        let _ = self.0.send(result.map_err(|error| Failed { error, buffers: None }));
+        let _ = self.0.send(result.map_err(|error| Box::new(Failed { error, buffers: None })));
     }
 
     /// Gives `buffers` back with the outcome of their call.
     pub fn give_back(self, buffers: T, outcome: Result<()>) {
         let _ = self.0.send(match outcome {
             Ok(()) => Ok(buffers),
-            Err(error) => Err(Failed { error, buffers: Some(buffers) }),
+            Err(error) => Err(Box::new(Failed { error, buffers: Some(buffers) })),
         });
     }
 }

@@ -14,6 +14,14 @@ use crate::{Error, Result};
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const VARIABLE_PREFIX: &str = "RANKWISE_";
 
+/// What other trainers call some keys, as plain names. They only guide the suggestion.
+const OTHER_TRAINERS_NAMES: [(&str, &str); 4] = [
+    ("learningrate", "lr"),
+    ("batchsize", "globalbatch"),
+    ("maxgradnorm", "clipnorm"),
+    ("outputdir", "output"),
+];
+
 /// A value, and where it came from.
 #[derive(Clone, Debug)]
 struct Given {
@@ -212,7 +220,10 @@ impl Reader {
 
     /// A right key in the wrong section is nearer than any misspelling.
     fn nearest(&self, name: &str) -> &'static str {
-        let name: String = name.chars().take(100).collect();
+        let mut name: String = name.chars().take(100).collect();
+        for (theirs, ours) in OTHER_TRAINERS_NAMES {
+            name = name.replace(theirs, ours);
+        }
         let last_part = |name: &str| name.rsplit('.').next().map(str::to_owned);
         let distance = |key: &&str| {
             let key = plain_name(key);

@@ -104,6 +104,11 @@ impl Group {
         self.handle.failure()
     }
 
+    /// Waits until this rank learns that the group has failed, or its session is shut down.
+    pub async fn failed(&self) -> Error {
+        self.handle.failed().await
+    }
+
     /// Fails this group on all its members, with an error that gives `reason`.
     pub fn abort(&self, reason: impl fmt::Display) {
         self.fail(error::rank_lost(self.job_rank(), Departure::Aborted(reason.to_string())));

@@ -57,7 +57,6 @@ impl DataParallel {
     /// Replaces each variable's gradient in `store` with its average over the ranks. A rank that
     /// has none counts as zeros. A variable that no rank used keeps having none.
     pub fn average(&mut self, store: &mut GradStore) -> Result<()> {
-        self.gradients.clear()?;
         for (index, variable) in self.variables.iter().enumerate() {
             match store.get(variable) {
                 Some(own) if fits_f32(variable) => self.gradients.add(index, &to_host(own)?)?,
@@ -78,7 +77,7 @@ impl DataParallel {
             };
             store.insert(variable, average);
         }
-        Ok(())
+        Ok(self.gradients.clear()?)
     }
 }
 

@@ -93,6 +93,11 @@ impl Parameters {
         self.0.gradients.lock().finished_buckets()
     }
 
+    /// Fails the reduction of gradients on all ranks, for a rank that cannot finish its step.
+    pub fn abort(&self, reason: impl fmt::Display) {
+        self.0.gradients.lock().abort(reason);
+    }
+
     /// Blocks until this step's gradients are summed over the group. The optimizer does so itself.
     pub fn finish_gradients(&self) -> Result<()> {
         Ok(self.0.gradients.lock().finish()?)

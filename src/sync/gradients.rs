@@ -168,6 +168,11 @@ impl Gradients {
         Ok(())
     }
 
+    /// Fails the reduction on all ranks, with an error that gives `reason`.
+    pub fn abort(&self, reason: impl fmt::Display) {
+        self.group.abort(reason);
+    }
+
     fn collect(&mut self) {
         while let Some(bucket) = self.buckets.get_mut(self.finished)
             && let Some(outcome) = bucket.call.as_mut().and_then(FutureExt::now_or_never)
@@ -188,12 +193,10 @@ impl Gradients {
         self.buckets[entry.bucket].values.get(entry.range.clone())
     }
 
-    /// Starts a new step. If buckets of this one have started, it is finished first, so that the
-    /// ranks stay in step.
+    /// Finishes this step if that is still to do, so that all ranks end it alike, and starts a new
+    /// one.
     pub fn clear(&mut self) -> Result<()> {
-        if self.started > 0 {
-            self.finish()?;
-        }
+        self.finish()?;
         (self.started, self.finished, self.is_finished) = (0, 0, false);
         for entry in &mut self.variables {
             (entry.has_value, entry.is_ready) = (false, false);

@@ -15,6 +15,8 @@ pub(super) struct Architecture {
     pub(super) rope_theta: f64,
     pub(super) is_tied: bool,
     pub(super) end_of_text: Option<u32>,
+    /// `transformers` gives this token's row no gradient from the lookup.
+    pub(super) padding: Option<u32>,
 }
 
 pub(super) const EMBEDDING: &str = "model.embed_tokens.weight";
@@ -115,15 +117,21 @@ impl Architecture {
             ));
         }
         let tie = keys.get("tie_word_embeddings").map_or(Some(false), Value::as_bool);
-        let end_of_text = keys.get("eos_token_id").map(|ids| ids.get(0).unwrap_or(ids));
+        let vocabulary = keys.size("vocab_size", 1 << 24, None)?;
+        // A negative id counts from the end, as in Python.
+        let token = |key| {
+            let id = keys.get(key).map(|ids| ids.get(0).unwrap_or(ids))?.as_i64()?;
+            u32::try_from(if id < 0 { id + vocabulary as i64 } else { id }).ok()
+        };
         Ok(Self {
-            vocabulary: keys.size("vocab_size", 1 << 24, None)?,
+            vocabulary,
             intermediate: keys.size("intermediate_size", 1 << 20, None)?,
             layers: keys.size("num_hidden_layers", 1 << 10, None)?,
             norm_eps: keys.positive("rms_norm_eps", 1e-6)?,
             rope_theta: keys.rope_theta()?,
             is_tied: tie.ok_or("tie_word_embeddings must be true or false")?,
-            end_of_text: end_of_text.and_then(Value::as_u64).and_then(|id| id.try_into().ok()),
+            end_of_text: token("eos_token_id"),
+            padding: token("pad_token_id"),
             hidden,
             heads,
             key_value_heads,

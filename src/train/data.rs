@@ -17,7 +17,7 @@ const JSON_LINES: [&str; 3] = ["jsonl", "ndjson", "json"];
 const IN_FOLDERS: [&str; 4] = ["txt", "md", "jsonl", "ndjson"];
 
 /// Rows of at most `seq_len` tokens.
-#[derive(Default)]
+#[derive(Default, Hash)]
 pub(super) struct Rows {
     tokens: Vec<u32>,
     ends: Vec<usize>,
@@ -83,8 +83,13 @@ fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
     let list =
         || fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<_>>();
     let mut files: Vec<PathBuf> = list().map_err(|error| problem(path, None, error))?;
-    files.retain(|file| has_extension(file, &IN_FOLDERS) && !file.is_dir());
     files.sort();
+    let is_skipped = |file: &mut PathBuf| file.is_dir() || !has_extension(file, &IN_FOLDERS);
+    let skipped: Vec<_> = files.extract_if(.., is_skipped).collect();
+    if let Some(first) = skipped.first() {
+        let (count, first) = (skipped.len(), first.display());
+        tracing::warn!("skipped {count} entries of a data folder, such as {first}");
+    }
     if files.is_empty() {
         return Err(problem(path, None, format!("no file ends in .{}", IN_FOLDERS.join(" or ."))));
     }

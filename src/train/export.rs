@@ -27,6 +27,10 @@ pub(super) fn check(folder: &Path, overwrite: bool) -> Result<()> {
 
 /// Writes every file under a temporary name first, so a failure leaves an earlier model whole.
 pub(super) fn save(folder: &Path, source: &Source, parameters: &Parameters) -> Result<()> {
+    let is_finite = |values: &[f32]| values.iter().all(|value| value.is_finite());
+    if let Some(broken) = parameters.iter().find(|parameter| !parameter.with_values(is_finite)) {
+        return Err(Error::output(folder, format!("{} is not finite", broken.name())));
+    }
     let write = || -> io::Result<()> {
         let staging = tempfile::Builder::new().prefix(".saving-").tempdir_in(folder)?;
         let mut files = small_files(source)?;
@@ -47,9 +51,17 @@ pub(super) fn save(folder: &Path, source: &Source, parameters: &Parameters) -> R
         )?;
         fs::File::open(&weights)?.sync_all()?;
         files.push((WEIGHTS_FILE, Vec::new()));
-        files
-            .iter()
-            .try_for_each(|(name, _)| fs::rename(staging.path().join(name), folder.join(name)))
+        for (name, _) in &files {
+            fs::rename(staging.path().join(name), folder.join(name))?;
+        }
+        // What is left of a replaced model would be taken for part of this one.
+        let known =
+            [INDEX_FILE, TOKENIZER_FILE, GENERATION_FILE].into_iter().chain(TOKENIZER_COMPANIONS);
+        let stale = known.filter(|known| files.iter().all(|(name, _)| name != known));
+        stale
+            .map(|name| folder.join(name))
+            .filter(|path| path.exists())
+            .try_for_each(fs::remove_file)
     };
     write().map_err(|error| Error::output(folder, error))
 }

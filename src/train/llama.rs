@@ -58,7 +58,7 @@ impl Llama {
         let targets: Vec<_> = rows.iter().flat_map(|row| &row[1..]).copied().collect();
         let attention = Attention::new(heads, key_value_heads, head_width, rope_theta, &lengths)?;
 
-        let mut stream = pass.embed(&self.embedding, &inputs)?;
+        let mut stream = pass.embed(&self.embedding, &inputs, self.architecture.padding)?;
         for block in &self.blocks {
             let normed = pass.rms_norm(&stream, &block.attention_norm, norm_eps)?;
             let attended =

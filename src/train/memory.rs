@@ -7,7 +7,7 @@ use super::architecture::Architecture;
 use super::{Error, Result};
 use crate::config::{OptimizerConfig, OptimizerKind};
 
-/// `ranks` share this machine, and each computes on at most `tokens` at once. The estimate is a
+/// `ranks` share this machine, and compute on `tokens` at once between them. The estimate is a
 /// lower bound, so a run that fits is never refused.
 pub(super) fn check(
     model: &Architecture,
@@ -20,13 +20,13 @@ pub(super) fn check(
         OptimizerKind::AdamW => 2,
         OptimizerKind::Sgd => u64::from(optimizer.momentum > 0.0),
     };
-    let state = model.parameter_count() as f64 * (2 + moments) as f64;
+    let state = model.parameter_count() as f64 * (2 + moments) as f64 * ranks as f64;
     let heads = (2 * model.heads + 2 * model.key_value_heads) * model.head_width;
     let kept_by_layer = 6 * model.hidden + heads + 3 * model.intermediate;
     let activations = tokens as f64 * (model.layers * kept_by_layer + model.vocabulary) as f64;
 
     let refuse_over = |values: f64, key: &str, advice: &str| {
-        let bytes = values * (ranks * size_of::<f32>()) as f64;
+        let bytes = values * size_of::<f32>() as f64;
         if bytes <= limit as f64 {
             return Ok(());
         }

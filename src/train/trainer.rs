@@ -4,6 +4,8 @@ use std::fmt;
 use std::path::Path;
 use std::time::Instant;
 
+use rankwise_engine::call::digest;
+use rankwise_engine::error;
 use serde::Serialize;
 
 use super::batches::RowOrder;
@@ -11,6 +13,7 @@ use super::data::Rows;
 use super::llama::Llama;
 use super::source::Source;
 use super::{Error, Result, export, memory, weights};
+use crate::config::TrainConfig;
 use crate::nn::{Form, Optimizer, Parameters};
 use crate::{Config, Group, ReduceOp, Session};
 
@@ -51,8 +54,7 @@ impl Trainer {
     pub fn new(session: &Session, config: &Config) -> Result<Self> {
         let world = session.world();
         let (source, rows, values) = tell_others(world, read_inputs(session, config))?;
-        // One rank may take much longer than another to download or read.
-        world.with_timeout(None).named("inputs are read").blocking().barrier()?;
+        agree_on_inputs(world, config, &source, &rows)?;
 
         let values = values.into_iter().chain(std::iter::repeat_with(Vec::new));
         let named = source.architecture.parameters().into_iter().zip(values);
@@ -94,7 +96,9 @@ impl Trainer {
         let tokens = batch.iter().map(|row| row.len()).sum::<usize>();
         let predicted = batch.iter().map(|row| row.len().saturating_sub(1)).sum::<usize>();
 
-        let mut loss = [tell_others(&self.world, self.backward(&batch, predicted))?];
+        let own =
+            self.backward(&batch, predicted).inspect_err(|error| self.parameters.abort(error));
+        let mut loss = [own?];
         self.world.named("loss").blocking().all_reduce(&mut loss, ReduceOp::Sum)?;
         let loss = loss[0] / predicted.max(1) as f64;
         let lr = self.config.optimizer.lr_at(step, self.config.train.steps);
@@ -148,7 +152,8 @@ fn read_inputs(session: &Session, config: &Config) -> Result<(Source, Rows, Vec<
     let source = Source::open(config)?;
     memory::check(&source.architecture, &config.optimizer, ranks, 0)?;
     let rows = Rows::read(&config.data.path, &source, train.seq_len)?;
-    let rows_at_once = train.micro_batch.unwrap_or(usize::MAX).min(train.global_batch / ranks);
+    let rows_at_once = train.micro_batch.map_or(usize::MAX, |rows| rows * ranks);
+    let rows_at_once = rows_at_once.min(train.global_batch * ranks / session.world_size());
     memory::check(&source.architecture, &config.optimizer, ranks, rows_at_once * rows.mean_len())?;
     if session.rank() != 0 {
         return Ok((source, rows, Vec::new()));
@@ -167,6 +172,27 @@ fn read_inputs(session: &Session, config: &Config) -> Result<(Source, Rows, Vec<
     };
     train.output.iter().try_for_each(|folder| export::check(folder, train.overwrite))?;
     Ok((source, rows, values))
+}
+
+/// Each rank has read its own settings and data. If those differ, the copies would drift apart.
+fn agree_on_inputs(world: &Group, config: &Config, source: &Source, rows: &Rows) -> Result<()> {
+    let TrainConfig { steps, global_batch, seq_len, seed, .. } = config.train;
+    let digests = [
+        ("model's config", digest(&format!("{:?}", source.architecture))),
+        ("[train] settings", digest(&(steps, global_batch, seq_len, seed, config.data.shuffle))),
+        ("[optimizer] settings", digest(&format!("{:?}", config.optimizer))),
+        ("data", digest(rows)),
+    ];
+    let mut all = vec![0; digests.len() * world.size()];
+    // One rank may take much longer than another to download or read.
+    let patient = world.with_timeout(None).named("inputs are read");
+    patient.blocking().all_gather(&digests.map(|(_, digest)| digest), &mut all)?;
+    let Some(index) = (0..all.len()).find(|&index| all[index] != all[index % digests.len()]) else {
+        return Ok(());
+    };
+    let side = |index: usize| (index / digests.len(), format!("digest {:016x}", all[index]));
+    let field = index % digests.len();
+    Err(error::mismatch("this run", digests[field].0, [side(field), side(index)]).into())
 }
 
 /// Gives the other ranks the cause of a failure that only this one may have met.

@@ -186,3 +186,10 @@ fn run_binds_ranks_only_when_there_are_enough_cores() {
     assert_eq!(distinct_masks(cores), if cores == cpus { cores } else { 1 });
     assert_eq!(distinct_masks(cpus + 1), 1);
 }
+
+#[test]
+fn ranks_with_different_settings_do_not_train() {
+    let script = format!("{RANKWISE} train train.toml --set optimizer.lr=0.$RANKWISE_RANK");
+    let ended = Process::start(&mut shell_job("2", &script)).end();
+    assert_says(ended.stderr, &["differ in the [optimizer] settings"]);
+}

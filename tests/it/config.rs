@@ -35,6 +35,7 @@ fn an_unknown_key_gets_the_nearest_known_one() {
         ("optimiser.lr = 1", "optimizer.lr"),
         ("train.lr = 1", "optimizer.lr"),
         ("steps = 1", "train.steps"),
+        ("train.learning_rate = 1", "optimizer.lr"),
         ("[colective]", "collective."),
     ] {
         assert_says(load(text).unwrap_err(), &["unknown key", nearest]);

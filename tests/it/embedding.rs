@@ -229,3 +229,13 @@ fn a_session_that_cannot_be_had_says_why() {
         assert_says(error, &[reason]);
     }
 }
+
+#[test]
+fn an_idle_leader_stops_serving_when_its_group_fails() {
+    on_ranks(2, |session| {
+        let (_submitter, sequencer) = Sequencer::<(), ()>::new(session.world(), 0);
+        if session.rank() == 0 {
+            assert_says(sequencer.serve_blocking(|()| ()).unwrap_err(), &["rank 1", "stopped"]);
+        }
+    });
+}

@@ -45,7 +45,7 @@ const SHAPES: [(&str, &[usize]); 4] = [
 type Op = fn(&Pass, &Parameters, &Tensor) -> Result<Tensor>;
 
 const OPS: [(&str, Op); 6] = [
-    ("embedding", |pass, p, _| pass.embed(&p.get("table")?, &[3, 0, 3, 79])),
+    ("embedding", |pass, p, _| pass.embed(&p.get("table")?, &[3, 0, 3, 79], Some(0))),
     ("linear", |pass, p, x| pass.linear(x, &[p.get("wide")?, p.get("narrow")?, p.get("table")?])),
     ("norm", |pass, p, x| pass.rms_norm(x, &p.get("norm")?, 0.1)),
     ("swiglu", |pass, _, x| pass.swiglu(&(x * 9.0)?)),
@@ -63,8 +63,9 @@ fn run_op(group: &rankwise::Group, op: Op, form: &Form, threads: usize) -> Vec<O
     let mut results = Vec::new();
     for is_last in [false, true] {
         let pass = model.pass(form.clone()).unwrap();
-        let input =
-            pass.embed(&model.get("table").unwrap(), &Vec::from_iter(0..TOKENS as u32)).unwrap();
+        let input = pass
+            .embed(&model.get("table").unwrap(), &Vec::from_iter(0..TOKENS as u32), None)
+            .unwrap();
         let output = op(&pass, &model, &input).unwrap();
         let weights = wave(7 + usize::from(is_last), output.elem_count());
         let weights = Tensor::from_vec(weights, output.shape(), &Device::Cpu).unwrap();
@@ -105,7 +106,7 @@ fn ops_refuse_wrong_shapes() {
         let ones = |width| Tensor::ones((2, width), DType::F32, &Device::Cpu).unwrap();
         let attention = Attention::new(2, 1, 4, 10.0, &[2]).unwrap();
         for (outcome, said) in [
-            (pass.embed(&get("table"), &[80]), "token 80"),
+            (pass.embed(&get("table"), &[80], None), "token 80"),
             (pass.linear(&ones(5), &[get("wide")]), "width 5"),
             (pass.rms_norm(&ones(5), &get("norm"), 0.1), "width 5"),
             (pass.swiglu(&ones(5)), "two halves"),
@@ -151,7 +152,7 @@ fn the_first_bucket_finishes_before_the_backward_pass_ends() {
     with_config(config, |session| {
         let model = parameters(session.world(), &[("first", &[4, 4]), ("last", &[4, 4])], 1);
         let pass = model.pass(Form::Fused).unwrap();
-        let hidden = pass.embed(&model.get("first").unwrap(), &[1, 2]).unwrap();
+        let hidden = pass.embed(&model.get("first").unwrap(), &[1, 2], None).unwrap();
         let hidden = hidden.apply_op1(AwaitsBucket(model.clone())).unwrap();
         let loss = pass.cross_entropy(&hidden, &model.get("last").unwrap(), &[0, 3]).unwrap();
         pass.backward(&loss).unwrap();

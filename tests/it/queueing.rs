@@ -97,11 +97,13 @@ fn callers_that_wait_for_room_are_never_refused() {
         };
         session.spawn(flood).wait().unwrap();
 
-        // One oversized call is admitted at once, and a second blocks until that has ended.
-        let oversized = session.world().all_reduce(vec![1_u8; 5 << 20], SUM);
-        let mut second = vec![2_u8; 5 << 20];
-        session.world().blocking().all_reduce(&mut second, SUM).unwrap();
-        assert_eq!((oversized.wait().unwrap()[9], second[9]), (2, 4));
+        // Two oversized calls are admitted at once, and a third blocks until one has ended.
+        let (world, peer) = (session.world(), 1 - session.rank());
+        let oversized =
+            [world.receive(vec![0_u8; 5 << 20], peer, 0), world.send(vec![1; 5 << 20], peer, 0)];
+        let mut third = vec![2_u8; 5 << 20];
+        world.blocking().all_reduce(&mut third, SUM).unwrap();
+        assert_eq!((oversized.map(|call| call.wait().unwrap()[9]), third[9]), ([1, 1], 4));
     });
 }
 

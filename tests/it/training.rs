@@ -64,7 +64,10 @@ fn an_export_holds_the_trained_weights_and_replaces_nothing_unasked() {
     assert_eq!(figures(&train(&[&model, "train.steps=1"]).unwrap()), [ninth]);
 
     assert_says(train(&[&output]).unwrap_err(), &["train.overwrite"]);
+    let stale = folder.path().join("chat_template.jinja");
+    std::fs::write(&stale, "of the replaced model").unwrap();
     train(&[&model, &output, "train.overwrite=true"]).unwrap();
+    assert!(!stale.exists());
     assert!(figures(&train(&[&model, "train.steps=1"]).unwrap())[0][0] < ninth[0]);
 }
 

@@ -65,7 +65,7 @@ impl GroupActor {
         self.running.is_some()
             || !self.queue.is_empty()
             || !self.tagged.finished.is_empty()
-            || self.tagged.tickets().next().is_some()
+            || (self.tagged.is_in_use() && self.tagged.tickets().next().is_some())
     }
 
     /// Starts the next collective if none is running, and says whether anything changed.
@@ -117,7 +117,7 @@ impl GroupActor {
             return;
         }
         self.failed = Some(error.clone());
-        let _ = self.shared.failure.set(error.clone());
+        self.shared.set_failure(error.clone());
         let rank = self.services.fabric.rank;
         tracing::debug!(rank, %error, "a group failed");
         let told = match &error {
@@ -197,6 +197,7 @@ impl Drop for GroupActor {
             let cause = Departure::Panicked("its group actor stopped".to_owned());
             self.fail(error::rank_lost(rank, cause), true);
         }
+        self.shared.set_failure(Error::Closed);
         // The links close before the rank hears of it, since the rank may then end this thread.
         drop((self.collectives.abandon(), self.tagged.abandon()));
         self.services.stats.do_send(StatsMessage::Closed { rank, group });

@@ -7,6 +7,9 @@ use parking_lot::Mutex;
 
 /// What a queued call is taken to cost beside its buffers, so that empty calls are bounded too.
 const CALL_OVERHEAD: usize = 512;
+/// Calls of over half the limit that do not fit have seats outside it. There are two, since a send
+/// and a receive may each need the other to be out.
+const OVERSIZED_SEATS: usize = 2;
 
 pub(super) struct Budget {
     pub(super) limit: usize,
@@ -16,8 +19,7 @@ pub(super) struct Budget {
 #[derive(Default)]
 struct State {
     used: usize,
-    /// A call that is larger than the limit has a seat of its own, outside `used`.
-    has_oversized: bool,
+    oversized: usize,
     waiters: Vec<Waker>,
 }
 
@@ -25,6 +27,7 @@ struct State {
 pub struct Permit {
     budget: Arc<Budget>,
     cost: usize,
+    is_oversized: bool,
 }
 
 impl Budget {
@@ -36,17 +39,18 @@ impl Budget {
     pub(super) fn take(self: &Arc<Self>, bytes: usize, waker: Option<&Waker>) -> Option<Permit> {
         let cost = bytes.saturating_add(CALL_OVERHEAD);
         let mut state = self.state.lock();
-        if cost > self.limit && !state.has_oversized {
-            state.has_oversized = true;
-        } else if cost <= self.limit - state.used {
+        let is_oversized = cost > self.limit - state.used;
+        if !is_oversized {
             state.used += cost;
+        } else if cost > self.limit / 2 && state.oversized < OVERSIZED_SEATS {
+            state.oversized += 1;
         } else {
             let is_new = |waker: &&Waker| !state.waiters.iter().any(|known| known.will_wake(waker));
             let waker = waker.filter(is_new).cloned();
             state.waiters.extend(waker);
             return None;
         }
-        Some(Permit { budget: self.clone(), cost })
+        Some(Permit { budget: self.clone(), cost, is_oversized })
     }
 
     pub(super) fn poll_take(self: &Arc<Self>, bytes: usize, context: &Context<'_>) -> Poll<Permit> {
@@ -63,8 +67,8 @@ impl Permit {
 impl Drop for Permit {
     fn drop(&mut self) {
         let mut state = self.budget.state.lock();
-        if self.cost > self.budget.limit {
-            state.has_oversized = false;
+        if self.is_oversized {
+            state.oversized -= 1;
         } else {
             state.used -= self.cost;
         }

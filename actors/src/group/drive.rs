@@ -70,7 +70,7 @@ impl GroupActor {
                 }
             }
         }
-        if self.failed.is_none() && !self.watch.tagged_is_blocked {
+        if self.failed.is_none() && !self.watch.tagged_is_blocked && self.tagged.is_in_use() {
             match self.tagged.step() {
                 Ok(stepped) => moved |= stepped || !self.tagged.finished.is_empty(),
                 Err(fault) => {

@@ -10,6 +10,8 @@ use rankwise_engine::call::{CallKind, CollectiveCommunication};
 use rankwise_engine::executor::{Direction, Membership, Request};
 use rankwise_engine::{Error, Result, error, wait};
 
+use tokio::sync::Notify;
+
 use super::budget::{Budget, Permit};
 use super::{GroupActor, GroupMessage, Shared, Ticket};
 use crate::rank::{Rank, RankMessage};
@@ -69,7 +71,8 @@ impl GroupHandle {
         let services = rank.services.clone();
         let group = services.fabric.inbox.open(family);
         let membership = Membership { id: group, members: members.clone(), rank: position };
-        let shared = Arc::new(Shared { membership, failure: OnceLock::new() });
+        let shared =
+            Arc::new(Shared { membership, failure: OnceLock::new(), has_failed: Notify::new() });
         let counters = Arc::<Counters>::default();
         let opened =
             StatsMessage::Opened { rank: services.fabric.rank, group, counters: counters.clone() };
@@ -104,10 +107,21 @@ impl GroupHandle {
         failure.or_else(|| self.rank.is_closing().then_some(Error::Closed))
     }
 
+    /// Waits until the group has failed or is closed.
+    pub async fn failed(&self) -> Error {
+        loop {
+            let notified = self.shared.has_failed.notified();
+            match self.failure() {
+                Some(error) => return error,
+                None => notified.await,
+            }
+        }
+    }
+
     /// Fails the group now, on all its members.
     pub fn fail(&self, error: Error) {
         self.actor.do_send(GroupMessage::Abort(error.clone()));
-        let _ = self.shared.failure.set(error);
+        self.shared.set_failure(error);
     }
 
     /// Waits until the queue has room for a call of `bytes`.
@@ -135,7 +149,7 @@ impl GroupHandle {
                     Err(error) => {
                         // The other ranks' next call would pair with the one after this.
                         self.actor.do_send(GroupMessage::Refused(error.clone()));
-                        let _ = self.shared.failure.set(error.clone());
+                        self.shared.set_failure(error.clone());
                         job.finish(Err(error));
                     }
                 }

@@ -18,6 +18,8 @@ use rankwise_engine::buffer::Job;
 use rankwise_engine::call::CallKind;
 use rankwise_engine::executor::{Collective, Direction, Membership};
 
+use tokio::sync::Notify;
+
 use crate::rank::protocol::Notice;
 
 /// What a group's handle and actor both see.
@@ -25,6 +27,14 @@ struct Shared {
     membership: Membership,
     /// Set once no new call can succeed, so that those are refused without being queued.
     failure: OnceLock<Error>,
+    has_failed: Notify,
+}
+
+impl Shared {
+    fn set_failure(&self, error: Error) {
+        let _ = self.failure.set(error);
+        self.has_failed.notify_waiters();
+    }
 }
 
 /// What is kept about a call from when it is made until it is answered.

@@ -187,8 +187,11 @@ impl Progress {
         }
         let can_fold = !self.unfolded.is_empty() && self.operands.iter().all(|a| a.has_header);
         if let (true, Some(reduction)) = (can_fold, reduction) {
+            let starved_before = self.starved_by;
             // SAFETY: the caller's promise.
             let folded = unsafe { self.fold(round, links, reduction) };
+            // A wait for another peer needs a new request to be woken, as after any progress.
+            moved |= self.starved_by.is_some() && self.starved_by != starved_before;
             let len = *folded.as_ref().unwrap_or(&0);
             // Also after an error, so that no lease outlives this step.
             for arrival in &self.operands {
@@ -229,9 +232,11 @@ impl Progress {
                 Source::Local(span) => Some(self.memory.at(span).part(self.folded, usize::MAX)),
                 Source::Peer(peer) => {
                     let piece = links.receiver(peer).map_or(Ok(Region::EMPTY), |r| r.peek(len));
+                    self.starved_by =
+                        (!piece.as_ref().is_ok_and(|piece| !piece.is_empty())).then_some(peer);
                     let piece = piece.map_err(Fault::link(peer))?;
                     len = len.min(piece.len());
-                    self.starved_by = piece.is_empty().then_some(peer);
+
                     Some(piece)
                 }
             });

@@ -238,6 +238,11 @@ impl<T> Tagged<T> {
         Ok(())
     }
 
+    /// Whether any transfer was ever started. Most groups have none, and skip this executor.
+    pub fn is_in_use(&self) -> bool {
+        !self.peers.is_empty()
+    }
+
     /// Moves every transfer on by one chunk, and says whether any moved.
     pub fn step(&mut self) -> Result<bool, Fault> {
         let mut moved = false;

@@ -144,7 +144,10 @@ fn fold<T: Widens<A>, A: Native + Widens<A>, O: Combine<A>>(
         vectorized(
             #[inline(always)]
             || {
-                block.iter_mut().for_each(|value| *value = settle(*value, divisor));
+                if let Some(ranks) = divisor {
+                    block.iter_mut().for_each(|value| *value = value.divide(ranks));
+                }
+                block.iter_mut().for_each(|value| *value = value.canonical());
                 if finishes {
                     T::narrow(block, &mut cast_slice_mut(target)[range]);
                 } else {
@@ -153,11 +156,6 @@ fn fold<T: Widens<A>, A: Native + Widens<A>, O: Combine<A>>(
             },
         );
     }
-}
-
-#[inline(always)]
-fn settle<A: Accumulator>(value: A, divisor: Option<usize>) -> A {
-    divisor.map_or(value, |ranks| value.divide(ranks)).canonical()
 }
 
 /// The common case of two operands, in one pass.
@@ -171,8 +169,15 @@ fn in_place<A: Accumulator>(
     vectorized(
         #[inline(always)]
         || {
-            for (own, &other) in pairs {
-                *own = settle(combine(*own, other), divisor);
+            // Two loops, or the compiler divides in both cases and throws one result away.
+            if let Some(ranks) = divisor {
+                for (own, &other) in pairs {
+                    *own = combine(*own, other).divide(ranks).canonical();
+                }
+            } else {
+                for (own, &other) in pairs {
+                    *own = combine(*own, other).canonical();
+                }
             }
         },
     );

@@ -4,17 +4,26 @@ use super::{Op, Pool, Tape, check_ids};
 use crate::nn::{self, Parameter, Pass};
 
 impl Pass {
-    /// The row of `table` for each token.
-    pub fn embed(&self, table: &Parameter, tokens: &[u32]) -> nn::Result<Tensor> {
+    /// The row of `table` for each token. The `padding` token adds nothing to the gradient.
+    pub fn embed(
+        &self,
+        table: &Parameter,
+        tokens: &[u32],
+        padding: Option<u32>,
+    ) -> nn::Result<Tensor> {
         let width = table.shape().last().map_or(1, |&width| width.max(1));
         check_ids(tokens, table.rows_of_width(width)?)?;
-        self.apply(Embedding { table: [table.clone()], tokens: tokens.to_vec(), width }, None)
+        self.apply(
+            Embedding { table: [table.clone()], tokens: tokens.to_vec(), padding, width },
+            None,
+        )
     }
 }
 
 struct Embedding {
     table: [Parameter; 1],
     tokens: Vec<u32>,
+    padding: Option<u32>,
     width: usize,
 }
 
@@ -47,7 +56,8 @@ impl Op for Embedding {
             if !adds {
                 table.fill(0.0);
             }
-            for (row, &token) in output_gradient.chunks(self.width).zip(&self.tokens) {
+            let rows = output_gradient.chunks(self.width).zip(&self.tokens);
+            for (row, &token) in rows.filter(|(_, token)| Some(**token) != self.padding) {
                 let sums = &mut table[token as usize * self.width..];
                 sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
             }
@@ -56,6 +66,10 @@ impl Op for Embedding {
     }
 
     fn plain(&self, _: &Tensor, weights: &[Tensor]) -> Result<Tensor> {
-        weights[0].index_select(&Tensor::new(self.tokens.as_slice(), weights[0].device())?, 0)
+        let device = weights[0].device();
+        let rows = weights[0].index_select(&Tensor::new(self.tokens.as_slice(), device)?, 0)?;
+        let is_padding = self.tokens.iter().map(|&token| u8::from(Some(token) == self.padding));
+        let is_padding = Tensor::from_iter(is_padding, device)?.unsqueeze(1)?;
+        is_padding.broadcast_as(rows.shape())?.where_cond(&rows.detach(), &rows)
     }
 }
