@@ -34,7 +34,7 @@ pub mod sync;
 pub mod train;
 
 pub use config::{CommunicationBackend, Config};
-pub use group::{Blocking, Group};
+pub use group::{Blocking, Group, Regroup, Regrouped};
 pub use half::{bf16, f16};
 pub use rankwise_actors::stats::{CallStats, Stats};
 pub use rankwise_engine::buffer::{Buffer, OwnedSlice};
@@ -42,6 +42,7 @@ pub use rankwise_engine::call::{CallKind, CollectiveCommunication};
 pub use rankwise_engine::element::{DType, Element, ReduceOp};
 pub use rankwise_engine::error::{Departure, Error, Result};
 pub use rankwise_engine::pending::{Failed, Pending};
+pub use rankwise_engine::transport::Route;
 pub use sequencer::{Sequencer, Submitter};
 pub use session::{Session, run};
 

@@ -79,7 +79,11 @@ pub enum Error {
     },
 
     /// A call did not finish in time.
-    #[error("{call} timed out on rank {rank} after {after:?}, waiting for {}", Ranks(waiting_for))]
+    #[error(
+        "{call} timed out on rank {rank} after {after:?}, waiting for {}{}",
+        Ranks(waiting_for),
+        LastCalls(last_calls)
+    )]
     #[non_exhaustive]
     Timeout {
         /// The rank whose deadline passed first.
@@ -88,8 +92,18 @@ pub enum Error {
         call: String,
         /// Its time-out.
         after: Duration,
-        /// The ranks that it had not heard from.
+        /// The ranks that never made the call, or else those that it was waiting for.
         waiting_for: Vec<usize>,
+        /// For each rank that never made the call, what it did last in this group.
+        last_calls: Vec<(usize, String)>,
+    },
+
+    /// The survivors of a group could not go on together, or went on without this rank.
+    #[error("could not regroup: {reason}")]
+    #[non_exhaustive]
+    Regroup {
+        /// What stood in the way.
+        reason: String,
     },
 
     /// A rank that the call needs is no longer there.
@@ -129,6 +143,8 @@ pub enum Departure {
     Left,
     /// Its process ended, or it closed its session before it could be asked.
     Disconnected,
+    /// It has answered no heartbeat for this long.
+    Silent(Duration),
     /// Its code, or one of its actors, panicked with this message.
     Panicked(String),
     /// It gave up for this reason.
@@ -140,6 +156,9 @@ impl Display for Departure {
         match self {
             Self::Left => f.write_str("left the group without making this call"),
             Self::Disconnected => f.write_str("is gone: its process or its session ended"),
+            Self::Silent(time) => {
+                write!(f, "is stopped or cut off: it missed the heartbeat time-out of {time:?}")
+            }
             Self::Panicked(message) => write!(f, "panicked: {message}"),
             Self::Aborted(reason) => write!(f, "aborted: {reason}"),
         }
@@ -156,12 +175,22 @@ impl Departure {
     }
 }
 
+/// The most ranks that a message lists.
+const SHOWN: usize = 16;
+
+struct LastCalls<'a>(&'a [(usize, String)]);
+
+impl Display for LastCalls<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().take(SHOWN).try_for_each(|(rank, last)| write!(f, "; rank {rank} {last}"))
+    }
+}
+
 /// Prints as "rank 1" or "ranks 1, 3", shortened when there are many.
 pub struct Ranks<'a>(pub &'a [usize]);
 
 impl Display for Ranks<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const SHOWN: usize = 16;
         match self.0 {
             [] => f.write_str("earlier calls"),
             [rank] => write!(f, "rank {rank}"),
@@ -212,9 +241,22 @@ pub fn mismatch(call: impl Display, field: &str, mut sides: [(usize, String); 2]
     }
 }
 
-/// An [`Error::Timeout`].
-pub fn timeout(rank: usize, call: impl Display, after: Duration, waiting_for: Vec<usize>) -> Error {
-    Error::Timeout { rank, call: call.to_string(), after, waiting_for }
+/// An [`Error::Timeout`]. Where some ranks have `last_calls`, those are the ones waited for.
+pub fn timeout(
+    rank: usize,
+    call: impl Display,
+    after: Duration,
+    awaited: Vec<usize>,
+    last_calls: Vec<(usize, String)>,
+) -> Error {
+    let absent: Vec<_> = last_calls.iter().map(|(rank, _)| *rank).collect();
+    let waiting_for = if absent.is_empty() { awaited } else { absent };
+    Error::Timeout { rank, call: call.to_string(), after, waiting_for, last_calls }
+}
+
+/// An [`Error::Regroup`].
+pub fn regroup(reason: impl Display) -> Error {
+    Error::Regroup { reason: reason.to_string() }
 }
 
 /// An [`Error::RankLost`].

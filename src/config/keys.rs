@@ -2,9 +2,10 @@
 
 use super::loader::Reader;
 use super::rules::{
-    Choice, Flag, ModelPath, OnePath, OrNone, Pair, Paths, Real, Seed, Size, Time, Whole,
+    Choice, Flag, HostAndPort, ModelPath, OnePath, OrNone, Pair, Paths, Real, Secret, Seed, Size,
+    Time, Whole,
 };
-use super::{CommunicationBackend as Backend, Config, LrSchedule, OptimizerKind};
+use super::{CommunicationBackend as Backend, Config, Launcher, LrSchedule, OptimizerKind};
 use crate::CollectiveCommunication as Communication;
 
 /// The version of the file format that this build reads.
@@ -21,6 +22,18 @@ const COMMUNICATIONS: Choice<Communication> = Choice(&[
     ("auto", Communication::AUTO),
     ("ring", Communication::RING),
     ("nccl", Communication::NCCL),
+]);
+pub(super) const LAUNCHERS: Choice<Launcher> = Choice(&[
+    ("auto", Launcher::Auto),
+    ("none", Launcher::None),
+    ("rankwise", Launcher::Rankwise),
+    ("torchrun", Launcher::Torchrun),
+    ("open-mpi", Launcher::OpenMpi),
+    ("mpich", Launcher::Mpich),
+    ("env", Launcher::Env),
+    ("slurm", Launcher::Slurm),
+    ("tf-config", Launcher::TfConfig),
+    ("kubernetes", Launcher::Kubernetes),
 ]);
 const OPTIMIZERS: Choice<OptimizerKind> =
     Choice(&[("adamw", OptimizerKind::AdamW), ("sgd", OptimizerKind::Sgd)]);
@@ -41,6 +54,14 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     reader.read("cluster.join_timeout", &mut cluster.join_timeout, Time);
     reader.read("cluster.shutdown_timeout", &mut cluster.shutdown_timeout, Time);
     reader.read("cluster.single_copy", &mut cluster.single_copy, Flag);
+    reader.read("cluster.shared_memory", &mut cluster.shared_memory, Flag);
+    reader.read("cluster.heartbeat_timeout", &mut cluster.heartbeat_timeout, Time);
+    reader.read("cluster.launcher", &mut cluster.launcher, LAUNCHERS);
+    reader.read("cluster.rank", &mut cluster.rank, OrNone(Whole(0..=(1 << 16) - 1)));
+    reader.read("cluster.address", &mut cluster.address, OrNone(HostAndPort));
+    reader.read("cluster.listen", &mut cluster.listen, OrNone(HostAndPort));
+    reader.read("cluster.advertise", &mut cluster.advertise, OrNone(HostAndPort));
+    reader.read("cluster.token", &mut cluster.token, OrNone(Secret));
 
     reader.read("collective.communication", &mut collective.communication, COMMUNICATIONS);
     reader.read("collective.bytes_per_pack", &mut collective.bytes_per_pack, Size(0..=1 << 32));
@@ -81,6 +102,16 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     reader.read("optimizer.schedule", &mut optimizer.schedule, SCHEDULES);
     reader.read("optimizer.min_lr", &mut optimizer.min_lr, NOT_NEGATIVE);
 
+    if cluster.backend == Backend::InMemory {
+        for (key, is_set) in [
+            ("cluster.shared_memory", !cluster.shared_memory),
+            ("cluster.advertise", cluster.advertise.is_some()),
+        ] {
+            if is_set {
+                reader.refuse(key, "it needs cluster.backend = \"tcp\"");
+            }
+        }
+    }
     if optimizer.momentum != 0.0 && optimizer.kind != OptimizerKind::Sgd {
         reader.refuse("optimizer.momentum", "only sgd has it; adamw has optimizer.betas");
     }

@@ -23,7 +23,7 @@ const OTHER_TRAINERS_NAMES: [(&str, &str); 4] = [
 ];
 
 /// A value, and where it came from.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 struct Given {
     /// The key as it was written.
     key: String,
@@ -47,7 +47,7 @@ struct Given {
 /// assert_eq!(config.cluster.timeout, Some(std::time::Duration::from_secs(30)));
 /// # Ok::<_, rankwise::Error>(())
 /// ```
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Loader {
     /// By plain name.
     given: BTreeMap<String, Given>,
@@ -151,6 +151,13 @@ impl Loader {
     }
 }
 
+/// The values are left out, since one may be the token.
+impl std::fmt::Debug for Loader {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_set().entries(self.given.values().map(|given| &given.key)).finish()
+    }
+}
+
 fn read_text(path: &Path) -> Result<String, String> {
     let mut bytes = Vec::new();
     let file = std::fs::File::open(path).map_err(|error| error.to_string())?;
@@ -162,8 +169,13 @@ fn read_text(path: &Path) -> Result<String, String> {
 }
 
 fn parse(text: &str, origin: &str) -> Result<Table> {
-    let table = text.trim_start_matches('\u{feff}').parse::<Table>();
-    table.map_err(|error| error::config("settings", origin, error.to_string().trim_end()))
+    let text = text.trim_start_matches('\u{feff}');
+    text.parse().map_err(|error: toml::de::Error| {
+        // The parser's own message would quote the line, which may hold the token.
+        let before = text.as_bytes().iter().take(error.span().map_or(0, |span| span.start));
+        let line = 1 + before.filter(|&&byte| byte == b'\n').count();
+        error::config("settings", origin, format!("line {line}: {}", error.message()))
+    })
 }
 
 /// Stores given values in their fields, and keeps the first problem.
@@ -183,6 +195,7 @@ impl Reader {
                 let as_text = || rule.parse(&Value::String(text.clone()?), base);
                 match rule.parse(value, base).or_else(as_text).filter(|value| rule.accepts(value)) {
                     Some(value) => return *field = value,
+                    None if R::IS_SECRET => "something else".to_owned(),
                     None => value.to_string(),
                 }
             }

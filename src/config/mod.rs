@@ -10,6 +10,7 @@ use std::path::Path;
 use std::time::Duration;
 
 pub use loader::Loader;
+pub use rankwise_engine::transport::mesh::Token;
 #[cfg(feature = "train")]
 pub(crate) use rules::is_hub_name;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -75,10 +76,47 @@ pub enum CommunicationBackend {
     NCCL,
     /// The Gloo library. Not available in this version.
     Gloo,
-    /// TCP sockets. Not available in this version.
+    /// TCP between machines, and memory within one unless `cluster.shared_memory` is off.
     TCP,
     /// Memory, between the threads or the processes of one machine.
     InMemory,
+}
+
+/// What starts a job's processes, and gives each its rank in its environment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Launcher {
+    /// The first of those below whose variables are set. They are listed innermost first.
+    Auto,
+    /// No launcher's variables are read.
+    None,
+    /// `rankwise run`.
+    Rankwise,
+    /// PyTorch's `torchrun`.
+    Torchrun,
+    /// Open MPI's `mpirun`.
+    OpenMpi,
+    /// MPICH's `mpiexec`.
+    Mpich,
+    /// Plain `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`.
+    Env,
+    /// A step of a Slurm job, started by `srun`.
+    Slurm,
+    /// TensorFlow's `TF_CONFIG`.
+    TfConfig,
+    /// A Kubernetes indexed Job.
+    Kubernetes,
+}
+
+impl Launcher {
+    /// Its name in the settings.
+    pub fn name(self) -> &'static str {
+        keys::LAUNCHERS
+            .0
+            .iter()
+            .find(|(_, launcher)| *launcher == self)
+            .map_or("", |(name, _)| name)
+    }
 }
 
 /// The `[cluster]` section.
@@ -97,6 +135,22 @@ pub struct ClusterConfig {
     pub shutdown_timeout: Duration,
     /// Whether processes read large messages straight from each other's memory.
     pub single_copy: bool,
+    /// Whether ranks of one machine share memory under the TCP back end.
+    pub shared_memory: bool,
+    /// How long a rank may be silent before it counts as lost.
+    pub heartbeat_timeout: Duration,
+    /// Whose variables give this process its rank.
+    pub launcher: Launcher,
+    /// This process's rank, when no launcher gives one.
+    pub rank: Option<usize>,
+    /// Where rank 0 meets the others, as `host:port`.
+    pub address: Option<String>,
+    /// The address that this rank listens on, as `host` or `host:port`.
+    pub listen: Option<String>,
+    /// The address that the others reach this rank at, as `host` or `host:port`.
+    pub advertise: Option<String>,
+    /// The job's secret, which any address beyond loopback needs.
+    pub token: Option<Token>,
 }
 
 impl Default for ClusterConfig {
@@ -108,6 +162,14 @@ impl Default for ClusterConfig {
             join_timeout: Duration::from_secs(300),
             shutdown_timeout: Duration::from_secs(5),
             single_copy: true,
+            shared_memory: true,
+            heartbeat_timeout: Duration::from_secs(10),
+            launcher: Launcher::Auto,
+            rank: None,
+            address: None,
+            listen: None,
+            advertise: None,
+            token: None,
         }
     }
 }

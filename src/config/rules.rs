@@ -6,10 +6,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use rankwise_engine::transport::mesh::{Address, Token};
 use toml::Value;
 
 pub(super) trait Rule {
     type Value: Debug;
+    /// Whether a bad value must be kept out of the error.
+    const IS_SECRET: bool = false;
 
     /// `base` is the folder that a relative path starts from.
     fn parse(&self, value: &Value, base: &Path) -> Option<Self::Value>;
@@ -156,6 +159,43 @@ impl<T: Copy + Debug> Rule for Choice<T> {
     }
 }
 
+pub(super) struct HostAndPort;
+
+impl Rule for HostAndPort {
+    type Value = String;
+
+    fn parse(&self, value: &Value, _: &Path) -> Option<String> {
+        value.as_str().map(str::to_owned)
+    }
+
+    fn accepts(&self, value: &String) -> bool {
+        value.parse::<Address>().is_ok()
+    }
+
+    fn allowed(&self) -> String {
+        "a host and perhaps a port, as in \"node-1:29500\" or \"[::1]\"".to_owned()
+    }
+}
+
+pub(super) struct Secret;
+
+impl Rule for Secret {
+    type Value = Token;
+    const IS_SECRET: bool = true;
+
+    fn parse(&self, value: &Value, _: &Path) -> Option<Token> {
+        value.as_str().map(|text| text.trim().into())
+    }
+
+    fn accepts(&self, value: &Token) -> bool {
+        !value.is_empty()
+    }
+
+    fn allowed(&self) -> String {
+        "text that is not empty".to_owned()
+    }
+}
+
 pub(super) struct OnePath;
 
 impl Rule for OnePath {
@@ -237,6 +277,7 @@ pub(super) struct OrNone<R>(pub(super) R);
 
 impl<R: Rule> Rule for OrNone<R> {
     type Value = Option<R::Value>;
+    const IS_SECRET: bool = R::IS_SECRET;
 
     fn parse(&self, value: &Value, base: &Path) -> Option<Self::Value> {
         if value.as_str().is_some_and(|text| text.eq_ignore_ascii_case("none")) {

@@ -77,7 +77,7 @@ impl Group {
         pending
     }
 
-    fn open(
+    pub(super) fn open(
         rank: Arc<Rank>,
         parent_family: Option<u64>,
         members: Arc<[usize]>,

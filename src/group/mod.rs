@@ -3,6 +3,7 @@
 mod blocking;
 mod calls;
 mod members;
+mod regroup;
 
 use std::fmt;
 use std::sync::{Arc, Once};
@@ -15,6 +16,7 @@ use rankwise_actors::rank::Rank;
 use rankwise_engine::buffer::{Buffers, Job};
 use rankwise_engine::error;
 use rankwise_engine::executor::{Counts, Request};
+pub use regroup::{Regroup, Regrouped};
 
 use crate::config::CollectiveConfig;
 use crate::{CallKind, CollectiveCommunication, Departure, Error, Pending, ReduceOp, Result};

@@ -1,20 +1,21 @@
 //! One rank's membership of a job.
 
-mod launcher;
+mod launchers;
+mod placement;
 mod run;
 
 use std::fmt;
 use std::sync::Arc;
 
+use futures_util::future::try_join_all;
+use placement::{Plan, refuse};
 use rankwise_actors::rank::{Limits, Rank};
-use rankwise_engine::error;
-use rankwise_engine::transport::{processes, threads};
+use rankwise_engine::transport::{mesh, threads};
+use rankwise_engine::wait;
 pub use run::run;
 
-use crate::{CommunicationBackend, Config, Departure, Group, Pending, Result, Stats};
-
-/// Each is a thread with a runtime, and every pair may need a link.
-const MAX_THREAD_RANKS: usize = 1024;
+use crate::config::Launcher;
+use crate::{Config, Departure, Group, Pending, Result, Route, Stats};
 
 /// One rank of a job. It runs its own actors on its own threads, and can be cloned and used from
 /// any thread or async runtime.
@@ -24,6 +25,14 @@ const MAX_THREAD_RANKS: usize = 1024;
 #[derive(Clone)]
 pub struct Session {
     world: Group,
+    origin: Arc<Origin>,
+}
+
+/// What a session was started from, so that it can start again.
+struct Origin {
+    config: Config,
+    launcher: Option<Launcher>,
+    plan: Plan,
 }
 
 impl Session {
@@ -36,7 +45,7 @@ impl Session {
         sessions.pop().filter(|_| sessions.is_empty()).ok_or_else(|| {
             let problem = "several ranks need a launcher such as `rankwise run`, \
                            or `Session::start_all` to run them as threads";
-            error::config("cluster.world_size", "the settings", problem)
+            refuse("cluster.world_size", problem)
         })
     }
 
@@ -44,34 +53,72 @@ impl Session {
     /// `cluster.world_size` ranks in memory.
     pub fn start_all(config: &Config) -> Result<Vec<Self>> {
         config.validate()?;
-        let cluster = &config.cluster;
-        let refuse = |key, problem| Err(error::config(key, "the settings", problem));
-        if cluster.backend != CommunicationBackend::InMemory {
-            let problem =
-                format!("{:?} is not available in this version; use in-memory", cluster.backend);
-            return refuse("cluster.backend", problem);
-        }
+        let (launcher, plan) = placement::plan(&config.cluster)?;
+        Self::connect(&Arc::new(Origin { config: config.clone(), launcher, plan }))
+    }
+
+    /// Whether a launcher or `cluster.rank` makes this process one rank of a job. It starts nothing.
+    pub fn is_launched(config: &Config) -> Result<bool> {
+        let variables = launchers::Variables(&|name| std::env::var(name).ok());
+        Ok(launchers::detect(&variables, &config.cluster)?.is_some()
+            || config.cluster.rank.is_some())
+    }
+
+    fn connect(origin: &Arc<Origin>) -> Result<Vec<Self>> {
+        let Origin { config, plan, .. } = &**origin;
         let limits = Limits {
             max_queued_bytes: config.collective.max_queued_bytes,
-            shutdown_grace: cluster.shutdown_timeout,
+            shutdown_grace: config.cluster.shutdown_timeout,
+            heartbeat_timeout: config.cluster.heartbeat_timeout,
         };
-        let ranks = match (launcher::placement(cluster)?, cluster.world_size) {
-            (Some(place), _) => {
-                Rank::start_all(limits, async || Ok(vec![processes::endpoint(place).await?]))?
-            }
-            (None, size @ ..=MAX_THREAD_RANKS) => {
-                Rank::start_all(limits, async move || Ok(threads::endpoints(size)))?
-            }
-            (None, size) => {
-                let problem =
-                    format!("at most {MAX_THREAD_RANKS} ranks can be threads, not {size}");
-                return refuse("cluster.world_size", problem);
-            }
-        };
-        Ok(ranks
-            .into_iter()
-            .map(|rank| Self { world: Group::world(Arc::new(rank), config) })
-            .collect())
+        let plan = plan.clone();
+        let ranks = Rank::start_all(limits, async || match plan {
+            Plan::InMemory(ranks) => Ok(threads::endpoints(ranks)),
+            Plan::Mesh(ranks) => try_join_all(ranks.into_iter().map(mesh::endpoint)).await,
+        })?;
+        let session =
+            |rank| Self { world: Group::world(Arc::new(rank), config), origin: origin.clone() };
+        Ok(ranks.into_iter().map(session).collect())
+    }
+
+    /// Closes this session, and forms the job again at its full size with the same ranks.
+    ///
+    /// When a rank is lost, each survivor calls this, and a new process that takes the lost rank's
+    /// number calls [`start`](Self::start). That may be rank 0 too. It blocks until all are there,
+    /// for at most `cluster.join_timeout`, and may be called again if that passes. The old groups
+    /// stay failed.
+    pub fn rejoin(&self) -> Result<Self> {
+        wait::may_block()?;
+        let is_one_rank = matches!(&self.origin.plan, Plan::Mesh(ranks) if ranks.len() == 1);
+        if !is_one_rank && self.world_size() > 1 {
+            let reason = "only ranks that are processes can come back";
+            return Err(rankwise_engine::error::refused(self.rank(), "a rejoin", reason));
+        }
+        self.abort("it is waiting for the job to form again");
+        // It is closed already if this is a second try.
+        let _ = self.shutdown().wait();
+        Self::connect(&self.origin)?.pop().ok_or(crate::Error::Closed)
+    }
+
+    /// The launcher that gave this process its rank, if one did.
+    pub fn launcher(&self) -> Option<Launcher> {
+        self.origin.launcher
+    }
+
+    /// What carries the data between this rank and `peer`, if that is another rank of the job.
+    pub fn route_to(&self, peer: usize) -> Option<Route> {
+        let is_peer = peer < self.world_size() && peer != self.rank();
+        is_peer.then(|| self.runtime().fabric().connector.route(peer))
+    }
+
+    /// The fast paths that this job does without, each with the reason.
+    pub fn fallbacks(&self) -> &[String] {
+        &self.runtime().fabric().fallbacks
+    }
+
+    /// The number of the job's ranks that are on this machine.
+    pub fn local_ranks(&self) -> usize {
+        self.runtime().fabric().local_ranks
     }
 
     /// This rank's number, from 0.

@@ -148,7 +148,7 @@ impl Trainer {
 /// The weights are empty on all ranks but 0, which will send them.
 fn read_inputs(session: &Session, config: &Config) -> Result<(Source, Rows, Vec<Vec<f32>>)> {
     config.validate()?;
-    let (train, ranks) = (&config.train, session.world_size());
+    let (train, ranks) = (&config.train, session.local_ranks());
     let source = Source::open(config)?;
     memory::check(&source.architecture, &config.optimizer, ranks, 0)?;
     let rows = Rows::read(&config.data.path, &source, train.seq_len)?;

@@ -10,11 +10,12 @@ use rankwise_engine::error::{self, Departure};
 use rankwise_engine::executor::{Collective, Collectives, Tagged, Transfer};
 use rankwise_engine::{Error, Result};
 
+use super::deadlines::Deadlines;
 use super::drive::Drive;
 use super::watch::Watch;
 use super::{GroupMessage, Shared, Ticket};
 use crate::rank::protocol::Failure;
-use crate::rank::{RankMessage, Services};
+use crate::rank::{RankMessage, RegroupRequest, Services};
 use crate::stats::{Counters, StatsMessage};
 
 /// A place in the order of collectives.
@@ -36,6 +37,7 @@ pub(crate) struct GroupActor {
     /// The number of the running collective, or else of the next.
     pub(super) sequence: u64,
     pub(super) watch: Watch,
+    pub(super) deadlines: Deadlines,
     pub(super) failed: Option<Error>,
     pub(super) is_closing: bool,
     /// Whether the last poll ended in the middle of its work, to give other tasks a turn.
@@ -51,6 +53,7 @@ impl GroupActor {
             running: None,
             sequence: 0,
             watch: Watch::default(),
+            deadlines: Deadlines::default(),
             failed: None,
             is_closing: false,
             has_yielded: false,
@@ -102,7 +105,8 @@ impl GroupActor {
         answered
     }
 
-    fn answer(&self, job: Job, ticket: Ticket, outcome: Result<()>) {
+    fn answer(&mut self, job: Job, ticket: Ticket, outcome: Result<()>) {
+        self.on_answer();
         let Ticket { kind, made, permit, span, .. } = ticket;
         let took = self.services.clock.now().saturating_sub(made);
         self.counters.record(kind, job.bytes(), took, outcome.is_ok());
@@ -141,10 +145,28 @@ impl GroupActor {
         }
     }
 
+    fn note_new_call(&mut self, ticket: &Ticket) {
+        self.deadlines.add(ticket.deadline());
+        self.watch.has_changed = true;
+    }
+
+    fn regroup(&mut self, request: RegroupRequest) {
+        let cause = Departure::Aborted("it has asked to regroup".to_owned());
+        self.apply_doom();
+        self.fail(error::rank_lost(self.services.fabric.rank, cause), true);
+        let (group, members) = (self.shared.membership.id, self.shared.membership.members.clone());
+        self.services.rank.do_send(RankMessage::Regroup {
+            group,
+            members,
+            completed: self.sequence,
+            request,
+        });
+    }
+
     fn close(&mut self, grace: Option<Duration>) {
         self.is_closing = true;
         if let Some(grace) = grace {
-            self.watch.close_by(self.services.clock.now().saturating_add(grace));
+            self.deadlines.close_by(self.services.clock.now().saturating_add(grace));
         }
     }
 }
@@ -162,19 +184,20 @@ impl Handler<GroupMessage> for GroupActor {
     type Result = ();
 
     fn handle(&mut self, message: GroupMessage, _: &mut Context<Self>) {
-        match (message, &self.failed) {
+        match (message, self.failed.clone()) {
+            (GroupMessage::Regroup(request), _) => self.regroup(request),
             (GroupMessage::Close(grace), _) => self.close(grace),
             (
                 GroupMessage::Collective(_, job, ticket) | GroupMessage::Tagged { job, ticket, .. },
                 Some(error),
-            ) => self.answer(job, ticket, Err(error.clone())),
+            ) => self.answer(job, ticket, Err(error)),
             (_, Some(_)) => {}
             (GroupMessage::Collective(call, job, ticket), None) => {
-                self.watch.add_deadline(ticket.deadline());
+                self.note_new_call(&ticket);
                 self.queue.push_back(Turn::Call(call, job, ticket));
             }
             (GroupMessage::Tagged { direction, peer, tag, job, ticket }, None) => {
-                self.watch.add_deadline(ticket.deadline());
+                self.note_new_call(&ticket);
                 if let Err(fault) =
                     self.tagged.start(direction, peer, tag, Transfer { job, ticket })
                 {
@@ -183,7 +206,7 @@ impl Handler<GroupMessage> for GroupActor {
             }
             (GroupMessage::Refused(error), None) => self.queue.push_back(Turn::Refused(error)),
             (GroupMessage::Notice(peer, notice), None) => self.on_notice(peer, notice),
-            (GroupMessage::Gone(peer), None) => self.on_departure(peer, Departure::Disconnected),
+            (GroupMessage::Gone(peer, cause), None) => self.on_departure(peer, cause),
             (GroupMessage::Abort(error), None) => self.fail(error, true),
         }
     }

@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 
 use super::budget::{Budget, Permit};
 use super::{GroupActor, GroupMessage, Shared, Ticket};
-use crate::rank::{Rank, RankMessage};
+use crate::rank::{Rank, RankMessage, RegroupRequest};
 use crate::stats::{Counters, StatsMessage};
 
 /// A call's arguments other than its buffers.
@@ -70,9 +70,13 @@ impl GroupHandle {
     pub fn open(rank: Arc<Rank>, family: u64, members: Arc<[usize]>, position: usize) -> Self {
         let services = rank.services.clone();
         let group = services.fabric.inbox.open(family);
-        let membership = Membership { id: group, members: members.clone(), rank: position };
-        let shared =
-            Arc::new(Shared { membership, failure: OnceLock::new(), has_failed: Notify::new() });
+        let membership = Membership { id: group, members, rank: position };
+        let shared = Arc::new(Shared {
+            membership,
+            made: 0.into(),
+            failure: OnceLock::new(),
+            has_failed: Notify::new(),
+        });
         let counters = Arc::<Counters>::default();
         let opened =
             StatsMessage::Opened { rank: services.fabric.rank, group, counters: counters.clone() };
@@ -82,7 +86,7 @@ impl GroupHandle {
             let shared = shared.clone();
             move |_: &mut Context<GroupActor>| GroupActor::new(services, shared, counters)
         });
-        rank.services.rank.do_send(RankMessage::Opened { group, members, actor: actor.clone() });
+        rank.services.rank.do_send(RankMessage::Opened(shared.clone(), actor.clone()));
         Self { shared, actor, budget: Budget::new(rank.limits.max_queued_bytes), rank }
     }
 
@@ -124,6 +128,11 @@ impl GroupHandle {
         self.shared.set_failure(error);
     }
 
+    /// Fails the group if it has not failed, and agrees with its other survivors on who they are.
+    pub fn regroup(&self, request: RegroupRequest) {
+        self.actor.do_send(GroupMessage::Regroup(request));
+    }
+
     /// Waits until the queue has room for a call of `bytes`.
     pub async fn room(&self, bytes: usize) -> Permit {
         poll_fn(|context| self.budget.poll_take(bytes, context)).await
@@ -144,6 +153,7 @@ impl GroupHandle {
                     request.check(&job, place, options.communication, options.name.clone());
                 match checked.map_err(refuse).and_then(|checked| Ok((checked, admit(&job)?))) {
                     Ok((checked, ticket)) => {
+                        self.shared.count_call(request.kind);
                         self.actor.do_send(GroupMessage::Collective(checked, job, ticket));
                     }
                     Err(error) => {
@@ -187,7 +197,9 @@ impl GroupHandle {
             }
             Admission::Blocking => {
                 wait::may_block()?;
-                let late = || error::timeout(rank, kind, timeout.unwrap_or_default(), Vec::new());
+                let late = || {
+                    error::timeout(rank, kind, timeout.unwrap_or_default(), Vec::new(), Vec::new())
+                };
                 wait::block_on_for(self.room(bytes), Duration::ZERO, timeout).ok_or_else(late)?
             }
         };

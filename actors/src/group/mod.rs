@@ -2,11 +2,13 @@
 
 mod actor;
 mod budget;
+mod deadlines;
 mod drive;
 mod handle;
 mod watch;
 
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use actix::Message;
@@ -16,21 +18,36 @@ pub use handle::{Admission, Call, CallOptions, GroupHandle};
 use rankwise_engine::Error;
 use rankwise_engine::buffer::Job;
 use rankwise_engine::call::CallKind;
+use rankwise_engine::error::Departure;
 use rankwise_engine::executor::{Collective, Direction, Membership};
 
 use tokio::sync::Notify;
 
+use crate::rank::RegroupRequest;
 use crate::rank::protocol::Notice;
 
-/// What a group's handle and actor both see.
-struct Shared {
-    membership: Membership,
+/// What a group's handle, its actor and the rank actor all see.
+pub(crate) struct Shared {
+    pub(crate) membership: Membership,
+    /// How many collectives have been made, above eight bits for the last one's kind.
+    made: AtomicU64,
     /// Set once no new call can succeed, so that those are refused without being queued.
     failure: OnceLock<Error>,
     has_failed: Notify,
 }
 
 impl Shared {
+    fn count_call(&self, kind: CallKind) {
+        let count = |made: u64| Some(((made >> 8) + 1) << 8 | kind as u64);
+        let _ = self.made.fetch_update(Ordering::Relaxed, Ordering::Relaxed, count);
+    }
+
+    /// The number and kind of the last collective that was made.
+    pub(crate) fn last_call(&self) -> Option<(u64, CallKind)> {
+        let made = self.made.load(Ordering::Relaxed);
+        (made >> 8).checked_sub(1).zip(CallKind::ALL.get(usize::from(made as u8)).copied())
+    }
+
     fn set_failure(&self, error: Error) {
         let _ = self.failure.set(error);
         self.has_failed.notify_waiters();
@@ -66,7 +83,9 @@ pub(crate) enum GroupMessage {
     /// News from a rank of the job.
     Notice(usize, Notice),
     /// A rank of the job cannot be reached.
-    Gone(usize),
+    Gone(usize, Departure),
+    /// Fails the group if it has not failed, and has the rank actor find its survivors.
+    Regroup(RegroupRequest),
     /// Fails the group now.
     Abort(Error),
     /// Stops the actor when its calls have ended, or fails them after this long.

@@ -1,5 +1,5 @@
-//! Turns whatever keeps a call from finishing into an error: a deadline, a peer that is gone, or
-//! a peer that made another call.
+//! Turns whatever keeps a call from finishing into an error: a peer that is gone, has failed, or
+//! has made another call.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::task;
@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
-use rankwise_engine::Error;
+
 use rankwise_engine::call::{Difference, list_difference};
 use rankwise_engine::error::{self, Departure};
 use rankwise_engine::executor::{Cause, Fault, Wait};
 use rankwise_engine::transport::LinkError;
 
-use super::actor::Turn;
-use super::{GroupActor, Ticket};
+use super::GroupActor;
+use super::deadlines::earliest;
 use crate::rank::RankMessage;
 use crate::rank::protocol::{Claim, Failure, Notice};
 
@@ -27,15 +27,16 @@ const DEPARTURE_GRACE: Duration = Duration::from_millis(100);
 /// Peers are ranks of the job here.
 #[derive(Default)]
 pub(super) struct Watch {
-    /// No call's deadline is earlier. It may belong to a call that has ended.
-    earliest_deadline: Option<Duration>,
-    close_by: Option<Duration>,
     timer: Option<(Duration, LocalBoxFuture<'static, ()>)>,
     /// Whether the calls have moved since peers were last probed.
     pub(super) has_changed: bool,
     /// The peers that know the running collective's signature, and those that owe us news.
     have_claim: BTreeSet<usize>,
     owe_news: BTreeSet<usize>,
+    /// Whether the rank actor has been told of peers to watch.
+    is_awaiting: bool,
+    /// The peer whose link closed first, and when.
+    closed_link: Option<(usize, Duration)>,
     /// Peers' claims about collectives that have not started here.
     claims: BTreeMap<usize, Claim>,
     departed: BTreeMap<usize, (Departure, Duration)>,
@@ -46,23 +47,8 @@ pub(super) struct Watch {
     pub(super) tagged_is_blocked: bool,
 }
 
-fn earliest(moments: impl IntoIterator<Item = Option<Duration>>) -> Option<Duration> {
-    moments.into_iter().flatten().min()
-}
-
-impl Watch {
-    pub(super) fn add_deadline(&mut self, deadline: Option<Duration>) {
-        self.earliest_deadline = earliest([self.earliest_deadline, deadline]);
-        self.has_changed = true;
-    }
-
-    pub(super) fn close_by(&mut self, moment: Duration) {
-        self.close_by = earliest([self.close_by, Some(moment)]);
-    }
-}
-
 impl GroupActor {
-    fn job_ranks(&self, waits: impl Iterator<Item = Wait>) -> BTreeSet<usize> {
+    pub(super) fn job_ranks(&self, waits: impl Iterator<Item = Wait>) -> BTreeSet<usize> {
         waits.map(|wait| self.shared.membership.members[wait.peer()]).collect()
     }
 
@@ -71,7 +57,7 @@ impl GroupActor {
     }
 
     /// The running collective, as errors name it.
-    fn running_call(&self) -> String {
+    pub(super) fn running_call(&self) -> String {
         let Some(signature) = self.collectives.signature() else { return "a call".to_owned() };
         let name = signature.name.as_ref().map(|name| format!(" {name:?}")).unwrap_or_default();
         format!("{} #{}{name}", signature.kind, self.sequence)
@@ -81,6 +67,28 @@ impl GroupActor {
         let Difference { field, values: [ours, theirs] } = difference;
         let sides = [(self.services.fabric.rank, ours), (peer, theirs)];
         self.fail(error::mismatch(call, field, sides), true);
+    }
+
+    fn fail_link(&mut self, peer: usize, reason: &str) {
+        let action = format!("use the link between ranks {} and {peer}", self.services.fabric.rank);
+        self.fail(error::system(action, reason), true);
+    }
+
+    /// A call has ended, so the peers that it waited for need no more heartbeats.
+    pub(super) fn on_answer(&mut self) {
+        if std::mem::take(&mut self.watch.is_awaiting) {
+            self.services
+                .rank
+                .do_send(RankMessage::Awaiting(self.shared.membership.id, BTreeSet::new()));
+        }
+    }
+
+    pub(super) fn tell(&self, peer: usize, notice: Notice) {
+        self.services.rank.do_send(RankMessage::Tell {
+            group: self.shared.membership.id,
+            peer,
+            notice,
+        });
     }
 
     pub(super) fn on_start(&mut self) {
@@ -94,19 +102,20 @@ impl GroupActor {
     pub(super) fn on_fault(&mut self, Fault { peer, cause }: Fault) {
         let peer = self.shared.membership.members[peer];
         match cause {
-            Cause::Link(LinkError::Closed) | Cause::OtherCall => self.probe(peer),
-            Cause::Link(LinkError::Broken(reason)) => {
-                let rank = self.services.fabric.rank;
-                let action = format!("use the link between ranks {rank} and {peer}");
-                self.fail(error::system(action, reason), true);
+            Cause::OtherCall => self.probe(peer),
+            Cause::Link(LinkError::Closed) => {
+                self.watch.closed_link.get_or_insert((peer, self.services.clock.now()));
+                self.probe(peer);
             }
+            Cause::Link(LinkError::Broken(reason)) => self.fail_link(peer, &reason),
             Cause::Differs(call, difference) => self.fail_mismatch(call, peer, *difference),
         }
     }
 
     pub(super) fn on_notice(&mut self, peer: usize, notice: Notice) {
         match notice {
-            Notice::Probe(None) => {}
+            Notice::Probe(None) | Notice::RollCall | Notice::Vote(_) => {}
+            Notice::Present(presence) => self.on_presence(peer, presence),
             Notice::Probe(Some(claim)) => {
                 self.watch.claims.insert(peer, claim);
                 self.compare_claims();
@@ -158,8 +167,7 @@ impl GroupActor {
             members: self.shared.membership.members.clone(),
         });
         if self.watch.owe_news.insert(peer) || claim.is_some() {
-            let group = self.shared.membership.id;
-            self.services.rank.do_send(RankMessage::Probe { group, peer, claim });
+            self.tell(peer, Notice::Probe(claim));
         }
     }
 
@@ -169,12 +177,8 @@ impl GroupActor {
         while self.is_busy() {
             let now = self.services.clock.now();
             let next_probe = self.watch.has_changed.then(|| now + PROBE_DELAY);
-            let due = [
-                self.blame_departed(now),
-                next_probe,
-                self.watch.earliest_deadline,
-                self.watch.close_by,
-            ];
+            let due =
+                [self.blame_departed(now), self.blame_link(now), next_probe, self.deadlines.next()];
             let Some(due) = earliest(due) else { return };
             // A timer that is set too early only costs a look, and saves setting one for each call.
             let timer = match &mut self.watch.timer {
@@ -185,7 +189,10 @@ impl GroupActor {
                 return;
             }
             (self.watch.timer, self.watch.has_changed) = (None, false);
-            self.awaited().into_iter().for_each(|peer| self.probe(peer));
+            let awaited = self.awaited();
+            awaited.iter().for_each(|&peer| self.probe(peer));
+            self.services.rank.do_send(RankMessage::Awaiting(self.shared.membership.id, awaited));
+            self.watch.is_awaiting = true;
             self.check_deadlines();
         }
     }
@@ -195,47 +202,37 @@ impl GroupActor {
         if self.watch.departed.is_empty() {
             return None;
         }
-        let awaited = self.awaited();
-        let departed = self.watch.departed.iter().filter(|(peer, _)| awaited.contains(peer));
-        let (&peer, (cause, since)) = departed.min_by_key(|(_, (_, since))| *since)?;
-        let due = *since + DEPARTURE_GRACE;
+        let Watch { collective_is_blocked, tagged_is_blocked, .. } = self.watch;
+        let collective = self
+            .collectives
+            .waits()
+            .map(|wait| (wait, !collective_is_blocked && self.collectives.is_on_the_wire(wait)));
+        let tagged = self
+            .tagged
+            .waits()
+            .map(|wait| (wait, !tagged_is_blocked && self.tagged.is_on_the_wire(wait)));
+        let blamed = collective.chain(tagged).filter_map(|(wait, is_on_the_wire)| {
+            let peer = self.shared.membership.members[wait.peer()];
+            let (cause, since) = self.watch.departed.get(&peer)?;
+            // A rank may finish and go while a slow network still carries its last bytes.
+            let may_come = is_on_the_wire && !matches!(cause, Departure::Silent(_));
+            let grace = if may_come { self.services.heartbeat_timeout } else { DEPARTURE_GRACE };
+            Some((*since + grace, peer, cause))
+        });
+        let (due, peer, cause) = blamed.min_by_key(|(due, ..)| *due)?;
         if now >= due {
             self.fail(error::rank_lost(peer, cause.clone()), true);
         }
         Some(due)
     }
 
-    pub(super) fn check_deadlines(&mut self) {
-        let now = self.services.clock.now();
-        if self.watch.close_by.is_some_and(|moment| moment <= now) && self.is_busy() {
-            return self.fail(Error::Closed, true);
+    /// Something between two living ranks can cut a link, and then no other news ever comes.
+    fn blame_link(&mut self, now: Duration) -> Option<Duration> {
+        let (peer, since) = self.watch.closed_link?;
+        let due = since + self.services.heartbeat_timeout;
+        if now >= due {
+            self.fail_link(peer, "it was closed, although both ranks are alive");
         }
-        if self.watch.earliest_deadline.is_none_or(|deadline| now < deadline) {
-            return;
-        }
-        let queued = self.queue.iter().filter_map(|turn| match turn {
-            Turn::Call(.., ticket) => Some(ticket),
-            Turn::Refused(_) => None,
-        });
-        let tickets = self.running.iter().chain(queued).chain(self.tagged.tickets());
-        let first =
-            tickets.filter(|ticket| ticket.deadline().is_some()).min_by_key(|t| t.deadline());
-        self.watch.earliest_deadline = first.and_then(Ticket::deadline);
-        if let Some(late) = first.filter(|_| self.watch.earliest_deadline <= Some(now)) {
-            self.fail(self.timeout_of(late), true);
-        }
-    }
-
-    fn timeout_of(&self, late: &Ticket) -> Error {
-        let is_tagged = self.tagged.tickets().any(|ticket| std::ptr::eq(ticket, late));
-        let is_running = self.running.as_ref().is_some_and(|ticket| std::ptr::eq(ticket, late));
-        let call = if is_running { self.running_call() } else { late.kind.to_string() };
-        let waiting_for = if is_tagged {
-            self.job_ranks(self.tagged.waits())
-        } else {
-            self.job_ranks(self.collectives.waits())
-        };
-        let (rank, after) = (self.services.fabric.rank, late.timeout.unwrap_or_default());
-        error::timeout(rank, call, after, waiting_for.into_iter().collect())
+        Some(due)
     }
 }

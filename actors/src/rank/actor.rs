@@ -1,25 +1,39 @@
-//! The rank actor: it owns the control links, and routes news to and from its groups.
+//! The rank actor: it owns the control links and the heartbeats, and routes news to and from its
+//! groups.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use actix::{Actor, ActorContext, Addr, Context, Handler, Message, StreamHandler};
+use actix::{
+    Actor, ActorContext, ActorFutureExt, Addr, AsyncContext, Context, Handler, Message,
+    StreamHandler, WrapFuture,
+};
+use rankwise_engine::Error;
+use rankwise_engine::clock::Clock;
 use rankwise_engine::error::{self, Departure};
 use rankwise_engine::pending::Promise;
+use rankwise_engine::transport::mesh::frame;
 use rankwise_engine::transport::{Control, ControlEvent, Fabric, GroupId};
 
-use super::protocol::{Claim, Envelope, Failure, Notice};
-use crate::group::{GroupActor, GroupMessage};
+use super::liveness::{Liveness, TICKS};
+use super::protocol::{ControlMessage, Failure, Notice, Presence};
+use super::recovery::{Recovery, RegroupRequest};
+use super::regroup::Agreement;
+use crate::group::{GroupActor, GroupMessage, Shared};
 use crate::worker::Worker;
 
 pub(crate) enum RankMessage {
     /// A group has been made.
-    Opened { group: GroupId, members: Arc<[usize]>, actor: Addr<GroupActor> },
-    /// A group is waiting for `peer`.
-    Probe { group: GroupId, peer: usize, claim: Option<Claim> },
+    Opened(Arc<Shared>, Addr<GroupActor>),
+    /// A group has something to say to a peer.
+    Tell { group: GroupId, peer: usize, notice: Notice },
+    /// These are now the peers that a group has long been waiting for.
+    Awaiting(GroupId, BTreeSet<usize>),
     /// A group has failed. If the failure began on this rank, all members must be told.
     Failed { group: GroupId, failure: Failure, began_here: bool },
+    /// A failed group wants to go on with its survivors.
+    Regroup { group: GroupId, members: Arc<[usize]>, completed: u64, request: RegroupRequest },
     /// A group's actor has stopped.
     Closed { group: GroupId },
     /// Fails every group, present and future.
@@ -36,11 +50,12 @@ impl Message for RankMessage {
 /// A group that is open here, or that peers have written about before it was made here.
 #[derive(Default)]
 struct GroupEntry {
-    open: Option<(Addr<GroupActor>, Arc<[usize]>)>,
+    open: Option<(Addr<GroupActor>, Arc<Shared>)>,
     /// What came before it was made.
     early: Vec<(usize, Notice)>,
     /// The ranks that have probed it, and are owed news.
     watchers: BTreeSet<usize>,
+    awaited: BTreeSet<usize>,
     failure: Option<Failure>,
 }
 
@@ -51,84 +66,168 @@ struct Closing {
 }
 
 pub(crate) struct RankActor {
-    fabric: Arc<Fabric>,
+    pub(super) fabric: Arc<Fabric>,
+    pub(super) clock: Arc<dyn Clock>,
+    pub(super) heartbeat_timeout: Duration,
+    pub(super) liveness: Liveness,
+    pub(super) recovery: Recovery,
     control: Option<Box<dyn Control>>,
     groups: BTreeMap<GroupId, GroupEntry>,
-    aborted: Option<Departure>,
+    aborted: Option<Error>,
     closing: Option<Closing>,
 }
 
 impl RankActor {
-    pub(super) fn new(fabric: Arc<Fabric>, control: Box<dyn Control>) -> Self {
+    pub(super) fn new(
+        fabric: Arc<Fabric>,
+        control: Box<dyn Control>,
+        clock: Arc<dyn Clock>,
+        heartbeat_timeout: Duration,
+    ) -> Self {
         Self {
-            fabric,
+            liveness: Liveness::new(fabric.rank, fabric.world_size),
+            recovery: Recovery::default(),
             control: Some(control),
             groups: BTreeMap::new(),
             aborted: None,
             closing: None,
+            fabric,
+            clock,
+            heartbeat_timeout,
         }
     }
 
-    fn tell(&mut self, peers: impl IntoIterator<Item = usize>, group: GroupId, notice: &Notice) {
+    fn send(&mut self, peers: impl IntoIterator<Item = usize>, message: &ControlMessage) {
         let Some(control) = &mut self.control else { return };
-        match rmp_serde::to_vec(&(group, notice)) {
+        let Fabric { rank, world_size, .. } = *self.fabric;
+        match rmp_serde::to_vec(message) {
             Ok(message) => {
-                let others = peers.into_iter().filter(|&peer| peer != self.fabric.rank);
+                let others = peers.into_iter().filter(|&peer| peer != rank && peer < world_size);
                 others.for_each(|peer| control.send(peer, message.clone()));
             }
             Err(error) => tracing::error!(%error, "could not encode a control message"),
         }
     }
 
+    pub(super) fn tell(
+        &mut self,
+        peers: impl IntoIterator<Item = usize>,
+        group: GroupId,
+        notice: Notice,
+    ) {
+        self.send(peers, &ControlMessage::Group(group, notice));
+    }
+
     fn open_groups(&self) -> impl Iterator<Item = &Addr<GroupActor>> {
         self.groups.values().filter_map(|entry| entry.open.as_ref()).map(|(actor, _)| actor)
     }
 
-    fn abort_message(&self) -> Option<GroupMessage> {
-        let cause = self.aborted.clone()?;
-        Some(GroupMessage::Abort(error::rank_lost(self.fabric.rank, cause)))
-    }
-
-    fn open(&mut self, group: GroupId, members: Arc<[usize]>, actor: Addr<GroupActor>) {
-        self.abort_message().into_iter().for_each(|abort| actor.do_send(abort));
+    fn open(&mut self, shared: Arc<Shared>, actor: Addr<GroupActor>) {
+        self.aborted.iter().for_each(|error| actor.do_send(GroupMessage::Abort(error.clone())));
         if let Some(closing) = &self.closing {
             actor.do_send(GroupMessage::Close(Some(closing.grace)));
         }
-        let entry = self.groups.entry(group).or_default();
+        let entry = self.groups.entry(shared.membership.id).or_default();
         for (peer, notice) in entry.early.drain(..) {
             actor.do_send(GroupMessage::Notice(peer, notice));
         }
-        entry.open = Some((actor, members));
+        entry.open = Some((actor, shared));
+    }
+
+    fn abort(&mut self, cause: Departure) {
+        let error = self.aborted.get_or_insert(error::rank_lost(self.fabric.rank, cause)).clone();
+        self.open_groups().for_each(|actor| actor.do_send(GroupMessage::Abort(error.clone())));
     }
 
     fn fail(&mut self, group: GroupId, failure: Failure, began_here: bool) {
+        if let Error::RankLost {
+            rank, cause: Departure::Silent(_) | Departure::Disconnected, ..
+        } = failure.error
+        {
+            self.liveness.lost.insert(rank);
+        }
         let Some(entry) = self.groups.get_mut(&group) else { return };
         let mut told = std::mem::take(&mut entry.watchers);
-        if let Some((_, members)) = entry.open.as_ref().filter(|_| began_here) {
-            told.extend(members.iter());
+        if let Some((_, shared)) = entry.open.as_ref().filter(|_| began_here) {
+            told.extend(shared.membership.members.iter());
         }
+        entry.awaited.clear();
         entry.failure = Some(failure.clone());
-        self.tell(told, group, &Notice::Failed(failure));
+        self.tell(told, group, Notice::Failed(failure));
     }
 
-    fn receive(&mut self, peer: usize, (group, notice): Envelope) {
-        let is_probe = matches!(notice, Notice::Probe(_));
-        if !self.groups.contains_key(&group) && self.fabric.inbox.is_closed(group) {
-            return self.tell(is_probe.then_some(peer), group, &Notice::Left);
+    fn lose(&mut self, peer: usize, cause: &Departure) {
+        self.liveness.lost.insert(peer);
+        self.open_groups().for_each(|actor| actor.do_send(GroupMessage::Gone(peer, cause.clone())));
+        self.update_agreements(None, |agreement, now| agreement.suspect(peer, now));
+    }
+
+    fn receive(&mut self, peer: usize, message: ControlMessage) {
+        self.liveness.heard_from(peer);
+        match message {
+            ControlMessage::Ping => self.send([peer], &ControlMessage::Pong),
+            ControlMessage::Silent(rank) if rank != self.fabric.rank => {
+                self.lose(rank, &Departure::Silent(self.heartbeat_timeout));
+            }
+            ControlMessage::Pong | ControlMessage::Silent(_) => {}
+            ControlMessage::Group(group, notice) => self.receive_notice(peer, group, notice),
         }
+    }
+
+    fn receive_notice(&mut self, peer: usize, group: GroupId, notice: Notice) {
+        let asker = notice.is_question().then_some(peer);
+        let is_closed = !self.groups.contains_key(&group) && self.fabric.inbox.is_closed(group);
+        if let Notice::Left = notice {
+            self.update_agreements(Some(group), |agreement, now| agreement.suspect(peer, now));
+        }
+        let notice = match notice {
+            Notice::Vote(vote) if !is_closed || self.recovery.knows(group) => {
+                return self.on_vote(peer, group, vote);
+            }
+            _ if is_closed => return self.tell(asker, group, Notice::Left),
+            notice => notice,
+        };
         let entry = self.groups.entry(group).or_default();
         if let Some(failure) = entry.failure.clone() {
-            return self.tell(is_probe.then_some(peer), group, &Notice::Failed(failure));
+            return self.tell(asker, group, Notice::Failed(failure));
         }
-        entry.watchers.extend(is_probe.then_some(peer));
-        match &entry.open {
-            Some((actor, _)) => actor.do_send(GroupMessage::Notice(peer, notice)),
-            None => entry.early.push((peer, notice)),
+        entry.watchers.extend(asker);
+        match (&entry.open, notice) {
+            // It is answered here, since the group's own thread may be what is stuck.
+            (open, Notice::RollCall) => {
+                let last_call = open.as_ref().and_then(|(_, shared)| shared.last_call());
+                let presence =
+                    Presence { last_call, awaited: entry.awaited.iter().copied().collect() };
+                self.tell([peer], group, Notice::Present(presence));
+            }
+            (Some((actor, _)), notice) => actor.do_send(GroupMessage::Notice(peer, notice)),
+            (None, notice) => entry.early.push((peer, notice)),
         }
+    }
+
+    fn beat(&mut self, context: &mut Context<Self>) {
+        let awaited = self.groups.values().flat_map(|entry| entry.awaited.iter().copied());
+        let tick = self.liveness.tick(awaited.chain(self.recovery.awaited()).collect());
+        self.send(tick.pinged, &ControlMessage::Ping);
+        for peer in tick.silent {
+            tracing::warn!(rank = self.fabric.rank, "rank {peer} has missed its heartbeats");
+            if self.liveness.successor() == Some(peer) {
+                let others = (0..self.fabric.world_size).filter(|&other| other != peer);
+                self.send(others, &ControlMessage::Silent(peer));
+            }
+            self.lose(peer, &Departure::Silent(self.heartbeat_timeout));
+        }
+        self.update_agreements(None, Agreement::advance);
+        self.schedule_beat(context);
+    }
+
+    fn schedule_beat(&self, context: &mut Context<Self>) {
+        let next = self.clock.sleep_until(self.clock.now() + self.heartbeat_timeout / TICKS);
+        context.spawn(next.into_actor(self).map(|(), actor, context| actor.beat(context)));
     }
 
     fn stop_if_drained(&mut self, context: &mut Context<Self>) {
-        if self.open_groups().next().is_some() {
+        if self.closing.is_none() || self.open_groups().next().is_some() {
             return;
         }
         let Some(Closing { threads, waiters, .. }) = self.closing.take() else { return };
@@ -147,6 +246,10 @@ impl RankActor {
 
 impl Actor for RankActor {
     type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        self.schedule_beat(context);
+    }
 }
 
 impl Handler<RankMessage> for RankActor {
@@ -154,24 +257,24 @@ impl Handler<RankMessage> for RankActor {
 
     fn handle(&mut self, message: RankMessage, context: &mut Context<Self>) {
         match message {
-            RankMessage::Opened { group, members, actor } => self.open(group, members, actor),
-            RankMessage::Probe { group, peer, claim } => {
-                self.tell([peer], group, &Notice::Probe(claim))
+            RankMessage::Opened(shared, actor) => self.open(shared, actor),
+            RankMessage::Tell { group, peer, notice } => self.tell([peer], group, notice),
+            RankMessage::Awaiting(group, peers) => {
+                self.groups.entry(group).or_default().awaited = peers
             }
             RankMessage::Failed { group, failure, began_here } => {
                 self.fail(group, failure, began_here)
             }
+            RankMessage::Regroup { group, members, completed, request } => {
+                self.regroup(group, members, completed, request);
+            }
             RankMessage::Closed { group } => {
                 self.fabric.inbox.close(group);
-                let watchers = self.groups.remove(&group).unwrap_or_default().watchers;
-                self.tell(watchers, group, &Notice::Left);
+                let mut watchers = self.groups.remove(&group).unwrap_or_default().watchers;
+                watchers.extend(self.recovery.close(group));
+                self.tell(watchers, group, Notice::Left);
             }
-            RankMessage::Abort(cause) => {
-                self.aborted.get_or_insert(cause);
-                for actor in self.open_groups() {
-                    self.abort_message().into_iter().for_each(|abort| actor.do_send(abort));
-                }
-            }
+            RankMessage::Abort(cause) => self.abort(cause),
             RankMessage::Shutdown { grace, threads, done } => {
                 self.open_groups()
                     .for_each(|actor| actor.do_send(GroupMessage::Close(Some(grace))));
@@ -186,13 +289,12 @@ impl Handler<RankMessage> for RankActor {
 impl StreamHandler<ControlEvent> for RankActor {
     fn handle(&mut self, event: ControlEvent, _: &mut Context<Self>) {
         match event {
-            ControlEvent::Message(peer, message) => match rmp_serde::from_slice(&message) {
-                Ok(envelope) if peer < self.fabric.world_size => self.receive(peer, envelope),
-                _ => tracing::warn!(peer, "ignored a control message that makes no sense"),
+            ControlEvent::Message(peer, message) => match frame::decode(&message) {
+                Ok(message) => self.receive(peer, message),
+                Err(error) => tracing::warn!(peer, %error, "ignored a control message"),
             },
-            ControlEvent::Gone(peer) => {
-                self.open_groups().for_each(|actor| actor.do_send(GroupMessage::Gone(peer)));
-            }
+            ControlEvent::Gone(peer) => self.lose(peer, &Departure::Disconnected),
+            ControlEvent::Broken(error) => self.abort(Departure::Aborted(error.to_string())),
         }
     }
 
@@ -203,9 +305,6 @@ impl StreamHandler<ControlEvent> for RankActor {
 impl Drop for RankActor {
     /// Groups are left only if this actor panicked. Without it they would never hear of a failure.
     fn drop(&mut self) {
-        let cause = Departure::Panicked("its rank actor stopped".to_owned());
-        for actor in self.open_groups() {
-            actor.do_send(GroupMessage::Abort(error::rank_lost(self.fabric.rank, cause.clone())));
-        }
+        self.abort(Departure::Panicked("its rank actor stopped".to_owned()));
     }
 }

@@ -1,7 +1,10 @@
 //! Starting, using and stopping one rank.
 
 mod actor;
-pub(crate) mod protocol;
+mod liveness;
+pub mod protocol;
+mod recovery;
+pub mod regroup;
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
@@ -17,6 +20,8 @@ use rankwise_engine::pending::{Pending, Promise};
 use rankwise_engine::transport::{Endpoint, Fabric};
 use rankwise_engine::{Result, host, wait};
 
+pub use recovery::RegroupRequest;
+
 use crate::stats::{Stats, StatsActor, StatsMessage};
 use crate::worker::Worker;
 
@@ -27,6 +32,8 @@ pub struct Limits {
     pub max_queued_bytes: usize,
     /// How long queued calls may go on once the rank is shut down.
     pub shutdown_grace: Duration,
+    /// How long a rank may be silent before it counts as lost.
+    pub heartbeat_timeout: Duration,
 }
 
 /// What a rank's groups need of it.
@@ -34,6 +41,7 @@ pub struct Limits {
 pub(crate) struct Services {
     pub(crate) fabric: Arc<Fabric>,
     pub(crate) clock: Arc<dyn Clock>,
+    pub(crate) heartbeat_timeout: Duration,
     pub(crate) rank: Addr<RankActor>,
     pub(crate) stats: Addr<StatsActor>,
 }
@@ -62,7 +70,9 @@ impl Rank {
         let control_thread = Arc::new(Worker::start("rankwise-ctl".to_owned())?);
         let (promise, started) = Promise::new(Duration::ZERO);
         control_thread.arbiter().spawn_fn(move || {
-            actix::spawn(async move { promise.resolve(connect().await.map(start_actors)) });
+            actix::spawn(async move {
+                promise.resolve(connect().await.map(|all| start_actors(all, limits)))
+            });
         });
         let start = |services: Services| {
             let Fabric { rank, cores, spin, .. } = *services.fabric;
@@ -148,15 +158,18 @@ impl Drop for Rank {
     }
 }
 
-fn start_actors(endpoints: Vec<Endpoint>) -> Vec<Services> {
+fn start_actors(
+    endpoints: Vec<Endpoint>,
+    Limits { heartbeat_timeout, .. }: Limits,
+) -> Vec<Services> {
     let stats = StatsActor::default().start();
     let clock: Arc<dyn Clock> = Arc::new(SystemClock::default());
     let start = |Endpoint { fabric, control, events }| {
         let rank = RankActor::create(|context| {
             context.add_stream(events);
-            RankActor::new(fabric.clone(), control)
+            RankActor::new(fabric.clone(), control, clock.clone(), heartbeat_timeout)
         });
-        Services { fabric, clock: clock.clone(), rank, stats: stats.clone() }
+        Services { fabric, clock: clock.clone(), heartbeat_timeout, rank, stats: stats.clone() }
     };
     endpoints.into_iter().map(start).collect()
 }

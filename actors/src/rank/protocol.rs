@@ -2,18 +2,20 @@
 //!
 //! A rank that has waited a while for a peer probes it. From then on the peer owes it news: that
 //! their calls differ, that the group failed, or that the peer has left. If the peer dies, the
-//! control link says so. Ranks that never wait exchange nothing.
+//! control link says so, and if it falls silent, the heartbeats do.
 
 use std::sync::Arc;
 
 use rankwise_engine::Error;
-use rankwise_engine::call::Signature;
+use rankwise_engine::call::{CallKind, Signature};
 use rankwise_engine::transport::GroupId;
 use serde::{Deserialize, Serialize};
 
+use super::regroup::Vote;
+
 /// A rank's current collective.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Claim {
+pub struct Claim {
     pub(crate) sequence: u64,
     pub(crate) signature: Signature,
     pub(crate) members: Arc<[usize]>,
@@ -21,20 +23,55 @@ pub(crate) struct Claim {
 
 /// The end of a group.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Failure {
+pub struct Failure {
     /// The first collective that fails. The failed rank did its part of all earlier ones, so the
     /// others may still finish those.
     pub(crate) sequence: u64,
     pub(crate) error: Error,
 }
 
+/// How far a rank has come in a group.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Presence {
+    /// The number and kind of the last collective that it made.
+    pub(crate) last_call: Option<(u64, CallKind)>,
+    /// The ranks that it is itself waiting for.
+    pub(crate) awaited: Vec<usize>,
+}
+
+/// A message about one group.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Notice {
+pub enum Notice {
     /// The sender is waiting for the receiver, in a collective or else in a tagged transfer.
     Probe(Option<Claim>),
+    /// The group has failed.
     Failed(Failure),
     /// The sender has closed the group.
     Left,
+    /// A call has timed out, and the sender wants to know who never made it.
+    RollCall,
+    /// The answer to a roll call.
+    Present(Presence),
+    /// A step in agreeing on the survivors.
+    Vote(Vote),
 }
 
-pub(super) type Envelope = (GroupId, Notice);
+impl Notice {
+    /// Whether its sender waits for an answer.
+    pub(super) fn is_question(&self) -> bool {
+        matches!(self, Self::Probe(_) | Self::RollCall | Self::Vote(_))
+    }
+}
+
+/// Anything that travels on a control link.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ControlMessage {
+    /// Asks for a sign of life.
+    Ping,
+    /// Gives one.
+    Pong,
+    /// This rank has missed the sender's heartbeats.
+    Silent(usize),
+    /// News of a group.
+    Group(GroupId, Notice),
+}

@@ -107,6 +107,11 @@ impl Collectives {
         self.running.iter().flat_map(|_| self.progress.waits())
     }
 
+    /// Whether `wait` is for data on an open link, which may still come after its sender has gone.
+    pub fn is_on_the_wire(&self, wait: Wait) -> bool {
+        wait.is_on_the_wire(&self.links)
+    }
+
     /// Asks to be woken when the call can go on. The caller must step once more before it sleeps.
     pub fn wake_on_progress(&mut self, context: &mut Context<'_>) -> Result<(), Fault> {
         let mut waits = self.running.iter().flat_map(|_| self.progress.waits());

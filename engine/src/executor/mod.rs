@@ -74,6 +74,10 @@ impl Wait {
         peer
     }
 
+    fn is_on_the_wire(self, links: &Links) -> bool {
+        matches!(self, Self::Receiving(peer) if links.has_receiver(peer))
+    }
+
     fn wake_on_progress(self, links: &mut Links, context: &mut Context<'_>) -> Result<(), Fault> {
         match self {
             Self::Sending(peer) => links.sender(peer).and_then(|s| s.wake_on_progress(context)),

@@ -258,6 +258,11 @@ impl<T> Tagged<T> {
         waits(&self.peers, self.rank)
     }
 
+    /// Whether `wait` is for data on an open link, which may still come after its sender has gone.
+    pub fn is_on_the_wire(&self, wait: Wait) -> bool {
+        wait.is_on_the_wire(&self.links)
+    }
+
     /// Asks to be woken when a transfer can go on. The caller must step once more before it sleeps.
     pub fn wake_on_progress(&mut self, context: &mut Context<'_>) -> Result<(), Fault> {
         let mut waits = waits(&self.peers, self.rank);

@@ -25,3 +25,12 @@ pub(crate) fn copy(from: &[u8], into: &mut [u8]) {
 pub fn vectorized<R>(body: impl FnOnce() -> R) -> R {
     pulp::Arch::new().dispatch(body)
 }
+
+/// The instruction set that [`vectorized`] chooses.
+pub fn instruction_set() -> &'static str {
+    match pulp::Arch::new() {
+        pulp::Arch::Scalar => "baseline",
+        _ if cfg!(target_arch = "aarch64") => "NEON",
+        _ => "AVX2 or wider",
+    }
+}

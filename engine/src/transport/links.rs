@@ -45,6 +45,10 @@ impl Links {
         receiver.as_mut()
     }
 
+    pub(crate) fn has_receiver(&self, peer: usize) -> bool {
+        self.receivers.get(peer).is_some_and(Option::is_some)
+    }
+
     pub(crate) fn wake_on_arrival(
         &mut self,
         peer: usize,

@@ -6,7 +6,8 @@
 mod inbox;
 mod links;
 #[cfg(unix)]
-pub mod processes;
+pub mod mesh;
+pub mod stream;
 pub mod threads;
 mod window;
 
@@ -68,15 +69,15 @@ pub struct Outgoing {
     payload: Region,
     /// The payload is about to be overwritten, so it must be copied and not read in place.
     volatile: bool,
-    /// Whether the header is out.
-    started: bool,
+    /// Whether all that the link adds to the payload is out.
+    is_framed: bool,
     /// How many leading bytes of the payload the link no longer needs.
     released: usize,
 }
 
 impl Outgoing {
     pub(crate) fn new(label: [u64; 2], payload: Region, volatile: bool) -> Self {
-        Self { label, payload, volatile, started: false, released: 0 }
+        Self { label, payload, volatile, is_framed: false, released: 0 }
     }
 
     fn header(&self) -> Header {
@@ -84,7 +85,7 @@ impl Outgoing {
     }
 
     pub(crate) fn is_done(&self) -> bool {
-        self.started && self.released == self.payload.len()
+        self.is_framed && self.released == self.payload.len()
     }
 
     /// How far the payload may be overwritten, if that is limited.
@@ -106,14 +107,15 @@ impl From<std::io::Error> for LinkError {
     fn from(error: std::io::Error) -> Self {
         use std::io::ErrorKind::*;
         match error.kind() {
-            BrokenPipe | ConnectionRefused | ConnectionReset | NotFound => Self::Closed,
+            BrokenPipe | ConnectionRefused | ConnectionReset | NotFound | UnexpectedEof
+            | TimedOut | HostUnreachable | NetworkUnreachable => Self::Closed,
             _ => Self::Broken(error.to_string()),
         }
     }
 }
 
 /// The sending end of a data link. No method blocks.
-pub trait Sender {
+pub trait Sender: Send {
     /// Moves `message` on by a cache-sized step, and says whether anything happened. A message
     /// must be done before the next one is passed.
     ///
@@ -152,6 +154,35 @@ pub trait Receiver: Send {
 pub trait Connector: Send + Sync {
     /// Opens a link to `peer`, whose [`Inbox`] gets the other end.
     fn connect(&self, peer: usize, link: LinkId) -> Result<Box<dyn Sender>, LinkError>;
+
+    /// What carries the links to `peer`.
+    fn route(&self, peer: usize) -> Route;
+}
+
+/// What carries the data between two ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Route {
+    /// They are threads of one process.
+    Threads,
+    /// Memory that their processes share.
+    SharedMemory,
+    /// A local socket, since this machine refuses shared memory.
+    LocalSocket,
+    /// TCP.
+    Tcp,
+}
+
+impl std::fmt::Display for Route {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Threads => "threads",
+            Self::SharedMemory => "shared memory",
+            Self::LocalSocket => "local socket",
+            Self::Tcp => "TCP",
+        })
+    }
 }
 
 /// One rank's control links.
@@ -170,6 +201,8 @@ pub enum ControlEvent {
     Message(usize, Vec<u8>),
     /// A rank can no longer be reached.
     Gone(usize),
+    /// This rank can no longer open or accept links.
+    Broken(crate::Error),
 }
 
 /// What the groups of one rank need to reach their peers.
@@ -178,12 +211,16 @@ pub struct Fabric {
     pub rank: usize,
     /// The number of ranks in the job.
     pub world_size: usize,
+    /// How many of them are on this machine.
+    pub local_ranks: usize,
     /// The cores that each rank of this machine can have to itself, at least one.
     pub cores: usize,
     /// How long a waiter polls before it sleeps.
     pub spin: Duration,
     /// Sizes that suit the transport.
     pub tuning: Tuning,
+    /// The fast paths that are not used, each with the reason.
+    pub fallbacks: Vec<String>,
     /// Where links from peers arrive.
     pub inbox: Arc<Inbox>,
     /// Opens links to peers.

@@ -12,7 +12,8 @@ use parking_lot::Mutex;
 
 use super::window::{Doorbell, Reach, WINDOW_BYTES, Window, WindowReceiver, WindowSender};
 use super::{
-    Connector, Control, ControlEvent, Endpoint, Fabric, Inbox, LinkError, LinkId, Sender, spin_for,
+    Connector, Control, ControlEvent, Endpoint, Fabric, Inbox, LinkError, LinkId, Route, Sender,
+    spin_for,
 };
 use crate::host;
 use crate::schedule::Tuning;
@@ -32,6 +33,8 @@ pub fn endpoints(ranks: usize) -> Vec<Endpoint> {
         fabric: Arc::new(Fabric {
             rank,
             world_size: ranks,
+            local_ranks: ranks,
+            fallbacks: Vec::new(),
             cores: (cores / ranks).max(1),
             spin: spin_for(ranks, cores),
             tuning: TUNING,
@@ -61,6 +64,10 @@ impl Connector for Members {
         let receiver = WindowReceiver::new(window.clone(), bell(0), Reach::SameProcess);
         self.0[peer].inbox.deliver(link, Box::new(receiver));
         Ok(Box::new(WindowSender::new(window, bell(1), OFFER_BYTES, true)))
+    }
+
+    fn route(&self, _: usize) -> Route {
+        Route::Threads
     }
 }
 

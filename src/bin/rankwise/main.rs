@@ -1,6 +1,7 @@
 //! The `rankwise` program.
 
 mod bench;
+mod doctor;
 mod run;
 mod settings;
 mod train;
@@ -22,6 +23,8 @@ enum Command {
     Bench(bench::Arguments),
     /// Start a command several times, as the ranks of one job
     Run(run::Arguments),
+    /// Say what works on this machine, or under a launcher check every rank's links
+    Doctor(doctor::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -37,6 +40,7 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Train(arguments) => train::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Bench(arguments) => bench::main(&arguments).map(|()| ExitCode::SUCCESS),
+        Command::Doctor(arguments) => doctor::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Run(arguments) => run::main(&arguments),
     };
     outcome.unwrap_or_else(|error| {

@@ -73,7 +73,7 @@ impl<D: Doorbell> WindowSender<D> {
         self.slots_written += 1;
         slot.stamp.store(self.slots_written as u32, Ordering::Release);
         shared.receiver.wake(&self.doorbell);
-        message.started = true;
+        message.is_framed = true;
     }
 }
 

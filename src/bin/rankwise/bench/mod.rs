@@ -84,7 +84,7 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<()> {
         common.load(Loader::new().text("cluster.world_size = 2")?, arguments.config.as_deref())?;
     let sizes = if op == Op::Barrier { &[0] } else { arguments.bytes.as_slice() };
     let bench_rank = |session: Session| {
-        check_memory(sizes, session.world_size() * op.buffers())?;
+        check_memory(sizes, session.local_ranks() * op.buffers())?;
         if session.rank() == 0 && !common.json {
             print_line("       bytes     median µs    algbw GB/s    busbw GB/s     wrong")?;
         }

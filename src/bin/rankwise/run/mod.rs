@@ -21,9 +21,21 @@ const GRACES: [(Duration, Signal); 2] =
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
-    /// How many ranks to start
+    /// How many ranks to start on this host
     #[arg(short = 'n', long, value_parser = clap::value_parser!(u16).range(1..=1024))]
     ranks: u16,
+    /// How many hosts the job has, each with as many ranks
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    nodes: u16,
+    /// This host's number among them, from 0
+    #[arg(long)]
+    node_rank: Option<u16>,
+    /// Where the first host meets the others; by default, cluster.address
+    #[arg(long, value_name = "HOST:PORT", value_parser = parse_address)]
+    address: Option<String>,
+    /// How often a failed job is started again
+    #[arg(long, default_value_t = 0)]
+    max_restarts: u32,
     /// Do not bind each rank to cores of its own
     #[arg(long)]
     no_bind: bool,
@@ -32,14 +44,54 @@ pub(crate) struct Arguments {
     command: Vec<OsString>,
 }
 
+fn parse_address(text: &str) -> Result<String, &'static str> {
+    let is_valid = text.parse::<rankwise_engine::transport::mesh::Address>().is_ok();
+    is_valid.then(|| text.to_owned()).ok_or("expected a host and a port, as in node-1:29500")
+}
+
+impl Arguments {
+    /// The variables that all of this host's ranks get, in one start of the job. An empty one hides what
+    /// an outer launcher has set.
+    fn variables(&self, restarts: u32) -> [(&'static str, String); 6] {
+        // Other hosts could not be told of a name or a token that is made here.
+        let random = || match self.nodes {
+            1 => format!("{:032x}", rand::random::<u128>()),
+            _ => String::new(),
+        };
+        [
+            (
+                "RANKWISE_WORLD_SIZE",
+                (usize::from(self.ranks) * usize::from(self.nodes)).to_string(),
+            ),
+            ("RANKWISE_JOB", random()),
+            ("RANKWISE_TOKEN", random()),
+            ("RANKWISE_ADDRESS", self.address.clone().unwrap_or_default()),
+            ("RANKWISE_RESTARTS", restarts.to_string()),
+            ("RANKWISE_LAUNCHER_PID", std::process::id().to_string()),
+        ]
+    }
+
+    fn first_rank(&self) -> anyhow::Result<usize> {
+        let node =
+            self.node_rank.or((self.nodes == 1).then_some(0)).filter(|&node| node < self.nodes);
+        let node =
+            node.with_context(|| format!("--node-rank must be from 0 to {}", self.nodes - 1))?;
+        Ok(usize::from(node) * usize::from(self.ranks))
+    }
+}
+
 enum Event {
     Exited(usize, std::io::Result<ExitStatus>),
     Signalled(Signal),
+    GraceEnded(Signal),
 }
 
 /// Each rank leads a process group, so that a signal also reaches what it has started.
 struct Job {
     running: Vec<Option<Pid>>,
+    first_rank: usize,
+    /// Whether someone has asked the launcher to end the job.
+    was_told_to_end: bool,
 }
 
 pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<ExitCode> {
@@ -50,25 +102,36 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         let mut known = signals.forever().filter_map(Signal::from_named_raw);
         known.try_for_each(|signal| signal_sender.send(Event::Signalled(signal)))
     })?;
-    let mut job = Job { running: Vec::new() };
-    job.start(arguments, &sender)?;
-    job.supervise(&events).map(ExitCode::from)
+    let mut restarts = 0;
+    loop {
+        let mut job = Job {
+            running: Vec::new(),
+            first_rank: arguments.first_rank()?,
+            was_told_to_end: false,
+        };
+        job.start(arguments, restarts, &sender)?;
+        let status = job.supervise(&events)?;
+        if status == 0 || job.was_told_to_end || restarts == arguments.max_restarts {
+            return Ok(status.into());
+        }
+        restarts += 1;
+        tracing::warn!("starting the job again ({restarts} of {})", arguments.max_restarts);
+    }
 }
 
 impl Job {
-    fn start(&mut self, arguments: &Arguments, events: &Sender<Event>) -> anyhow::Result<()> {
-        let ranks = usize::from(arguments.ranks);
-        let name = format!("{:016x}", rand::random::<u64>());
+    fn start(
+        &mut self,
+        arguments: &Arguments,
+        restarts: u32,
+        events: &Sender<Event>,
+    ) -> anyhow::Result<()> {
+        let (ranks, variables) = (usize::from(arguments.ranks), arguments.variables(restarts));
         let shares = placement::core_shares(ranks).filter(|_| !arguments.no_bind);
         for rank in 0..ranks {
             let mut command = Command::new(&arguments.command[0]);
-            command
-                .args(&arguments.command[1..])
-                .env("RANKWISE_RANK", rank.to_string())
-                .env("RANKWISE_WORLD_SIZE", ranks.to_string())
-                .env("RANKWISE_JOB", &name)
-                .env("RANKWISE_LAUNCHER_PID", std::process::id().to_string())
-                .process_group(0);
+            command.args(&arguments.command[1..]).envs(variables.clone()).process_group(0);
+            command.env("RANKWISE_RANK", (self.first_rank + rank).to_string());
             // A terminal stops a process of another group that reads from it.
             if rank > 0 || std::io::stdin().is_terminal() {
                 command.stdin(Stdio::null());
@@ -95,12 +158,16 @@ impl Job {
             let event = match due {
                 Some((deadline, signal)) => events.recv_deadline(deadline).unwrap_or_else(|_| {
                     due = next_grace();
-                    Event::Signalled(signal)
+                    Event::GraceEnded(signal)
                 }),
                 None => events.recv()?,
             };
             match event {
-                Event::Signalled(signal) => self.signal(signal),
+                Event::GraceEnded(signal) => self.signal(signal),
+                Event::Signalled(signal) => {
+                    self.was_told_to_end |= ![Signal::USR1, Signal::USR2].contains(&signal);
+                    self.signal(signal);
+                }
                 Event::Exited(rank, status) => {
                     let (leader, status) = (self.running[rank].take(), status?);
                     if !status.success() {
@@ -108,7 +175,7 @@ impl Job {
                         leader.into_iter().for_each(|pid| signal_group(pid, Signal::KILL));
                     }
                     if !status.success() && first_failure.is_none() {
-                        tracing::error!("rank {rank} ended with {status}");
+                        tracing::error!("rank {} ended with {status}", self.first_rank + rank);
                         first_failure =
                             status.code().or(status.signal().map(|signal| 128 + signal));
                         due = next_grace();

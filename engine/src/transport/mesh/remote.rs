@@ -12,7 +12,7 @@ use crate::{Result, error};
 
 /// A process, and a random word in its memory that proves its identity. A process id alone may
 /// belong to another namespace, or be given to a new process.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Process {
     pid: i32,
     cookie: u64,

@@ -1,0 +1,174 @@
+//! The rank actor's part in a regroup: it feeds each [`Agreement`], and answers its caller.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rankwise_engine::error::{self, Ranks};
+use rankwise_engine::transport::GroupId;
+use rankwise_engine::{Error, Result};
+
+use super::RankActor;
+use super::protocol::Notice;
+use super::regroup::{Agreement, Ending, Survivors, Terms, Vote};
+
+/// A caller's wish to go on with the survivors of a group.
+pub struct RegroupRequest {
+    /// The fewest ranks that may go on.
+    pub quorum: usize,
+    /// How long to wait for members that are alive but have not asked to regroup.
+    pub wait: Duration,
+    /// Gets the outcome, on the control thread.
+    pub reply: Box<dyn FnOnce(Result<Survivors>) + Send>,
+}
+
+#[derive(Default)]
+struct Attempt {
+    /// `None` until this rank asks to regroup. Votes wait for that.
+    agreement: Option<Agreement>,
+    early: Vec<(usize, Vote)>,
+    request: Option<RegroupRequest>,
+    group_size: usize,
+    is_group_closed: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Recovery {
+    attempts: BTreeMap<GroupId, Attempt>,
+    /// Kept for good, so that a rank that wakes late learns that it was left out.
+    decided: BTreeMap<GroupId, Survivors>,
+}
+
+impl Recovery {
+    pub(super) fn awaited(&self) -> impl Iterator<Item = usize> {
+        self.attempts.values().flat_map(|attempt| &attempt.agreement).flat_map(Agreement::awaited)
+    }
+
+    /// Whether a vote about this group still has somewhere to go once the group is closed.
+    pub(super) fn knows(&self, group: GroupId) -> bool {
+        self.attempts.contains_key(&group) || self.decided.contains_key(&group)
+    }
+
+    /// Forgets the group unless a caller waits. Gives the ranks whose votes will never be answered.
+    pub(super) fn close(&mut self, group: GroupId) -> Vec<usize> {
+        let Some(attempt) = self.attempts.get_mut(&group) else { return Vec::new() };
+        attempt.is_group_closed = true;
+        let unanswered = attempt.early.drain(..).map(|(peer, _)| peer).collect();
+        if attempt.request.is_none() {
+            self.attempts.remove(&group);
+        }
+        unanswered
+    }
+}
+
+impl RankActor {
+    pub(super) fn regroup(
+        &mut self,
+        group: GroupId,
+        members: Arc<[usize]>,
+        completed: u64,
+        request: RegroupRequest,
+    ) {
+        let (rank, now) = (self.fabric.rank, self.clock.now());
+        let attempt = self.recovery.attempts.get(&group);
+        if self.recovery.decided.contains_key(&group)
+            || attempt.is_some_and(|a| a.request.is_some())
+        {
+            return (request.reply)(Err(error::regroup("this rank has asked to already")));
+        }
+        let gather_until = now.saturating_add(request.wait);
+        let terms = Terms {
+            quorum: request.quorum,
+            gather_until,
+            round_trip: self.heartbeat_timeout / 5,
+            // Time to find some leaders dead, one after another.
+            give_up_at: gather_until.saturating_add(3 * self.heartbeat_timeout),
+        };
+        let attempt = self.recovery.attempts.entry(group).or_default();
+        (attempt.request, attempt.group_size) = (Some(request), members.len());
+        let agreement =
+            attempt.agreement.get_or_insert(Agreement::new(members, rank, completed, terms));
+        agreement.start(terms, &self.liveness.lost, now);
+        attempt.early.drain(..).for_each(|(peer, vote)| agreement.receive(peer, vote, now));
+        self.follow_up(group);
+    }
+
+    pub(super) fn on_vote(&mut self, peer: usize, group: GroupId, vote: Vote) {
+        if let Some(survivors) = self.recovery.decided.get(&group) {
+            let answer = Notice::Vote(Vote::Decided(survivors.clone()));
+            return self.tell((!matches!(vote, Vote::Decided(_))).then_some(peer), group, answer);
+        }
+        let attempt = self.recovery.attempts.entry(group).or_default();
+        match attempt.agreement.as_mut().filter(|_| attempt.request.is_some()) {
+            Some(agreement) => agreement.receive(peer, vote, self.clock.now()),
+            None => attempt.early.push((peer, vote)),
+        }
+        self.follow_up(group);
+    }
+
+    /// Applies `change` to the agreement about one group, or about each.
+    pub(super) fn update_agreements(
+        &mut self,
+        only: Option<GroupId>,
+        change: impl Fn(&mut Agreement, Duration),
+    ) {
+        let groups = self.recovery.attempts.keys().copied();
+        for group in Vec::from_iter(groups.filter(|&group| only.is_none_or(|only| only == group))) {
+            let attempt = self.recovery.attempts.get_mut(&group);
+            attempt
+                .into_iter()
+                .flat_map(|a| &mut a.agreement)
+                .for_each(|a| change(a, self.clock.now()));
+            self.follow_up(group);
+        }
+    }
+
+    /// Sends the agreement's votes, and answers the caller if it has ended.
+    fn follow_up(&mut self, group: GroupId) {
+        let (rank, now) = (self.fabric.rank, self.clock.now());
+        let Some(attempt) = self.recovery.attempts.get_mut(&group) else { return };
+        let Some(agreement) = &mut attempt.agreement else { return };
+        let mut outgoing = Vec::new();
+        while !agreement.outbox.is_empty() {
+            for (peer, vote) in std::mem::take(&mut agreement.outbox) {
+                if peer == rank {
+                    agreement.receive(rank, vote, now)
+                } else {
+                    outgoing.push((peer, vote))
+                }
+            }
+        }
+        let ended =
+            agreement.ending.clone().and_then(|ending| Some((ending, attempt.request.take()?)));
+        let (size, is_group_closed) = (attempt.group_size, attempt.is_group_closed);
+        outgoing.into_iter().for_each(|(peer, vote)| self.tell([peer], group, Notice::Vote(vote)));
+
+        let Some((ending, RegroupRequest { quorum, reply, .. })) = ended else { return };
+        if let Ending::Decided(survivors) = &ending {
+            self.recovery.decided.insert(group, survivors.clone());
+        }
+        if is_group_closed || matches!(ending, Ending::Decided(_)) {
+            self.recovery.attempts.remove(&group);
+        }
+        let too_few = |ranks: &[usize]| -> Error {
+            error::regroup(format!(
+                "only {} of {size} remained, and {quorum} are needed",
+                Ranks(ranks)
+            ))
+        };
+        reply(match ending {
+            Ending::Decided(survivors) if !survivors.members.contains(&rank) => {
+                Err(error::regroup(format!(
+                    "{} went on without rank {rank}",
+                    Ranks(&survivors.members)
+                )))
+            }
+            Ending::Decided(survivors) if survivors.members.len() < quorum => {
+                Err(too_few(&survivors.members))
+            }
+            Ending::Decided(survivors) => Ok(survivors),
+            Ending::TooFew(ranks) => Err(too_few(&ranks)),
+            Ending::NoAgreement => Err(error::regroup("the survivors did not agree in time")),
+        });
+    }
+}

@@ -1,0 +1,160 @@
+//! Opens data links, and serves the connections that peers open. Both run on the control thread.
+
+use std::io;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use futures_channel::mpsc::UnboundedSender;
+use futures_channel::oneshot;
+use futures_util::FutureExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::runtime::Handle;
+use tokio::task::{AbortHandle, JoinSet};
+
+use super::directory::{Directory, Purpose};
+use super::door::Door;
+use super::socket::{Listener, Socket, SocketPipe};
+use super::{frame, shared};
+use crate::error;
+use crate::transport::stream::{StreamReceiver, StreamSender};
+use crate::transport::{
+    Connector, ControlEvent, Inbox, LinkError, LinkId, Outgoing, Receiver, Route, Sender,
+};
+
+/// Runs until it is aborted, and its connections end with it.
+pub(super) async fn serve(
+    listeners: Vec<Listener>,
+    directory: Arc<Directory>,
+    inbox: Arc<Inbox>,
+    events: UnboundedSender<ControlEvent>,
+) {
+    let (mut door, mut tasks) = (Door::new(listeners, directory.key.clone()), JoinSet::new());
+    loop {
+        let (directory, inbox, events) = (directory.clone(), inbox.clone(), events.clone());
+        match door.next().await {
+            Ok((Purpose::Control(peer), socket)) if directory.has(peer) => {
+                tasks.spawn(pass_on_messages(peer, socket, events));
+            }
+            Ok((Purpose::Data(link), socket)) if directory.has(link.from) => {
+                tasks.spawn(async move {
+                    match accept_link(&directory, link.from, socket).await.map_err(LinkError::from)
+                    {
+                        Ok(receiver) => inbox.deliver(link, receiver),
+                        Err(LinkError::Closed) => {}
+                        Err(LinkError::Broken(reason)) => report(&events, reason),
+                    }
+                });
+            }
+            Ok((purpose, _)) => tracing::warn!(?purpose, "a connection came from no rank"),
+            Err(error) => report(&events, error),
+        }
+        while tasks.try_join_next().is_some() {}
+    }
+}
+
+fn report(events: &UnboundedSender<ControlEvent>, reason: impl std::fmt::Display) {
+    let _ = events.unbounded_send(ControlEvent::Broken(error::system("accept a link", reason)));
+}
+
+async fn pass_on_messages(peer: usize, socket: Socket, events: UnboundedSender<ControlEvent>) {
+    let mut socket = tokio::io::BufReader::new(socket);
+    while let Ok(message) = frame::read_bytes(&mut socket).await {
+        let _ = events.unbounded_send(ControlEvent::Message(peer, message));
+    }
+}
+
+/// The dialer sends nothing before our answer, so it cannot finish and leave while its link is
+/// still at the door.
+async fn accept_link(
+    directory: &Directory,
+    peer: usize,
+    mut socket: Socket,
+) -> io::Result<Box<dyn Receiver>> {
+    if directory.route(peer) == Route::SharedMemory {
+        return shared::receiver(socket, directory.readable(peer)).await;
+    }
+    socket.write_u8(0).await?;
+    Ok(Box::new(StreamReceiver::new(SocketPipe::new(socket)?)))
+}
+
+async fn open_link(
+    directory: &Directory,
+    peer: usize,
+    link: LinkId,
+) -> io::Result<Box<dyn Sender>> {
+    let mut socket = directory.dial(peer, &Purpose::Data(link)).await?;
+    if directory.route(peer) == Route::SharedMemory {
+        return shared::sender(socket, directory.readable(peer).is_some()).await;
+    }
+    socket.read_u8().await?;
+    Ok(Box::new(StreamSender::new(SocketPipe::new(socket)?)))
+}
+
+pub(super) struct Dialer {
+    directory: Arc<Directory>,
+    control_thread: Handle,
+}
+
+impl Dialer {
+    /// Call it on the control thread.
+    pub(super) fn new(directory: Arc<Directory>) -> Self {
+        Self { directory, control_thread: Handle::current() }
+    }
+}
+
+impl Connector for Dialer {
+    fn connect(&self, peer: usize, link: LinkId) -> Result<Box<dyn Sender>, LinkError> {
+        let (directory, (opened, opening)) = (self.directory.clone(), oneshot::channel());
+        let task = self.control_thread.spawn(async move {
+            let _ = opened.send(open_link(&directory, peer, link).await.map_err(LinkError::from));
+        });
+        Ok(Box::new(Opening { link: None, opening, task: task.abort_handle() }))
+    }
+
+    fn route(&self, peer: usize) -> Route {
+        self.directory.route(peer)
+    }
+}
+
+type Opened = Result<Box<dyn Sender>, LinkError>;
+
+/// A link that takes nothing until it has been dialed.
+struct Opening {
+    link: Option<Opened>,
+    opening: oneshot::Receiver<Opened>,
+    task: AbortHandle,
+}
+
+impl Opening {
+    fn link(&mut self) -> Result<Option<&mut Box<dyn Sender>>, LinkError> {
+        if self.link.is_none() {
+            self.link = self.opening.try_recv().unwrap_or(Some(Err(LinkError::Closed)));
+        }
+        self.link.as_mut().map(|link| link.as_mut().map_err(|error| error.clone())).transpose()
+    }
+}
+
+impl Sender for Opening {
+    unsafe fn send(&mut self, message: &mut Outgoing) -> Result<bool, LinkError> {
+        let was_opening = self.link.is_none();
+        // SAFETY: the caller's promise, and the link is dropped with us.
+        let sent = self.link()?.map(|link| unsafe { link.send(message) }).transpose()?;
+        Ok(sent.is_some_and(|moved| moved || was_opening))
+    }
+
+    fn wake_on_progress(&mut self, context: &mut Context<'_>) -> Result<(), LinkError> {
+        if self.link.is_none()
+            && let Poll::Ready(opened) = self.opening.poll_unpin(context)
+        {
+            self.link = Some(opened.unwrap_or(Err(LinkError::Closed)));
+        }
+        let Some(Ok(link)) = &mut self.link else { return Ok(()) };
+        link.wake_on_progress(context)
+    }
+}
+
+impl Drop for Opening {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}

@@ -1,0 +1,107 @@
+//! Ranks that reach each other through sockets.
+//!
+//! They meet once at rank 0, and learn where each of them listens. From then on any rank dials any
+//! other when it first needs a link. Neighbours on one machine use local sockets and shared
+//! windows, and the others TCP. Every connection starts with the same [`handshake`].
+
+mod address;
+mod control;
+mod directory;
+mod door;
+pub mod frame;
+pub mod handshake;
+mod links;
+mod listening;
+mod remote;
+mod rendezvous;
+mod roster;
+mod shared;
+mod socket;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use address::Address;
+pub use directory::Purpose;
+use futures_channel::mpsc::unbounded;
+pub use handshake::Token;
+pub use roster::{Applicant, Roster};
+
+use self::directory::Directory;
+use super::{Endpoint, Fabric, Inbox, spin_for};
+use crate::schedule::Tuning;
+use crate::{Result, host};
+
+/// A pair always streams its whole buffers through the window. That reads and writes each byte of
+/// main memory once, and beats the kernel's copy, which pins every page.
+const ONE_MACHINE: Tuning =
+    Tuning { small_bytes: 256 << 10, pair_bytes: usize::MAX, slice_bytes: 256 << 10 };
+/// Each segment waits twice for the wire, so segments are long.
+const NETWORK: Tuning =
+    Tuning { small_bytes: 64 << 10, pair_bytes: usize::MAX, slice_bytes: 8 << 20 };
+
+/// Where the ranks meet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Meeting {
+    /// At a local socket, named after this text. All ranks are on one machine.
+    Local(String),
+    /// At rank 0's host and port.
+    Tcp(String, u16),
+}
+
+/// Where one rank stands in its job, and how it may reach the others.
+#[derive(Clone, Debug)]
+pub struct Placement {
+    /// This rank.
+    pub rank: usize,
+    /// The number of ranks.
+    pub world_size: usize,
+    /// A name that all ranks of the job share. It may be empty.
+    pub job: String,
+    /// Where the ranks meet.
+    pub meeting: Meeting,
+    /// The job's secret. Without one, nothing listens beyond loopback.
+    pub token: Option<Token>,
+    /// Where this rank listens, if not where the meeting suggests.
+    pub listen: Option<Address>,
+    /// Where the others should dial it, if not where it listens.
+    pub advertise: Option<Address>,
+    /// How long to wait for the others.
+    pub join_timeout: Duration,
+    /// Whether links may be TCP.
+    pub tcp: bool,
+    /// Whether neighbours share memory.
+    pub shared_memory: bool,
+    /// Whether neighbours may read each other's memory.
+    pub single_copy: bool,
+    /// The process that started this machine's ranks, if it is known.
+    pub launcher: Option<i32>,
+}
+
+/// Joins the job. The endpoint works for as long as this thread's tasks run.
+pub async fn endpoint(placement: Placement) -> Result<Endpoint> {
+    let rendezvous::Joined { roster, fallbacks, listeners, meeting_ip } =
+        rendezvous::join(&placement).await?;
+    let Placement { rank, world_size, .. } = placement;
+    let (local_ranks, cpus) = roster.machine_of(rank);
+    let cores = host::within_quota(cpus);
+    let tuning = if roster.are_all_neighbours() { ONE_MACHINE } else { NETWORK };
+    let directory = Arc::new(Directory::new(&placement, roster, &fallbacks, meeting_ip));
+    let inbox = Arc::<Inbox>::default();
+    let (events, event_receiver) = unbounded();
+    let serving =
+        tokio::spawn(links::serve(listeners, directory.clone(), inbox.clone(), events.clone()));
+    let fabric = Fabric {
+        rank,
+        world_size,
+        local_ranks,
+        cores: (cores / local_ranks).clamp(1, host::cores()),
+        spin: spin_for(local_ranks, cores),
+        tuning,
+        fallbacks: fallbacks.reasons().collect(),
+        inbox,
+        connector: Box::new(links::Dialer::new(directory.clone())),
+    };
+    let control = Box::new(control::Outbound::new(directory, events, serving));
+    Ok(Endpoint { fabric: Arc::new(fabric), control, events: event_receiver })
+}

@@ -1,0 +1,262 @@
+//! The ranks meet at rank 0, and agree on how they will exchange data.
+//!
+//! Each applies, and gets the roster once all have. Each then tries its fast paths and reports,
+//! and gets the fallbacks that hold for all. The meeting place closes when the job has formed, so
+//! the same ranks can meet there again.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::join_all;
+use serde::Serialize;
+use tokio::io::AsyncReadExt;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio_util::either::Either;
+
+use super::door::Door;
+use super::handshake::{self, Key, Refusal};
+use super::listening::{self, is_loopback, needs_token};
+use super::roster::{Applicant, Fallbacks, Roster};
+use super::socket::{self, Listener, Socket, is_out_of_descriptors};
+use super::{Meeting, Placement, address, frame};
+use crate::error::{self, Ranks};
+use crate::{Error, Result};
+
+/// The pause between attempts to reach rank 0 starts at the first, and doubles up to the second.
+const PAUSES: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(500)];
+/// How long one address may take to connect and to greet.
+const ATTEMPT_LIMIT: Duration = Duration::from_secs(5);
+/// How long a rank that has joined may take to answer.
+const ANSWER_LIMIT: Duration = Duration::from_secs(30);
+
+pub(super) struct Joined {
+    pub(super) roster: Roster,
+    pub(super) fallbacks: Fallbacks,
+    pub(super) listeners: Vec<Listener>,
+    /// Where this rank found rank 0, if over TCP.
+    pub(super) meeting_ip: Option<IpAddr>,
+}
+
+pub(super) async fn join(placement: &Placement) -> Result<Joined> {
+    let key = Key::new(placement.token.as_ref(), b"meeting");
+    let deadline = Instant::now() + placement.join_timeout;
+    if placement.rank == 0 {
+        return lead(placement, key, deadline).await;
+    }
+    let (mut pause, mut setback) = (PAUSES[0], io::Error::from(io::ErrorKind::TimedOut));
+    while Instant::now() < deadline {
+        match apply(placement, &key, deadline).await {
+            Ok(joined) => return Ok(joined),
+            Err(Setback::Final(error)) => return Err(error),
+            Err(Setback::Passing(error)) => setback = error,
+        }
+        sleep(pause.min(deadline - Instant::now())).await;
+        pause = (2 * pause).min(PAUSES[1]);
+    }
+    let (place, limit) = (place_of(placement), placement.join_timeout);
+    Err(error::join(format!("rank 0 did not join within {limit:?}, at {place}: {setback}")))
+}
+
+fn place_of(placement: &Placement) -> String {
+    match &placement.meeting {
+        Meeting::Local(_) => "its local socket".to_owned(),
+        Meeting::Tcp(host, port) => address::show(host, *port),
+    }
+}
+
+enum Setback {
+    /// Rank 0 may not have started, or may be starting again.
+    Passing(io::Error),
+    Final(Error),
+}
+
+impl From<io::Error> for Setback {
+    fn from(error: io::Error) -> Self {
+        match is_out_of_descriptors(&error) {
+            true => Self::Final(error::system("connect to rank 0", error)),
+            false => Self::Passing(error),
+        }
+    }
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        Self::Final(error)
+    }
+}
+
+async fn within<T, E: From<io::Error>>(
+    deadline: Instant,
+    step: impl Future<Output = Result<T, E>>,
+) -> Result<T, E> {
+    let silence = |_| io::Error::new(io::ErrorKind::TimedOut, "it does not answer");
+    timeout_at(deadline, step).await.map_err(silence)?
+}
+
+/// The name is resolved anew each time, since it may appear or move only once rank 0 has started.
+async fn reach(placement: &Placement, deadline: Instant) -> Result<Socket, Setback> {
+    let (host, port) = match &placement.meeting {
+        Meeting::Local(name) => return Ok(socket::connect_local(crate::call::digest(name)).await?),
+        Meeting::Tcp(host, port) => (host.as_str(), *port),
+    };
+    let mut setback = Setback::Final(needs_token(host));
+    let addresses = within(deadline, tokio::net::lookup_host((host, port))).await?;
+    for address in addresses.filter(|a| is_loopback(a.ip()) || placement.token.is_some()) {
+        match within(deadline.min(Instant::now() + ATTEMPT_LIMIT), socket::connect_tcp(address))
+            .await
+        {
+            Ok(socket) => return Ok(socket),
+            Err(error) => setback = error.into(),
+        }
+    }
+    Err(setback)
+}
+
+async fn apply(placement: &Placement, key: &Key, deadline: Instant) -> Result<Joined, Setback> {
+    let mut socket = reach(placement, deadline).await?;
+    let greeted =
+        within(deadline.min(Instant::now() + ATTEMPT_LIMIT), handshake::dial(&mut socket, key));
+    greeted.await.map_err(|refusal| match refusal {
+        Refusal::Io(error) => Setback::from(error),
+        other => error::join(format!("could not meet at {}: {other}", place_of(placement))).into(),
+    })?;
+    let (near_end, meeting_ip) = match &socket {
+        Either::Left(_) => (None, None),
+        Either::Right(tcp) => (Some(tcp.local_addr()?.ip()), Some(tcp.peer_addr()?.ip())),
+    };
+    let (listeners, member) = listening::open_own(placement, near_end).await?;
+    frame::write(&mut socket, &Applicant::new(placement, member, deadline - Instant::now()))
+        .await?;
+
+    // Rank 0 answers by our deadline, and names who is missing.
+    let roster =
+        within(deadline + ATTEMPT_LIMIT, frame::read::<Result<Roster>>(&mut socket)).await??;
+    if roster.members.len() != placement.world_size {
+        return Err(error::join("rank 0 sent a roster of the wrong size").into());
+    }
+    frame::write(&mut socket, &Fallbacks::of(placement, &roster)).await?;
+    let fallbacks = frame::read::<Result<Fallbacks>>(&mut socket);
+    let fallbacks = within(Instant::now() + 2 * ANSWER_LIMIT, fallbacks).await??;
+    Ok(Joined { roster, fallbacks, listeners, meeting_ip })
+}
+
+async fn lead(placement: &Placement, key: Key, deadline: Instant) -> Result<Joined> {
+    let meeting = listening::open_meeting(placement).await?;
+    let near_end = meeting.tcp_address().map(|address| address.ip());
+    let (listeners, member) = listening::open_own(placement, near_end).await?;
+    let own = Applicant::new(placement, member, placement.join_timeout);
+    let mut gathering = Gathering { own, others: BTreeMap::new() };
+    let formed = async {
+        gathering.wait_for_all(Door::new(vec![meeting], key), deadline).await?;
+        gathering.agree(placement).await
+    };
+    let formed = formed.await;
+    gathering.announce(&formed.as_ref().map(|(_, fallbacks)| fallbacks)).await;
+    let (roster, fallbacks) = formed?;
+    if placement.single_copy || fallbacks.no_windows.is_some() {
+        fallbacks.reasons().for_each(|reason| tracing::warn!("{reason}"));
+    }
+    Ok(Joined { roster, fallbacks, listeners, meeting_ip: None })
+}
+
+struct Gathering {
+    own: Applicant,
+    others: BTreeMap<usize, (Applicant, Socket)>,
+}
+
+/// An applicant says nothing until it has the roster, so anything readable is its end.
+fn is_still_there(socket: &mut Socket) -> bool {
+    socket.read_u8().now_or_never().is_none()
+}
+
+impl Gathering {
+    async fn wait_for_all(
+        &mut self,
+        mut door: Door<Applicant>,
+        mut deadline: Instant,
+    ) -> Result<()> {
+        let Applicant { world_size, patience: limit, .. } = self.own;
+        loop {
+            if self.others.len() + 1 == world_size {
+                // One that has died meanwhile may be started again.
+                self.others.retain(|_, (_, socket)| is_still_there(socket));
+                if self.others.len() + 1 == world_size {
+                    return Ok(());
+                }
+            }
+            let Ok(next) = timeout_at(deadline, door.next()).await else {
+                let missing: Vec<_> =
+                    (1..world_size).filter(|r| !self.others.contains_key(r)).collect();
+                return Err(error::join(format!(
+                    "{} did not join within {limit:?}",
+                    Ranks(&missing)
+                )));
+            };
+            let (applicant, mut socket) =
+                next.map_err(|error| error::system("accept a rank", error))?;
+            let Some(problem) = self.objection(&applicant) else {
+                deadline = deadline.min(Instant::now() + applicant.patience.min(limit));
+                self.others.insert(applicant.rank, (applicant, socket));
+                continue;
+            };
+            let problem = error::join(problem);
+            let _ =
+                timeout(ATTEMPT_LIMIT, frame::write(&mut socket, &Err::<(), _>(&problem))).await;
+            // Another job's mistake must not stop this one.
+            if applicant.job == self.own.job {
+                return Err(problem);
+            }
+            tracing::warn!("turned away a rank of the job {:?}", applicant.job);
+        }
+    }
+
+    fn objection(&mut self, applicant: &Applicant) -> Option<String> {
+        let (Applicant { job, rank, world_size, transport, .. }, own) = (applicant, &self.own);
+        Some(if *job != own.job {
+            format!("rank {rank} is of the job {job:?}, but has reached the job {:?}", own.job)
+        } else if *world_size != own.world_size || rank >= world_size {
+            format!(
+                "rank {rank} has a world size of {world_size}, and rank 0 of {}",
+                own.world_size
+            )
+        } else if *transport != own.transport {
+            format!("rank {rank} has {transport}, and rank 0 has {}", own.transport)
+        } else if *rank == 0 || self.others.get_mut(rank).is_some_and(|(_, s)| is_still_there(s)) {
+            format!("rank {rank} was given twice")
+        } else {
+            return None;
+        })
+    }
+
+    async fn agree(&mut self, placement: &Placement) -> Result<(Roster, Fallbacks)> {
+        let applicants = [&self.own].into_iter().chain(self.others.values().map(|(a, _)| a));
+        let mut roster =
+            Roster { nonce: [0; 32], members: applicants.map(|a| a.member.clone()).collect() };
+        getrandom::fill(&mut roster.nonce)
+            .map_err(|error| error::system("get random bytes", error))?;
+        if let Some(rank) = roster.first_stranger().filter(|_| !placement.tcp) {
+            return Err(error::join(format!(
+                "rank {rank} is on another host than rank 0, which needs cluster.backend = \"tcp\""
+            )));
+        }
+        self.announce(&Ok::<_, &Error>(&roster)).await;
+        let (mut fallbacks, deadline) =
+            (Fallbacks::of(placement, &roster), Instant::now() + ANSWER_LIMIT);
+        for (rank, (_, socket)) in &mut self.others {
+            let left =
+                |error| error::join(format!("rank {rank} left while the job was forming: {error}"));
+            fallbacks = fallbacks.or(within(deadline, frame::read(socket)).await.map_err(left)?);
+        }
+        Ok((roster, fallbacks))
+    }
+
+    /// A rank that is gone shows when it is next needed.
+    async fn announce(&mut self, news: &Result<impl Serialize, &Error>) {
+        let Ok(news) = rmp_serde::to_vec(news) else { return };
+        let writes = self.others.values_mut().map(|(_, socket)| frame::write_bytes(socket, &news));
+        let _ = timeout(ANSWER_LIMIT, join_all(writes)).await;
+    }
+}

@@ -1,0 +1,154 @@
+//! What ranks tell each other when the job forms.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::remote::Process;
+use super::{Placement, shared};
+use crate::call::digest;
+use crate::host;
+
+/// How one rank is reached.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Member {
+    /// Equal for ranks that share processors and memory.
+    machine: u64,
+    /// Equal for ranks that can also reach each other's local sockets.
+    neighbourhood: u64,
+    cpus: BTreeSet<usize>,
+    pub(super) process: Process,
+    /// The name of its local socket, if it has one.
+    pub(super) local: Option<u64>,
+    /// Its TCP host and port. With no host, it is wherever the dialer found rank 0.
+    pub(super) tcp: Option<(Option<String>, u16)>,
+}
+
+impl Member {
+    pub(super) fn this(
+        process: Process,
+        local: Option<u64>,
+        tcp: Option<(Option<String>, u16)>,
+    ) -> Self {
+        let boot = std::fs::read("/proc/sys/kernel/random/boot_id");
+        let machine =
+            boot.unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().to_vec());
+        let network = std::fs::read_link("/proc/self/ns/net").ok();
+        let neighbourhood = digest(&(&machine, network, rustix::process::geteuid().as_raw()));
+        Self {
+            machine: digest(&machine),
+            neighbourhood,
+            cpus: host::allowed_cpus(),
+            process,
+            local,
+            tcp,
+        }
+    }
+
+    pub(super) fn is_neighbour_of(&self, other: &Self) -> bool {
+        self.neighbourhood == other.neighbourhood && self.local.is_some() && other.local.is_some()
+    }
+}
+
+/// A rank's request to join.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Applicant {
+    pub(super) job: String,
+    pub(super) rank: usize,
+    pub(super) world_size: usize,
+    /// The settings that decide which links there are, in words.
+    pub(super) transport: String,
+    /// How much longer it will wait.
+    pub(super) patience: Duration,
+    pub(super) member: Member,
+}
+
+impl Applicant {
+    pub(super) fn new(placement: &Placement, member: Member, patience: Duration) -> Self {
+        let Placement { rank, world_size, tcp, shared_memory, .. } = *placement;
+        let backend = if tcp { "tcp" } else { "in-memory" };
+        let transport = format!("backend = {backend}, shared_memory = {shared_memory}");
+        Self { job: placement.job.clone(), rank, world_size, transport, patience, member }
+    }
+}
+
+/// All ranks of a job that has formed.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Roster {
+    /// Goes into the key of every link, so ranks of an earlier forming are strangers to this one.
+    pub(super) nonce: [u8; 32],
+    pub(super) members: Vec<Member>,
+}
+
+impl Roster {
+    /// How many ranks share the machine of `rank`, and how many processors they may use.
+    pub(super) fn machine_of(&self, rank: usize) -> (usize, usize) {
+        let sharers = || self.members.iter().filter(|m| m.machine == self.members[rank].machine);
+        (
+            sharers().count(),
+            sharers().flat_map(|member| &member.cpus).collect::<BTreeSet<_>>().len(),
+        )
+    }
+
+    /// The first rank that is no neighbour of rank 0.
+    pub(super) fn first_stranger(&self) -> Option<usize> {
+        self.members.iter().position(|member| !member.is_neighbour_of(&self.members[0]))
+    }
+
+    pub(super) fn are_all_neighbours(&self) -> bool {
+        self.first_stranger().is_none()
+    }
+}
+
+/// Why a fast path is not used, for each that is not. One rank's objection holds for all.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Fallbacks {
+    pub(super) no_windows: Option<String>,
+    pub(super) no_single_copy: Option<String>,
+}
+
+impl Fallbacks {
+    /// Tries the fast paths that this rank would use.
+    pub(super) fn of(placement: &Placement, roster: &Roster) -> Self {
+        let (rank, own) = (placement.rank, &roster.members[placement.rank]);
+        let members = roster.members.iter().enumerate();
+        let mut neighbours =
+            members.filter(|&(peer, m)| peer != rank && m.is_neighbour_of(own)).peekable();
+        if neighbours.peek().is_none() {
+            return Self::default();
+        }
+        let no_windows = shared::new_window()
+            .err()
+            .map(|error| format!("rank {rank} may not share memory: {error}"));
+        let no_single_copy = if placement.single_copy {
+            neighbours.find_map(|(peer, member)| {
+                let error = member.process.copy(0, &mut []).err()?;
+                Some(format!("rank {rank} may not read the memory of rank {peer}: {error}"))
+            })
+        } else {
+            Some(format!("cluster.single_copy is off on rank {rank}"))
+        };
+        Self { no_windows, no_single_copy }
+    }
+
+    pub(super) fn or(self, other: Self) -> Self {
+        Self {
+            no_windows: self.no_windows.or(other.no_windows),
+            no_single_copy: self.no_single_copy.or(other.no_single_copy),
+        }
+    }
+
+    /// Without windows there are no offers either, so that is the only one worth telling.
+    pub(super) fn reasons(&self) -> impl Iterator<Item = String> {
+        let sockets = self
+            .no_windows
+            .as_ref()
+            .map(|why| format!("data goes through local sockets, since {why}"));
+        let twice = self
+            .no_single_copy
+            .as_ref()
+            .map(|why| format!("large messages are copied twice, since {why}"));
+        sockets.or(twice).into_iter()
+    }
+}

@@ -1,0 +1,167 @@
+//! `rankwise doctor`: what works on this machine, why the rest does not, and a short self-test.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use rankwise::config::{Launcher, Loader};
+use rankwise::{CommunicationBackend, Config, ReduceOp, Session};
+use rankwise_engine::{host, kernel};
+use serde::{Deserialize, Serialize};
+
+use crate::settings::{Common, print_line};
+
+/// Large enough to take the paths of large messages.
+const LINK_TEST_BYTES: usize = 1 << 20;
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// A TOML file with the [cluster] settings of the job whose links are to be checked
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+    Unavailable,
+    Failed,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Finding {
+    check: String,
+    status: Status,
+    detail: String,
+}
+
+fn finding(check: impl Into<String>, status: Status, detail: impl Into<String>) -> Finding {
+    Finding { check: check.into(), status, detail: detail.into() }
+}
+
+pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<()> {
+    let defaults = Loader::new().text("[cluster]\ntimeout = 30\njoin_timeout = 60")?;
+    let config = arguments.common.load(defaults, arguments.config.as_deref())?;
+    let findings = match Session::is_launched(&config)? {
+        true => check_job(&config)?,
+        false => check_machine(),
+    };
+    for found in &findings {
+        let mark = match found.status {
+            Status::Ok => "ok",
+            Status::Unavailable => "no",
+            Status::Failed => "FAILED",
+        };
+        print_line(match arguments.common.json {
+            true => serde_json::to_string(found)?,
+            false => format!("{mark:<8}{:<32}{}", found.check, found.detail),
+        })?;
+    }
+    ensure!(findings.iter().all(|found| found.status != Status::Failed), "a check failed");
+    Ok(())
+}
+
+fn check_machine() -> Vec<Finding> {
+    let processor = format!("{} cores, {} kernels", host::cores(), kernel::instruction_set());
+    let mut findings = vec![finding("processor", Status::Ok, processor)];
+    let mut threads = Config::with_ranks(2);
+    (threads.cluster.launcher, threads.cluster.timeout) =
+        (Launcher::None, Some(Duration::from_secs(30)));
+    let mut tcp = threads.clone();
+    (tcp.cluster.backend, tcp.cluster.shared_memory) = (CommunicationBackend::TCP, false);
+    for (name, outcome) in [
+        ("threads", check_job(&threads)),
+        ("processes", check_processes()),
+        ("tcp", check_job(&tcp)),
+    ] {
+        let found = outcome
+            .unwrap_or_else(|e| vec![finding("self-test", Status::Failed, format!("{e:#}"))]);
+        findings.extend(
+            found.into_iter().map(|f| Finding { check: format!("{name}: {}", f.check), ..f }),
+        );
+    }
+    let missing = |name| finding(name, Status::Unavailable, "this version has no such back end");
+    findings.extend(["mpi", "gloo", "nccl"].map(missing));
+    findings
+}
+
+/// Whether processes may share and read memory shows only between real ones.
+fn check_processes() -> anyhow::Result<Vec<Finding>> {
+    let program = std::env::current_exe().context("could not find this program")?;
+    let mut command = Command::new(&program);
+    command.args(["run", "-n", "2", "--"]).arg(&program).args(["doctor", "--json"]);
+    let output = command.arg("--set=cluster.launcher=rankwise").output()?;
+    if !output.status.success() {
+        bail!("{}", String::from_utf8_lossy(&output.stderr).trim());
+    }
+    Ok(serde_json::Deserializer::from_slice(&output.stdout)
+        .into_iter()
+        .collect::<Result<_, _>>()?)
+}
+
+/// The findings of the whole job on rank 0, and none on the other ranks.
+fn check_job(config: &Config) -> anyhow::Result<Vec<Finding>> {
+    Ok(rankwise::run(config, |session| check_rank(&session))?.into_iter().flatten().collect())
+}
+
+fn check_rank(session: &Session) -> anyhow::Result<Vec<Finding>> {
+    let (world, ranks) = (session.world(), session.world_size());
+    let own = serde_json::to_vec(&check_links(session)?)?;
+    let sum = world.all_reduce(vec![session.rank() as u64 + 1; 1000], ReduceOp::Sum).wait()?;
+    ensure!(
+        sum.iter().all(|&sum| sum as usize == ranks * (ranks + 1) / 2),
+        "an all-reduce gave a wrong sum"
+    );
+
+    let lengths = world.all_gather(vec![own.len() as u64], vec![0; ranks]).wait()?.1;
+    let lengths: Vec<_> = lengths.into_iter().map(|length| length as usize).collect();
+    let all = vec![0; if session.rank() == 0 { lengths.iter().sum() } else { 0 }];
+    let all = world.gather_uneven(own, all, &lengths, 0).wait()?.1;
+    let mut findings =
+        serde_json::Deserializer::from_slice(&all).into_iter().collect::<Result<Vec<_>, _>>()?;
+    if session.rank() == 0 {
+        let fallbacks = session.fallbacks().iter();
+        findings.extend(fallbacks.map(|reason| finding("fast path", Status::Unavailable, reason)));
+        if session.fallbacks().is_empty()
+            && (0..ranks).any(|r| session.route_to(r) == Some(rankwise::Route::SharedMemory))
+        {
+            findings.push(finding("fast path", Status::Ok, "shared windows and single-copy reads"));
+        }
+    }
+    Ok(findings)
+}
+
+/// Sends to each peer in turn, while it receives from another and checks the bytes.
+fn check_links(session: &Session) -> anyhow::Result<Finding> {
+    let (world, me, ranks) = (session.world(), session.rank(), session.world_size());
+    let pattern = |rank: usize| (0..LINK_TEST_BYTES).map(move |index| ((index + rank) % 251) as u8);
+    let (mut routes, mut slowest) = (std::collections::BTreeMap::new(), None);
+    for distance in 1..ranks {
+        let (to, from) = ((me + distance) % ranks, (me + ranks - distance) % ranks);
+        let mut took = Duration::MAX;
+        // The first exchange also opens the links.
+        for _ in 0..3 {
+            let (outgoing, incoming) = (Vec::from_iter(pattern(me)), vec![0_u8; LINK_TEST_BYTES]);
+            let start = Instant::now();
+            let (send, receive) = (world.send(outgoing, to, 0), world.receive(incoming, from, 0));
+            let received = receive.wait()?;
+            took = took.min(start.elapsed());
+            send.wait()?;
+            ensure!(
+                received.into_iter().eq(pattern(from)),
+                "rank {me} got wrong bytes from rank {from}"
+            );
+        }
+        *routes.entry(session.route_to(from).context("no route")?.to_string()).or_insert(0) += 1;
+        slowest = slowest.max(Some((took, from)));
+    }
+    let routes: Vec<_> =
+        routes.iter().map(|(route, peers)| format!("{peers} by {route}")).collect();
+    let detail = slowest.map_or("it has no peers".to_owned(), |(took, from)| {
+        format!("{}; the slowest, from rank {from}, carried 1 MiB in {took:.1?}", routes.join(", "))
+    });
+    Ok(finding(format!("links of rank {me}"), Status::Ok, detail))
+}

@@ -1,0 +1,84 @@
+//! Going on with the survivors of a failed group.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rankwise_actors::rank::RegroupRequest;
+use rankwise_actors::rank::regroup::Survivors;
+use rankwise_engine::call::digest;
+use rankwise_engine::error;
+
+use super::Group;
+use crate::{Error, Pending, Result};
+
+/// The wait of a group whose calls have no deadline.
+const DEFAULT_WAIT: Duration = Duration::from_secs(600);
+
+/// The terms of a [`Group::regroup`]. All members should give the same.
+#[derive(Clone, Debug, Default)]
+pub struct Regroup {
+    min_ranks: Option<usize>,
+    wait: Option<Duration>,
+}
+
+impl Regroup {
+    /// The fewest ranks that may go on. It is a strict majority by default. With fewer, two halves
+    /// of a cut network may both go on, each unaware of the other.
+    #[must_use]
+    pub fn min_ranks(self, ranks: usize) -> Self {
+        Self { min_ranks: Some(ranks), ..self }
+    }
+
+    /// How long to wait for a member that is alive but has not asked to regroup, before going on
+    /// without it. It is the group's time-out by default. Lost members are not waited for.
+    #[must_use]
+    pub fn wait(self, wait: Duration) -> Self {
+        Self { wait: Some(wait), ..self }
+    }
+}
+
+/// What all ranks whose regroup succeeded agree on.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Regrouped {
+    /// The survivors, in the old group's order and with its settings.
+    pub group: Group,
+    /// The job's ranks that were left behind.
+    pub lost: Vec<usize>,
+    /// How many of the old group's collectives every survivor completed. Some survivors may have
+    /// completed the next one too, and should discard its result.
+    pub completed_calls: u64,
+}
+
+impl Group {
+    /// Forms a new group of this one's surviving members, whichever were lost. Each survivor calls
+    /// it, usually after a call has failed. If the group has not failed yet, this fails it.
+    ///
+    /// It gives [`Error::Regroup`] if too few remain, or if the others went on without this rank.
+    /// A rank that dies meanwhile may still be a member: then the new group fails, and can regroup.
+    pub fn regroup(&self, terms: Regroup) -> Pending<Regrouped> {
+        let (promise, pending) = self.runtime().promise();
+        let quorum = terms.min_ranks.unwrap_or(self.size() / 2 + 1);
+        if !(1..=self.size()).contains(&quorum) {
+            let reason = format!("min_ranks must be from 1 to {}, not {quorum}", self.size());
+            promise.resolve(Err(error::refused(self.job_rank(), "a regroup", reason)));
+            return pending;
+        }
+        let (rank, old) = (Arc::downgrade(self.runtime()), self.handle.membership().clone());
+        let settings = self.settings.clone();
+        let regrouped = move |Survivors { members, completed }| -> Result<_> {
+            let lost = old.members.iter().copied().filter(|rank| !members.contains(rank)).collect();
+            let position = members.iter().position(|&rank| rank == old.members[old.rank]);
+            let (rank, position) = rank.upgrade().zip(position).ok_or(Error::Closed)?;
+            // A name of its own, so that nothing of the old group is taken for the new one's.
+            let group = Self::open(rank, Some(digest(&old.id)), members, position, settings);
+            Ok(Regrouped { group, lost, completed_calls: completed })
+        };
+        self.handle.regroup(RegroupRequest {
+            quorum,
+            wait: terms.wait.or(self.settings.options.timeout).unwrap_or(DEFAULT_WAIT),
+            reply: Box::new(|outcome| promise.resolve(outcome.and_then(regrouped))),
+        });
+        pending
+    }
+}

@@ -1,0 +1,40 @@
+//! A step of a Slurm job.
+
+use rankwise_engine::call::digest;
+use rankwise_engine::transport::mesh::Address;
+
+use super::{Launch, Variables};
+use crate::Result;
+use crate::config::ClusterConfig;
+
+/// Steps that share a node must meet at different ports. These lie below Linux's ephemeral ones.
+const PORTS: std::ops::Range<u64> = 20_000..32_000;
+
+pub(super) fn read(variables: &Variables<'_>, _: &ClusterConfig) -> Result<Launch> {
+    let launch = variables.ranks("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")?;
+    let ids = ["SLURM_JOB_ID", "SLURM_STEP_ID"].map(|name| variables.get(name).unwrap_or_default());
+    let job = format!("slurm {}", ids.join("."));
+    let own_port = PORTS.start + digest(&job) % (PORTS.end - PORTS.start);
+    let port = variables.optional("MASTER_PORT", "a port")?.unwrap_or(own_port as u16);
+    let first_node = variables.get("SLURM_STEP_NODELIST").and_then(|list| first_host(&list));
+    let host = variables.master()?.map(|address| address.host).or(first_node);
+    let one_host =
+        (variables.get("SLURM_STEP_NUM_NODES").as_deref() == Some("1")).then(|| job.clone());
+    Ok(Launch {
+        job,
+        address: host.map(|host| Address { host, port: Some(port) }),
+        one_host,
+        ..launch
+    })
+}
+
+/// The first host of a list such as `rack[2-3]-node[07,09],login`.
+fn first_host(list: &str) -> Option<String> {
+    let (mut host, mut rest) = (String::new(), list);
+    while let Some(at) = rest.find([',', '[']).filter(|&at| rest[at..].starts_with('[')) {
+        let (ranges, after) = rest[at + 1..].split_once(']')?;
+        host.extend([&rest[..at], ranges.split([',', '-']).next()?]);
+        rest = after;
+    }
+    Some(host + rest.split(',').next()?)
+}

@@ -1,0 +1,122 @@
+//! Decides which ranks this process holds, and how they reach the others.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rankwise_engine::error;
+use rankwise_engine::transport::mesh::{Address, Meeting, Placement};
+
+use super::launchers::{self, Launch, Variables};
+use crate::config::{ClusterConfig, Launcher, Token};
+use crate::{CommunicationBackend, Error, Result};
+
+/// Each is a thread with a runtime, and every pair may need a link.
+const MAX_THREAD_RANKS: usize = 1024;
+const DEFAULT_PORT: u16 = 29_500;
+
+#[derive(Clone)]
+pub(super) enum Plan {
+    /// All ranks are threads here, and need no sockets.
+    InMemory(usize),
+    /// These ranks are here, and reach the others through sockets.
+    Mesh(Vec<Placement>),
+}
+
+pub(super) fn refuse(key: &str, problem: impl std::fmt::Display) -> Error {
+    error::config(key, "the settings", problem)
+}
+
+pub(super) fn plan(cluster: &ClusterConfig) -> Result<(Option<Launcher>, Plan)> {
+    if !matches!(cluster.backend, CommunicationBackend::InMemory | CommunicationBackend::TCP) {
+        let problem =
+            format!("{:?} is not available in this version; use in-memory or tcp", cluster.backend);
+        return Err(refuse("cluster.backend", problem));
+    }
+    let variables = Variables(&|name| std::env::var(name).ok());
+    let world_size = cluster.world_size;
+    let (launcher, launch) = match (launchers::detect(&variables, cluster)?, cluster.rank) {
+        (Some((launcher, launch)), _) => (Some(launcher), launch),
+        (None, Some(rank)) if rank < world_size => {
+            (None, Launch { rank, world_size, ..Launch::default() })
+        }
+        (None, Some(_)) => {
+            return Err(refuse("cluster.rank", "it must be below cluster.world_size"));
+        }
+        (None, None) => return Ok((None, threads(cluster)?)),
+    };
+    let (rank, size, source) =
+        (launch.rank, launch.world_size, launcher.map_or("the settings", Launcher::name));
+    if rank == 0 {
+        tracing::info!("rank {rank} of {size}, from {source}");
+    } else {
+        tracing::debug!("rank {rank} of {size}, from {source}");
+    }
+    if size == 1 {
+        return Ok((launcher, Plan::InMemory(1)));
+    }
+    let mut placement = place(cluster, launch, launcher)?;
+    if launcher == Some(Launcher::Rankwise) {
+        placement.token = placement.token.or(variables.get("RANKWISE_TOKEN").map(Token::from));
+        placement.launcher =
+            variables.get("RANKWISE_LAUNCHER_PID").and_then(|pid| pid.parse().ok());
+    }
+    Ok((launcher, Plan::Mesh(vec![placement])))
+}
+
+fn threads(cluster: &ClusterConfig) -> Result<Plan> {
+    static JOBS: AtomicU64 = AtomicU64::new(0);
+    let world_size = cluster.world_size;
+    if world_size > MAX_THREAD_RANKS {
+        let problem = format!("at most {MAX_THREAD_RANKS} ranks can be threads, not {world_size}");
+        return Err(refuse("cluster.world_size", problem));
+    }
+    if cluster.shared_memory || world_size == 1 {
+        return Ok(Plan::InMemory(world_size));
+    }
+    // Containers that share a network may have the same process ids.
+    let unique =
+        (std::process::id(), JOBS.fetch_add(1, Ordering::Relaxed), std::time::SystemTime::now());
+    let launch = Launch { world_size, one_host: Some(format!("{unique:?}")), ..Launch::default() };
+    let first = place(cluster, launch, None)?;
+    Ok(Plan::Mesh((0..world_size).map(|rank| Placement { rank, ..first.clone() }).collect()))
+}
+
+fn place(cluster: &ClusterConfig, launch: Launch, launcher: Option<Launcher>) -> Result<Placement> {
+    let parsed =
+        |text: &Option<String>| text.as_ref().and_then(|text| text.parse::<Address>().ok());
+    let Launch { rank, world_size, job, address, one_host } = launch;
+    // Other launchers only suggest an address, but that of `rankwise run` is the user's own.
+    let address = match launcher {
+        Some(Launcher::Rankwise) => address.or(parsed(&cluster.address)),
+        _ => parsed(&cluster.address).or(address),
+    };
+    let mut listen = parsed(&cluster.listen);
+    let meeting = match (one_host, address) {
+        // Nobody could be told which port was free, so the ranks must be neighbours.
+        (name, Some(Address { host, port: Some(0) })) => {
+            let name = name.unwrap_or_else(|| format!("{job} {host}"));
+            listen.get_or_insert(Address { host, port: None });
+            Meeting::Local(name)
+        }
+        (Some(name), _) => Meeting::Local(name),
+        (None, Some(Address { host, port })) => Meeting::Tcp(host, port.unwrap_or(DEFAULT_PORT)),
+        (None, None) => {
+            let problem = "the ranks need rank 0's host and port, from this key or from MASTER_ADDR and \
+                           MASTER_PORT; to ignore a launcher, set cluster.launcher = \"none\"";
+            return Err(refuse("cluster.address", problem));
+        }
+    };
+    Ok(Placement {
+        rank,
+        world_size,
+        job,
+        meeting,
+        token: cluster.token.clone(),
+        listen,
+        advertise: parsed(&cluster.advertise),
+        join_timeout: cluster.join_timeout,
+        tcp: cluster.backend == CommunicationBackend::TCP,
+        shared_memory: cluster.shared_memory,
+        single_copy: cluster.single_copy,
+        launcher: None,
+    })
+}
