@@ -26,6 +26,8 @@ SIZES = {"8 B": 8, "4 KiB": 4 << 10, "64 KiB": 64 << 10}
 SIZES |= {"1 MiB": 1 << 20, "16 MiB": 16 << 20, "128 MiB": 128 << 20}
 MODEL, STEPS, WARM_UP_STEPS, ROWS, SEQ_LEN = "HuggingFaceTB/SmolLM2-135M", 5, 2, 2, 256
 
+OPEN_MPI_FLAGS = ["--bind-to", "core", "--allow-run-as-root"]
+
 Command = Sequence[str | Path]
 # Runs once and gives one figure for each column.
 Contender = Callable[[], list[float]]
@@ -101,10 +103,20 @@ def compare_all_reduce(
 def shared_memory(rounds: int) -> None:
     ours = {"rankwise": bench(), "rankwise, from a thread": bench("--caller", "thread")}
     peers = {
-        "Open MPI": mpi("openmpi", "--bind-to", "core", "--allow-run-as-root"),
+        "Open MPI": mpi("openmpi", *OPEN_MPI_FLAGS),
         "MPICH": mpi("mpich", "-bind-to", "core"),
         "Gloo": gloo(),
     }
+    compare_all_reduce(ours, peers, rounds)
+
+
+def tcp(rounds: int) -> None:
+    ours = {
+        "rankwise, TCP": bench("--set=cluster.backend=tcp", "--set=cluster.shared_memory=false")
+    }
+    only_tcp = ["--mca", "pml", "ob1", "--mca", "btl", "tcp,self"]
+    only_tcp += ["--mca", "btl_tcp_if_include", "lo"]
+    peers = {"Open MPI, TCP": mpi("openmpi", *OPEN_MPI_FLAGS, *only_tcp), "Gloo": gloo()}
     compare_all_reduce(ours, peers, rounds)
 
 
@@ -140,7 +152,7 @@ def training(rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {"shared-memory": shared_memory, "training": training}
+    parts = {"shared-memory": shared_memory, "tcp": tcp, "training": training}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, help="run one part")
     parser.add_argument("--rounds", type=int, default=5, help="default: 5")

@@ -6,7 +6,7 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::support::processes::{Ended, Process};
+use crate::support::processes::{Ended, Process, free_port};
 use crate::support::training::{assert_close, expected, json_figures, tiny_llama};
 use crate::support::{assert_says, eventually};
 
@@ -28,13 +28,20 @@ pub(crate) fn json_lines(ended: &Ended) -> Vec<Value> {
 }
 
 #[test]
-fn training_gives_the_same_bits_as_threads_and_as_processes() {
+fn training_gives_the_same_bits_over_threads_shared_memory_and_tcp() {
     let threads =
         json_lines(&run(&["train", "train.toml", "--json", "--set", "cluster.world_size=3"]));
     let processes =
         json_lines(&run(&["run", "-n", "3", "--", RANKWISE, "train", "train.toml", "--json"]));
     assert_close(&json_figures(&threads[..8]), &expected("expected.json", "clipped"), 2e-5);
     assert_eq!(json_figures(&threads[..8]), json_figures(&processes[..8]));
+    let tcp = ["--set=cluster.backend=tcp", "--set=cluster.shared_memory=false"];
+    let tcp = json_lines(&run(&[
+        &["run", "-n", "3", "--", RANKWISE, "train", "train.toml", "--json"][..],
+        &tcp,
+    ]
+    .concat()));
+    assert_eq!(json_figures(&threads[..8]), json_figures(&tcp[..8]));
     assert_eq!((processes.len(), &processes[8]["summary"]["world_size"]), (9, &3.into()));
     assert!(processes[7]["step"] == 8 && processes[7]["tokens_per_s"].as_f64().unwrap() > 0.0);
 }
@@ -192,4 +199,68 @@ fn ranks_with_different_settings_do_not_train() {
     let script = format!("{RANKWISE} train train.toml --set optimizer.lr=0.$RANKWISE_RANK");
     let ended = Process::start(&mut shell_job("2", &script)).end();
     assert_says(ended.stderr, &["differ in the [optimizer] settings"]);
+}
+
+#[test]
+fn run_starts_a_failed_job_again_up_to_a_limit() {
+    for (limit, status) in [("2", 0), ("1", 5)] {
+        let script = "echo start; [ $RANKWISE_RANK = 0 ] || [ $RANKWISE_RESTARTS = 2 ] || exit 5";
+        let ended = run(&["run", "-n", "2", "--max-restarts", limit, "--", "sh", "-c", script]);
+        let starts = 2 + 2 * limit.parse::<usize>().unwrap();
+        assert_eq!((ended.status.code(), ended.stdout.lines().count()), (Some(status), starts));
+    }
+}
+
+#[test]
+fn two_launchers_make_one_job_whose_links_the_doctor_checks() {
+    let address = format!("127.0.0.1:{}", free_port());
+    let node = |node| {
+        let launch =
+            ["run", "-n", "2", "--nodes", "2", "--node-rank", node, "--address", &address, "--"];
+        let doctor = [
+            RANKWISE,
+            "doctor",
+            "--json",
+            "--set=cluster.backend=tcp",
+            "--set=cluster.shared_memory=false",
+        ];
+        Process::start(&mut rankwise(&[&launch[..], &doctor].concat()))
+    };
+    let [second, first] = ["1", "0"].map(node).map(|node| json_lines(&node.end()));
+    assert_eq!((first.len(), second.len()), (4, 0));
+    assert_says(&first[3], &["links of rank 3", "3 by TCP", "\"ok\""]);
+    assert_says(run(&["run", "-n", "1", "--nodes", "2", "--", "true"]).stderr, &["--node-rank"]);
+}
+
+#[test]
+fn the_doctor_tests_each_back_end_that_there_is() {
+    let ended = run(&["doctor"]);
+    assert!(ended.status.success(), "{}", ended.stdout);
+    assert_says(
+        ended.stdout,
+        &["1 by threads", "1 by shared memory", "1 by TCP", "no such back end"],
+    );
+}
+
+#[test]
+fn a_slurm_step_and_tf_config_start_real_jobs() {
+    let port = free_port().to_string();
+    let slurm = |rank: usize| {
+        let step = [("SLURM_JOB_ID", "7"), ("SLURM_STEP_ID", "0"), ("SLURM_STEP_NUM_TASKS", "2")];
+        let mut command = rankwise(&["doctor"]);
+        command.envs(step).env("SLURM_STEP_NODELIST", "127.0.0.[1-2]").env("MASTER_PORT", &port);
+        Process::start(command.env("SLURM_PROCID", rank.to_string()))
+    };
+    let tensorflow = |index: usize| {
+        let workers = [format!("localhost:{port}"), "localhost:1".to_owned()];
+        let config = serde_json::json!({"cluster": {"worker": workers}, "task": {"type": "worker", "index": index}});
+        Process::start(rankwise(&["doctor"]).env("TF_CONFIG", config.to_string()))
+    };
+    for (name, start) in
+        [("from slurm", &slurm as &dyn Fn(usize) -> Process), ("from tf-config", &tensorflow)]
+    {
+        let [first, second] = [0, 1].map(start).map(Process::end);
+        assert_says(first.stderr + &first.stdout, &[name, "links of rank 1"]);
+        assert!(first.status.success() && second.status.success());
+    }
 }

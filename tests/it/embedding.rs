@@ -9,7 +9,7 @@ use rankwise::{
 };
 
 use crate::support::processes::{Process, alone, role, start_job, this_test};
-use crate::support::{assert_says, config, eventually, in_time, on_ranks, with_config};
+use crate::support::{assert_says, config, eventually, in_time, on_ranks, over_tcp, with_config};
 
 /// The threads and the descriptors of this process.
 fn resources() -> [usize; 2] {
@@ -19,7 +19,8 @@ fn resources() -> [usize; 2] {
 async fn make_use_and_drop_sessions() {
     let before = resources();
     for round in 0..20 {
-        let sessions = Session::start_all(&config(3)).unwrap();
+        let config = if round % 2 == 0 { config(3) } else { over_tcp(config(3)) };
+        let sessions = Session::start_all(&config).unwrap();
         let calls = sessions.iter().map(|s| s.world().all_reduce(vec![round], ReduceOp::Sum));
         for sum in join_all(calls).await {
             assert_eq!(sum.unwrap(), [3 * round]);

@@ -7,6 +7,7 @@ mod conformance;
 mod embedding;
 mod failures;
 mod gradients;
+mod hosts;
 #[cfg(feature = "train")]
 mod inputs;
 #[cfg(feature = "candle")]
@@ -14,6 +15,7 @@ mod nn;
 mod numerics;
 mod processes;
 mod queueing;
+mod recovery;
 mod support;
 #[cfg(feature = "train")]
 mod training;

@@ -3,7 +3,7 @@
 use rankwise::{Error, OwnedSlice, ReduceOp, Session, f16};
 
 use crate::support::processes::{Process, role, start_job};
-use crate::support::{assert_says, on_ranks};
+use crate::support::{assert_says, config, on_ranks, over_tcp, with_config};
 
 #[test]
 fn the_average_of_equal_halves_neither_overflows_nor_underflows() {
@@ -92,11 +92,12 @@ fn all_reduce_over_two_gibibytes(session: Session) {
     assert!(bytes.chunks(4096).all(|chunk| *chunk == [0; 4096][..chunk.len()]));
 }
 
-/// Threads and then processes, so that only one pair of buffers exists at a time.
+/// One back end after another, so that only one pair of buffers exists at a time.
 #[test]
 fn buffers_may_exceed_two_gibibytes() {
     on_ranks(2, all_reduce_over_two_gibibytes);
     if role().is_none() {
         start_job("large", 2).into_iter().for_each(Process::passes);
+        with_config(over_tcp(config(2)), all_reduce_over_two_gibibytes);
     }
 }

@@ -9,7 +9,7 @@ use rankwise::{CallKind, Error, ReduceOp};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::support::processes::{Process, alone, role, start_job};
-use crate::support::{config, on_ranks, with_config};
+use crate::support::{config, on_ranks, over_tcp, with_config};
 
 const SUM: ReduceOp = ReduceOp::Sum;
 
@@ -117,6 +117,11 @@ fn wait_two_seconds_for_a_peer(session: rankwise::Session) {
     session.world().blocking().all_reduce(&mut [1], SUM).unwrap();
     let used = cpu_time() - before;
     assert!(used < Duration::from_millis(100), "{used:?}");
+}
+
+#[test]
+fn waiting_on_tcp_uses_almost_no_processor_time() {
+    alone(|| drop(with_config(over_tcp(config(2)), wait_two_seconds_for_a_peer)));
 }
 
 #[test]

@@ -11,7 +11,7 @@ use proptest::test_runner::TestRunner;
 use rankwise::{CollectiveCommunication, Config, Group, ReduceOp, Session, bf16, f16};
 
 use crate::support::processes::{Process, role, start_job};
-use crate::support::{config, with_config};
+use crate::support::{config, over_tcp, with_config};
 
 /// One function for each type, which checks the given operators and every movement.
 const TYPES: [fn(&Case<'_>, &[ReduceOp]); 11] = [
@@ -129,4 +129,16 @@ fn processes_conform_without_single_copy() {
     let mut config = settings(1);
     config.cluster.single_copy = false;
     on_processes(2..=3, config);
+}
+
+#[test]
+fn tcp_conforms_between_one_to_nine_threads() {
+    for ranks in 1..=9 {
+        with_config(over_tcp(settings(ranks)), |session| suite(&session));
+    }
+}
+
+#[test]
+fn tcp_conforms_between_processes() {
+    on_processes(2..=3, over_tcp(settings(1)));
 }

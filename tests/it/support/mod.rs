@@ -7,7 +7,8 @@ pub(crate) mod training;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use rankwise::{Config, Session};
+use rankwise::config::Loader;
+use rankwise::{CommunicationBackend, Config, Session};
 
 /// No test needs this long. It turns a hang into a failure.
 pub(crate) const DEADLINE: Duration = Duration::from_secs(120);
@@ -16,6 +17,18 @@ pub(crate) fn config(ranks: usize) -> Config {
     let mut config = Config::with_ranks(ranks);
     config.cluster.timeout = Some(DEADLINE / 2);
     config
+}
+
+/// Every link is a TCP connection on loopback.
+pub(crate) fn over_tcp(mut config: Config) -> Config {
+    (config.cluster.backend, config.cluster.shared_memory) = (CommunicationBackend::TCP, false);
+    config
+}
+
+/// The settings that a child process was given.
+pub(crate) fn from_environment() -> Config {
+    let limits = Loader::new().text("[cluster]\ntimeout = 50\njoin_timeout = 50").unwrap();
+    limits.environment().unwrap().load().unwrap()
 }
 
 /// Runs `body` on each of `ranks` threads, and returns the results in rank order.

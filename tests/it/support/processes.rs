@@ -38,6 +38,7 @@ impl Process {
         Ended { status: self.child.wait().unwrap(), stdout, stderr }
     }
 
+    #[cfg(feature = "cli")]
     pub(crate) fn signal(&self, signal: rustix::process::Signal) {
         rustix::process::kill_process(rustix::process::Pid::from_child(&self.child), signal)
             .unwrap();
@@ -79,6 +80,26 @@ pub(crate) fn as_rank(role: &str, job: &str, rank: usize, ranks: usize) -> Comma
     let mut command = this_test(role);
     command.env("RANKWISE_JOB", job).env("RANKWISE_RANK", rank.to_string());
     command.env("RANKWISE_WORLD_SIZE", ranks.to_string());
+    command
+}
+
+/// A port that is free now. It lies below those that outgoing connections take, and is given out
+/// once.
+pub(crate) fn free_port() -> u16 {
+    static TRIED: AtomicUsize = AtomicUsize::new(0);
+    let next = || {
+        10_000 + (std::process::id() as usize * 97 + TRIED.fetch_add(1, Ordering::Relaxed)) % 10_000
+    };
+    let is_free = |&port: &u16| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok();
+    std::iter::repeat_with(next).map(|port| port as u16).find(is_free).unwrap()
+}
+
+/// The current test as a rank that knows only the plain variables, and uses only TCP.
+pub(crate) fn as_host(role: &str, port: u16, rank: usize, ranks: usize) -> Command {
+    let mut command = this_test(role);
+    command.env("RANK", rank.to_string()).env("WORLD_SIZE", ranks.to_string());
+    command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", port.to_string());
+    command.env("RANKWISE_CLUSTER__BACKEND", "tcp").env("RANKWISE_CLUSTER__SHARED_MEMORY", "false");
     command
 }
 
