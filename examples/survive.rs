@@ -2,12 +2,15 @@
 //!
 //! `for r in 0 1 2; do RANK=$r WORLD_SIZE=3 MASTER_ADDR=127.0.0.1 target/debug/examples/survive & done`
 //!
-//! It sums until a rank is lost, regroups, sums once more, and ends.
+//! It sums until a rank is lost, regroups, sums for some seconds more, and ends.
 
 use std::time::Duration;
 
 use rankwise::config::Loader;
 use rankwise::{ReduceOp, Regroup, Session};
+
+/// Between sums, so that the job idles along while a person pulls a cable.
+const PAUSE: Duration = Duration::from_millis(10);
 
 fn main() -> rankwise::Result<()> {
     let session = Session::start(&Loader::new().environment()?.load()?)?;
@@ -18,8 +21,7 @@ fn main() -> rankwise::Result<()> {
     println!("rank {rank} is one of {}", count(world)?);
     let error: rankwise::Error = loop {
         match count(world) {
-            // Only so that a person has time to pull a cable.
-            Ok(_) => std::thread::sleep(Duration::from_millis(10)),
+            Ok(_) => std::thread::sleep(PAUSE),
             Err(error) => break error,
         }
     };
@@ -31,5 +33,9 @@ fn main() -> rankwise::Result<()> {
         "rank {rank} goes on as one of {}, without {lost:?}, after {calls} calls",
         count(&survivors.group)?
     );
+    for _ in 0..500 {
+        count(&survivors.group)?;
+        std::thread::sleep(PAUSE);
+    }
     Ok(())
 }

@@ -58,12 +58,16 @@ table inet cut {
 }
 RULES
 
+# The cut heals once the others have gone on. What the lone rank then still says must not harm them.
+timeout 30 sh -c "until grep -q 'goes on' '$logs/$(((victim + 1) % 4)).log'; do sleep 0.1; done"
+ip netns exec "$prefix-$victim" nft delete table inet cut
+
 for rank in 0 1 2 3; do
     status=0
     wait "${pids[rank]}" || status=$?
     if [ "$rank" = "$victim" ]; then
         [ "$status" = 1 ]
-        grep -q "only rank $victim of 4 remained" "$logs/$rank.log"
+        grep -Eq "only rank $victim of 4 remained|went on without rank $victim" "$logs/$rank.log"
     else
         [ "$status" = 0 ]
         grep -q "saw: rank $victim is stopped or cut off" "$logs/$rank.log"

@@ -1,10 +1,11 @@
 //! Time, behind a trait so that a simulation can supply its own.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::LocalBoxFuture;
+use rustix::time::{ClockId, clock_gettime};
 
-/// A source of time. A moment is the time since the clock was made.
+/// A source of time. A moment is the time since some fixed start.
 pub trait Clock: Send + Sync {
     /// The present moment.
     fn now(&self) -> Duration;
@@ -14,17 +15,13 @@ pub trait Clock: Send + Sync {
 }
 
 /// The machine's monotonic clock, with tokio's timers.
-pub struct SystemClock(Instant);
-
-impl Default for SystemClock {
-    fn default() -> Self {
-        Self(Instant::now())
-    }
-}
+pub struct SystemClock;
 
 impl Clock for SystemClock {
+    /// Every call reads it twice, and `Instant`'s arithmetic costs more than the reading.
     fn now(&self) -> Duration {
-        self.0.elapsed()
+        let now = clock_gettime(ClockId::Monotonic);
+        Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
     }
 
     fn sleep_until(&self, moment: Duration) -> LocalBoxFuture<'static, ()> {

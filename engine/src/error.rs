@@ -143,6 +143,8 @@ pub enum Departure {
     Left,
     /// Its process ended, or it closed its session before it could be asked.
     Disconnected,
+    /// It could never be reached, for this reason. It may have ended, or have a wrong address.
+    Unreachable(String),
     /// It has answered no heartbeat for this long.
     Silent(Duration),
     /// Its code, or one of its actors, panicked with this message.
@@ -156,6 +158,7 @@ impl Display for Departure {
         match self {
             Self::Left => f.write_str("left the group without making this call"),
             Self::Disconnected => f.write_str("is gone: its process or its session ended"),
+            Self::Unreachable(reason) => write!(f, "is gone or cannot be reached: {reason}"),
             Self::Silent(time) => {
                 write!(f, "is stopped or cut off: it missed the heartbeat time-out of {time:?}")
             }

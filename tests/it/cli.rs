@@ -264,3 +264,23 @@ fn a_slurm_step_and_tf_config_start_real_jobs() {
         assert!(first.status.success() && second.status.success());
     }
 }
+
+#[test]
+fn run_can_keep_the_survivors_and_restart_one_rank() {
+    for (limit, status, lines) in [("0", 5, "0 0\n"), ("1", 0, "1 1\n0 0\n")] {
+        let script = "case $RANKWISE_RANK$RANKWISE_RESTARTS in 10) exit 5;; 00) sleep 2;; esac; echo $RANKWISE_RANK $RANKWISE_RESTARTS";
+        let ended = run(&[
+            "run",
+            "-n",
+            "2",
+            "--keep-going",
+            "--max-restarts",
+            limit,
+            "--",
+            "sh",
+            "-c",
+            script,
+        ]);
+        assert_eq!((ended.status.code(), ended.stdout.as_str()), (Some(status), lines));
+    }
+}

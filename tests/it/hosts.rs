@@ -99,17 +99,19 @@ fn the_settings_alone_can_place_a_rank_and_set_its_addresses() {
 }
 
 #[test]
-fn a_rank_is_dialed_where_it_advertises() {
-    let Some(decoy) = role() else {
-        let (decoy, port) = (TcpListener::bind("127.0.0.1:0").unwrap(), free_port());
-        let address = decoy.local_addr().unwrap().to_string();
-        let _ranks = [0, 1].map(|rank| Process::start(&mut as_host(&address, port, rank, 2)));
-        decoy.set_nonblocking(true).unwrap();
-        return eventually("a rank dials the advertised address", || decoy.accept().is_ok());
+fn a_rank_is_dialed_where_it_advertises_and_a_wrong_address_is_named() {
+    let Some(nowhere) = role() else {
+        let (nowhere, port) = (format!("127.0.0.1:{}", free_port()), free_port());
+        let wrong =
+            with(as_host(&nowhere, port, 1, 2), &[("RANKWISE_CLUSTER__ADVERTISE", &nowhere)]);
+        return all_pass([as_host(&nowhere, port, 0, 2), wrong]);
     };
-    let mut config = from_environment();
-    config.cluster.advertise = Some(decoy);
-    let _ = Session::start(&config).unwrap().world().barrier().wait();
+    let session = Session::start(&from_environment()).unwrap();
+    let error = session.world().barrier().wait().unwrap_err();
+    // No news can reach rank 1.
+    if session.rank() == 0 {
+        assert_says(error, &["rank 1", "cannot be reached", &nowhere, "refused"]);
+    }
 }
 
 #[test]

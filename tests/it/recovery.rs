@@ -178,3 +178,25 @@ fn a_late_call_names_the_ranks_that_never_made_it_and_their_last_calls() {
         });
     }
 }
+
+#[test]
+fn ranks_that_wait_for_an_idle_root_hear_of_anothers_death() {
+    if role().is_none() {
+        let mut job = start_hosts("idle", free_port(), 4);
+        job.remove(3).end();
+        return job.into_iter().for_each(Process::passes);
+    }
+    let session = join();
+    (0..20).for_each(|_| assert_eq!(count(session.world()), Ok(4)));
+    if session.rank() == 0 {
+        return eventually("the others give up", || session.world().failure().is_some());
+    }
+    let call = session.world().broadcast(vec![0], 0);
+    if session.rank() == 3 {
+        // Its part of the call has arrived once this has.
+        (1..3).for_each(|peer| session.world().blocking().send(&[0], peer, 0).unwrap());
+        kill_process(getpid(), Signal::KILL).unwrap();
+    }
+    let _ = session.world().receive(vec![0], 3, 0).wait();
+    assert!(matches!(call.wait(), Err(Error::RankLost { rank: 3, .. })));
+}

@@ -79,13 +79,15 @@ impl GroupActor {
         match self.queue.pop_front() {
             None => return false,
             Some(Turn::Refused(error)) => self.fail(error, true),
-            Some(Turn::Call(call, job, ticket)) => {
-                self.collectives.start(call, job, self.sequence);
-                self.running = Some(ticket);
-                self.on_start();
-            }
+            Some(Turn::Call(call, job, ticket)) => self.start_call(call, job, ticket),
         }
         true
+    }
+
+    fn start_call(&mut self, call: Collective, job: Job, ticket: Ticket) {
+        self.collectives.start(call, job, self.sequence);
+        self.running = Some(ticket);
+        self.on_start();
     }
 
     /// Answers the calls that are complete, and says whether there were any.
@@ -194,7 +196,11 @@ impl Handler<GroupMessage> for GroupActor {
             (_, Some(_)) => {}
             (GroupMessage::Collective(call, job, ticket), None) => {
                 self.note_new_call(&ticket);
-                self.queue.push_back(Turn::Call(call, job, ticket));
+                if self.running.is_none() && self.queue.is_empty() {
+                    self.start_call(call, job, ticket);
+                } else {
+                    self.queue.push_back(Turn::Call(call, job, ticket));
+                }
             }
             (GroupMessage::Tagged { direction, peer, tag, job, ticket }, None) => {
                 self.note_new_call(&ticket);
@@ -206,7 +212,10 @@ impl Handler<GroupMessage> for GroupActor {
             }
             (GroupMessage::Refused(error), None) => self.queue.push_back(Turn::Refused(error)),
             (GroupMessage::Notice(peer, notice), None) => self.on_notice(peer, notice),
-            (GroupMessage::Gone(peer, cause), None) => self.on_departure(peer, cause),
+            (GroupMessage::Gone { peer, cause, is_sudden }, None) => {
+                self.on_departure(peer, cause, is_sudden)
+            }
+            (GroupMessage::Back(peer), None) => self.on_return(peer),
             (GroupMessage::Abort(error), None) => self.fail(error, true),
         }
     }

@@ -60,7 +60,8 @@ impl GroupActor {
 
     /// Moves both lanes on, and says whether anything happened.
     fn step(&mut self) -> bool {
-        let mut moved = self.start_next() || !self.tagged.finished.is_empty();
+        let mut moved =
+            self.start_next() || self.collectives.is_finished() || !self.tagged.finished.is_empty();
         if self.failed.is_none() && !self.watch.collective_is_blocked {
             match self.collectives.step() {
                 Ok(stepped) => moved |= stepped,

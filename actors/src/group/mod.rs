@@ -82,8 +82,14 @@ pub(crate) enum GroupMessage {
     Refused(Error),
     /// News from a rank of the job.
     Notice(usize, Notice),
-    /// A rank of the job cannot be reached.
-    Gone(usize, Departure),
+    /// A rank of the job cannot be reached. It went suddenly if it is known not to have shut down.
+    Gone {
+        peer: usize,
+        cause: Departure,
+        is_sudden: bool,
+    },
+    /// It can be reached after all.
+    Back(usize),
     /// Fails the group if it has not failed, and has the rank actor find its survivors.
     Regroup(RegroupRequest),
     /// Fails the group now.

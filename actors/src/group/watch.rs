@@ -24,12 +24,20 @@ const PROBE_DELAY: Duration = Duration::from_millis(50);
 /// none of its last data, comes within this time.
 const DEPARTURE_GRACE: Duration = Duration::from_millis(100);
 
+struct Departed {
+    cause: Departure,
+    since: Duration,
+    is_sudden: bool,
+}
+
 /// Peers are ranks of the job here.
 #[derive(Default)]
 pub(super) struct Watch {
     timer: Option<(Duration, LocalBoxFuture<'static, ()>)>,
     /// Whether the calls have moved since peers were last probed.
     pub(super) has_changed: bool,
+    /// When they were last seen to have moved.
+    still_since: Duration,
     /// The peers that know the running collective's signature, and those that owe us news.
     have_claim: BTreeSet<usize>,
     owe_news: BTreeSet<usize>,
@@ -39,7 +47,7 @@ pub(super) struct Watch {
     closed_link: Option<(usize, Duration)>,
     /// Peers' claims about collectives that have not started here.
     claims: BTreeMap<usize, Claim>,
-    departed: BTreeMap<usize, (Departure, Duration)>,
+    departed: BTreeMap<usize, Departed>,
     /// The earliest failure that another rank has told of.
     doom: Option<Failure>,
     /// A lane that has met a fault only waits to learn the cause.
@@ -125,16 +133,24 @@ impl GroupActor {
                     self.watch.doom = Some(failure);
                 }
             }
-            Notice::Left => self.on_departure(peer, Departure::Left),
+            Notice::Left => self.on_departure(peer, Departure::Left, false),
         }
     }
 
-    pub(super) fn on_departure(&mut self, peer: usize, cause: Departure) {
-        let now = self.services.clock.now();
-        let (known, _) = self.watch.departed.entry(peer).or_insert((cause.clone(), now));
-        if *known == Departure::Disconnected {
-            *known = cause;
+    pub(super) fn on_departure(&mut self, peer: usize, cause: Departure, is_sudden: bool) {
+        if !self.shared.membership.members.contains(&peer) {
+            return;
         }
+        let first = Departed { cause: cause.clone(), since: self.services.clock.now(), is_sudden };
+        let known = self.watch.departed.entry(peer).or_insert(first);
+        known.is_sudden |= is_sudden;
+        if cause == Departure::Left {
+            known.cause = cause;
+        }
+    }
+
+    pub(super) fn on_return(&mut self, peer: usize) {
+        self.watch.departed.retain(|&rank, known| rank != peer || known.cause == Departure::Left);
     }
 
     /// Fails the group if another rank has, unless a collective from before that is still to end.
@@ -188,6 +204,9 @@ impl GroupActor {
             if timer.poll_unpin(task).is_pending() {
                 return;
             }
+            if self.watch.has_changed {
+                self.watch.still_since = now;
+            }
             (self.watch.timer, self.watch.has_changed) = (None, false);
             let awaited = self.awaited();
             awaited.iter().for_each(|&peer| self.probe(peer));
@@ -213,13 +232,21 @@ impl GroupActor {
             .map(|wait| (wait, !tagged_is_blocked && self.tagged.is_on_the_wire(wait)));
         let blamed = collective.chain(tagged).filter_map(|(wait, is_on_the_wire)| {
             let peer = self.shared.membership.members[wait.peer()];
-            let (cause, since) = self.watch.departed.get(&peer)?;
+            let Departed { cause, since, .. } = self.watch.departed.get(&peer)?;
             // A rank may finish and go while a slow network still carries its last bytes.
             let may_come = is_on_the_wire && !matches!(cause, Departure::Silent(_));
-            let grace = if may_come { self.services.heartbeat_timeout } else { DEPARTURE_GRACE };
-            Some((*since + grace, peer, cause))
+            let due = match may_come {
+                true if self.watch.has_changed => return None,
+                true => self.watch.still_since.max(*since) + self.services.heartbeat_timeout,
+                false => *since + DEPARTURE_GRACE,
+            };
+            Some((due, peer, cause))
         });
-        let (due, peer, cause) = blamed.min_by_key(|(due, ..)| *due)?;
+        // A collective needs every member, so one that stands still need not wait for a dead rank itself.
+        let stands_still = self.running.is_some() && !self.watch.has_changed;
+        let dead = self.watch.departed.iter().filter(|(_, known)| known.is_sudden && stands_still);
+        let dead = dead.map(|(&peer, known)| (known.since + DEPARTURE_GRACE, peer, &known.cause));
+        let (due, peer, cause) = blamed.chain(dead).min_by_key(|(due, ..)| *due)?;
         if now >= due {
             self.fail(error::rank_lost(peer, cause.clone()), true);
         }

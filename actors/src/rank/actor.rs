@@ -5,10 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use actix::{
-    Actor, ActorContext, ActorFutureExt, Addr, AsyncContext, Context, Handler, Message,
-    StreamHandler, WrapFuture,
-};
+use actix::{Actor, ActorContext, Addr, Context, Handler, Message, StreamHandler};
 use rankwise_engine::Error;
 use rankwise_engine::clock::Clock;
 use rankwise_engine::error::{self, Departure};
@@ -16,10 +13,10 @@ use rankwise_engine::pending::Promise;
 use rankwise_engine::transport::mesh::frame;
 use rankwise_engine::transport::{Control, ControlEvent, Fabric, GroupId};
 
-use super::liveness::{Liveness, TICKS};
+use super::liveness::Liveness;
 use super::protocol::{ControlMessage, Failure, Notice, Presence};
 use super::recovery::{Recovery, RegroupRequest};
-use super::regroup::Agreement;
+
 use crate::group::{GroupActor, GroupMessage, Shared};
 use crate::worker::Worker;
 
@@ -97,7 +94,11 @@ impl RankActor {
         }
     }
 
-    fn send(&mut self, peers: impl IntoIterator<Item = usize>, message: &ControlMessage) {
+    pub(super) fn send(
+        &mut self,
+        peers: impl IntoIterator<Item = usize>,
+        message: &ControlMessage,
+    ) {
         let Some(control) = &mut self.control else { return };
         let Fabric { rank, world_size, .. } = *self.fabric;
         match rmp_serde::to_vec(message) {
@@ -118,7 +119,7 @@ impl RankActor {
         self.send(peers, &ControlMessage::Group(group, notice));
     }
 
-    fn open_groups(&self) -> impl Iterator<Item = &Addr<GroupActor>> {
+    pub(super) fn open_groups(&self) -> impl Iterator<Item = &Addr<GroupActor>> {
         self.groups.values().filter_map(|entry| entry.open.as_ref()).map(|(actor, _)| actor)
     }
 
@@ -144,7 +145,7 @@ impl RankActor {
             rank, cause: Departure::Silent(_) | Departure::Disconnected, ..
         } = failure.error
         {
-            self.liveness.lost.insert(rank);
+            self.mark_lost(rank);
         }
         let Some(entry) = self.groups.get_mut(&group) else { return };
         let mut told = std::mem::take(&mut entry.watchers);
@@ -156,20 +157,18 @@ impl RankActor {
         self.tell(told, group, Notice::Failed(failure));
     }
 
-    fn lose(&mut self, peer: usize, cause: &Departure) {
-        self.liveness.lost.insert(peer);
-        self.open_groups().for_each(|actor| actor.do_send(GroupMessage::Gone(peer, cause.clone())));
-        self.update_agreements(None, |agreement, now| agreement.suspect(peer, now));
-    }
-
     fn receive(&mut self, peer: usize, message: ControlMessage) {
         self.liveness.heard_from(peer);
         match message {
-            ControlMessage::Ping => self.send([peer], &ControlMessage::Pong),
-            ControlMessage::Silent(rank) if rank != self.fabric.rank => {
-                self.lose(rank, &Departure::Silent(self.heartbeat_timeout));
+            ControlMessage::Ping => {
+                self.liveness.watchers.insert(peer);
+                self.send([peer], &ControlMessage::Pong);
             }
-            ControlMessage::Pong | ControlMessage::Silent(_) => {}
+            ControlMessage::Pong => self.on_pong(peer),
+            ControlMessage::Goodbye => {
+                self.liveness.owe_goodbye.remove(&peer);
+            }
+            ControlMessage::Lost(rank, cause) => self.on_accusation(peer, rank, &cause),
             ControlMessage::Group(group, notice) => self.receive_notice(peer, group, notice),
         }
     }
@@ -205,25 +204,10 @@ impl RankActor {
         }
     }
 
-    fn beat(&mut self, context: &mut Context<Self>) {
-        let awaited = self.groups.values().flat_map(|entry| entry.awaited.iter().copied());
-        let tick = self.liveness.tick(awaited.chain(self.recovery.awaited()).collect());
-        self.send(tick.pinged, &ControlMessage::Ping);
-        for peer in tick.silent {
-            tracing::warn!(rank = self.fabric.rank, "rank {peer} has missed its heartbeats");
-            if self.liveness.successor() == Some(peer) {
-                let others = (0..self.fabric.world_size).filter(|&other| other != peer);
-                self.send(others, &ControlMessage::Silent(peer));
-            }
-            self.lose(peer, &Departure::Silent(self.heartbeat_timeout));
-        }
-        self.update_agreements(None, Agreement::advance);
-        self.schedule_beat(context);
-    }
-
-    fn schedule_beat(&self, context: &mut Context<Self>) {
-        let next = self.clock.sleep_until(self.clock.now() + self.heartbeat_timeout / TICKS);
-        context.spawn(next.into_actor(self).map(|(), actor, context| actor.beat(context)));
+    /// The ranks that a group or a regroup has long been waiting for.
+    pub(super) fn awaited(&self) -> BTreeSet<usize> {
+        let by_groups = self.groups.values().flat_map(|entry| entry.awaited.iter().copied());
+        by_groups.chain(self.recovery.awaited()).collect()
     }
 
     fn stop_if_drained(&mut self, context: &mut Context<Self>) {
@@ -231,6 +215,7 @@ impl RankActor {
             return;
         }
         let Some(Closing { threads, waiters, .. }) = self.closing.take() else { return };
+        self.send(self.liveness.watchers.clone(), &ControlMessage::Goodbye);
         let flushed = self.control.take().map(Control::close);
         actix::spawn(async move {
             if let Some(flushed) = flushed {
@@ -248,7 +233,7 @@ impl Actor for RankActor {
     type Context = Context<Self>;
 
     fn started(&mut self, context: &mut Context<Self>) {
-        self.schedule_beat(context);
+        self.beat(context);
     }
 }
 
@@ -287,13 +272,13 @@ impl Handler<RankMessage> for RankActor {
 }
 
 impl StreamHandler<ControlEvent> for RankActor {
-    fn handle(&mut self, event: ControlEvent, _: &mut Context<Self>) {
+    fn handle(&mut self, event: ControlEvent, context: &mut Context<Self>) {
         match event {
             ControlEvent::Message(peer, message) => match frame::decode(&message) {
                 Ok(message) => self.receive(peer, message),
                 Err(error) => tracing::warn!(peer, %error, "ignored a control message"),
             },
-            ControlEvent::Gone(peer) => self.lose(peer, &Departure::Disconnected),
+            ControlEvent::Gone(peer, cause) => self.on_gone(peer, &cause, context),
             ControlEvent::Broken(error) => self.abort(Departure::Aborted(error.to_string())),
         }
     }

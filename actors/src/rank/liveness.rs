@@ -11,12 +11,19 @@ pub(super) const TICKS: u32 = 10;
 /// Ticks are counted instead of time, so a rank that was itself stopped accuses nobody on waking.
 const UNANSWERED: u32 = TICKS - 2;
 
+#[derive(Default)]
 pub(super) struct Liveness {
     rank: usize,
     world_size: usize,
     unanswered: BTreeMap<usize, u32>,
     /// The ranks that are gone or silent, as far as this one knows.
     pub(super) lost: BTreeSet<usize>,
+    /// Those that were ever silent. What they say of others may be from when they were cut off.
+    pub(super) discredited: BTreeSet<usize>,
+    /// Those that have pinged this rank, and are owed its goodbye.
+    pub(super) watchers: BTreeSet<usize>,
+    /// Those that have answered a ping and not said goodbye, so that their end would be a death.
+    pub(super) owe_goodbye: BTreeSet<usize>,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -27,7 +34,7 @@ pub(super) struct Tick {
 
 impl Liveness {
     pub(super) fn new(rank: usize, world_size: usize) -> Self {
-        Self { rank, world_size, unanswered: BTreeMap::new(), lost: BTreeSet::new() }
+        Self { rank, world_size, ..Self::default() }
     }
 
     /// The rank whose silence this one reports to all.
@@ -37,7 +44,6 @@ impl Liveness {
 
     pub(super) fn heard_from(&mut self, peer: usize) {
         self.unanswered.remove(&peer);
-        self.lost.remove(&peer);
     }
 
     pub(super) fn tick(&mut self, mut watched: BTreeSet<usize>) -> Tick {

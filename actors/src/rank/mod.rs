@@ -1,6 +1,7 @@
 //! Starting, using and stopping one rank.
 
 mod actor;
+mod heartbeats;
 mod liveness;
 pub mod protocol;
 mod recovery;
@@ -163,7 +164,7 @@ fn start_actors(
     Limits { heartbeat_timeout, .. }: Limits,
 ) -> Vec<Services> {
     let stats = StatsActor::default().start();
-    let clock: Arc<dyn Clock> = Arc::new(SystemClock::default());
+    let clock: Arc<dyn Clock> = Arc::new(SystemClock);
     let start = |Endpoint { fabric, control, events }| {
         let rank = RankActor::create(|context| {
             context.add_stream(events);

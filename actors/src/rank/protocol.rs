@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use rankwise_engine::Error;
 use rankwise_engine::call::{CallKind, Signature};
+use rankwise_engine::error::Departure;
 use rankwise_engine::transport::GroupId;
 use serde::{Deserialize, Serialize};
 
@@ -70,8 +71,10 @@ pub enum ControlMessage {
     Ping,
     /// Gives one.
     Pong,
-    /// This rank has missed the sender's heartbeats.
-    Silent(usize),
+    /// The sender is shutting down, so its end is no death.
+    Goodbye,
+    /// This rank, which the sender watches, has died or fallen silent.
+    Lost(usize, Departure),
     /// News of a group.
     Group(GroupId, Notice),
 }

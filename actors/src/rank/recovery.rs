@@ -82,7 +82,7 @@ impl RankActor {
             gather_until,
             round_trip: self.heartbeat_timeout / 5,
             // Time to find some leaders dead, one after another.
-            give_up_at: gather_until.saturating_add(3 * self.heartbeat_timeout),
+            patience: request.wait.saturating_add(3 * self.heartbeat_timeout),
         };
         let attempt = self.recovery.attempts.entry(group).or_default();
         (attempt.request, attempt.group_size) = (Some(request), members.len());

@@ -90,10 +90,16 @@ impl Collectives {
         Ok((self.progress.is_done() && self.start_round()) || moved)
     }
 
+    /// Whether the running call is complete.
+    pub fn is_finished(&self) -> bool {
+        self.running
+            .as_ref()
+            .is_some_and(|running| running.rounds_started > self.schedule.rounds().len())
+    }
+
     /// Takes the running call's job if the call is complete.
     pub fn take_finished(&mut self) -> Option<Job> {
-        let rounds = self.schedule.rounds().len();
-        self.running.take_if(|running| running.rounds_started > rounds).map(|running| running.job)
+        if self.is_finished() { self.running.take().map(|running| running.job) } else { None }
     }
 
     /// Closes the links for good, and takes the running call's job.

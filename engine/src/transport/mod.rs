@@ -200,7 +200,7 @@ pub enum ControlEvent {
     /// A message from a rank.
     Message(usize, Vec<u8>),
     /// A rank can no longer be reached.
-    Gone(usize),
+    Gone(usize, crate::error::Departure),
     /// This rank can no longer open or accept links.
     Broken(crate::Error),
 }

@@ -1,6 +1,6 @@
 //! A data link over a stream of bytes, such as a TCP connection.
 //!
-//! A message is a header of four words, its payload, and zeros up to a multiple of 16 bytes. So
+//! A message is zeros up to a multiple of 16 bytes, a header of four words, and its payload. So
 //! payloads are aligned wherever they land in the receiver's buffer. They are written from the
 //! caller's memory, and what is not reduced on arrival is read straight into it.
 
@@ -48,37 +48,37 @@ pub trait Pipe: Send {
 /// The writing end of a stream.
 pub struct StreamSender<P> {
     pipe: P,
-    /// How much of the current message is written, its header included.
+    /// The zeros that go before the current message's header.
+    padding: usize,
+    /// How much of the current message is written, those and its header included.
     written: usize,
 }
 
 impl<P> StreamSender<P> {
     /// Takes a pipe on which nothing of the link has been written.
     pub fn new(pipe: P) -> Self {
-        Self { pipe, written: 0 }
+        Self { pipe, padding: 0, written: 0 }
     }
 }
 
 impl<P: Pipe> Sender for StreamSender<P> {
     unsafe fn send(&mut self, message: &mut Outgoing) -> Result<bool, LinkError> {
         let Header { label, len: length } = message.header();
-        let header = [MARK, label[0], label[1], length].map(u64::to_le_bytes);
-        let (len, padded) =
-            (message.payload.len(), message.payload.len().next_multiple_of(ALIGNMENT));
-        let past_header = self.written.saturating_sub(HEADER_BYTES);
+        let words = [0, 0, MARK, label[0], label[1], length].map(u64::to_le_bytes);
+        let head = &words.as_flattened()[ALIGNMENT - self.padding..];
         // SAFETY: the caller keeps the unreleased payload alive and unchanged.
-        let payload = unsafe { message.payload.part(past_header, CHUNK).bytes() };
-        let reached = past_header + payload.len();
-        let padding = if reached >= len { padded - reached } else { 0 };
-        let header = &header.as_flattened()[self.written.min(HEADER_BYTES)..];
+        let payload =
+            unsafe { message.payload.part(self.written.saturating_sub(head.len()), CHUNK).bytes() };
         let written =
-            self.pipe.write(&[header, payload, &[0; ALIGNMENT][..padding]].map(IoSlice::new))?;
+            self.pipe.write(&[&head[self.written.min(head.len())..], payload].map(IoSlice::new))?;
 
         self.written += written;
-        if self.written == HEADER_BYTES + padded {
-            (self.written, message.released, message.is_framed) = (0, len, true);
+        let len = message.payload.len();
+        if self.written == head.len() + len {
+            (self.written, self.padding) = (0, len.next_multiple_of(ALIGNMENT) - len);
+            (message.released, message.is_framed) = (len, true);
         } else {
-            message.released = self.written.saturating_sub(HEADER_BYTES) / ALIGNMENT * ALIGNMENT;
+            message.released = self.written.saturating_sub(head.len()) / ALIGNMENT * ALIGNMENT;
         }
         Ok(written > 0)
     }

@@ -15,6 +15,7 @@ use super::{
     Connector, Control, ControlEvent, Endpoint, Fabric, Inbox, LinkError, LinkId, Route, Sender,
     spin_for,
 };
+use crate::error::Departure;
 use crate::host;
 use crate::schedule::Tuning;
 
@@ -108,7 +109,7 @@ impl Control for Switchboard {
     fn send(&mut self, peer: usize, message: Vec<u8>) {
         self.members[peer].watchers.lock().insert(self.rank);
         if !self.tell(peer, ControlEvent::Message(self.rank, message)) {
-            self.tell(self.rank, ControlEvent::Gone(peer));
+            self.tell(self.rank, ControlEvent::Gone(peer, Departure::Disconnected));
         }
     }
 
@@ -122,7 +123,7 @@ impl Drop for Switchboard {
         let own = &self.members[self.rank];
         own.events.close_channel();
         for watcher in std::mem::take(&mut *own.watchers.lock()) {
-            self.tell(watcher, ControlEvent::Gone(self.rank));
+            self.tell(watcher, ControlEvent::Gone(self.rank, Departure::Disconnected));
         }
     }
 }

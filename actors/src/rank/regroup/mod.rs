@@ -58,7 +58,8 @@ pub(crate) struct Terms {
     pub(crate) gather_until: Duration,
     /// The time that a message and its answer may take.
     pub(crate) round_trip: Duration,
-    pub(crate) give_up_at: Duration,
+    /// How long after asking, or after a leader has shown itself, a rank gives up.
+    pub(crate) patience: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -74,6 +75,7 @@ pub(super) struct Agreement {
     rank: usize,
     own: Report,
     terms: Terms,
+    give_up_at: Duration,
     suspected: BTreeSet<usize>,
     round: u64,
     /// When waiting in this round ends: for the members if we lead, and else for an invitation.
@@ -92,6 +94,7 @@ impl Agreement {
             rank,
             own: Report { completed, accepted: None },
             terms,
+            give_up_at: Duration::MAX,
             suspected: BTreeSet::new(),
             round: 0,
             wait_until: None,
@@ -105,7 +108,7 @@ impl Agreement {
     /// Takes part, or does so again after an attempt that came to no decision.
     pub(super) fn start(&mut self, terms: Terms, lost: &BTreeSet<usize>, now: Duration) {
         let is_again = self.ending.take().is_some();
-        self.terms = terms;
+        (self.terms, self.give_up_at) = (terms, now.saturating_add(terms.patience));
         self.suspected = lost.iter().copied().filter(|&rank| rank != self.rank).collect();
         self.enter_first_hopeful(self.round + u64::from(is_again), now);
     }
@@ -120,9 +123,11 @@ impl Agreement {
 
     /// The ranks whose death this one must hear of.
     pub(super) fn awaited(&self) -> impl Iterator<Item = usize> {
-        let is_awaited = |&rank: &usize| self.is_leader() || rank == self.leader_of(self.round);
-        let living = self.members.iter().copied().filter(|rank| !self.suspected.contains(rank));
-        living.filter(is_awaited).filter(|_| self.ending.is_none())
+        // A lost host takes many leaders with it, which would be slow to find out one by one.
+        const NEXT_LEADERS: usize = 16;
+        let count = if self.is_leader() { usize::MAX } else { NEXT_LEADERS + self.suspected.len() };
+        let leaders = (self.round..).take(self.members.len()).map(|round| self.leader_of(round));
+        leaders.filter(|rank| !self.suspected.contains(rank) && self.ending.is_none()).take(count)
     }
 
     fn enter_first_hopeful(&mut self, from: u64, now: Duration) {
@@ -166,8 +171,11 @@ impl Agreement {
             Vote::Invite(round)
                 if round == self.round && from == self.leader_of(round) && !self.is_leader() =>
             {
-                self.wait_until = None
+                // The leader may have asked much later, and its own wait has only begun.
+                (self.wait_until, self.give_up_at) =
+                    (None, now.saturating_add(self.terms.patience));
             }
+
             // A leader of an earlier round would wait for us in vain.
             Vote::Invite(round) | Vote::Join(round, _) if round < self.round => {
                 self.outbox.push((from, Vote::Invite(self.round)));
@@ -201,7 +209,7 @@ impl Agreement {
         if self.ending.is_some() {
             return;
         }
-        if now >= self.terms.give_up_at {
+        if now >= self.give_up_at {
             self.ending = Some(Ending::NoAgreement);
         } else if leader == self.rank {
             self.lead(has_waited, now);

@@ -28,8 +28,8 @@ struct Cluster {
 }
 
 fn terms(ranks: usize) -> Terms {
-    let (gather_until, give_up_at) = (5000 * MILLISECOND, 9000 * MILLISECOND);
-    Terms { quorum: ranks / 2 + 1, gather_until, round_trip: 200 * MILLISECOND, give_up_at }
+    let (gather_until, patience) = (5000 * MILLISECOND, 9000 * MILLISECOND);
+    Terms { quorum: ranks / 2 + 1, gather_until, round_trip: 200 * MILLISECOND, patience }
 }
 
 impl Cluster {

@@ -55,7 +55,7 @@ impl Control for Outbound {
                 true => {
                     ControlEvent::Broken(error::system(format!("connect to rank {peer}"), error))
                 }
-                false => ControlEvent::Gone(peer),
+                false => ControlEvent::Gone(peer, directory.departure(peer, &error)),
             });
         });
         self.links.insert(peer, (queue, task));

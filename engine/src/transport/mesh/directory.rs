@@ -2,15 +2,17 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::{Deserialize, Serialize};
 
-use super::door::SHORTAGE_RETRIES;
-use super::handshake::{self, Key, Refusal};
+use super::door::{self, SHORTAGE_RETRIES};
+use super::handshake::{self, Key, Refusal, Token};
 use super::remote::Process;
 use super::roster::{Fallbacks, Roster};
 use super::socket::{self, Socket, is_out_of_descriptors};
-use super::{Placement, frame};
+use super::{Placement, address};
+use crate::error::Departure;
 use crate::transport::{LinkId, Route};
 
 /// The first message on a connection between two ranks.
@@ -24,11 +26,13 @@ pub enum Purpose {
 
 pub(super) struct Directory {
     pub(super) rank: usize,
-    pub(super) key: Key,
+    token: Option<Token>,
     roster: Roster,
     has_windows: bool,
     has_single_copy: bool,
     rank_zeros_host: String,
+    /// Whether each rank has ever answered a dial.
+    was_reached: Vec<AtomicBool>,
 }
 
 impl Directory {
@@ -40,12 +44,21 @@ impl Directory {
     ) -> Self {
         Self {
             rank: placement.rank,
-            key: Key::new(placement.token.as_ref(), &roster.nonce),
+            token: placement.token.clone(),
+            was_reached: roster.members.iter().map(|_| false.into()).collect(),
             roster,
             has_windows: fallbacks.no_windows.is_none(),
             has_single_copy: fallbacks.no_single_copy.is_none(),
             rank_zeros_host: meeting_ip.unwrap_or(Ipv4Addr::LOCALHOST.into()).to_string(),
         }
+    }
+
+    /// Each listener has a key of its own, so a dial cannot be passed on to another rank.
+    pub(super) fn key_of(&self, listener: usize) -> Key {
+        Key::new(
+            self.token.as_ref(),
+            &[&self.roster.nonce[..], &(listener as u64).to_le_bytes()].concat(),
+        )
     }
 
     pub(super) fn has(&self, peer: usize) -> bool {
@@ -66,42 +79,64 @@ impl Directory {
         self.has_single_copy.then_some(self.roster.members[peer].process)
     }
 
+    fn tcp_address(&self, peer: usize) -> Option<(&str, u16)> {
+        let (host, port) =
+            self.roster.members[peer].tcp.as_ref().filter(|_| self.route(peer) == Route::Tcp)?;
+        Some((host.as_deref().unwrap_or(&self.rank_zeros_host), *port))
+    }
+
+    /// What it means that a link to `peer` has failed with `error`.
+    pub(super) fn departure(&self, peer: usize, error: &io::Error) -> Departure {
+        match self.tcp_address(peer).filter(|_| !self.was_reached[peer].load(Ordering::Relaxed)) {
+            Some((host, port)) => {
+                Departure::Unreachable(format!("{}: {error}", address::show(host, port)))
+            }
+            None => Departure::Disconnected,
+        }
+    }
+
     /// Connects to `peer` and states the purpose. It has no time limit: heartbeats find a rank that
     /// does not answer.
     pub(super) async fn dial(&self, peer: usize, purpose: &Purpose) -> io::Result<Socket> {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof, WouldBlock};
-        let (mut retries, pause) = SHORTAGE_RETRIES;
+        /// A crowded door may drop us this often. If the peer has died, the next try is refused.
+        const REDIALS: u32 = 200;
+        let ((shortage_retries, pause), mut tries) = (SHORTAGE_RETRIES, 0);
         loop {
-            match self.dial_once(peer, purpose).await {
-                Err(error) if retries == 0 => return Err(error),
-                // A crowded door has dropped us. If the peer has died, the next try is refused.
-                Err(error)
-                    if matches!(error.kind(), UnexpectedEof | ConnectionReset | BrokenPipe) => {}
-                Err(error) if error.kind() == WouldBlock || is_out_of_descriptors(&error) => {
-                    tokio::time::sleep(pause).await;
+            let error = match self.dial_once(peer, purpose).await {
+                Ok(socket) => return Ok(socket),
+                Err(error) => error,
+            };
+            let (limit, pause) = match error.kind() {
+                UnexpectedEof | ConnectionReset | BrokenPipe | WouldBlock => {
+                    (REDIALS, pause * tries / REDIALS)
                 }
-                outcome => return outcome,
+                _ if is_out_of_descriptors(&error) => (shortage_retries, pause),
+                _ => return Err(error),
+            };
+            if tries >= limit {
+                return Err(error);
             }
-            retries -= 1;
+            tries += 1;
+            tokio::time::sleep(pause).await;
         }
     }
 
     async fn dial_once(&self, peer: usize, purpose: &Purpose) -> io::Result<Socket> {
-        let member = &self.roster.members[peer];
-        let mut socket = match (self.route(peer), member.local, &member.tcp) {
-            (Route::Tcp, _, Some((host, port))) => {
-                socket::connect_tcp((host.as_deref().unwrap_or(&self.rank_zeros_host), *port))
-                    .await?
-            }
-            (_, Some(name), _) => socket::connect_local(name).await?,
+        let mut socket = match (self.tcp_address(peer), self.roster.members[peer].local) {
+            (Some(address), _) => socket::connect_tcp(address).await?,
+            (_, Some(name)) => socket::connect_local(name).await?,
             _ => return Err(io::Error::other("it has no address")),
         };
-        handshake::dial(&mut socket, &self.key).await.map_err(|refusal| match refusal {
-            Refusal::Io(error) => error,
-            // Something else has taken its address, so it is gone.
-            other => io::Error::new(io::ErrorKind::ConnectionRefused, other),
-        })?;
-        frame::write(&mut socket, purpose).await?;
+        handshake::dial(&mut socket, &self.key_of(peer)).await.map_err(
+            |refusal| match refusal {
+                Refusal::Io(error) => error,
+                // Something else has taken its address, so it is gone.
+                other => io::Error::new(io::ErrorKind::ConnectionRefused, other),
+            },
+        )?;
+        self.was_reached[peer].store(true, Ordering::Relaxed);
+        door::enter(&mut socket, purpose).await?;
         Ok(socket)
     }
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use serde::de::DeserializeOwned;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{sleep, timeout};
 
 use super::frame;
@@ -29,7 +30,7 @@ pub(super) struct Door<T> {
     waiting: VecDeque<BoxFuture<'static, Result<(T, Socket), Refusal>>>,
 }
 
-impl<T: DeserializeOwned + 'static> Door<T> {
+impl<T: DeserializeOwned + Send + 'static> Door<T> {
     pub(super) fn new(listeners: Vec<Listener>, key: Key) -> Self {
         Self { listeners, key, waiting: VecDeque::new() }
     }
@@ -80,13 +81,22 @@ impl<T: DeserializeOwned + 'static> Door<T> {
     }
 }
 
-fn admit<T: DeserializeOwned>(
+/// The dialer's last step, after the handshake. Until it has ended, the door may still drop the
+/// connection.
+pub(super) async fn enter(socket: &mut Socket, first: &impl serde::Serialize) -> io::Result<()> {
+    frame::write(socket, first).await?;
+    socket.read_u8().await.map(drop)
+}
+
+fn admit<T: DeserializeOwned + Send>(
     mut socket: Socket,
     key: Key,
 ) -> BoxFuture<'static, Result<(T, Socket), Refusal>> {
     let steps = async move {
         handshake::accept(&mut socket, &key).await?;
-        Ok((frame::read(&mut socket).await?, socket))
+        let first = frame::read(&mut socket).await?;
+        socket.write_u8(0).await?;
+        Ok((first, socket))
     };
     async { timeout(HANDSHAKE_LIMIT, steps).await.map_err(io::Error::from)? }.boxed()
 }

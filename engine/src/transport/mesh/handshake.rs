@@ -4,8 +4,8 @@
 //! 2. The dialer sends its own greeting, and its proof: an HMAC-SHA-256 of both greetings.
 //! 3. The listener sends its own proof, or zeros if the dialer's was wrong.
 //!
-//! Every part has a fixed size, so a stranger's bytes are never parsed, and a stranger is never
-//! given a proof to guess the token from.
+//! Every part has a fixed size, so a stranger's bytes are never parsed, and a listener gives a
+//! stranger no proof. A false listener does get one, and could guess a short token from it.
 
 use std::sync::Arc;
 use std::{fmt, io};

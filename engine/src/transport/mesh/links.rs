@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use futures_channel::mpsc::UnboundedSender;
 use futures_channel::oneshot;
 use futures_util::FutureExt;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
 use tokio::runtime::Handle;
 use tokio::task::{AbortHandle, JoinSet};
 
@@ -28,7 +28,8 @@ pub(super) async fn serve(
     inbox: Arc<Inbox>,
     events: UnboundedSender<ControlEvent>,
 ) {
-    let (mut door, mut tasks) = (Door::new(listeners, directory.key.clone()), JoinSet::new());
+    let (mut door, mut tasks) =
+        (Door::new(listeners, directory.key_of(directory.rank)), JoinSet::new());
     loop {
         let (directory, inbox, events) = (directory.clone(), inbox.clone(), events.clone());
         match door.next().await {
@@ -63,17 +64,15 @@ async fn pass_on_messages(peer: usize, socket: Socket, events: UnboundedSender<C
     }
 }
 
-/// The dialer sends nothing before our answer, so it cannot finish and leave while its link is
-/// still at the door.
 async fn accept_link(
     directory: &Directory,
     peer: usize,
-    mut socket: Socket,
+    socket: Socket,
 ) -> io::Result<Box<dyn Receiver>> {
     if directory.route(peer) == Route::SharedMemory {
         return shared::receiver(socket, directory.readable(peer)).await;
     }
-    socket.write_u8(0).await?;
+
     Ok(Box::new(StreamReceiver::new(SocketPipe::new(socket)?)))
 }
 
@@ -82,11 +81,11 @@ async fn open_link(
     peer: usize,
     link: LinkId,
 ) -> io::Result<Box<dyn Sender>> {
-    let mut socket = directory.dial(peer, &Purpose::Data(link)).await?;
+    let socket = directory.dial(peer, &Purpose::Data(link)).await?;
     if directory.route(peer) == Route::SharedMemory {
         return shared::sender(socket, directory.readable(peer).is_some()).await;
     }
-    socket.read_u8().await?;
+
     Ok(Box::new(StreamSender::new(SocketPipe::new(socket)?)))
 }
 

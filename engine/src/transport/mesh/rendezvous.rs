@@ -16,7 +16,7 @@ use tokio::io::AsyncReadExt;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::either::Either;
 
-use super::door::Door;
+use super::door::{self, Door};
 use super::handshake::{self, Key, Refusal};
 use super::listening::{self, is_loopback, needs_token};
 use super::roster::{Applicant, Fallbacks, Roster};
@@ -117,6 +117,7 @@ async fn reach(placement: &Placement, deadline: Instant) -> Result<Socket, Setba
 
 async fn apply(placement: &Placement, key: &Key, deadline: Instant) -> Result<Joined, Setback> {
     let mut socket = reach(placement, deadline).await?;
+    socket::keep_alive(&socket)?;
     let greeted =
         within(deadline.min(Instant::now() + ATTEMPT_LIMIT), handshake::dial(&mut socket, key));
     greeted.await.map_err(|refusal| match refusal {
@@ -128,8 +129,8 @@ async fn apply(placement: &Placement, key: &Key, deadline: Instant) -> Result<Jo
         Either::Right(tcp) => (Some(tcp.local_addr()?.ip()), Some(tcp.peer_addr()?.ip())),
     };
     let (listeners, member) = listening::open_own(placement, near_end).await?;
-    frame::write(&mut socket, &Applicant::new(placement, member, deadline - Instant::now()))
-        .await?;
+    let applicant = Applicant::new(placement, member, deadline - Instant::now());
+    within(Instant::now() + ATTEMPT_LIMIT, door::enter(&mut socket, &applicant)).await?;
 
     // Rank 0 answers by our deadline, and names who is missing.
     let roster =
@@ -199,6 +200,8 @@ impl Gathering {
                 next.map_err(|error| error::system("accept a rank", error))?;
             let Some(problem) = self.objection(&applicant) else {
                 deadline = deadline.min(Instant::now() + applicant.patience.min(limit));
+                // It fails only on a connection that has ended, and that is checked for.
+                let _ = socket::keep_alive(&socket);
                 self.others.insert(applicant.rank, (applicant, socket));
                 continue;
             };

@@ -4,6 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
@@ -92,6 +93,16 @@ pub(super) async fn connect_tcp(address: impl tokio::net::ToSocketAddrs) -> io::
         return Err(io::ErrorKind::ConnectionRefused.into());
     }
     tcp(stream)
+}
+
+/// Has the system end a silent connection about ten seconds after its other host has vanished.
+pub(super) fn keep_alive(socket: &Socket) -> io::Result<()> {
+    use rustix::net::sockopt;
+    let Either::Right(stream) = socket else { return Ok(()) };
+    sockopt::set_socket_keepalive(stream, true)?;
+    sockopt::set_tcp_keepidle(stream, Duration::from_secs(5))?;
+    sockopt::set_tcp_keepintvl(stream, Duration::from_secs(1))?;
+    Ok(sockopt::set_tcp_keepcnt(stream, 5)?)
 }
 
 pub(super) fn is_out_of_descriptors(error: &io::Error) -> bool {

@@ -33,6 +33,17 @@ pub(super) struct Slot {
     pub(super) inline: [AtomicU64; INLINE_BYTES / 8],
 }
 
+impl Slot {
+    /// The receiver still has the line from the last lap, and taking it back would delay the next message.
+    pub(super) fn prefetch_for_writing(&self) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch changes nothing, and processors that lack this one ignore it.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) self, options(nostack, readonly, preserves_flags));
+        }
+    }
+}
+
 /// The state of one end. It changes rarely, so the other end can poll it for free.
 #[repr(C, align(128))]
 pub(super) struct End {

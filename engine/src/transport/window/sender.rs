@@ -73,6 +73,7 @@ impl<D: Doorbell> WindowSender<D> {
         self.slots_written += 1;
         slot.stamp.store(self.slots_written as u32, Ordering::Release);
         shared.receiver.wake(&self.doorbell);
+        shared.slot(self.slots_written).prefetch_for_writing();
         message.is_framed = true;
     }
 }

@@ -36,6 +36,9 @@ pub(crate) struct Arguments {
     /// How often a failed job is started again
     #[arg(long, default_value_t = 0)]
     max_restarts: u32,
+    /// Leave the other ranks running when one fails; --max-restarts then restarts that rank alone
+    #[arg(long)]
+    keep_going: bool,
     /// Do not bind each rank to cores of its own
     #[arg(long)]
     no_bind: bool,
@@ -52,7 +55,7 @@ fn parse_address(text: &str) -> Result<String, &'static str> {
 impl Arguments {
     /// The variables that all of this host's ranks get, in one start of the job. An empty one hides what
     /// an outer launcher has set.
-    fn variables(&self, restarts: u32) -> [(&'static str, String); 6] {
+    fn variables(&self) -> [(&'static str, String); 5] {
         // Other hosts could not be told of a name or a token that is made here.
         let random = || match self.nodes {
             1 => format!("{:032x}", rand::random::<u128>()),
@@ -66,7 +69,6 @@ impl Arguments {
             ("RANKWISE_JOB", random()),
             ("RANKWISE_TOKEN", random()),
             ("RANKWISE_ADDRESS", self.address.clone().unwrap_or_default()),
-            ("RANKWISE_RESTARTS", restarts.to_string()),
             ("RANKWISE_LAUNCHER_PID", std::process::id().to_string()),
         ]
     }
@@ -86,10 +88,14 @@ enum Event {
     GraceEnded(Signal),
 }
 
-/// Each rank leads a process group, so that a signal also reaches what it has started.
-struct Job {
+/// One start of this host's ranks. Each leads a process group, so that a signal also reaches what
+/// it has started.
+struct Job<'a> {
+    arguments: &'a Arguments,
+    events: &'a Sender<Event>,
+    variables: [(&'static str, String); 5],
     running: Vec<Option<Pid>>,
-    first_rank: usize,
+    restarts: u32,
     /// Whether someone has asked the launcher to end the job.
     was_told_to_end: bool,
 }
@@ -102,53 +108,58 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         let mut known = signals.forever().filter_map(Signal::from_named_raw);
         known.try_for_each(|signal| signal_sender.send(Event::Signalled(signal)))
     })?;
-    let mut restarts = 0;
+    let running = vec![None; arguments.ranks.into()];
+    let mut job = Job {
+        arguments,
+        events: &sender,
+        variables: arguments.variables(),
+        running,
+        restarts: 0,
+        was_told_to_end: false,
+    };
     loop {
-        let mut job = Job {
-            running: Vec::new(),
-            first_rank: arguments.first_rank()?,
-            was_told_to_end: false,
-        };
-        job.start(arguments, restarts, &sender)?;
+        (0..job.running.len()).try_for_each(|rank| job.start(rank))?;
         let status = job.supervise(&events)?;
-        if status == 0 || job.was_told_to_end || restarts == arguments.max_restarts {
+        if status == 0 || !job.take_restart() {
             return Ok(status.into());
         }
-        restarts += 1;
-        tracing::warn!("starting the job again ({restarts} of {})", arguments.max_restarts);
+        job.variables = arguments.variables();
     }
 }
 
-impl Job {
-    fn start(
-        &mut self,
-        arguments: &Arguments,
-        restarts: u32,
-        events: &Sender<Event>,
-    ) -> anyhow::Result<()> {
-        let (ranks, variables) = (usize::from(arguments.ranks), arguments.variables(restarts));
-        let shares = placement::core_shares(ranks).filter(|_| !arguments.no_bind);
-        for rank in 0..ranks {
-            let mut command = Command::new(&arguments.command[0]);
-            command.args(&arguments.command[1..]).envs(variables.clone()).process_group(0);
-            command.env("RANKWISE_RANK", (self.first_rank + rank).to_string());
-            // A terminal stops a process of another group that reads from it.
-            if rank > 0 || std::io::stdin().is_terminal() {
-                command.stdin(Stdio::null());
-            }
-            placement::prepare(&mut command, shares.as_ref().map(|shares| shares[rank].as_slice()));
-            let program = arguments.command[0].display();
-            let mut child =
-                command.spawn().with_context(|| format!("could not start {program}"))?;
-            self.running.push(Some(Pid::from_child(&child)));
-            let events = events.clone();
-            std::thread::Builder::new()
-                .spawn(move || events.send(Event::Exited(rank, child.wait())))?;
+impl Job<'_> {
+    /// `rank` counts within this host.
+    fn start(&mut self, rank: usize) -> anyhow::Result<()> {
+        let Arguments { command: words, no_bind, .. } = self.arguments;
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).envs(self.variables.clone()).process_group(0);
+        command.env("RANKWISE_RANK", (self.arguments.first_rank()? + rank).to_string());
+        command.env("RANKWISE_RESTARTS", self.restarts.to_string());
+        // A terminal stops a process of another group that reads from it.
+        if rank > 0 || std::io::stdin().is_terminal() {
+            command.stdin(Stdio::null());
         }
+        let shares = placement::core_shares(self.running.len()).filter(|_| !no_bind);
+        placement::prepare(&mut command, shares.as_ref().map(|shares| shares[rank].as_slice()));
+        let mut child =
+            command.spawn().with_context(|| format!("could not start {}", words[0].display()))?;
+        self.running[rank] = Some(Pid::from_child(&child));
+        let events = self.events.clone();
+        std::thread::Builder::new()
+            .spawn(move || events.send(Event::Exited(rank, child.wait())))?;
         Ok(())
     }
 
-    /// Returns the status of the first rank that fails, or 0.
+    fn take_restart(&mut self) -> bool {
+        let is_allowed = !self.was_told_to_end && self.restarts < self.arguments.max_restarts;
+        if is_allowed {
+            self.restarts += 1;
+            tracing::warn!("restart {} of {}", self.restarts, self.arguments.max_restarts);
+        }
+        is_allowed
+    }
+
+    /// Returns the status of the first rank that fails and is not restarted, or 0.
     fn supervise(&mut self, events: &Receiver<Event>) -> anyhow::Result<u8> {
         let (mut first_failure, mut graces) = (None, GRACES.into_iter());
         let mut next_grace =
@@ -156,29 +167,40 @@ impl Job {
         let mut due: Option<(Instant, Signal)> = None;
         while self.running.iter().any(Option::is_some) {
             let event = match due {
-                Some((deadline, signal)) => events.recv_deadline(deadline).unwrap_or_else(|_| {
-                    due = next_grace();
-                    Event::GraceEnded(signal)
-                }),
+                Some((deadline, signal)) => {
+                    events.recv_deadline(deadline).unwrap_or(Event::GraceEnded(signal))
+                }
                 None => events.recv()?,
             };
             match event {
-                Event::GraceEnded(signal) => self.signal(signal),
+                Event::GraceEnded(signal) => {
+                    due = next_grace();
+                    self.signal(signal);
+                }
                 Event::Signalled(signal) => {
                     self.was_told_to_end |= ![Signal::USR1, Signal::USR2].contains(&signal);
                     self.signal(signal);
                 }
                 Event::Exited(rank, status) => {
                     let (leader, status) = (self.running[rank].take(), status?);
-                    if !status.success() {
-                        // What a failed rank has started must not outlive it.
-                        leader.into_iter().for_each(|pid| signal_group(pid, Signal::KILL));
+                    if status.success() {
+                        continue;
                     }
-                    if !status.success() && first_failure.is_none() {
-                        tracing::error!("rank {} ended with {status}", self.first_rank + rank);
+                    // What a failed rank has started must not outlive it.
+                    leader.into_iter().for_each(|pid| signal_group(pid, Signal::KILL));
+                    let keeps_going = self.arguments.keep_going;
+                    if keeps_going || first_failure.is_none() {
+                        tracing::error!(
+                            "rank {} ended with {status}",
+                            self.arguments.first_rank()? + rank
+                        );
+                    }
+                    if keeps_going && self.take_restart() {
+                        self.start(rank)?;
+                    } else if first_failure.is_none() {
                         first_failure =
                             status.code().or(status.signal().map(|signal| 128 + signal));
-                        due = next_grace();
+                        due = if keeps_going { None } else { next_grace() };
                     }
                 }
             }
@@ -196,7 +218,7 @@ fn signal_group(leader: Pid, signal: Signal) {
     let _ = kill_process_group(leader, signal);
 }
 
-impl Drop for Job {
+impl Drop for Job<'_> {
     fn drop(&mut self) {
         self.signal(Signal::KILL);
     }

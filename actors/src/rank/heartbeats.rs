@@ -1,0 +1,88 @@
+//! The rank actor's part in finding lost ranks, and in spreading the news.
+
+use std::time::Duration;
+
+use actix::{ActorFutureExt, AsyncContext, Context, WrapFuture};
+use rankwise_engine::error::Departure;
+
+use super::RankActor;
+use super::liveness::TICKS;
+use super::protocol::ControlMessage;
+use super::regroup::Agreement;
+use crate::group::GroupMessage;
+
+/// A goodbye comes on another link than the one whose end shows, so it may be seen a little later.
+const GOODBYE_GRACE: Duration = Duration::from_millis(100);
+
+impl RankActor {
+    pub(super) fn beat(&mut self, context: &mut Context<Self>) {
+        let tick = self.liveness.tick(self.awaited());
+        self.send(tick.pinged, &ControlMessage::Ping);
+        for peer in tick.silent {
+            tracing::warn!(rank = self.fabric.rank, "rank {peer} has missed its heartbeats");
+            let cause = Departure::Silent(self.heartbeat_timeout);
+            if self.liveness.successor() == Some(peer) {
+                self.accuse(peer, &cause);
+            }
+            self.lose(peer, &cause, true);
+            self.update_agreements(None, |agreement, now| agreement.suspect(peer, now));
+        }
+        self.update_agreements(None, Agreement::advance);
+        self.after(self.heartbeat_timeout / TICKS, context, Self::beat);
+    }
+
+    fn after(
+        &self,
+        delay: Duration,
+        context: &mut Context<Self>,
+        act: impl FnOnce(&mut Self, &mut Context<Self>) + 'static,
+    ) {
+        let timer = self.clock.sleep_until(self.clock.now() + delay);
+        context.spawn(timer.into_actor(self).map(|(), actor, context| act(actor, context)));
+    }
+
+    fn accuse(&mut self, peer: usize, cause: &Departure) {
+        let others = (0..self.fabric.world_size).filter(|&other| other != peer);
+        self.send(others, &ControlMessage::Lost(peer, cause.clone()));
+    }
+
+    /// The rank is asked once more, and an answer takes the loss back.
+    pub(super) fn mark_lost(&mut self, peer: usize) {
+        if self.liveness.lost.insert(peer) {
+            self.send([peer], &ControlMessage::Ping);
+        }
+    }
+
+    fn lose(&mut self, peer: usize, cause: &Departure, is_sudden: bool) {
+        self.mark_lost(peer);
+        self.liveness.discredited.extend(matches!(cause, Departure::Silent(_)).then_some(peer));
+        let news = || GroupMessage::Gone { peer, cause: cause.clone(), is_sudden };
+        self.open_groups().for_each(|actor| actor.do_send(news()));
+    }
+
+    pub(super) fn on_pong(&mut self, peer: usize) {
+        self.liveness.owe_goodbye.insert(peer);
+        if self.liveness.lost.remove(&peer) {
+            self.open_groups().for_each(|actor| actor.do_send(GroupMessage::Back(peer)));
+        }
+    }
+
+    pub(super) fn on_accusation(&mut self, accuser: usize, peer: usize, cause: &Departure) {
+        if peer != self.fabric.rank && !self.liveness.discredited.contains(&accuser) {
+            self.lose(peer, cause, true);
+        }
+    }
+
+    pub(super) fn on_gone(&mut self, peer: usize, cause: &Departure, context: &mut Context<Self>) {
+        if self.liveness.successor() == Some(peer) {
+            self.after(GOODBYE_GRACE, context, move |actor, _| {
+                if actor.liveness.lost.contains(&peer) && actor.liveness.owe_goodbye.remove(&peer) {
+                    actor.accuse(peer, &Departure::Disconnected);
+                    actor.lose(peer, &Departure::Disconnected, true);
+                }
+            });
+        }
+        self.lose(peer, cause, false);
+        self.update_agreements(None, |agreement, now| agreement.suspect(peer, now));
+    }
+}
