@@ -50,7 +50,7 @@ def mpi(package: str, *flags: str) -> Contender:
     prefix, driver = PEERS / package, PEERS / f"{package}_allreduce"
     if not prefix.exists():
         run(["micromamba", "create", "-y", "-p", prefix, "-c", "conda-forge", package])
-    compiler = [prefix / "bin" / "mpicc", "-O2", HERE / "mpi_allreduce.c", "-o", driver]
+    compiler: Command = [prefix / "bin" / "mpicc", "-O2", HERE / "mpi_allreduce.c", "-o", driver]
     run([*compiler, f"-Wl,-rpath,{prefix}/lib"], OMPI_CC="cc", MPICH_CC="cc")
     command: Command = [prefix / "bin" / "mpirun", "-n", str(RANKS), *flags, driver]
     return lambda: figures([*command, *map(str, SIZES.values())], "median_us")
