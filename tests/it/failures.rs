@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rankwise::{CollectiveCommunication, Departure, Error, Group, ReduceOp, Result, bf16, f16};
 
-use crate::support::{assert_says, config, in_time, on_ranks};
+use crate::support::{assert_says, config, eventually, in_time, on_ranks};
 
 const SUM: ReduceOp = ReduceOp::Sum;
 
@@ -177,6 +177,8 @@ fn a_late_call_names_who_is_missing_and_gives_its_buffer_back() {
             assert_eq!(failed.buffers.unwrap().len(), 9);
         }
         session.world().barrier().wait().unwrap();
+        // Until the news comes, the absent rank could still finish the call with what the others sent.
+        eventually("all ranks know", || group.failure().is_some());
         assert!(matches!(group.all_reduce(vec![1_u8; 9], SUM).wait(), Err(Error::Timeout { .. })));
     });
 }
