@@ -125,6 +125,7 @@ fn rank_zero_may_start_last() {
     knocked.set_nonblocking(true).unwrap();
     eventually("rank 1 has tried", || knocked.accept().is_ok());
     drop(knocked);
+    eventually("no child holds the port", || TcpStream::connect(("127.0.0.1", port)).is_err());
     all_pass([as_host("sum", port, 0, 2)]);
     first.passes();
 }

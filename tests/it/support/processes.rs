@@ -90,7 +90,8 @@ pub(crate) fn free_port() -> u16 {
     let next = || {
         10_000 + (std::process::id() as usize * 97 + TRIED.fetch_add(1, Ordering::Relaxed)) % 10_000
     };
-    let is_free = |&port: &u16| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok();
+    // Binding would not do: a child that another test is just starting could inherit the listener.
+    let is_free = |&port: &u16| std::net::TcpStream::connect(("127.0.0.1", port)).is_err();
     std::iter::repeat_with(next).map(|port| port as u16).find(is_free).unwrap()
 }
 
