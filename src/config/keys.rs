@@ -5,7 +5,9 @@ use super::rules::{
     Choice, Flag, HostAndPort, ModelPath, OnePath, OrNone, Pair, Paths, Real, Secret, Seed, Size,
     Time, Whole,
 };
-use super::{CommunicationBackend as Backend, Config, Launcher, LrSchedule, OptimizerKind};
+use super::{
+    CommunicationBackend as Backend, Config, Launcher, LrSchedule, MAX_RANKS, OptimizerKind,
+};
 use crate::CollectiveCommunication as Communication;
 
 /// The version of the file format that this build reads.
@@ -48,7 +50,7 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     let Config { cluster, collective, model, data, train, optimizer } = config;
     reader.read("version", &mut { VERSION }, Whole(1..=VERSION));
 
-    reader.read("cluster.world_size", &mut cluster.world_size, Whole(1..=1 << 16));
+    reader.read("cluster.world_size", &mut cluster.world_size, Whole(1..=MAX_RANKS));
     reader.read("cluster.backend", &mut cluster.backend, BACKENDS);
     reader.read("cluster.timeout", &mut cluster.timeout, OrNone(Time));
     reader.read("cluster.join_timeout", &mut cluster.join_timeout, Time);
@@ -57,7 +59,7 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     reader.read("cluster.shared_memory", &mut cluster.shared_memory, Flag);
     reader.read("cluster.heartbeat_timeout", &mut cluster.heartbeat_timeout, Time);
     reader.read("cluster.launcher", &mut cluster.launcher, LAUNCHERS);
-    reader.read("cluster.rank", &mut cluster.rank, OrNone(Whole(0..=(1 << 16) - 1)));
+    reader.read("cluster.rank", &mut cluster.rank, OrNone(Whole(0..=MAX_RANKS - 1)));
     reader.read("cluster.address", &mut cluster.address, OrNone(HostAndPort));
     reader.read("cluster.listen", &mut cluster.listen, OrNone(HostAndPort));
     reader.read("cluster.advertise", &mut cluster.advertise, OrNone(HostAndPort));

@@ -196,6 +196,14 @@ impl Default for CollectiveConfig {
     }
 }
 
+/// The most ranks that a job may have.
+pub(crate) const MAX_RANKS: usize = 1 << 16;
+
+/// The error for a setting that has loaded but cannot be used. Its source is no longer known.
+pub(crate) fn refuse(key: &str, problem: impl std::fmt::Display) -> crate::Error {
+    rankwise_engine::error::config(key, "the settings", problem)
+}
+
 /// Reads a size as settings write it: `4096`, `64MiB` or `1.5 GB`.
 pub fn parse_size(text: &str) -> Option<usize> {
     let size: bytesize::ByteSize = text.trim().parse().ok()?;

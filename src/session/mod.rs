@@ -8,13 +8,13 @@ use std::fmt;
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
-use placement::{Plan, refuse};
+use placement::Plan;
 use rankwise_actors::rank::{Limits, Rank};
 use rankwise_engine::transport::{mesh, threads};
 use rankwise_engine::wait;
 pub use run::run;
 
-use crate::config::Launcher;
+use crate::config::{Launcher, refuse};
 use crate::{Config, Departure, Group, Pending, Result, Route, Stats};
 
 /// One rank of a job. It runs its own actors on its own threads, and can be cloned and used from
@@ -59,7 +59,7 @@ impl Session {
 
     /// Whether a launcher or `cluster.rank` makes this process one rank of a job. It starts nothing.
     pub fn is_launched(config: &Config) -> Result<bool> {
-        let variables = launchers::Variables(&|name| std::env::var(name).ok());
+        let variables = launchers::Variables::PROCESS;
         Ok(launchers::detect(&variables, &config.cluster)?.is_some()
             || config.cluster.rank.is_some())
     }

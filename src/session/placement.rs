@@ -2,12 +2,11 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use rankwise_engine::error;
 use rankwise_engine::transport::mesh::{Address, Meeting, Placement};
 
 use super::launchers::{self, Launch, Variables};
-use crate::config::{ClusterConfig, Launcher, Token};
-use crate::{CommunicationBackend, Error, Result};
+use crate::config::{ClusterConfig, Launcher, Token, refuse};
+use crate::{CommunicationBackend, Result};
 
 /// Each is a thread with a runtime, and every pair may need a link.
 const MAX_THREAD_RANKS: usize = 1024;
@@ -21,17 +20,13 @@ pub(super) enum Plan {
     Mesh(Vec<Placement>),
 }
 
-pub(super) fn refuse(key: &str, problem: impl std::fmt::Display) -> Error {
-    error::config(key, "the settings", problem)
-}
-
 pub(super) fn plan(cluster: &ClusterConfig) -> Result<(Option<Launcher>, Plan)> {
     if !matches!(cluster.backend, CommunicationBackend::InMemory | CommunicationBackend::TCP) {
         let problem =
             format!("{:?} is not available in this version; use in-memory or tcp", cluster.backend);
         return Err(refuse("cluster.backend", problem));
     }
-    let variables = Variables(&|name| std::env::var(name).ok());
+    let variables = Variables::PROCESS;
     let world_size = cluster.world_size;
     let (launcher, launch) = match (launchers::detect(&variables, cluster)?, cluster.rank) {
         (Some((launcher, launch)), _) => (Some(launcher), launch),

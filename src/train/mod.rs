@@ -112,6 +112,6 @@ impl Error {
     }
 
     fn setting(key: &str, problem: impl Display) -> Self {
-        rankwise_engine::error::config(key, "the settings", problem).into()
+        crate::config::refuse(key, problem).into()
     }
 }

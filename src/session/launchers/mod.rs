@@ -10,10 +10,8 @@ use std::str::FromStr;
 use rankwise_engine::error;
 use rankwise_engine::transport::mesh::Address;
 
-use crate::config::{ClusterConfig, Launcher};
+use crate::config::{ClusterConfig, Launcher, MAX_RANKS, refuse};
 use crate::{Error, Result};
-
-const MAX_RANKS: usize = 1 << 16;
 
 /// What a launcher says.
 #[derive(Debug, Default, PartialEq)]
@@ -31,6 +29,9 @@ pub(super) struct Launch {
 pub(super) struct Variables<'a>(pub(super) &'a dyn Fn(&str) -> Option<String>);
 
 impl Variables<'_> {
+    /// This process's own.
+    pub(super) const PROCESS: Self = Self(&|name| std::env::var(name).ok());
+
     pub(super) fn get(&self, name: &str) -> Option<String> {
         self.0(name).filter(|value| !value.is_empty())
     }
@@ -109,7 +110,7 @@ pub(super) fn detect(
         match (cluster.launcher, unset) {
             (chosen, Some(name)) if chosen == launcher => {
                 let problem = format!("it is {}, but {name} is not set", launcher.name());
-                return Err(error::config("cluster.launcher", "the settings", problem));
+                return Err(refuse("cluster.launcher", problem));
             }
             (chosen, None) if chosen == launcher || chosen == Launcher::Auto => {
                 return Ok(Some((launcher, read(variables, cluster)?)));
