@@ -18,7 +18,7 @@
 //!
 //! | feature | adds |
 //! |---|---|
-//! | none | sessions, collectives, [`Sequencer`] and [`sync`] |
+//! | none | sessions, collectives, [`Sequencer`], [`sync`], [`stats`] and [`sim`] |
 //! | `candle` | `nn`: data parallelism and fused ops for candle |
 //! | `train` | `train`: Llama, its data and its training loop |
 //! | `cli` (default) | the `rankwise` program |
@@ -29,6 +29,8 @@ mod group;
 pub mod nn;
 mod sequencer;
 mod session;
+pub mod sim;
+pub mod stats;
 pub mod sync;
 #[cfg(feature = "train")]
 pub mod train;
@@ -36,7 +38,6 @@ pub mod train;
 pub use config::{CommunicationBackend, Config};
 pub use group::{Blocking, Group, Regroup, Regrouped};
 pub use half::{bf16, f16};
-pub use rankwise_actors::stats::{CallStats, Stats};
 pub use rankwise_engine::buffer::{Buffer, OwnedSlice};
 pub use rankwise_engine::call::{CallKind, CollectiveCommunication};
 pub use rankwise_engine::element::{DType, Element, ReduceOp};
@@ -45,6 +46,7 @@ pub use rankwise_engine::pending::{Failed, Pending};
 pub use rankwise_engine::transport::Route;
 pub use sequencer::{Sequencer, Submitter};
 pub use session::{Session, run};
+pub use stats::{Stats, TransferDirection};
 
 /// Runs the README's code as a test.
 #[cfg(doctest)]

@@ -99,15 +99,14 @@ impl<Request: Serialize + DeserializeOwned, Response> Sequencer<Request, Respons
 
     /// Like [`serve`](Self::serve), for a handler that blocks or computes on this thread.
     pub fn serve_blocking(self, mut handler: impl FnMut(Request) -> Response) -> Result<()> {
-        wait::may_block()?;
+        self.group.runtime().waiting().may_block()?;
         wait::block_on(self.serve(|request| std::future::ready(handler(request))), Duration::ZERO)
     }
 
     async fn next(&mut self) -> Result<Option<(Request, Option<Promise<Response>>)>> {
         // No request encodes to nothing, so an empty message means the end.
         if self.group.rank() != self.leader {
-            let encoded =
-                self.group.with_timeout(None).broadcast_bytes(Vec::new(), self.leader).await?;
+            let encoded = self.group.idling().broadcast_bytes(Vec::new(), self.leader).await?;
             self.has_ended = encoded.is_empty();
             let request = (!self.has_ended).then(|| rmp_serde::from_slice(&encoded)).transpose();
             let request = request.map_err(|error| unusable(&self.group, error));

@@ -2,11 +2,12 @@
 //!
 //! A rank has two threads. Its group actors run on its arbiter, where the user's async code may
 //! run too. Its rank actor runs on the control thread, which it shares with the stats actor and
-//! the other ranks of its process, and which never runs the user's code.
+//! the other ranks of its process, and which never runs the user's code. In a simulation both are
+//! tasks of the simulator.
 
 #![forbid(unsafe_code)]
 
 pub mod group;
 pub mod rank;
 pub mod stats;
-pub mod worker;
+mod worker;

@@ -124,6 +124,16 @@ pub enum Error {
     #[error("the session is closed")]
     Closed,
 
+    /// A rank's code panicked in a simulation, or was still waiting at its time limit.
+    #[error("the simulation failed, and seed {seed} replays it: {reason}")]
+    #[non_exhaustive]
+    Simulation {
+        /// The seed.
+        seed: u64,
+        /// What happened, and the faults before it.
+        reason: String,
+    },
+
     /// The operating system refused something, or a peer broke the protocol.
     #[error("could not {action}: {reason}")]
     #[non_exhaustive]
@@ -265,6 +275,11 @@ pub fn regroup(reason: impl Display) -> Error {
 /// An [`Error::RankLost`].
 pub fn rank_lost(rank: usize, cause: Departure) -> Error {
     Error::RankLost { rank, cause }
+}
+
+/// An [`Error::Simulation`].
+pub fn simulation(seed: u64, reason: impl Display) -> Error {
+    Error::Simulation { seed, reason: reason.to_string() }
 }
 
 /// An [`Error::System`].

@@ -5,14 +5,16 @@
 
 pub mod buffer;
 pub mod call;
-pub mod clock;
+
 pub mod element;
 pub mod error;
 pub mod executor;
 pub mod host;
 pub mod kernel;
+pub mod machine;
 pub mod pending;
 pub mod schedule;
+pub mod sim;
 pub mod transport;
 pub mod wait;
 

@@ -3,11 +3,11 @@
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use futures_channel::oneshot;
 
-use crate::{Error, Result, wait};
+use crate::wait::{self, Waiting};
+use crate::{Error, Result};
 
 /// The failure is boxed, so that a success is few bytes to move.
 type Reply<T> = Result<T, Box<Failed<T>>>;
@@ -17,7 +17,7 @@ type Reply<T> = Result<T, Box<Failed<T>>>;
 #[must_use = "the call happens either way, but its result and buffers are only here"]
 pub struct Pending<T> {
     reply: oneshot::Receiver<Reply<T>>,
-    spin: Duration,
+    waiting: Waiting,
 }
 
 /// A call's error together with its buffers, from [`Pending::recover`].
@@ -45,8 +45,12 @@ impl<T> Pending<T> {
     /// Blocks this thread until the call ends.
     pub fn wait(self) -> Result<T> {
         wait::may_block()?;
-        let spin = self.spin;
-        wait::block_on(self, spin)
+        let waiting = self.waiting;
+        match waiting.may_block() {
+            Ok(()) => wait::block_on(self, waiting.spin()),
+            // It may have outlived its simulation.
+            Err(error) => futures_util::FutureExt::now_or_never(self).unwrap_or(Err(error)),
+        }
     }
 
     /// Awaits the call, and hands its buffers back even if it fails.
@@ -72,10 +76,10 @@ impl<T> Future for Pending<T> {
 pub struct Promise<T>(oneshot::Sender<Reply<T>>);
 
 impl<T> Promise<T> {
-    /// A promise and its future. A blocking wait on that future spins for `spin` first.
-    pub fn new(spin: Duration) -> (Self, Pending<T>) {
+    /// A promise and its future.
+    pub fn new(waiting: Waiting) -> (Self, Pending<T>) {
         let (sender, reply) = oneshot::channel();
-        (Self(sender), Pending { reply, spin })
+        (Self(sender), Pending { reply, waiting })
     }
 
     /// Answers with a result that has no buffers to give back on failure.

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use crate::{Error, Result};
+use crate::{Error, Result, error, sim};
 
 thread_local! {
     static IS_ARBITER: Cell<bool> = const { Cell::new(false) };
@@ -36,7 +36,40 @@ pub fn may_block() -> Result<()> {
     if IS_ARBITER.get() { Err(Error::BlockingOnArbiter) } else { Ok(()) }
 }
 
-/// Blocks until `future` resolves, polling it for `spin` before the thread sleeps.
+/// How a thread blocks on a rank.
+#[derive(Clone, Copy, Debug)]
+pub enum Waiting {
+    /// It polls for this long, and then sleeps.
+    Real(Duration),
+    /// It hands control back to the simulator, which only the simulator's own threads can.
+    Simulated,
+}
+
+impl Waiting {
+    /// Fails on a thread that would wait for ever.
+    pub fn may_block(self) -> Result<()> {
+        may_block()?;
+        if matches!(self, Self::Simulated) && !sim::thread::is_simulated() {
+            let reason = "only the thread that the simulator has given it may do that";
+            return Err(error::system("block on a simulated rank", reason));
+        }
+        Ok(())
+    }
+
+    /// How long to poll before sleeping.
+    pub fn spin(self) -> Duration {
+        if let Self::Real(spin) = self { spin } else { Duration::ZERO }
+    }
+
+    /// The same without polling, for an answer that will not come soon.
+    #[must_use]
+    pub fn asleep(self) -> Self {
+        if let Self::Real(_) = self { Self::Real(Duration::ZERO) } else { self }
+    }
+}
+
+/// Blocks until `future` resolves, polling it for `spin` before the thread sleeps. On the thread of
+/// a simulated rank that has crashed, it unwinds.
 ///
 /// The future must not use tokio's channels or sockets: inside a tokio task they would wait for
 /// that task to yield.
@@ -56,6 +89,9 @@ pub fn block_on_for<T>(
     limit: Option<Duration>,
 ) -> Option<T> {
     let mut future = pin!(future);
+    if let Some(output) = sim::thread::block_on(future.as_mut(), limit) {
+        return output;
+    }
     // The cached waker is gone while the thread's own destructors run.
     let waker = UNPARKER.try_with(Waker::clone).unwrap_or_else(|_| unparker());
     let mut context = Context::from_waker(&waker);

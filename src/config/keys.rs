@@ -1,6 +1,6 @@
 //! Every key, with the field that it sets and the values that it takes.
 
-use super::loader::Reader;
+use super::reader::Reader;
 use super::rules::{
     Choice, Flag, HostAndPort, ModelPath, OnePath, OrNone, Pair, Paths, Real, Secret, Seed, Size,
     Time, Whole,
@@ -47,7 +47,7 @@ const NOT_NEGATIVE: Real = Real(|x| (0.0..=1e30).contains(&x), "a number from 0 
 const POSITIVE: Real = Real(|x| (1e-30..=1e30).contains(&x), "a number from 1e-30 to 1e30");
 
 pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
-    let Config { cluster, collective, model, data, train, optimizer } = config;
+    let Config { cluster, collective, stats, sim, model, data, train, optimizer } = config;
     reader.read("version", &mut { VERSION }, Whole(1..=VERSION));
 
     reader.read("cluster.world_size", &mut cluster.world_size, Whole(1..=MAX_RANKS));
@@ -69,6 +69,11 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     reader.read("collective.bytes_per_pack", &mut collective.bytes_per_pack, Size(0..=1 << 32));
     let queued = &mut collective.max_queued_bytes;
     reader.read("collective.max_queued_bytes", queued, Size(4 << 10..=1 << 44));
+
+    reader.read("stats.recent_calls", &mut stats.recent_calls, Whole(1..=1 << 16));
+    reader.read("stats.trace_events", &mut stats.trace_events, Whole(0..=1 << 22));
+    reader.read("stats.failure_dir", &mut stats.failure_dir, OrNone(OnePath));
+    super::sim::read(reader, sim);
 
     let up_to = |limit| OrNone(Whole(1..=limit));
     reader.read("model.path", &mut model.path, OrNone(ModelPath));

@@ -7,32 +7,13 @@ use std::path::{Path, PathBuf};
 use rankwise_engine::error;
 use toml::{Table, Value};
 
-use super::rules::{Rule, plain_name};
+use super::reader::{Given, Reader};
+use super::rules::plain_name;
 use super::{Config, keys};
-use crate::{Error, Result};
+use crate::Result;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const VARIABLE_PREFIX: &str = "RANKWISE_";
-
-/// What other trainers call some keys, as plain names. They only guide the suggestion.
-const OTHER_TRAINERS_NAMES: [(&str, &str); 4] = [
-    ("learningrate", "lr"),
-    ("batchsize", "globalbatch"),
-    ("maxgradnorm", "clipnorm"),
-    ("outputdir", "output"),
-];
-
-/// A value, and where it came from.
-#[derive(Clone)]
-struct Given {
-    /// The key as it was written.
-    key: String,
-    value: Value,
-    /// A variable's or override's text, for a setting that wants text and not what it looks like.
-    text: Option<String>,
-    origin: String,
-    base: PathBuf,
-}
 
 /// Builds a [`Config`] from several sources. Later ones win.
 ///
@@ -115,7 +96,7 @@ impl Loader {
     }
 
     pub(super) fn load_over(self, mut config: Config) -> Result<Config> {
-        let mut reader = Reader { given: self.given, known: Vec::new(), error: None };
+        let mut reader = Reader::new(self.given);
         keys::read_all(&mut reader, &mut config);
         reader.finish().map(|()| config)
     }
@@ -176,76 +157,4 @@ fn parse(text: &str, origin: &str) -> Result<Table> {
         let line = 1 + before.filter(|&&byte| byte == b'\n').count();
         error::config("settings", origin, format!("line {line}: {}", error.message()))
     })
-}
-
-/// Stores given values in their fields, and keeps the first problem.
-pub(super) struct Reader {
-    given: BTreeMap<String, Given>,
-    known: Vec<&'static str>,
-    error: Option<Error>,
-}
-
-impl Reader {
-    pub(super) fn read<R: Rule>(&mut self, key: &'static str, field: &mut R::Value, rule: R) {
-        self.known.push(key);
-        let shown = match self.given.get(&plain_name(key)) {
-            None if rule.accepts(field) => return,
-            None => format!("{field:?}"),
-            Some(Given { value, text, base, .. }) => {
-                let as_text = || rule.parse(&Value::String(text.clone()?), base);
-                match rule.parse(value, base).or_else(as_text).filter(|value| rule.accepts(value)) {
-                    Some(value) => return *field = value,
-                    None if R::IS_SECRET => "something else".to_owned(),
-                    None => value.to_string(),
-                }
-            }
-        };
-        let shown: String = shown.chars().take(100).collect();
-        self.refuse(key, &format!("expected {}, but got {shown}", rule.allowed()));
-    }
-
-    pub(super) fn refuse(&mut self, key: &str, problem: &str) {
-        let origin = self.given.get(&plain_name(key)).map_or("the program", |given| &given.origin);
-        self.error.get_or_insert_with(|| error::config(key, origin, problem));
-    }
-
-    fn finish(mut self) -> Result<()> {
-        // A newer file has keys that this build does not know, and its version explains them.
-        if let Some(error) =
-            self.error.take_if(|e| matches!(e, Error::Config { key, .. } if key == "version"))
-        {
-            return Err(error);
-        }
-        for (name, given) in &self.given {
-            let is_empty_table = given.value.as_table().is_some_and(Table::is_empty);
-            let names_it = |key: &&str| {
-                let section = key.split('.').next().filter(|_| is_empty_table);
-                plain_name(section.unwrap_or(key)) == *name
-            };
-            if !self.known.iter().any(names_it) {
-                let problem =
-                    format!("unknown key; the nearest known one is {}", self.nearest(name));
-                return Err(error::config(&given.key, &given.origin, problem));
-            }
-        }
-        self.error.map_or(Ok(()), Err)
-    }
-
-    /// A right key in the wrong section is nearer than any misspelling.
-    fn nearest(&self, name: &str) -> &'static str {
-        let mut name: String = name.chars().take(100).collect();
-        for (theirs, ours) in OTHER_TRAINERS_NAMES {
-            name = name.replace(theirs, ours);
-        }
-        let last_part = |name: &str| name.rsplit('.').next().map(str::to_owned);
-        let distance = |key: &&str| {
-            let key = plain_name(key);
-            // A name with no dot may be a section's.
-            let section = key.split('.').next().filter(|_| !name.contains('.'));
-            let edits = strsim::damerau_levenshtein(section.unwrap_or(&key), &name);
-            let is_cut_short = key.starts_with(&name) || name.starts_with(&key);
-            (last_part(&key) != last_part(&name), !is_cut_short, edits)
-        };
-        self.known.iter().copied().min_by_key(distance).unwrap_or_default()
-    }
 }

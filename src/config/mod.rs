@@ -3,10 +3,12 @@
 
 mod keys;
 mod loader;
+mod reader;
 mod rules;
+mod sim;
 mod training;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use loader::Loader;
@@ -14,6 +16,7 @@ pub use rankwise_engine::transport::mesh::Token;
 #[cfg(feature = "train")]
 pub(crate) use rules::is_hub_name;
 use serde::{Deserialize, Deserializer, Serialize};
+pub use sim::{LineConfig, SimConfig};
 pub use training::{
     DataConfig, LrSchedule, ModelConfig, OptimizerConfig, OptimizerKind, TrainConfig,
 };
@@ -29,6 +32,10 @@ pub struct Config {
     pub cluster: ClusterConfig,
     /// How collectives run.
     pub collective: CollectiveConfig,
+    /// What each rank keeps of its calls.
+    pub stats: StatsConfig,
+    /// The cluster that the simulator stands for.
+    pub sim: SimConfig,
     /// The model to train.
     pub model: ModelConfig,
     /// The data to train on.
@@ -193,6 +200,24 @@ impl Default for CollectiveConfig {
             bytes_per_pack: 4 << 20,
             max_queued_bytes: 1 << 30,
         }
+    }
+}
+
+/// The `[stats]` section.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StatsConfig {
+    /// How many ended calls a rank's record shows, and as many running and as many queued.
+    pub recent_calls: usize,
+    /// How many of a rank's last calls a trace shows, and as many spans.
+    pub trace_events: usize,
+    /// The folder in which a rank writes its recent calls when one of its groups fails.
+    pub failure_dir: Option<PathBuf>,
+}
+
+impl Default for StatsConfig {
+    fn default() -> Self {
+        Self { recent_calls: 64, trace_events: 1024, failure_dir: None }
     }
 }
 

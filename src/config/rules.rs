@@ -9,6 +9,8 @@ use bytesize::ByteSize;
 use rankwise_engine::transport::mesh::{Address, Token};
 use toml::Value;
 
+const YEAR: Duration = Duration::from_hours(365 * 24);
+
 pub(super) trait Rule {
     type Value: Debug;
     /// Whether a bad value must be kept out of the error.
@@ -135,12 +137,78 @@ impl Rule for Time {
     }
 
     fn accepts(&self, value: &Duration) -> bool {
-        (Duration::from_millis(1)..=Duration::from_hours(365 * 24)).contains(value)
+        (Duration::from_millis(1)..=YEAR).contains(value)
     }
 
     fn allowed(&self) -> String {
         "a time from 1 ms to a year, in seconds or with a unit as in \"30s\"".to_owned()
     }
+}
+
+/// A time in a simulation, which may be far below a millisecond.
+pub(super) struct Delay;
+
+impl Rule for Delay {
+    type Value = Duration;
+
+    fn parse(&self, value: &Value, base: &Path) -> Option<Duration> {
+        Time.parse(value, base)
+    }
+
+    fn accepts(&self, value: &Duration) -> bool {
+        *value <= YEAR
+    }
+
+    fn allowed(&self) -> String {
+        "a time from 0 to a year, in seconds or with a unit as in \"20us\"".to_owned()
+    }
+}
+
+/// In bits a second. A bare number could mean bits or bytes, so it is refused.
+pub(super) struct Bandwidth;
+
+impl Rule for Bandwidth {
+    type Value = u64;
+
+    fn parse(&self, value: &Value, _: &Path) -> Option<u64> {
+        let text = value.as_str()?.trim();
+        let text = text.strip_suffix("/s").or_else(|| text.strip_suffix("ps")).unwrap_or(text);
+        let units = [("bits", 1), ("bit", 1), ("b", 1), ("B", 8)];
+        let (amount, bits) =
+            units.into_iter().find_map(|(unit, bits)| Some((text.strip_suffix(unit)?, bits)))?;
+        (super::parse_size(&format!("{amount}B"))? as u64).checked_mul(bits)
+    }
+
+    fn accepts(&self, value: &u64) -> bool {
+        (1000..=10_u64.pow(15)).contains(value)
+    }
+
+    fn allowed(&self) -> String {
+        "a rate from 1 kbit/s to 1 Pbit/s, with a unit as in \"25Gbit/s\" or \"3GB/s\"".to_owned()
+    }
+}
+
+/// Ranks or hosts, below this limit.
+pub(super) struct Numbers(pub(super) usize);
+
+impl Rule for Numbers {
+    type Value = Vec<usize>;
+
+    fn parse(&self, value: &Value, _: &Path) -> Option<Vec<usize>> {
+        one_or_many(value).iter().map(|value| value.as_integer()?.try_into().ok()).collect()
+    }
+
+    fn accepts(&self, numbers: &Vec<usize>) -> bool {
+        numbers.iter().all(|&number| number < self.0)
+    }
+
+    fn allowed(&self) -> String {
+        format!("a whole number from 0 to {}, or a list of them", self.0 - 1)
+    }
+}
+
+pub(super) fn one_or_many(value: &Value) -> &[Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
 pub(super) struct Choice<T: 'static>(pub(super) &'static [(&'static str, T)]);
@@ -244,8 +312,7 @@ impl Rule for Paths {
     type Value = Vec<PathBuf>;
 
     fn parse(&self, value: &Value, base: &Path) -> Option<Vec<PathBuf>> {
-        let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-        values.iter().map(|value| OnePath.parse(value, base)).collect()
+        one_or_many(value).iter().map(|value| OnePath.parse(value, base)).collect()
     }
 
     fn allowed(&self) -> String {

@@ -32,7 +32,7 @@ impl Blocking<'_> {
         outputs: &mut [&mut [T]],
     ) -> Result<()> {
         let submit = |job| self.group.submit(call, job, Admission::Blocking);
-        lend(input, outputs, self.group.handle.caller_spin(), submit)
+        lend(input, outputs, self.group.runtime().waiting(), submit)
     }
 
     /// See [`Group::all_reduce`].

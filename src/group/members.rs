@@ -18,10 +18,17 @@ const SPLIT_WORDS: usize = 3;
 impl Group {
     pub(crate) fn world(rank: Arc<Rank>, config: &Config) -> Self {
         let communication = available(config.collective.communication);
-        let options = CallOptions { timeout: config.cluster.timeout, name: None, communication };
+        let options = CallOptions {
+            timeout: config.cluster.timeout,
+            name: None,
+            communication,
+            is_idle: false,
+        };
         let settings = Settings { options, collective: config.collective.clone() };
         let (members, position) = ((0..rank.fabric().world_size).collect(), rank.fabric().rank);
-        Self::open(rank, None, members, position, settings)
+        let world = Self::open(rank, None, members, position, settings);
+        world.set_label("world");
+        world
     }
 
     pub(crate) fn of_job_ranks(&self, ranks: &[usize]) -> Result<Self> {

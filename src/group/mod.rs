@@ -94,6 +94,12 @@ impl Group {
         group
     }
 
+    /// Has this rank's stats count the group's later calls under `label`, through any handle. Until
+    /// then its members are its label. Groups with the same label are counted together.
+    pub fn set_label(&self, label: &str) {
+        self.handle.set_account(self.runtime().ledger().account(label));
+    }
+
     /// Waits until the queue has room for buffers of `bytes` in all, and returns a handle that
     /// keeps the room for its next call. Without that, an async call fails on a full queue.
     pub async fn room(&self, bytes: usize) -> Self {
@@ -114,6 +120,13 @@ impl Group {
     /// Fails this group on all its members, with an error that gives `reason`.
     pub fn abort(&self, reason: impl fmt::Display) {
         self.fail(error::rank_lost(self.job_rank(), Departure::Aborted(reason.to_string())));
+    }
+
+    /// A handle for calls that wait until there is work, however long that takes.
+    pub(crate) fn idling(&self) -> Self {
+        let mut group = self.with_timeout(None);
+        group.settings.options.is_idle = true;
+        group
     }
 
     pub(crate) fn fail(&self, error: Error) {

@@ -41,7 +41,7 @@ impl Regroup {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Regrouped {
-    /// The survivors, in the old group's order and with its settings.
+    /// The survivors, in the old group's order and with its settings and label.
     pub group: Group,
     /// The job's ranks that were left behind.
     pub lost: Vec<usize>,
@@ -65,13 +65,14 @@ impl Group {
             return pending;
         }
         let (rank, old) = (Arc::downgrade(self.runtime()), self.handle.membership().clone());
-        let settings = self.settings.clone();
+        let (settings, account) = (self.settings.clone(), self.handle.account());
         let regrouped = move |Survivors { members, completed }| -> Result<_> {
             let lost = old.members.iter().copied().filter(|rank| !members.contains(rank)).collect();
             let position = members.iter().position(|&rank| rank == old.members[old.rank]);
             let (rank, position) = rank.upgrade().zip(position).ok_or(Error::Closed)?;
             // A name of its own, so that nothing of the old group is taken for the new one's.
             let group = Self::open(rank, Some(digest(&old.id)), members, position, settings);
+            group.handle.set_account(account);
             Ok(Regrouped { group, lost, completed_calls: completed })
         };
         self.handle.regroup(RegroupRequest {

@@ -1,21 +1,27 @@
 //! One rank's membership of a job.
 
+mod clock;
 mod launchers;
 mod placement;
 mod run;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use placement::Plan;
 use rankwise_actors::rank::{Limits, Rank};
+use rankwise_actors::stats::{Ledger, Retention};
+use rankwise_engine::machine::Machine;
+use rankwise_engine::sim::Node;
 use rankwise_engine::transport::{mesh, threads};
 use rankwise_engine::wait;
+pub(crate) use run::rank_thread;
 pub use run::run;
 
-use crate::config::{Launcher, refuse};
-use crate::{Config, Departure, Group, Pending, Result, Route, Stats};
+use crate::config::{Launcher, StatsConfig, refuse};
+use crate::{Config, Departure, Group, Pending, Result, Route};
 
 /// One rank of a job. It runs its own actors on its own threads, and can be cloned and used from
 /// any thread or async runtime.
@@ -30,7 +36,9 @@ pub struct Session {
 
 /// What a session was started from, so that it can start again.
 struct Origin {
-    config: Config,
+    config: Arc<Config>,
+    machine: Machine,
+    started: Duration,
     launcher: Option<Launcher>,
     plan: Plan,
 }
@@ -53,8 +61,19 @@ impl Session {
     /// `cluster.world_size` ranks in memory.
     pub fn start_all(config: &Config) -> Result<Vec<Self>> {
         config.validate()?;
+        wait::may_block()?;
         let (launcher, plan) = placement::plan(&config.cluster)?;
-        Self::connect(&Arc::new(Origin { config: config.clone(), launcher, plan }))
+        let (config, machine) = (Arc::new(config.clone()), Machine::Real);
+        let origin = Origin { config, started: machine.now(), machine, launcher, plan };
+        wait::block_on(Self::connect(Arc::new(origin), None), Duration::ZERO)
+    }
+
+    /// Starts the rank of a simulated process. The settings have been checked.
+    pub(crate) async fn simulated(config: Arc<Config>, rank: usize, node: Node) -> Result<Self> {
+        let machine = Machine::Simulated(node);
+        let plan = placement::simulated(&config.cluster, rank, machine.clone());
+        let origin = Origin { config, started: Duration::ZERO, machine, launcher: None, plan };
+        Self::connect(Arc::new(origin), None).await?.pop().ok_or(crate::Error::Closed)
     }
 
     /// Whether a launcher or `cluster.rank` makes this process one rank of a job. It starts nothing.
@@ -64,18 +83,25 @@ impl Session {
             || config.cluster.rank.is_some())
     }
 
-    fn connect(origin: &Arc<Origin>) -> Result<Vec<Self>> {
-        let Origin { config, plan, .. } = &**origin;
+    /// A rank that joins again goes on with its `earlier` stats.
+    async fn connect(origin: Arc<Origin>, earlier: Option<Arc<Ledger>>) -> Result<Vec<Self>> {
+        let Origin { config, plan, machine, .. } = &*origin;
+        let StatsConfig { recent_calls, trace_events, failure_dir } = config.stats.clone();
+        let retention = Retention { recent_calls, trace_events, failure_dir };
+        let ledger_of = |rank| {
+            earlier.clone().unwrap_or_else(|| Ledger::new(rank, machine.clone(), retention.clone()))
+        };
         let limits = Limits {
             max_queued_bytes: config.collective.max_queued_bytes,
             shutdown_grace: config.cluster.shutdown_timeout,
             heartbeat_timeout: config.cluster.heartbeat_timeout,
         };
         let plan = plan.clone();
-        let ranks = Rank::start_all(limits, async || match plan {
+        let ranks = Rank::start_all(machine.clone(), limits, ledger_of, async || match plan {
             Plan::InMemory(ranks) => Ok(threads::endpoints(ranks)),
             Plan::Mesh(ranks) => try_join_all(ranks.into_iter().map(mesh::endpoint)).await,
-        })?;
+        })
+        .await?;
         let session =
             |rank| Self { world: Group::world(Arc::new(rank), config), origin: origin.clone() };
         Ok(ranks.into_iter().map(session).collect())
@@ -88,7 +114,7 @@ impl Session {
     /// for at most `cluster.join_timeout`, and may be called again if that passes. The old groups
     /// stay failed.
     pub fn rejoin(&self) -> Result<Self> {
-        wait::may_block()?;
+        self.runtime().waiting().may_block()?;
         let is_one_rank = matches!(&self.origin.plan, Plan::Mesh(ranks) if ranks.len() == 1);
         if !is_one_rank && self.world_size() > 1 {
             let reason = "only ranks that are processes can come back";
@@ -97,7 +123,8 @@ impl Session {
         self.abort("it is waiting for the job to form again");
         // It is closed already if this is a second try.
         let _ = self.shutdown().wait();
-        Self::connect(&self.origin)?.pop().ok_or(crate::Error::Closed)
+        let joined = Self::connect(self.origin.clone(), Some(self.runtime().ledger().clone()));
+        wait::block_on(joined, Duration::ZERO)?.pop().ok_or(crate::Error::Closed)
     }
 
     /// The launcher that gave this process its rank, if one did.
@@ -157,11 +184,6 @@ impl Session {
         self.runtime().spawn(task)
     }
 
-    /// What this rank has done so far. It answers even while a group is stuck.
-    pub fn stats(&self) -> Pending<Stats> {
-        self.runtime().stats()
-    }
-
     /// Fails all of this rank's groups on all their members, with an error that gives `reason`.
     pub fn abort(&self, reason: impl fmt::Display) {
         self.runtime().abort(Departure::Aborted(reason.to_string()));
@@ -173,7 +195,7 @@ impl Session {
         self.runtime().shutdown()
     }
 
-    fn runtime(&self) -> &Rank {
+    pub(crate) fn runtime(&self) -> &Rank {
         self.world.runtime()
     }
 }

@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use rankwise_engine::machine::Machine;
+use rankwise_engine::sim::Node;
 use rankwise_engine::transport::mesh::{Address, Meeting, Placement};
 
 use super::launchers::{self, Launch, Variables};
@@ -55,6 +57,25 @@ pub(super) fn plan(cluster: &ClusterConfig) -> Result<(Option<Launcher>, Plan)> 
             variables.get("RANKWISE_LAUNCHER_PID").and_then(|pid| pid.parse().ok());
     }
     Ok((launcher, Plan::Mesh(vec![placement])))
+}
+
+/// A simulated rank reaches all others by the simulator's TCP, whatever a real one would use.
+pub(super) fn simulated(cluster: &ClusterConfig, rank: usize, machine: Machine) -> Plan {
+    Plan::Mesh(vec![Placement {
+        rank,
+        world_size: cluster.world_size,
+        job: String::new(),
+        meeting: Meeting::Tcp(Node::ip_of(0).to_string(), DEFAULT_PORT),
+        token: Some("simulated".into()),
+        listen: None,
+        advertise: None,
+        join_timeout: cluster.join_timeout,
+        tcp: true,
+        shared_memory: false,
+        single_copy: false,
+        launcher: None,
+        machine,
+    }])
 }
 
 fn threads(cluster: &ClusterConfig) -> Result<Plan> {
@@ -113,5 +134,6 @@ fn place(cluster: &ClusterConfig, launch: Launch, launcher: Option<Launcher>) ->
         shared_memory: cluster.shared_memory,
         single_copy: cluster.single_copy,
         launcher: None,
+        machine: Machine::Real,
     })
 }

@@ -44,12 +44,16 @@ pub fn run<T: Send, E: From<Error> + Send>(
     let sessions = Session::start_all(config)?;
     let results: Vec<_> = thread::scope(|scope| {
         let start = |session: Session| {
-            let builder = thread::Builder::new().name(format!("rank-{}", session.rank()));
-            let thread = builder.stack_size(STACK_BYTES).spawn_scoped(scope, || run_rank(session));
+            let thread = rank_thread(session.rank()).spawn_scoped(scope, || run_rank(session));
             thread.map_err(|error| keep(error::system("start a thread", error).into())).ok()
         };
         let threads: Vec<_> = sessions.into_iter().filter_map(start).collect();
         threads.into_iter().filter_map(|thread| thread.join().ok().flatten()).collect()
     });
     first_error.into_inner().map_or(Ok(results), Err)
+}
+
+/// The thread for a rank's own code.
+pub(crate) fn rank_thread(rank: usize) -> thread::Builder {
+    thread::Builder::new().name(format!("rank-{rank}")).stack_size(STACK_BYTES)
 }

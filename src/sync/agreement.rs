@@ -20,7 +20,7 @@ pub(super) fn common_order(
 }
 
 fn leaders_list(group: &Group, own: &[(String, Vec<usize>)]) -> Result<Vec<(String, Vec<usize>)>> {
-    wait::may_block()?;
+    group.runtime().waiting().may_block()?;
     let encoded = rmp_serde::to_vec(own).map_err(|error| refuse(group, error.to_string()))?;
     let encoded = wait::block_on(group.broadcast_bytes(encoded, 0), Duration::ZERO)?;
     rmp_serde::from_slice(&encoded).map_err(|error| refuse(group, error.to_string()))

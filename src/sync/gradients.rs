@@ -53,6 +53,7 @@ impl Gradients {
     /// gradients become ready, which is usually the reverse of the model's.
     pub fn new(group: &Group, variables: &[(String, Vec<usize>)], op: ReduceOp) -> Result<Self> {
         let group = group.blocking().split(0, 0)?.ok_or(Error::Closed)?.named("gradients");
+        group.set_label("gradients");
         let order = common_order(&group, variables)?;
         let limit = group.config().bytes_per_pack / size_of::<f32>();
         let unplaced = |_| Variable { bucket: 0, range: 0..0, has_value: false, is_ready: false };

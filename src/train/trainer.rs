@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::path::Path;
-use std::time::Instant;
 
 use rankwise_engine::call::digest;
 use rankwise_engine::error;
@@ -38,7 +37,7 @@ pub struct Step {
 /// One rank's part in training the model that a [`Config`] describes. Its methods are collectives
 /// on the world, and they block.
 pub struct Trainer {
-    world: Group,
+    session: Session,
     config: Config,
     source: Source,
     rows: Rows,
@@ -61,7 +60,7 @@ impl Trainer {
         let threads = config.train.threads.unwrap_or(session.cores());
         let parameters = Parameters::new(world, named.map(|((n, s), v)| (n, s, v)), threads)?;
         Ok(Self {
-            world: world.clone(),
+            session: session.clone(),
             config: config.clone(),
             order: RowOrder::new(rows.len(), config.data.shuffle.then_some(config.train.seed)),
             model: Llama::new(&source.architecture, &parameters)?,
@@ -89,8 +88,8 @@ impl Trainer {
         if self.steps_done == self.config.train.steps {
             return Ok(None);
         }
-        let (start, step) = (Instant::now(), self.steps_done + 1);
-        let _span = tracing::debug_span!("step", step, rank = self.world.rank()).entered();
+        let (start, step) = (self.session.elapsed(), self.steps_done + 1);
+        let _span = tracing::debug_span!("step", step, rank = self.session.rank()).entered();
         let numbers = self.order.by_ref().take(self.config.train.global_batch);
         let batch: Vec<_> = numbers.map(|row| self.rows.get(row)).collect();
         let tokens = batch.iter().map(|row| row.len()).sum::<usize>();
@@ -99,30 +98,37 @@ impl Trainer {
         let own =
             self.backward(&batch, predicted).inspect_err(|error| self.parameters.abort(error));
         let mut loss = [own?];
-        self.world.named("loss").blocking().all_reduce(&mut loss, ReduceOp::Sum)?;
+        self.session.world().named("loss").blocking().all_reduce(&mut loss, ReduceOp::Sum)?;
         let loss = loss[0] / predicted.max(1) as f64;
         let lr = self.config.optimizer.lr_at(step, self.config.train.steps);
+        let span = self.session.span("optimizer");
         let grad_norm = self.optimizer.step(lr)?;
+        drop(span);
         if !(loss.is_finite() && grad_norm.is_finite()) {
             return Err(Error::Diverged { step, loss, grad_norm });
         }
         self.steps_done = step;
-        let tokens_per_s = tokens as f64 / start.elapsed().as_secs_f64();
+        // A simulated rank that is alone takes no time at all.
+        let seconds = (self.session.elapsed() - start).as_secs_f64().max(1e-9);
+        let tokens_per_s = tokens as f64 / seconds;
         Ok(Some(Step { step, loss, grad_norm, lr, tokens, tokens_per_s }))
     }
 
     /// Computes this rank's share of the batch's gradient, and returns its summed loss.
     fn backward(&self, batch: &[&[u32]], predicted: usize) -> Result<f64> {
-        let [start, end] =
-            [0, 1].map(|edge| (self.world.rank() + edge) * batch.len() / self.world.size());
+        let [start, end] = [0, 1]
+            .map(|edge| (self.session.rank() + edge) * batch.len() / self.session.world_size());
         let own: Vec<_> = batch[start..end].iter().copied().filter(|row| row.len() > 1).collect();
         let mut micro_batches = own.chunks(self.config.train.micro_batch.unwrap_or(usize::MAX));
         let mut total = 0.0;
         while let Some(rows) = micro_batches.next() {
+            let forward = self.session.span("forward");
             let pass = self.parameters.pass(Form::Fused)?;
             let loss = self.model.loss(&pass, rows)?;
             total += f64::from(loss.to_scalar::<f32>()?);
             let share = (loss / predicted as f64)?;
+            drop(forward);
+            let _backward = self.session.span("backward");
             if micro_batches.len() == 0 { pass.backward(&share) } else { pass.accumulate(&share) }?;
         }
         // A rank with no rows starts its buckets here, so that the others need not wait longer.
@@ -133,10 +139,13 @@ impl Trainer {
     /// Has rank 0 save the model in `train.output`, if that is set, and waits for it.
     pub fn save(&self) -> Result<()> {
         let Some(folder) = self.output() else { return Ok(()) };
-        if self.world.rank() == 0 {
-            tell_others(&self.world, export::save(folder, &self.source, &self.parameters))?;
+        if self.session.rank() == 0 {
+            tell_others(
+                self.session.world(),
+                export::save(folder, &self.source, &self.parameters),
+            )?;
         }
-        Ok(self.world.with_timeout(None).named("model is saved").blocking().barrier()?)
+        Ok(self.session.world().with_timeout(None).named("model is saved").blocking().barrier()?)
     }
 
     /// Where [`save`](Self::save) puts the model.

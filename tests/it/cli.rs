@@ -18,7 +18,7 @@ pub(crate) fn rankwise(arguments: &[&str]) -> Command {
     command
 }
 
-fn run(arguments: &[&str]) -> Ended {
+pub(crate) fn run(arguments: &[&str]) -> Ended {
     Process::start(&mut rankwise(arguments)).end()
 }
 
@@ -52,13 +52,40 @@ fn the_quickstart_learns_and_its_export_trains_on() {
     let quickstart = concat!(env!("CARGO_MANIFEST_DIR"), "/config/quickstart.toml");
     let saved = format!("train.output={}", output.path().display());
     let first = run(&["train", quickstart, "--set", "train.steps=12", "--set", &saved]);
-    assert_says(&first.stdout, &["step 12/12", "tokens/s", "saved in"]);
+    assert_says(
+        &first.stdout,
+        &["step 12/12", "tokens/s", "saved in", "gradients", "p99", "backward"],
+    );
 
     let model = format!("model.path={}", output.path().display());
     let text = concat!("data.path=", env!("CARGO_MANIFEST_DIR"), "/README.md");
     let second =
         json_lines(&run(&["train", "train.toml", "--json", "--set", &model, "--set", text]));
     assert!(second[0]["loss"].as_f64().unwrap() < 0.9 * 256_f64.ln());
+}
+
+#[test]
+fn a_trace_of_several_processes_has_them_all_on_one_timeline() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("trace.json");
+    let train = [RANKWISE, "train", "train.toml", "--json", "--trace", file.to_str().unwrap()];
+    let lines = json_lines(&run(&[&["run", "-n", "2", "--"][..], &train].concat()));
+    assert_eq!(lines[8]["summary"]["stats"]["ranks"]["1"]["compute"]["forward"]["spans"], 8);
+
+    let trace: Value = std::fs::read_to_string(file).unwrap().parse().unwrap();
+    let losses = |rank: usize| {
+        let events = trace["traceEvents"].as_array().unwrap().iter();
+        let losses = events.filter(|event| event["pid"] == rank && event["args"]["name"] == "loss");
+        Vec::from_iter(losses.map(|event| ["ts", "dur"].map(|key| event[key].as_f64().unwrap())))
+    };
+    assert_eq!((losses(0).len(), losses(1).len()), (8, 8));
+    // No rank can end a collective before the other has begun it.
+    for ([start, length], [other_start, other_length]) in losses(0).into_iter().zip(losses(1)) {
+        assert!(start < other_start + other_length && other_start < start + length);
+    }
+    let refused = run(&["train", "train.toml", "--trace", "no/such/folder.json"]);
+    assert!(refused.stdout.is_empty());
+    assert_says(refused.stderr, &["could not write the trace to no/such/folder.json"]);
 }
 
 /// Serves the reference model as `owner/tiny`, and answers 404 to everything else.

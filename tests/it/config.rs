@@ -105,11 +105,12 @@ fn the_ready_files_and_every_format_version_load() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));
     for entry in std::fs::read_dir(root.join("config")).unwrap() {
         let config = Config::from_file(entry.unwrap().path()).unwrap();
-        assert_eq!(config.cluster.world_size, 2);
+        assert!(config.cluster.world_size > 1);
         assert!(config.data.path.iter().all(|path| path.exists()));
     }
     let first = Config::from_file(root.join("tests/data/config-v1.toml")).unwrap();
     assert_eq!((first.cluster.shutdown_timeout.as_secs(), first.optimizer.min_lr), (7, 0.001));
+    assert_eq!((first.sim.local_bandwidth, first.sim.faults[1].call), (96_000_000_000, Some(5)));
 }
 
 #[test]

@@ -51,6 +51,8 @@ fn sessions_come_and_go_inside_an_actix_system_and_leave_it_alone() {
 #[test]
 fn a_session_whose_last_handle_is_dropped_on_its_arbiter_ends_its_threads() {
     alone(|| {
+        // With its signal feature, tokio opens a pipe for good when its first runtime starts.
+        drop(tokio::runtime::Builder::new_current_thread().enable_all().build());
         let before = resources();
         let session = Session::start(&config(1)).unwrap();
         let (held, (release, released)) =
@@ -89,7 +91,9 @@ fn make_and_drop_groups(session: Session) {
         };
         assert_eq!(group.all_reduce(vec![round], ReduceOp::Max).wait().unwrap(), [round]);
     }
-    eventually("only the world is open", || session.stats().wait().unwrap().open_groups == 1);
+    eventually("only the world is open", || {
+        session.stats().wait().unwrap().total().open_groups == 1
+    });
     // The other rank's thread may have started since, and a control link each way may have opened.
     eventually("nothing has leaked", || (0..2).all(|kind| resources()[kind] <= before[kind] + 2));
     session.world().barrier().wait().unwrap();

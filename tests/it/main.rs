@@ -16,6 +16,8 @@ mod numerics;
 mod processes;
 mod queueing;
 mod recovery;
+mod sim;
+mod stats;
 mod support;
 #[cfg(feature = "train")]
 mod training;

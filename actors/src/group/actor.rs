@@ -6,19 +6,23 @@ use std::time::Duration;
 
 use actix::{Actor, AsyncContext, Context, Handler};
 use rankwise_engine::buffer::Job;
+use rankwise_engine::call::CallKind;
 use rankwise_engine::error::{self, Departure};
-use rankwise_engine::executor::{Collective, Collectives, Tagged, Transfer};
+use rankwise_engine::executor::{Collective, Collectives, Direction, Tagged, Transfer};
+use rankwise_engine::transport::Traffic;
 use rankwise_engine::{Error, Result};
 
 use super::deadlines::Deadlines;
 use super::drive::Drive;
+use super::meter::Meter;
 use super::watch::Watch;
 use super::{GroupMessage, Shared, Ticket};
 use crate::rank::protocol::Failure;
 use crate::rank::{RankMessage, RegroupRequest, Services};
-use crate::stats::{Counters, StatsMessage};
+use crate::stats::Ending;
 
 /// A place in the order of collectives.
+#[expect(clippy::large_enum_variant, reason = "nearly all are calls, and a box would cost each")]
 pub(super) enum Turn {
     Call(Collective, Job, Ticket),
     Refused(Error),
@@ -27,7 +31,7 @@ pub(super) enum Turn {
 pub(crate) struct GroupActor {
     pub(super) services: Services,
     pub(super) shared: Arc<Shared>,
-    counters: Arc<Counters>,
+    pub(super) meter: Meter,
     pub(super) collectives: Collectives,
     pub(super) tagged: Tagged<Ticket>,
     /// The collectives that have not started.
@@ -45,7 +49,7 @@ pub(crate) struct GroupActor {
 }
 
 impl GroupActor {
-    pub(super) fn new(services: Services, shared: Arc<Shared>, counters: Arc<Counters>) -> Self {
+    pub(super) fn new(services: Services, shared: Arc<Shared>) -> Self {
         Self {
             collectives: Collectives::new(&services.fabric, &shared.membership),
             tagged: Tagged::new(&services.fabric, &shared.membership),
@@ -59,7 +63,7 @@ impl GroupActor {
             has_yielded: false,
             services,
             shared,
-            counters,
+            meter: Meter::default(),
         }
     }
 
@@ -84,7 +88,8 @@ impl GroupActor {
         true
     }
 
-    fn start_call(&mut self, call: Collective, job: Job, ticket: Ticket) {
+    fn start_call(&mut self, call: Collective, job: Job, mut ticket: Ticket) {
+        self.mark_start(&mut ticket);
         self.collectives.start(call, job, self.sequence);
         self.running = Some(ticket);
         self.on_start();
@@ -109,9 +114,16 @@ impl GroupActor {
 
     fn answer(&mut self, job: Job, ticket: Ticket, outcome: Result<()>) {
         self.on_answer();
-        let Ticket { kind, made, permit, span, .. } = ticket;
-        let took = self.services.clock.now().saturating_sub(made);
-        self.counters.record(kind, job.bytes(), took, outcome.is_ok());
+        let Ticket { kind, permit, span, serial, started, waited_before, .. } = ticket;
+        let traffic = match kind {
+            _ if started.is_none() => Traffic::default(),
+            CallKind::Send => self.tagged.take_traffic(Direction::Send),
+            CallKind::Receive => self.tagged.take_traffic(Direction::Receive),
+            _ => self.collectives.take_traffic(),
+        };
+        let waited = started.map_or(Duration::ZERO, |_| self.meter.total - waited_before);
+        let (ended, error) = (self.services.machine.now(), outcome.as_ref().err());
+        self.services.ledger.close(serial, Ending { started, ended, waited, traffic, error });
         // Before the answer, so that the caller's next call finds the room.
         drop((permit, span));
         job.finish(outcome);
@@ -125,7 +137,9 @@ impl GroupActor {
         self.failed = Some(error.clone());
         self.shared.set_failure(error.clone());
         let rank = self.services.fabric.rank;
-        tracing::debug!(rank, %error, "a group failed");
+        self.show_running();
+        self.end_wait();
+        self.services.ledger.report_failure(&error);
         let told = match &error {
             Error::Closed => error::rank_lost(rank, Departure::Left),
             Error::BlockingOnArbiter => error::refused(rank, "a call", &error),
@@ -168,7 +182,7 @@ impl GroupActor {
     fn close(&mut self, grace: Option<Duration>) {
         self.is_closing = true;
         if let Some(grace) = grace {
-            self.deadlines.close_by(self.services.clock.now().saturating_add(grace));
+            self.deadlines.close_by(self.services.machine.now().saturating_add(grace));
         }
     }
 }
@@ -202,7 +216,8 @@ impl Handler<GroupMessage> for GroupActor {
                     self.queue.push_back(Turn::Call(call, job, ticket));
                 }
             }
-            (GroupMessage::Tagged { direction, peer, tag, job, ticket }, None) => {
+            (GroupMessage::Tagged { direction, peer, tag, job, mut ticket }, None) => {
+                self.mark_start(&mut ticket);
                 self.note_new_call(&ticket);
                 if let Err(fault) =
                     self.tagged.start(direction, peer, tag, Transfer { job, ticket })
@@ -232,7 +247,7 @@ impl Drop for GroupActor {
         self.shared.set_failure(Error::Closed);
         // The links close before the rank hears of it, since the rank may then end this thread.
         drop((self.collectives.abandon(), self.tagged.abandon()));
-        self.services.stats.do_send(StatsMessage::Closed { rank, group });
+        self.services.ledger.count_groups(-1);
         self.services.rank.do_send(RankMessage::Closed { group });
     }
 }

@@ -54,7 +54,7 @@ impl Deadlines {
 
 impl GroupActor {
     pub(super) fn check_deadlines(&mut self) {
-        let now = self.services.clock.now();
+        let now = self.services.machine.now();
         if self.deadlines.next().is_none_or(|due| now < due) || !self.is_busy() {
             return;
         }

@@ -49,11 +49,15 @@ impl GroupActor {
             }
             self.wake_on_progress(task);
             if !self.step() {
+                let now = self.services.machine.now();
+                self.begin_wait(now);
+                self.show_running();
                 return self.keep_watch(task);
             }
             may_spin = !self.answer_finished();
         }
         self.has_yielded = true;
+        self.show_running();
         task.waker().wake_by_ref();
         self.check_deadlines();
     }
@@ -80,7 +84,10 @@ impl GroupActor {
                 }
             }
         }
-        self.watch.has_changed |= moved;
+        if moved {
+            self.watch.has_changed = true;
+            self.end_wait();
+        }
         moved
     }
 
@@ -95,7 +102,8 @@ impl GroupActor {
                     return true;
                 }
             }
-            let now = self.services.clock.now();
+            let now = self.services.machine.now();
+            self.begin_wait(now);
             if now >= *until.get_or_insert(now + spin) {
                 break;
             }

@@ -1,21 +1,27 @@
 //! The caller's side of a group: it checks and admits calls, and posts them to the mailbox.
 
 use std::future::poll_fn;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use actix::{Actor, Addr, Context};
+use actix::Addr;
 use rankwise_engine::buffer::Job;
 use rankwise_engine::call::{CallKind, CollectiveCommunication};
+use rankwise_engine::error::Ranks;
 use rankwise_engine::executor::{Direction, Membership, Request};
+use rankwise_engine::transport::Traffic;
 use rankwise_engine::{Error, Result, error, wait};
-
 use tokio::sync::Notify;
 
 use super::budget::{Budget, Permit};
 use super::{GroupActor, GroupMessage, Shared, Ticket};
 use crate::rank::{Rank, RankMessage, RegroupRequest};
-use crate::stats::{Counters, StatsMessage};
+use crate::stats::{Account, Ending, NewCall, Place};
+use crate::worker::mailbox;
+
+/// A group takes an account only when it needs one, since their number is limited.
+const NO_ACCOUNT: usize = usize::MAX;
 
 /// A call's arguments other than its buffers.
 #[derive(Clone, Copy)]
@@ -45,6 +51,8 @@ pub struct CallOptions {
     pub name: Option<Arc<str>>,
     /// The family of algorithms.
     pub communication: CollectiveCommunication,
+    /// Whether the call waits for work to come, so that the stats leave out its times.
+    pub is_idle: bool,
 }
 
 /// How a call gets its room in the queue.
@@ -60,6 +68,7 @@ pub struct GroupHandle {
     shared: Arc<Shared>,
     actor: Addr<GroupActor>,
     budget: Arc<Budget>,
+    account: AtomicUsize,
     /// Last, since dropping it may wait for the group to close.
     rank: Arc<Rank>,
 }
@@ -77,17 +86,27 @@ impl GroupHandle {
             failure: OnceLock::new(),
             has_failed: Notify::new(),
         });
-        let counters = Arc::<Counters>::default();
-        let opened =
-            StatsMessage::Opened { rank: services.fabric.rank, group, counters: counters.clone() };
-        services.stats.do_send(opened);
-
-        let actor = GroupActor::start_in_arbiter(rank.arbiter.arbiter(), {
-            let shared = shared.clone();
-            move |_: &mut Context<GroupActor>| GroupActor::new(services, shared, counters)
-        });
+        let ((actor, mailbox), own) = (mailbox(), shared.clone());
         rank.services.rank.do_send(RankMessage::Opened(shared.clone(), actor.clone()));
-        Self { shared, actor, budget: Budget::new(rank.limits.max_queued_bytes), rank }
+        rank.services.ledger.count_groups(1);
+        rank.arbiter.start_actor(mailbox, || GroupActor::new(services, own));
+        let budget = Budget::new(rank.limits.max_queued_bytes);
+        Self { shared, actor, budget, account: NO_ACCOUNT.into(), rank }
+    }
+
+    /// Where the stats count this group's calls. Unless it is set, the members are the label.
+    pub fn account(&self) -> Account {
+        if self.account.load(Ordering::Relaxed) == NO_ACCOUNT {
+            self.set_account(
+                self.rank.ledger().account(&Ranks(&self.membership().members).to_string()),
+            );
+        }
+        Account(self.account.load(Ordering::Relaxed))
+    }
+
+    /// Has the stats count this group's later calls in `account`.
+    pub fn set_account(&self, account: Account) {
+        self.account.store(account.0, Ordering::Relaxed);
     }
 
     /// The rank that this handle belongs to.
@@ -98,11 +117,6 @@ impl GroupHandle {
     /// The group's members, and this rank's place among them.
     pub fn membership(&self) -> &Membership {
         &self.shared.membership
-    }
-
-    /// How long a blocking caller should poll for its answer.
-    pub fn caller_spin(&self) -> Duration {
-        self.rank.caller_spin
     }
 
     /// Why the group takes no more calls, if it does not.
@@ -140,73 +154,105 @@ impl GroupHandle {
 
     /// Queues a call, or answers it at once with the reason why it cannot be.
     pub fn submit(&self, call: Call<'_>, job: Job, options: &CallOptions, admission: Admission) {
+        let (machine, ledger) = (self.rank.machine(), self.rank.ledger());
+        machine.announce_call();
         if let Some(error) = self.failure() {
             return job.finish(Err(error));
         }
+        let (kind, bytes, made) = (call.kind(), job.bytes(), machine.now());
+        let CallOptions { timeout, ref name, is_idle, .. } = *options;
+        let enter = |place| {
+            let (account, name) = (self.account(), name.clone());
+            ledger.open(NewCall { account, kind, place, name, bytes, made, is_idle })
+        };
         let Membership { members, rank, .. } = self.membership();
-        let refuse = |reason| error::refused(members[*rank], call.kind(), reason);
-        let admit = |job: &Job| self.admit(call.kind(), job.bytes(), options, admission);
-        match call {
+        let ticket = |permit, place| {
+            let (rank, ranks, name) = (members[*rank], members.len(), name.as_deref());
+            let span = tracing::debug_span!("call", kind = kind.name(), name, rank, ranks, bytes);
+            let (serial, waited_before) = (enter(place), Duration::ZERO);
+            Ticket {
+                kind,
+                made,
+                timeout,
+                permit,
+                span,
+                serial,
+                is_idle,
+                started: None,
+                waited_before,
+            }
+        };
+        let refuse = |reason| error::refused(members[*rank], kind, reason);
+        let admit = || self.admit(kind, bytes, timeout, admission);
+        let error = match call {
             Call::Collective(request) => {
-                let place = (*rank, members.len());
-                let checked =
-                    request.check(&job, place, options.communication, options.name.clone());
-                match checked.map_err(refuse).and_then(|checked| Ok((checked, admit(&job)?))) {
-                    Ok((checked, ticket)) => {
-                        self.shared.count_call(request.kind);
-                        self.actor.do_send(GroupMessage::Collective(checked, job, ticket));
+                let checked = request.check(
+                    &job,
+                    (*rank, members.len()),
+                    options.communication,
+                    name.clone(),
+                );
+                match checked.map_err(refuse).and_then(|checked| Ok((checked, admit()?))) {
+                    Ok((checked, permit)) => {
+                        let ticket = ticket(permit, Place::Number(self.shared.count_call(kind)));
+                        return self.actor.do_send(GroupMessage::Collective(checked, job, ticket));
                     }
-                    Err(error) => {
-                        // The other ranks' next call would pair with the one after this.
-                        self.actor.do_send(GroupMessage::Refused(error.clone()));
-                        self.shared.set_failure(error.clone());
-                        job.finish(Err(error));
-                    }
+                    Err(error) => error,
                 }
             }
             Call::Tagged(_, peer, _) if peer >= members.len() => {
-                job.finish(Err(refuse(format!(
-                    "rank {peer} is not in a group of {}",
-                    members.len()
-                ))));
+                refuse(format!("rank {peer} is not in a group of {}", members.len()))
             }
-            Call::Tagged(direction, peer, tag) => match admit(&job) {
-                Ok(ticket) => {
-                    self.actor.do_send(GroupMessage::Tagged { direction, peer, tag, job, ticket });
+            Call::Tagged(direction, peer, tag) => match admit() {
+                Ok(permit) => {
+                    let ticket = ticket(permit, Place::Tagged(members[peer], tag));
+                    return self.actor.do_send(GroupMessage::Tagged {
+                        direction,
+                        peer,
+                        tag,
+                        job,
+                        ticket,
+                    });
                 }
-                Err(error) => job.finish(Err(error)),
+                Err(error) => error,
             },
+        };
+        let (ended, waited, traffic) = (machine.now(), Duration::ZERO, Traffic::default());
+        ledger.close(
+            enter(Place::Nowhere),
+            Ending { started: None, ended, waited, traffic, error: Some(&error) },
+        );
+        if let Call::Collective(_) = call {
+            // The other ranks' next call would pair with the one after this.
+            self.actor.do_send(GroupMessage::Refused(error.clone()));
+            self.shared.set_failure(error.clone());
         }
+        job.finish(Err(error));
     }
 
     fn admit(
         &self,
         kind: CallKind,
         bytes: usize,
-        options: &CallOptions,
+        timeout: Option<Duration>,
         admission: Admission,
-    ) -> Result<Ticket> {
-        let (rank, timeout) = (self.rank.fabric().rank, options.timeout);
-        let made = self.rank.services.clock.now();
-        let permit = match admission {
-            Admission::Now(Some(permit)) if permit.covers(bytes) => permit,
+    ) -> Result<Permit> {
+        let rank = self.rank.fabric().rank;
+        match admission {
+            Admission::Now(Some(permit)) if permit.covers(bytes) => Ok(permit),
             Admission::Now(too_small) => {
                 drop(too_small);
                 let full = || error::queue_full(rank, kind, self.budget.limit);
-                self.budget.take(bytes, None).ok_or_else(full)?
+                self.budget.take(bytes, None).ok_or_else(full)
             }
             Admission::Blocking => {
-                wait::may_block()?;
+                self.rank.waiting().may_block()?;
                 let late = || {
                     error::timeout(rank, kind, timeout.unwrap_or_default(), Vec::new(), Vec::new())
                 };
-                wait::block_on_for(self.room(bytes), Duration::ZERO, timeout).ok_or_else(late)?
+                wait::block_on_for(self.room(bytes), Duration::ZERO, timeout).ok_or_else(late)
             }
-        };
-        let ranks = self.membership().members.len();
-        let name = options.name.as_deref();
-        let span = tracing::debug_span!("call", kind = kind.name(), name, rank, ranks, bytes);
-        Ok(Ticket { kind, made, timeout, permit, span })
+        }
     }
 }
 

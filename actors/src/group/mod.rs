@@ -5,6 +5,7 @@ mod budget;
 mod deadlines;
 mod drive;
 mod handle;
+mod meter;
 mod watch;
 
 use std::sync::OnceLock;
@@ -37,9 +38,10 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    fn count_call(&self, kind: CallKind) {
+    /// Gives the call's number.
+    fn count_call(&self, kind: CallKind) -> u64 {
         let count = |made: u64| Some(((made >> 8) + 1) << 8 | kind as u64);
-        let _ = self.made.fetch_update(Ordering::Relaxed, Ordering::Relaxed, count);
+        self.made.fetch_update(Ordering::Relaxed, Ordering::Relaxed, count).unwrap_or(0) >> 8
     }
 
     /// The number and kind of the last collective that was made.
@@ -61,6 +63,12 @@ pub(crate) struct Ticket {
     timeout: Option<Duration>,
     permit: Permit,
     span: tracing::Span,
+    /// Its entry in the ledger.
+    serial: u64,
+    is_idle: bool,
+    started: Option<Duration>,
+    /// How long its group had stood still in all by then.
+    waited_before: Duration,
 }
 
 impl Ticket {

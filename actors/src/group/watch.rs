@@ -6,7 +6,7 @@ use std::task;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::LocalBoxFuture;
+use futures_util::future::BoxFuture;
 
 use rankwise_engine::call::{Difference, list_difference};
 use rankwise_engine::error::{self, Departure};
@@ -33,7 +33,7 @@ struct Departed {
 /// Peers are ranks of the job here.
 #[derive(Default)]
 pub(super) struct Watch {
-    timer: Option<(Duration, LocalBoxFuture<'static, ()>)>,
+    timer: Option<(Duration, BoxFuture<'static, ()>)>,
     /// Whether the calls have moved since peers were last probed.
     pub(super) has_changed: bool,
     /// When they were last seen to have moved.
@@ -112,7 +112,7 @@ impl GroupActor {
         match cause {
             Cause::OtherCall => self.probe(peer),
             Cause::Link(LinkError::Closed) => {
-                self.watch.closed_link.get_or_insert((peer, self.services.clock.now()));
+                self.watch.closed_link.get_or_insert((peer, self.services.machine.now()));
                 self.probe(peer);
             }
             Cause::Link(LinkError::Broken(reason)) => self.fail_link(peer, &reason),
@@ -141,7 +141,8 @@ impl GroupActor {
         if !self.shared.membership.members.contains(&peer) {
             return;
         }
-        let first = Departed { cause: cause.clone(), since: self.services.clock.now(), is_sudden };
+        let first =
+            Departed { cause: cause.clone(), since: self.services.machine.now(), is_sudden };
         let known = self.watch.departed.entry(peer).or_insert(first);
         known.is_sudden |= is_sudden;
         if cause == Departure::Left {
@@ -191,7 +192,7 @@ impl GroupActor {
     pub(super) fn keep_watch(&mut self, task: &mut task::Context<'_>) {
         self.apply_doom();
         while self.is_busy() {
-            let now = self.services.clock.now();
+            let now = self.services.machine.now();
             let next_probe = self.watch.has_changed.then(|| now + PROBE_DELAY);
             let due =
                 [self.blame_departed(now), self.blame_link(now), next_probe, self.deadlines.next()];
@@ -199,7 +200,7 @@ impl GroupActor {
             // A timer that is set too early only costs a look, and saves setting one for each call.
             let timer = match &mut self.watch.timer {
                 Some((moment, timer)) if *moment <= due => timer,
-                stale => &mut stale.insert((due, self.services.clock.sleep_until(due))).1,
+                stale => &mut stale.insert((due, self.services.machine.sleep_until(due))).1,
             };
             if timer.poll_unpin(task).is_pending() {
                 return;

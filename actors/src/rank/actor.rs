@@ -5,19 +5,24 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use actix::{Actor, ActorContext, Addr, Context, Handler, Message, StreamHandler};
+use actix::{
+    Actor, ActorContext, ActorFutureExt, Addr, AsyncContext, Context, Handler, Message,
+    StreamHandler, WrapFuture,
+};
+use futures_channel::mpsc::UnboundedReceiver;
 use rankwise_engine::Error;
-use rankwise_engine::clock::Clock;
 use rankwise_engine::error::{self, Departure};
+use rankwise_engine::machine::Machine;
 use rankwise_engine::pending::Promise;
 use rankwise_engine::transport::mesh::frame;
 use rankwise_engine::transport::{Control, ControlEvent, Fabric, GroupId};
 
+use super::Services;
 use super::liveness::Liveness;
 use super::protocol::{ControlMessage, Failure, Notice, Presence};
 use super::recovery::{Recovery, RegroupRequest};
-
 use crate::group::{GroupActor, GroupMessage, Shared};
+use crate::stats::{Ledger, Note, Request, StatsActor, StatsMessage};
 use crate::worker::Worker;
 
 pub(crate) enum RankMessage {
@@ -33,6 +38,10 @@ pub(crate) enum RankMessage {
     Regroup { group: GroupId, members: Arc<[usize]>, completed: u64, request: RegroupRequest },
     /// A group's actor has stopped.
     Closed { group: GroupId },
+    /// A caller wants to survey the ranks, and this actor knows which are lost.
+    AskAll(Request),
+    /// The stats actor has something to say to a peer.
+    Survey { peer: usize, survey: u64, note: Note },
     /// Fails every group, present and future.
     Abort(Departure),
     /// Closes every group, after at most this long, and then the control links. The threads that
@@ -64,11 +73,15 @@ struct Closing {
 
 pub(crate) struct RankActor {
     pub(super) fabric: Arc<Fabric>,
-    pub(super) clock: Arc<dyn Clock>,
+    pub(super) machine: Machine,
+    pub(super) stats: Addr<StatsActor>,
+    ledger: Arc<Ledger>,
     pub(super) heartbeat_timeout: Duration,
     pub(super) liveness: Liveness,
     pub(super) recovery: Recovery,
     control: Option<Box<dyn Control>>,
+    /// Until the actor has started.
+    events: Option<UnboundedReceiver<ControlEvent>>,
     groups: BTreeMap<GroupId, GroupEntry>,
     aborted: Option<Error>,
     closing: Option<Closing>,
@@ -76,11 +89,11 @@ pub(crate) struct RankActor {
 
 impl RankActor {
     pub(super) fn new(
-        fabric: Arc<Fabric>,
+        services: Services,
         control: Box<dyn Control>,
-        clock: Arc<dyn Clock>,
-        heartbeat_timeout: Duration,
+        events: UnboundedReceiver<ControlEvent>,
     ) -> Self {
+        let Services { fabric, machine, ledger, heartbeat_timeout, stats, .. } = services;
         Self {
             liveness: Liveness::new(fabric.rank, fabric.world_size),
             recovery: Recovery::default(),
@@ -89,7 +102,10 @@ impl RankActor {
             aborted: None,
             closing: None,
             fabric,
-            clock,
+            events: Some(events),
+            machine,
+            stats,
+            ledger,
             heartbeat_timeout,
         }
     }
@@ -170,6 +186,14 @@ impl RankActor {
             }
             ControlMessage::Lost(rank, cause) => self.on_accusation(peer, rank, &cause),
             ControlMessage::Group(group, notice) => self.receive_notice(peer, group, notice),
+            ControlMessage::Survey(survey, note) => {
+                self.stats.do_send(StatsMessage::Heard {
+                    rank: self.fabric.rank,
+                    peer,
+                    survey,
+                    note,
+                });
+            }
         }
     }
 
@@ -216,16 +240,17 @@ impl RankActor {
         }
         let Some(Closing { threads, waiters, .. }) = self.closing.take() else { return };
         self.send(self.liveness.watchers.clone(), &ControlMessage::Goodbye);
-        let flushed = self.control.take().map(Control::close);
-        actix::spawn(async move {
-            if let Some(flushed) = flushed {
-                flushed.await;
+        let (links, records) = (self.control.take().map(Control::close), self.ledger.flush());
+        let flushed = async move {
+            if let Some(links) = links {
+                links.await;
             }
+            records.await;
             // Before the waiters hear of it, so that one of them is left to join the threads.
             drop(threads);
             waiters.into_iter().for_each(|waiter| waiter.resolve(Ok(())));
-        });
-        context.stop();
+        };
+        context.wait(flushed.into_actor(self).map(|(), _, context| context.terminate()));
     }
 }
 
@@ -233,6 +258,7 @@ impl Actor for RankActor {
     type Context = Context<Self>;
 
     fn started(&mut self, context: &mut Context<Self>) {
+        self.events.take().map(|events| context.add_stream(events));
         self.beat(context);
     }
 }
@@ -258,6 +284,12 @@ impl Handler<RankMessage> for RankActor {
                 let mut watchers = self.groups.remove(&group).unwrap_or_default().watchers;
                 watchers.extend(self.recovery.close(group));
                 self.tell(watchers, group, Notice::Left);
+            }
+            RankMessage::AskAll(request) => {
+                self.stats.do_send(StatsMessage::All { request, lost: self.liveness.lost.clone() });
+            }
+            RankMessage::Survey { peer, survey, note } => {
+                self.send([peer], &ControlMessage::Survey(survey, note))
             }
             RankMessage::Abort(cause) => self.abort(cause),
             RankMessage::Shutdown { grace, threads, done } => {

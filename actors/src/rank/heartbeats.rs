@@ -10,6 +10,7 @@ use super::liveness::TICKS;
 use super::protocol::ControlMessage;
 use super::regroup::Agreement;
 use crate::group::GroupMessage;
+use crate::stats::StatsMessage;
 
 /// A goodbye comes on another link than the one whose end shows, so it may be seen a little later.
 const GOODBYE_GRACE: Duration = Duration::from_millis(100);
@@ -37,7 +38,7 @@ impl RankActor {
         context: &mut Context<Self>,
         act: impl FnOnce(&mut Self, &mut Context<Self>) + 'static,
     ) {
-        let timer = self.clock.sleep_until(self.clock.now() + delay);
+        let timer = self.machine.sleep(delay);
         context.spawn(timer.into_actor(self).map(|(), actor, context| act(actor, context)));
     }
 
@@ -55,6 +56,7 @@ impl RankActor {
 
     fn lose(&mut self, peer: usize, cause: &Departure, is_sudden: bool) {
         self.mark_lost(peer);
+        self.stats.do_send(StatsMessage::Lost { rank: self.fabric.rank, peer });
         self.liveness.discredited.extend(matches!(cause, Departure::Silent(_)).then_some(peer));
         let news = || GroupMessage::Gone { peer, cause: cause.clone(), is_sudden };
         self.open_groups().for_each(|actor| actor.do_send(news()));

@@ -12,19 +12,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use actix::{Actor, Addr, AsyncContext};
+use actix::Addr;
 pub(crate) use actor::{RankActor, RankMessage};
 use futures_util::FutureExt;
-use rankwise_engine::clock::{Clock, SystemClock};
 use rankwise_engine::error::{self, Departure};
+use rankwise_engine::machine::Machine;
 use rankwise_engine::pending::{Pending, Promise};
 use rankwise_engine::transport::{Endpoint, Fabric};
-use rankwise_engine::{Result, host, wait};
-
+use rankwise_engine::wait::Waiting;
+use rankwise_engine::{Result, host};
 pub use recovery::RegroupRequest;
 
-use crate::stats::{Stats, StatsActor, StatsMessage};
-use crate::worker::Worker;
+use crate::stats::{Answers, Ledger, Request, StatsActor, StatsMessage, Topic};
+use crate::worker::{Worker, mailbox};
 
 /// The limits that a rank's configuration sets.
 #[derive(Clone, Copy, Debug)]
@@ -41,7 +41,8 @@ pub struct Limits {
 #[derive(Clone)]
 pub(crate) struct Services {
     pub(crate) fabric: Arc<Fabric>,
-    pub(crate) clock: Arc<dyn Clock>,
+    pub(crate) machine: Machine,
+    pub(crate) ledger: Arc<Ledger>,
     pub(crate) heartbeat_timeout: Duration,
     pub(crate) rank: Addr<RankActor>,
     pub(crate) stats: Addr<StatsActor>,
@@ -51,8 +52,7 @@ pub(crate) struct Services {
 pub struct Rank {
     pub(crate) services: Services,
     pub(crate) limits: Limits,
-    /// How long a blocking caller polls for its answer.
-    pub(crate) caller_spin: Duration,
+    waiting: Waiting,
     pub(crate) arbiter: Arc<Worker>,
     control_thread: Arc<Worker>,
     is_closing: AtomicBool,
@@ -60,34 +60,63 @@ pub struct Rank {
 
 impl Rank {
     /// Starts a rank for each endpoint that `connect` makes on the control thread.
-    pub fn start_all<F>(
+    pub async fn start_all<F>(
+        machine: Machine,
         limits: Limits,
+        ledger_of: impl Fn(usize) -> Arc<Ledger>,
         connect: impl FnOnce() -> F + Send + 'static,
     ) -> Result<Vec<Self>>
     where
         F: Future<Output = Result<Vec<Endpoint>>> + 'static,
     {
-        wait::may_block()?;
-        let control_thread = Arc::new(Worker::start("rankwise-ctl".to_owned())?);
-        let (promise, started) = Promise::new(Duration::ZERO);
-        control_thread.arbiter().spawn_fn(move || {
-            actix::spawn(async move {
-                promise.resolve(connect().await.map(|all| start_actors(all, limits)))
-            });
-        });
-        let start = |services: Services| {
-            let Fabric { rank, cores, spin, .. } = *services.fabric;
-            Ok(Self {
+        let control_thread = Arc::new(Worker::start(&machine, "rankwise-ctl".to_owned())?);
+        let (promise, connected) = Promise::new(Waiting::Real(Duration::ZERO));
+        control_thread.spawn(async || promise.resolve(connect().await));
+        let endpoints = connected.await?;
+
+        let ((stats, stats_mailbox), mut ranks) = (mailbox(), Vec::new());
+        let Limits { heartbeat_timeout, .. } = limits;
+        let world_size = endpoints.first().map_or(0, |endpoint| endpoint.fabric.world_size);
+        for Endpoint { fabric, control, events } in endpoints {
+            let (Fabric { rank, cores, spin, .. }, (actor, mailbox)) = (&*fabric, mailbox());
+            let arbiter = Arc::new(Worker::start(&machine, format!("rankwise-{rank}"))?);
+            let waiting = match machine {
+                Machine::Simulated(_) => Waiting::Simulated,
                 // A caller that shares its core with the arbiter would only hold that up.
-                caller_spin: if cores.min(host::cores()) > 1 { spin } else { Duration::ZERO },
-                arbiter: Arc::new(Worker::start(format!("rankwise-{rank}"))?),
-                control_thread: control_thread.clone(),
-                is_closing: AtomicBool::new(false),
-                services,
-                limits,
-            })
+                Machine::Real if *cores.min(&host::cores()) == 1 => Waiting::Real(Duration::ZERO),
+                Machine::Real => Waiting::Real(*spin),
+            };
+            let (machine, ledger, stats) = (machine.clone(), ledger_of(*rank), stats.clone());
+            let services =
+                Services { fabric, machine, ledger, heartbeat_timeout, rank: actor, stats };
+            let own = services.clone();
+            control_thread.start_actor(mailbox, || RankActor::new(own, control, events));
+            let (control_thread, is_closing) = (control_thread.clone(), AtomicBool::new(false));
+            ranks.push(Self { services, limits, waiting, arbiter, control_thread, is_closing });
+        }
+        let entry = |Self { services, .. }: &Self| {
+            (services.fabric.rank, (services.ledger.clone(), services.rank.clone()))
         };
-        started.wait()?.into_iter().map(start).collect()
+        let local = ranks.iter().map(entry).collect();
+        control_thread.start_actor(stats_mailbox, move || {
+            StatsActor::new(machine, world_size, heartbeat_timeout, local)
+        });
+        Ok(ranks)
+    }
+
+    /// What this rank runs on.
+    pub fn machine(&self) -> &Machine {
+        &self.services.machine
+    }
+
+    /// What this rank has done so far.
+    pub fn ledger(&self) -> &Arc<Ledger> {
+        &self.services.ledger
+    }
+
+    /// How a thread blocks on this rank.
+    pub fn waiting(&self) -> Waiting {
+        self.waiting
     }
 
     /// This rank's place in the job, and how it reaches the others.
@@ -97,7 +126,7 @@ impl Rank {
 
     /// A reply channel whose blocking wait suits this rank.
     pub fn promise<T>(&self) -> (Promise<T>, Pending<T>) {
-        Promise::new(self.caller_spin)
+        Promise::new(self.waiting)
     }
 
     /// Runs the future that `task` makes on this rank's arbiter. If it panics, the rank aborts.
@@ -105,17 +134,27 @@ impl Rank {
     where
         F: Future<Output: Send> + 'static,
     {
-        let (promise, pending) = Promise::new(Duration::ZERO);
+        let (promise, pending) = Promise::new(self.waiting.asleep());
         let (rank, actor) = (self.fabric().rank, self.services.rank.clone());
-        self.arbiter.arbiter().spawn_fn(move || {
-            actix::spawn(async move {
-                let outcome = AssertUnwindSafe(async { task().await }).catch_unwind().await;
-                promise.resolve(outcome.map_err(|panic| {
-                    let cause = Departure::from_panic(&*panic);
-                    actor.do_send(RankMessage::Abort(cause.clone()));
-                    error::rank_lost(rank, cause)
-                }));
-            });
+        self.arbiter.spawn(async move || {
+            let outcome = AssertUnwindSafe(async { task().await }).catch_unwind().await;
+            promise.resolve(outcome.map_err(|panic| {
+                let cause = Departure::from_panic(&*panic);
+                actor.do_send(RankMessage::Abort(cause.clone()));
+                error::rank_lost(rank, cause)
+            }));
+        });
+        pending
+    }
+
+    /// Resolves after `time` on this rank's clock, once it has dropped `held`.
+    pub fn sleep(&self, time: Duration, held: impl Send + 'static) -> Pending<()> {
+        let (promise, pending) = Promise::new(self.waiting.asleep());
+        let (machine, moment) = (self.machine().clone(), self.machine().after(time));
+        self.control_thread.spawn(async move || {
+            machine.sleep_until(moment).await;
+            drop(held);
+            promise.resolve(Ok(()));
         });
         pending
     }
@@ -125,10 +164,20 @@ impl Rank {
         self.services.rank.do_send(RankMessage::Abort(cause));
     }
 
-    /// What this rank has done so far.
-    pub fn stats(&self) -> Pending<Stats> {
-        let (reply, pending) = self.promise();
-        self.services.stats.do_send(StatsMessage::Snapshot { rank: self.fabric().rank, reply });
+    /// Asks this rank about `topic`, or all ranks, and reads the answers with `read`.
+    pub fn survey<T: Send + 'static>(
+        &self,
+        topic: Topic,
+        asks_all: bool,
+        read: impl FnOnce(Answers) -> T + Send + 'static,
+    ) -> Pending<T> {
+        let (promise, pending) = Promise::new(self.waiting.asleep());
+        let reply = Box::new(|answers| promise.resolve(Ok(read(answers))));
+        let request = Request { rank: self.fabric().rank, topic, reply };
+        match asks_all {
+            true => self.services.rank.do_send(RankMessage::AskAll(request)),
+            false => self.services.stats.do_send(StatsMessage::Own(request)),
+        }
         pending
     }
 
@@ -141,7 +190,7 @@ impl Rank {
     /// is closed, this gives [`Error::Closed`](rankwise_engine::Error::Closed).
     pub fn shutdown(&self) -> Pending<()> {
         self.is_closing.store(true, Ordering::Release);
-        let (done, pending) = Promise::new(Duration::ZERO);
+        let (done, pending) = Promise::new(self.waiting.asleep());
         let threads = vec![self.arbiter.clone(), self.control_thread.clone()];
         let grace = self.limits.shutdown_grace;
         self.services.rank.do_send(RankMessage::Shutdown { grace, threads, done });
@@ -157,20 +206,4 @@ impl Drop for Rank {
         // On an arbiter this does not wait, and the rank actor ends the threads when it is done.
         let _ = self.shutdown().wait();
     }
-}
-
-fn start_actors(
-    endpoints: Vec<Endpoint>,
-    Limits { heartbeat_timeout, .. }: Limits,
-) -> Vec<Services> {
-    let stats = StatsActor::default().start();
-    let clock: Arc<dyn Clock> = Arc::new(SystemClock);
-    let start = |Endpoint { fabric, control, events }| {
-        let rank = RankActor::create(|context| {
-            context.add_stream(events);
-            RankActor::new(fabric.clone(), control, clock.clone(), heartbeat_timeout)
-        });
-        Services { fabric, clock: clock.clone(), heartbeat_timeout, rank, stats: stats.clone() }
-    };
-    endpoints.into_iter().map(start).collect()
 }

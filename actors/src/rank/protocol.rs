@@ -13,6 +13,7 @@ use rankwise_engine::transport::GroupId;
 use serde::{Deserialize, Serialize};
 
 use super::regroup::Vote;
+use crate::stats::Note;
 
 /// A rank's current collective.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -77,4 +78,6 @@ pub enum ControlMessage {
     Lost(usize, Departure),
     /// News of a group.
     Group(GroupId, Notice),
+    /// A step in the survey of this number.
+    Survey(u64, Note),
 }

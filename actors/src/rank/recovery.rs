@@ -69,7 +69,7 @@ impl RankActor {
         completed: u64,
         request: RegroupRequest,
     ) {
-        let (rank, now) = (self.fabric.rank, self.clock.now());
+        let (rank, now) = (self.fabric.rank, self.machine.now());
         let attempt = self.recovery.attempts.get(&group);
         if self.recovery.decided.contains_key(&group)
             || attempt.is_some_and(|a| a.request.is_some())
@@ -100,7 +100,7 @@ impl RankActor {
         }
         let attempt = self.recovery.attempts.entry(group).or_default();
         match attempt.agreement.as_mut().filter(|_| attempt.request.is_some()) {
-            Some(agreement) => agreement.receive(peer, vote, self.clock.now()),
+            Some(agreement) => agreement.receive(peer, vote, self.machine.now()),
             None => attempt.early.push((peer, vote)),
         }
         self.follow_up(group);
@@ -118,14 +118,14 @@ impl RankActor {
             attempt
                 .into_iter()
                 .flat_map(|a| &mut a.agreement)
-                .for_each(|a| change(a, self.clock.now()));
+                .for_each(|a| change(a, self.machine.now()));
             self.follow_up(group);
         }
     }
 
     /// Sends the agreement's votes, and answers the caller if it has ended.
     fn follow_up(&mut self, group: GroupId) {
-        let (rank, now) = (self.fabric.rank, self.clock.now());
+        let (rank, now) = (self.fabric.rank, self.machine.now());
         let Some(attempt) = self.recovery.attempts.get_mut(&group) else { return };
         let Some(agreement) = &mut attempt.agreement else { return };
         let mut outgoing = Vec::new();

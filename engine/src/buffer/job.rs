@@ -7,7 +7,8 @@ use smallvec::{SmallVec, smallvec};
 use super::{Buffer, Region};
 use crate::element::{DType, Element};
 use crate::pending::{Pending, Promise};
-use crate::{Error, Result, wait};
+use crate::wait::{self, Waiting};
+use crate::{Error, Result};
 
 /// Where a call's bytes are.
 pub struct Regions {
@@ -153,19 +154,21 @@ impl Drop for Job {
 
 /// Passes borrowed memory to `submit` as a job, and blocks until that job has ended.
 ///
-/// `submit` must finish the job at once on a thread where [`wait::may_block`] fails.
+/// `submit` must finish the job at once on a thread where [`Waiting::may_block`] fails.
 pub fn lend<T: Element>(
     input: &[T],
     outputs: &mut [&mut [T]],
-    spin: Duration,
+    waiting: Waiting,
     submit: impl FnOnce(Job),
 ) -> Result<()> {
-    /// Keeps the borrow alive until the job has ended, even if `submit` unwinds.
+    /// Keeps the borrow alive until the job has ended, even if `submit` or the wait unwinds.
     struct Loan(Option<Pending<()>>, Duration);
 
     impl Loan {
         fn end(&mut self) -> Result<()> {
-            self.0.take().map_or(Ok(()), |pending| wait::block_on(pending, self.1))
+            let outcome = self.0.as_mut().map_or(Ok(()), |call| wait::block_on(call, self.1));
+            self.0 = None;
+            outcome
         }
     }
 
@@ -175,8 +178,8 @@ pub fn lend<T: Element>(
         }
     }
 
-    let (promise, pending) = Promise::new(spin);
-    let mut loan = Loan(Some(pending), spin);
+    let (promise, pending) = Promise::new(waiting);
+    let mut loan = Loan(Some(pending), waiting.spin());
     let outputs = outputs.iter_mut().map(|output| Region::of_mut(output)).collect();
     submit(Job {
         regions: Regions::new::<T>(Region::of(input), outputs),

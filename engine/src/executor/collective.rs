@@ -9,7 +9,7 @@ use super::{Cause, Collective, Fault, Membership, Wait};
 use crate::buffer::{Job, Region, Scratch};
 use crate::call::{CollectiveCommunication, Difference, Layout, Signature, digest};
 use crate::schedule::{Parts, Schedule, Shape, Tuning};
-use crate::transport::{Fabric, Lane, LinkError, Links};
+use crate::transport::{Fabric, Lane, LinkError, Links, Traffic};
 
 struct Running {
     call: Collective,
@@ -106,6 +106,11 @@ impl Collectives {
     pub fn abandon(&mut self) -> Option<Job> {
         self.links.close();
         self.running.take().map(|running| running.job)
+    }
+
+    /// Takes what the links have carried since it was last taken.
+    pub fn take_traffic(&mut self) -> Traffic {
+        std::mem::take(&mut self.links.traffic)
     }
 
     /// What the running call is waiting for.

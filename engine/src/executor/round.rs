@@ -161,8 +161,7 @@ impl Progress {
         let mut moved = false;
         for (peer, message) in self.sends.iter_mut().filter(|(_, message)| !message.is_done()) {
             // SAFETY: the memory is alive, and only a fold writes to it, to released bytes.
-            let sent = links.sender(*peer).and_then(|sender| unsafe { sender.send(message) });
-            moved |= sent.map_err(Fault::link(*peer))?;
+            moved |= unsafe { links.send(*peer, message) }.map_err(Fault::link(*peer))?;
         }
         if !self.copy.1.is_empty() {
             let (from, to) = self.copy;
@@ -173,11 +172,10 @@ impl Progress {
         }
         for arrival in &mut self.receives {
             moved |= arrival.take_header(links, self.label)?;
-            let wants_bytes = arrival.has_header && !arrival.is_done();
-            if let Some(receiver) = links.receiver(arrival.peer).filter(|_| wants_bytes) {
+            if arrival.has_header && !arrival.is_done() {
                 // SAFETY: the memory is alive, and a round's other steps do not use this span.
                 let rest = unsafe { arrival.region.part(arrival.stored, usize::MAX).bytes_mut() };
-                let stored = receiver.read(rest).map_err(Fault::link(arrival.peer))?;
+                let stored = links.read(arrival.peer, rest).map_err(Fault::link(arrival.peer))?;
                 arrival.stored += stored;
                 moved |= stored > 0;
             }
@@ -194,9 +192,7 @@ impl Progress {
             moved |= self.starved_by.is_some() && self.starved_by != starved_before;
             let len = *folded.as_ref().unwrap_or(&0);
             // Also after an error, so that no lease outlives this step.
-            for arrival in &self.operands {
-                links.receiver(arrival.peer).into_iter().for_each(|receiver| receiver.consume(len));
-            }
+            self.operands.iter().for_each(|arrival| links.consume(arrival.peer, len));
             self.folded += folded?;
             self.unfolded = self.unfolded.part(len, usize::MAX);
             moved |= len > 0;

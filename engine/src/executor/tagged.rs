@@ -11,7 +11,7 @@ use super::{Cause, Fault, Membership, Wait};
 use crate::buffer::{Job, Region};
 use crate::call::Difference;
 use crate::element::DType;
-use crate::transport::{Fabric, Header, Lane, LinkError, Links, Outgoing};
+use crate::transport::{Fabric, Header, Lane, LinkError, Links, Outgoing, Traffic};
 
 /// Which way a tagged message goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -139,7 +139,7 @@ impl<T> Peer<T> {
         let Some((message, _)) = self.outbox.front_mut() else { return Ok(false) };
         // SAFETY: the payload's job stays in the outbox until the message is done or the links
         // are closed.
-        let moved = links.sender(peer).and_then(|sender| unsafe { sender.send(message) });
+        let moved = unsafe { links.send(peer, message) };
         if message.is_done() {
             done.extend(self.outbox.pop_front().and_then(|(_, send)| send));
         }
@@ -173,7 +173,7 @@ impl<T> Peer<T> {
         if let Some((receive, stored)) = &mut self.arriving {
             // SAFETY: the job owns its output, and only this link writes to it.
             let rest = unsafe { receive.output().part(*stored, usize::MAX).bytes_mut() };
-            let read = if rest.is_empty() { Ok(0) } else { receiver.read(rest) };
+            let read = if rest.is_empty() { Ok(0) } else { links.read(peer, rest) };
             let read = read.map_err(Fault::link(peer))?;
             *stored += read;
             moved |= read > 0;
@@ -267,6 +267,15 @@ impl<T> Tagged<T> {
     pub fn wake_on_progress(&mut self, context: &mut Context<'_>) -> Result<(), Fault> {
         let mut waits = waits(&self.peers, self.rank);
         waits.try_for_each(|wait| wait.wake_on_progress(&mut self.links, context))
+    }
+
+    /// Takes what the links have carried in one direction since it was last taken.
+    pub fn take_traffic(&mut self, direction: Direction) -> Traffic {
+        let Traffic { sent, received } = &mut self.links.traffic;
+        match direction {
+            Direction::Send => Traffic { sent: std::mem::take(sent), received: 0 },
+            Direction::Receive => Traffic { sent: 0, received: std::mem::take(received) },
+        }
     }
 
     /// The tickets of all unfinished transfers.

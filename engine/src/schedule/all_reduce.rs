@@ -1,5 +1,7 @@
 //! The all-reduce algorithms. All but the ring evaluate the same reduction tree.
 
+use std::ops::Range;
+
 use super::agreement::doublings;
 use super::reduction::Slices;
 use super::{DIRECT_RANKS, Place, Schedule, Shape, Source, Span};
@@ -35,7 +37,7 @@ impl Schedule {
     }
 
     /// Joins aligned blocks of 1, 2, 4, ... ranks. Where the right block is short, each of its
-    /// ranks serves several of the left block.
+    /// ranks serves a few of the left block, and those pass the result on to the rest.
     fn recursive_doubling(&mut self, shape: &Shape<'_>) {
         let (rank, buffer) = (shape.rank, shape.buffer());
         let partial = Span::new(Place::Scratch, 0, shape.len * shape.accumulator_size);
@@ -45,22 +47,44 @@ impl Schedule {
             let left = rank / (2 * width) * (2 * width);
             let right = left + width;
             let right_width = width.min(shape.ranks.saturating_sub(right));
-            let round = self.round();
+            let served = width.min(right_width * DIRECT_RANKS);
             if rank >= right {
-                for peer in (rank - width..right).step_by(right_width) {
+                let round = self.round();
+                for peer in (rank - width..left + served).step_by(right_width) {
                     round.send(peer, partial);
                 }
                 let operands = [Source::Peer(rank - width), Source::Local(partial)];
                 round.fold(Stage::Partial, partial, operands);
             } else if right_width > 0 {
-                if rank - left < right_width {
-                    round.send(rank + width, partial);
+                if rank - left < served {
+                    let (round, peer) = (self.round(), right + (rank - left) % right_width);
+                    if rank - left < right_width {
+                        round.send(peer, partial);
+                    }
+                    let operands = [Source::Local(partial), Source::Peer(peer)];
+                    round.fold(Stage::Partial, partial, operands);
                 }
-                let peer = right + (rank - left) % right_width;
-                round.fold(Stage::Partial, partial, [Source::Local(partial), Source::Peer(peer)]);
+                self.spread(rank, left..right, served, partial);
             }
         }
         self.round().fold(Stage::Finish, buffer, [Source::Local(partial)]);
+    }
+
+    /// Passes `span` from the first `holders` ranks of `block` to all of it, along a tree.
+    fn spread(&mut self, rank: usize, block: Range<usize>, mut holders: usize, span: Span) {
+        let place = rank - block.start;
+        while holders < block.len() {
+            let reached = block.len().min(holders * DIRECT_RANKS);
+            if place < holders {
+                let round = self.round();
+                for peer in (rank + holders..block.start + reached).step_by(holders) {
+                    round.send(peer, span);
+                }
+            } else if place < reached {
+                self.round().receive(block.start + place % holders, span);
+            }
+            holders = reached;
+        }
     }
 
     /// Each slice starts at the rank after its owner, and gains one rank's values with each hop.

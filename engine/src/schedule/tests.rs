@@ -124,7 +124,7 @@ fn the_tree_splits_at_the_largest_power_of_two() {
 
 #[test]
 fn every_automatic_reduction_evaluates_the_same_tree() {
-    for ranks in 1..=21 {
+    for ranks in (1..=21).chain([33, 35]) {
         let terms = |index| (0..ranks).map(|rank| format!("r{rank}.{index}")).collect::<Vec<_>>();
         for (len, small_bytes) in [(3, usize::MAX), (3, 0), (9 * ranks + 1, 0)] {
             let expected: Vec<_> = (0..len).map(|index| tree(&terms(index))).collect();
@@ -136,6 +136,20 @@ fn every_automatic_reduction_evaluates_the_same_tree() {
                 let kept = symbols(rank, len);
                 assert_eq!(output[..len], *if rank == ranks / 2 { &expected } else { &kept });
             }
+        }
+    }
+}
+
+#[test]
+fn no_rank_sends_many_small_messages_just_past_a_power_of_two() {
+    for ranks in [129, 131] {
+        let small = shape(CallKind::AllReduce, ranks, 1, usize::MAX);
+        let expected = tree(&Vec::from_iter((0..ranks).map(|rank| format!("r{rank}.0"))));
+        assert!(run(small).iter().all(|output| output[0] == expected));
+        for rank in 0..ranks {
+            let mut schedule = Schedule::default();
+            schedule.plan(&Shape { rank, ..small }, 0);
+            assert!(schedule.rounds().iter().flat_map(|round| &round.sends).count() <= 3 * 8);
         }
     }
 }

@@ -3,7 +3,16 @@
 use std::sync::Arc;
 use std::task::Context;
 
-use super::{Fabric, GroupId, Lane, LinkError, LinkId, Receiver, Sender};
+use super::{Fabric, GroupId, Lane, LinkError, LinkId, Outgoing, Receiver, Sender};
+
+/// Payload bytes that links have carried.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Traffic {
+    /// To peers.
+    pub sent: u64,
+    /// From peers.
+    pub received: u64,
+}
 
 /// The links to and from each member of a group, opened on first use. Peers are ranks of the group.
 pub struct Links {
@@ -15,6 +24,7 @@ pub struct Links {
     members: Arc<[usize]>,
     group: GroupId,
     lane: Lane,
+    pub(crate) traffic: Traffic,
 }
 
 impl Links {
@@ -24,7 +34,8 @@ impl Links {
         members: Arc<[usize]>,
         lane: Lane,
     ) -> Self {
-        Self { receivers: Vec::new(), senders: Vec::new(), fabric, members, group, lane }
+        let traffic = Traffic::default();
+        Self { receivers: Vec::new(), senders: Vec::new(), fabric, members, group, lane, traffic }
     }
 
     pub(crate) fn sender(&mut self, peer: usize) -> Result<&mut dyn Sender, LinkError> {
@@ -33,6 +44,33 @@ impl Links {
             Some(sender) => &mut **sender,
             empty => &mut **empty.insert(self.fabric.connector.connect(self.members[peer], link)?),
         })
+    }
+
+    /// # Safety
+    /// As for [`Sender::send`].
+    pub(crate) unsafe fn send(
+        &mut self,
+        peer: usize,
+        message: &mut Outgoing,
+    ) -> Result<bool, LinkError> {
+        let before = message.released;
+        // SAFETY: the caller's promise.
+        let moved = unsafe { self.sender(peer)?.send(message) };
+        self.traffic.sent += (message.released - before) as u64;
+        moved
+    }
+
+    /// Like [`Receiver::read`], with nothing to read until the peer has opened its link.
+    pub(crate) fn read(&mut self, peer: usize, into: &mut [u8]) -> Result<usize, LinkError> {
+        let len = self.receiver(peer).map_or(Ok(0), |receiver| receiver.read(into))?;
+        self.traffic.received += len as u64;
+        Ok(len)
+    }
+
+    /// See [`Receiver::consume`].
+    pub(crate) fn consume(&mut self, peer: usize, len: usize) {
+        self.receiver(peer).into_iter().for_each(|receiver| receiver.consume(len));
+        self.traffic.received += len as u64;
     }
 
     /// `None` until the peer has opened its link.

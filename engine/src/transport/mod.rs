@@ -18,7 +18,7 @@ use std::time::Duration;
 use futures_channel::mpsc::UnboundedReceiver;
 use futures_util::future::LocalBoxFuture;
 pub use inbox::{GroupId, Inbox};
-pub use links::Links;
+pub use links::{Links, Traffic};
 use serde::{Deserialize, Serialize};
 
 use crate::buffer::Region;
@@ -172,6 +172,8 @@ pub enum Route {
     LocalSocket,
     /// TCP.
     Tcp,
+    /// The simulator's network.
+    Simulated,
 }
 
 impl std::fmt::Display for Route {
@@ -181,12 +183,13 @@ impl std::fmt::Display for Route {
             Self::SharedMemory => "shared memory",
             Self::LocalSocket => "local socket",
             Self::Tcp => "TCP",
+            Self::Simulated => "simulated network",
         })
     }
 }
 
 /// One rank's control links.
-pub trait Control {
+pub trait Control: Send {
     /// Queues a message. If `peer` is gone, now or later, a [`ControlEvent::Gone`] follows.
     fn send(&mut self, peer: usize, message: Vec<u8>);
 

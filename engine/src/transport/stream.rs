@@ -11,7 +11,7 @@ use super::{Header, LinkError, Outgoing, Receiver, Sender};
 use crate::buffer::{Region, Scratch};
 use crate::kernel;
 
-const HEADER_BYTES: usize = 32;
+pub(crate) const HEADER_BYTES: usize = 32;
 /// The first word of every header. A stream that has lost its place fails at once.
 const MARK: u64 = u64::from_le_bytes(*b"rankwise");
 const ALIGNMENT: usize = 16;

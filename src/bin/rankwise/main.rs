@@ -4,6 +4,8 @@ mod bench;
 mod doctor;
 mod run;
 mod settings;
+mod sim;
+mod trace_file;
 mod train;
 mod tuning;
 
@@ -21,6 +23,8 @@ enum Command {
     Train(train::Arguments),
     /// Time a collective and check its results
     Bench(bench::Arguments),
+    /// Run collectives on a simulated cluster with faults, or estimate an all-reduce
+    Sim(sim::Arguments),
     /// Start a command several times, as the ranks of one job
     Run(run::Arguments),
     /// Say what works on this machine, or under a launcher check every rank's links
@@ -33,7 +37,9 @@ fn main() -> ExitCode {
         // SAFETY: this is still the only thread.
         unsafe { tuning::for_training() };
     }
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,rankwise=info".into());
+    // A simulation's warnings are about the faults that it was asked for.
+    let levels = if let Command::Sim(_) = command { "error" } else { "warn,rankwise=info" };
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| levels.into());
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr);
     log.with_ansi(io::stderr().is_terminal()).with_target(false).without_time().init();
 
@@ -41,6 +47,7 @@ fn main() -> ExitCode {
         Command::Train(arguments) => train::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Bench(arguments) => bench::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Doctor(arguments) => doctor::main(&arguments).map(|()| ExitCode::SUCCESS),
+        Command::Sim(arguments) => sim::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Run(arguments) => run::main(&arguments),
     };
     outcome.unwrap_or_else(|error| {

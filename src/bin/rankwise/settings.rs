@@ -19,10 +19,18 @@ pub(crate) struct Common {
 
 impl Common {
     /// Layers the file, the environment and the overrides over `defaults`.
-    pub(crate) fn load(&self, defaults: Loader, file: Option<&Path>) -> rankwise::Result<Config> {
+    pub(crate) fn layer(&self, defaults: Loader, file: Option<&Path>) -> rankwise::Result<Loader> {
         let loader = file.into_iter().try_fold(defaults, Loader::file)?.environment()?;
-        self.set.iter().try_fold(loader, |loader, assignment| loader.set(assignment))?.load()
+        self.set.iter().try_fold(loader, |loader, assignment| loader.set(assignment))
     }
+
+    pub(crate) fn load(&self, defaults: Loader, file: Option<&Path>) -> rankwise::Result<Config> {
+        self.layer(defaults, file)?.load()
+    }
+}
+
+pub(crate) fn parse_bytes(text: &str) -> Result<usize, &'static str> {
+    rankwise::config::parse_size(text).ok_or("expected a size such as 4096 or 64MiB")
 }
 
 /// Like `println!`, but a closed pipe is an error and not a panic.

@@ -4,12 +4,12 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use rankwise::config::Loader;
 use rankwise::train::Trainer;
 use rankwise::{Config, Session};
 use serde_json::json;
 
 use crate::settings::{Common, print_line};
+use crate::trace_file::TraceFile;
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -17,28 +17,36 @@ pub(crate) struct Arguments {
     config: PathBuf,
     #[command(flatten)]
     common: Common,
+    /// Write all ranks' timeline to this file, as a Chrome trace
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
 }
 
 pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<()> {
-    let config = arguments.common.load(Loader::new(), Some(&arguments.config))?;
+    let defaults = TraceFile::defaults(arguments.trace.is_some())?;
+    let config = arguments.common.load(defaults, Some(&arguments.config))?;
     let train_rank = |session: Session| {
-        let mut trainer = Trainer::new(&session, &config)?;
         if session.rank() == 0 {
-            return lead(&session, &config, &mut trainer, arguments.common.json);
+            return lead(&session, &config, arguments);
         }
+        let mut trainer = Trainer::new(&session, &config)?;
         while trainer.step()?.is_some() {}
-        Ok(trainer.save()?)
+        trainer.save()?;
+        Ok(stats_are_read(&session)?)
     };
     rankwise::run(&config, train_rank).map(drop)
 }
 
+/// Keeps the ranks in the job until rank 0 has asked them all.
+fn stats_are_read(session: &Session) -> rankwise::Result<()> {
+    session.world().with_timeout(None).named("stats are read").blocking().barrier()
+}
+
 /// Trains like every other rank, and reports.
-fn lead(
-    session: &Session,
-    config: &Config,
-    trainer: &mut Trainer,
-    json: bool,
-) -> anyhow::Result<()> {
+fn lead(session: &Session, config: &Config, arguments: &Arguments) -> anyhow::Result<()> {
+    let trace_file = arguments.trace.as_deref().map(TraceFile::check).transpose();
+    let trace_file = trace_file.inspect_err(|error| session.abort(format!("{error:#}")))?;
+    let (mut trainer, json) = (Trainer::new(session, config)?, arguments.common.json);
     let (ranks, steps) = (session.world_size(), config.train.steps);
     let sizes = trainer.parameters().iter().map(|p| p.shape().iter().product::<usize>());
     let parameters: usize = sizes.sum();
@@ -67,7 +75,12 @@ fn lead(
     }
     let seconds = start.elapsed().as_secs_f64();
     bar.finish();
+    // Before saving, which would show as a long wait for rank 0.
+    let stats = session.all_stats().wait()?;
     trainer.save()?;
+    let trace = trace_file.as_ref().map(|_| session.trace().wait()).transpose()?;
+    stats_are_read(session)?;
+    trace_file.zip(trace).map_or(Ok(()), |(file, trace)| file.write(&trace))?;
 
     let ([first_loss, final_loss], tokens_per_s) =
         (losses.unwrap_or_default(), tokens as f64 / seconds);
@@ -77,8 +90,10 @@ fn lead(
             "steps": steps, "world_size": ranks, "parameters": parameters,
             "first_loss": first_loss, "final_loss": final_loss,
             "tokens": tokens, "seconds": seconds, "tokens_per_s": tokens_per_s, "output": output,
+            "straggler": stats.straggler(), "stats": stats,
         }}));
     }
+    print_line(stats)?;
     print_line(format!(
         "loss {first_loss:.4} -> {final_loss:.4} in {seconds:.1} s, {tokens_per_s:.0} tokens/s"
     ))?;

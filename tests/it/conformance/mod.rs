@@ -8,10 +8,11 @@ use oracle::Checked;
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
+use rankwise::sim::Simulation;
 use rankwise::{CollectiveCommunication, Config, Group, ReduceOp, Session, bf16, f16};
 
 use crate::support::processes::{Process, role, start_job};
-use crate::support::{config, over_tcp, with_config};
+use crate::support::{config, in_time, over_tcp, with_config};
 
 /// One function for each type, which checks the given operators and every movement.
 const TYPES: [fn(&Case<'_>, &[ReduceOp]); 11] = [
@@ -141,4 +142,13 @@ fn tcp_conforms_between_one_to_nine_threads() {
 #[test]
 fn tcp_conforms_between_processes() {
     on_processes(2..=3, over_tcp(settings(1)));
+}
+
+#[test]
+fn the_simulator_conforms_on_one_to_nine_ranks() {
+    for ranks in 1..=9 {
+        let simulation = Simulation::from_config(&settings(ranks)).seed(ranks as u64);
+        let report = in_time(move || simulation.run_blocking(|session| suite(&session))).unwrap();
+        assert_eq!(report.results().count(), ranks);
+    }
 }

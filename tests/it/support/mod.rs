@@ -8,6 +8,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use rankwise::config::Loader;
+use rankwise::sim::{Report, Simulation};
 use rankwise::{CommunicationBackend, Config, Session};
 
 /// No test needs this long. It turns a hang into a failure.
@@ -46,6 +47,19 @@ pub(crate) fn with_config<T: Send + 'static>(
     in_time(move || {
         rankwise::run(&config, |session| Ok::<_, rankwise::Error>(body(session))).unwrap()
     })
+}
+
+/// Runs an async `body` on each simulated rank.
+pub(crate) fn simulate<T: Send + 'static>(
+    simulation: Simulation,
+    body: impl AsyncFn(Session) -> T + Send + Sync + 'static,
+) -> Report<T> {
+    in_time(move || simulation.run(body)).unwrap()
+}
+
+/// A simulation with these settings.
+pub(crate) fn cluster(toml: &str) -> Simulation {
+    Simulation::from_config(&Loader::new().text(toml).unwrap().load().unwrap())
 }
 
 pub(crate) fn in_time<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> T {

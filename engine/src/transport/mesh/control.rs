@@ -10,11 +10,11 @@ use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures_util::StreamExt;
 use futures_util::future::{Either, LocalBoxFuture, join_all, select};
 use tokio::io::AsyncReadExt;
-use tokio::task::JoinHandle;
 
 use super::directory::{Directory, Purpose};
 use super::frame;
 use super::socket::is_out_of_descriptors;
+use super::task::Task;
 use crate::error;
 use crate::transport::{Control, ControlEvent};
 
@@ -24,16 +24,16 @@ const FLUSH_LIMIT: Duration = Duration::from_secs(1);
 pub(super) struct Outbound {
     directory: Arc<Directory>,
     events: UnboundedSender<ControlEvent>,
-    links: BTreeMap<usize, (UnboundedSender<Vec<u8>>, JoinHandle<()>)>,
+    links: BTreeMap<usize, (UnboundedSender<Vec<u8>>, Task)>,
     /// The task that holds this rank's listeners and incoming control links.
-    serving: JoinHandle<()>,
+    serving: Task,
 }
 
 impl Outbound {
     pub(super) fn new(
         directory: Arc<Directory>,
         events: UnboundedSender<ControlEvent>,
-        serving: JoinHandle<()>,
+        serving: Task,
     ) -> Self {
         Self { directory, events, links: BTreeMap::new(), serving }
     }
@@ -48,7 +48,7 @@ impl Control for Outbound {
         let (queue, messages) = unbounded();
         let _ = queue.unbounded_send(message);
         let (directory, events) = (self.directory.clone(), self.events.clone());
-        let task = tokio::spawn(async move {
+        let task = self.directory.spawner.spawn(async move {
             let Err(error) = deliver(&directory, peer, messages).await else { return };
             tracing::debug!(peer, %error, "a control link ended");
             let _ = events.unbounded_send(match is_out_of_descriptors(&error) {
@@ -62,14 +62,15 @@ impl Control for Outbound {
     }
 
     fn close(self: Box<Self>) -> LocalBoxFuture<'static, ()> {
-        let Self { links, serving, .. } = *self;
+        let Self { links, mut serving, directory, .. } = *self;
         let mut tasks: Vec<_> = links.into_values().map(|(_, task)| task).collect();
         Box::pin(async move {
-            let _ = tokio::time::timeout(FLUSH_LIMIT, join_all(&mut tasks)).await;
-            tasks.iter().for_each(JoinHandle::abort);
+            let (machine, flushed) = (&directory.machine, tasks.iter_mut().map(Task::ended));
+            let _ = machine.before(machine.after(FLUSH_LIMIT), join_all(flushed)).await;
+            drop(tasks);
             serving.abort();
             // Its ports are free once it has ended.
-            let _ = serving.await;
+            serving.ended().await;
         })
     }
 }

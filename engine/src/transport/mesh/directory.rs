@@ -11,8 +11,10 @@ use super::handshake::{self, Key, Refusal, Token};
 use super::remote::Process;
 use super::roster::{Fallbacks, Roster};
 use super::socket::{self, Socket, is_out_of_descriptors};
+use super::task::Spawner;
 use super::{Placement, address};
 use crate::error::Departure;
+use crate::machine::Machine;
 use crate::transport::{LinkId, Route};
 
 /// The first message on a connection between two ranks.
@@ -26,6 +28,8 @@ pub enum Purpose {
 
 pub(super) struct Directory {
     pub(super) rank: usize,
+    pub(super) machine: Machine,
+    pub(super) spawner: Spawner,
     token: Option<Token>,
     roster: Roster,
     has_windows: bool,
@@ -36,6 +40,7 @@ pub(super) struct Directory {
 }
 
 impl Directory {
+    /// Call it on the control thread.
     pub(super) fn new(
         placement: &Placement,
         roster: Roster,
@@ -44,6 +49,8 @@ impl Directory {
     ) -> Self {
         Self {
             rank: placement.rank,
+            machine: placement.machine.clone(),
+            spawner: Spawner::new(&placement.machine),
             token: placement.token.clone(),
             was_reached: roster.members.iter().map(|_| false.into()).collect(),
             roster,
@@ -118,13 +125,13 @@ impl Directory {
                 return Err(error);
             }
             tries += 1;
-            tokio::time::sleep(pause).await;
+            self.machine.sleep(pause).await;
         }
     }
 
     async fn dial_once(&self, peer: usize, purpose: &Purpose) -> io::Result<Socket> {
         let mut socket = match (self.tcp_address(peer), self.roster.members[peer].local) {
-            (Some(address), _) => socket::connect_tcp(address).await?,
+            (Some((host, port)), _) => socket::connect_tcp(&self.machine, host, port).await?,
             (_, Some(name)) => socket::connect_local(name).await?,
             _ => return Err(io::Error::other("it has no address")),
         };

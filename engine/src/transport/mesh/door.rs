@@ -10,11 +10,11 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::time::{sleep, timeout};
 
 use super::frame;
 use super::handshake::{self, Key, Refusal};
 use super::socket::{Listener, Socket, is_out_of_descriptors};
+use crate::machine::Machine;
 
 /// The most connections that may be in their handshake. The oldest makes way for a new one, so
 /// silent strangers hold few descriptors and keep nobody out. A real rank dials again.
@@ -25,14 +25,15 @@ pub(super) const SHORTAGE_RETRIES: (u32, Duration) = (10, Duration::from_millis(
 
 /// `T` is the first message of a connection.
 pub(super) struct Door<T> {
+    machine: Machine,
     listeners: Vec<Listener>,
     key: Key,
     waiting: VecDeque<BoxFuture<'static, Result<(T, Socket), Refusal>>>,
 }
 
 impl<T: DeserializeOwned + Send + 'static> Door<T> {
-    pub(super) fn new(listeners: Vec<Listener>, key: Key) -> Self {
-        Self { listeners, key, waiting: VecDeque::new() }
+    pub(super) fn new(machine: &Machine, listeners: Vec<Listener>, key: Key) -> Self {
+        Self { machine: machine.clone(), listeners, key, waiting: VecDeque::new() }
     }
 
     /// It fails only when this process has no descriptor left for a connection.
@@ -43,7 +44,7 @@ impl<T: DeserializeOwned + Send + 'static> Door<T> {
                 Err(_) if retries > 0 => retries -= 1,
                 outcome => return outcome,
             }
-            sleep(pause).await;
+            self.machine.sleep(pause).await;
         }
     }
 
@@ -66,7 +67,9 @@ impl<T: DeserializeOwned + Send + 'static> Door<T> {
             let Poll::Ready(accepted) = listener.poll_accept(context) else { continue };
             context.waker().wake_by_ref();
             match accepted {
-                Ok(socket) => self.waiting.push_back(admit(socket, self.key.clone())),
+                Ok(socket) => {
+                    self.waiting.push_back(admit(self.machine.clone(), socket, self.key.clone()))
+                }
                 Err(error) if !is_out_of_descriptors(&error) => {
                     tracing::debug!(%error, "accept failed")
                 }
@@ -89,6 +92,7 @@ pub(super) async fn enter(socket: &mut Socket, first: &impl serde::Serialize) ->
 }
 
 fn admit<T: DeserializeOwned + Send>(
+    machine: Machine,
     mut socket: Socket,
     key: Key,
 ) -> BoxFuture<'static, Result<(T, Socket), Refusal>> {
@@ -98,5 +102,5 @@ fn admit<T: DeserializeOwned + Send>(
         socket.write_u8(0).await?;
         Ok((first, socket))
     };
-    async { timeout(HANDSHAKE_LIMIT, steps).await.map_err(io::Error::from)? }.boxed()
+    async move { machine.before(machine.after(HANDSHAKE_LIMIT), steps).await? }.boxed()
 }

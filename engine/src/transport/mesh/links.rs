@@ -8,12 +8,11 @@ use futures_channel::mpsc::UnboundedSender;
 use futures_channel::oneshot;
 use futures_util::FutureExt;
 
-use tokio::runtime::Handle;
-use tokio::task::{AbortHandle, JoinSet};
-
 use super::directory::{Directory, Purpose};
 use super::door::Door;
-use super::socket::{Listener, Socket, SocketPipe};
+use super::pipe::SocketPipe;
+use super::socket::{Listener, Socket};
+use super::task::Task;
 use super::{frame, shared};
 use crate::error;
 use crate::transport::stream::{StreamReceiver, StreamSender};
@@ -28,28 +27,28 @@ pub(super) async fn serve(
     inbox: Arc<Inbox>,
     events: UnboundedSender<ControlEvent>,
 ) {
-    let (mut door, mut tasks) =
-        (Door::new(listeners, directory.key_of(directory.rank)), JoinSet::new());
+    let mut door = Door::new(&directory.machine, listeners, directory.key_of(directory.rank));
+    let (spawner, mut tasks) = (&directory.spawner, Vec::new());
     loop {
         let (directory, inbox, events) = (directory.clone(), inbox.clone(), events.clone());
         match door.next().await {
             Ok((Purpose::Control(peer), socket)) if directory.has(peer) => {
-                tasks.spawn(pass_on_messages(peer, socket, events));
+                tasks.push(spawner.spawn(pass_on_messages(peer, socket, events)));
             }
             Ok((Purpose::Data(link), socket)) if directory.has(link.from) => {
-                tasks.spawn(async move {
+                tasks.push(spawner.spawn(async move {
                     match accept_link(&directory, link.from, socket).await.map_err(LinkError::from)
                     {
                         Ok(receiver) => inbox.deliver(link, receiver),
                         Err(LinkError::Closed) => {}
                         Err(LinkError::Broken(reason)) => report(&events, reason),
                     }
-                });
+                }));
             }
             Ok((purpose, _)) => tracing::warn!(?purpose, "a connection came from no rank"),
             Err(error) => report(&events, error),
         }
-        while tasks.try_join_next().is_some() {}
+        tasks.retain_mut(|task| !task.has_ended());
     }
 }
 
@@ -73,7 +72,10 @@ async fn accept_link(
         return shared::receiver(socket, directory.readable(peer)).await;
     }
 
-    Ok(Box::new(StreamReceiver::new(SocketPipe::new(socket)?)))
+    Ok(match socket {
+        Socket::Simulated(stream) => Box::new(StreamReceiver::new(stream)),
+        real => Box::new(StreamReceiver::new(SocketPipe::new(real)?)),
+    })
 }
 
 async fn open_link(
@@ -86,32 +88,25 @@ async fn open_link(
         return shared::sender(socket, directory.readable(peer).is_some()).await;
     }
 
-    Ok(Box::new(StreamSender::new(SocketPipe::new(socket)?)))
+    Ok(match socket {
+        Socket::Simulated(stream) => Box::new(StreamSender::new(stream)),
+        real => Box::new(StreamSender::new(SocketPipe::new(real)?)),
+    })
 }
 
-pub(super) struct Dialer {
-    directory: Arc<Directory>,
-    control_thread: Handle,
-}
-
-impl Dialer {
-    /// Call it on the control thread.
-    pub(super) fn new(directory: Arc<Directory>) -> Self {
-        Self { directory, control_thread: Handle::current() }
-    }
-}
+pub(super) struct Dialer(pub(super) Arc<Directory>);
 
 impl Connector for Dialer {
     fn connect(&self, peer: usize, link: LinkId) -> Result<Box<dyn Sender>, LinkError> {
-        let (directory, (opened, opening)) = (self.directory.clone(), oneshot::channel());
-        let task = self.control_thread.spawn(async move {
+        let (directory, (opened, opening)) = (self.0.clone(), oneshot::channel());
+        let task = self.0.spawner.spawn(async move {
             let _ = opened.send(open_link(&directory, peer, link).await.map_err(LinkError::from));
         });
-        Ok(Box::new(Opening { link: None, opening, task: task.abort_handle() }))
+        Ok(Box::new(Opening { link: None, opening, _task: task }))
     }
 
     fn route(&self, peer: usize) -> Route {
-        self.directory.route(peer)
+        if self.0.machine.is_simulated() { Route::Simulated } else { self.0.route(peer) }
     }
 }
 
@@ -121,7 +116,7 @@ type Opened = Result<Box<dyn Sender>, LinkError>;
 struct Opening {
     link: Option<Opened>,
     opening: oneshot::Receiver<Opened>,
-    task: AbortHandle,
+    _task: Task,
 }
 
 impl Opening {
@@ -149,11 +144,5 @@ impl Sender for Opening {
         }
         let Some(Ok(link)) = &mut self.link else { return Ok(()) };
         link.wake_on_progress(context)
-    }
-}
-
-impl Drop for Opening {
-    fn drop(&mut self) {
-        self.task.abort();
     }
 }

@@ -3,9 +3,8 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use super::remote::Process;
 use super::roster::Member;
-use super::socket::Listener;
+use super::socket::{self, Listener};
 use super::{Meeting, Placement};
 use crate::{Error, Result, error};
 
@@ -33,8 +32,8 @@ fn may_be_seen_otherwise(placement: &Placement) -> bool {
 }
 
 async fn resolve(host: &str) -> Result<IpAddr> {
-    let found = tokio::net::lookup_host((host, 0)).await;
-    let first = found.and_then(|mut all| all.next().ok_or(io::ErrorKind::NotFound.into()));
+    let found = socket::resolve(host, 0).await;
+    let first = found.and_then(|all| all.first().copied().ok_or(io::ErrorKind::NotFound.into()));
     Ok(first.map_err(|error| error::join(format!("could not resolve {host}: {error}")))?.ip())
 }
 
@@ -43,10 +42,10 @@ fn bind(placement: &Placement, ip: IpAddr, port: u16) -> Result<Listener> {
     if !is_loopback(ip) && placement.token.is_none() {
         return Err(needs_token(ip));
     }
-    let bound = Listener::tcp(address).or_else(|error| match ip {
+    let bound = Listener::tcp(&placement.machine, address).or_else(|error| match ip {
         // This machine may have no IPv6.
         EVERYWHERE if error.kind() != io::ErrorKind::AddrInUse => {
-            Listener::tcp((Ipv4Addr::UNSPECIFIED, port).into())
+            Listener::tcp(&placement.machine, (Ipv4Addr::UNSPECIFIED, port).into())
         }
         _ => Err(error),
     });
@@ -88,7 +87,7 @@ pub(super) async fn open_own(
     let mut listeners = Vec::new();
     let (mut local, mut tcp) = (None, None);
     if placement.shared_memory {
-        let name = getrandom::u64().map_err(|error| error::system("get random bytes", error))?;
+        let name = u64::from_ne_bytes(placement.machine.random()?);
         listeners
             .push(Listener::local(name).map_err(|e| error::system("listen on a local socket", e))?);
         local = Some(name);
@@ -114,5 +113,5 @@ pub(super) async fn open_own(
         tcp = Some((host, port.unwrap_or(bound_port)));
         listeners.push(listener);
     }
-    Ok((listeners, Member::this(Process::this(placement)?, local, tcp)))
+    Ok((listeners, Member::this(placement, local, tcp)?))
 }

@@ -12,11 +12,13 @@ pub mod frame;
 pub mod handshake;
 mod links;
 mod listening;
+mod pipe;
 mod remote;
 mod rendezvous;
 mod roster;
 mod shared;
 mod socket;
+mod task;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,6 +31,7 @@ pub use roster::{Applicant, Roster};
 
 use self::directory::Directory;
 use super::{Endpoint, Fabric, Inbox, spin_for};
+use crate::machine::Machine;
 use crate::schedule::Tuning;
 use crate::{Result, host};
 
@@ -37,7 +40,7 @@ use crate::{Result, host};
 const ONE_MACHINE: Tuning =
     Tuning { small_bytes: 256 << 10, pair_bytes: usize::MAX, slice_bytes: 256 << 10 };
 /// Each segment waits twice for the wire, so segments are long.
-const NETWORK: Tuning =
+pub(crate) const NETWORK: Tuning =
     Tuning { small_bytes: 64 << 10, pair_bytes: usize::MAX, slice_bytes: 8 << 20 };
 
 /// Where the ranks meet.
@@ -76,6 +79,8 @@ pub struct Placement {
     pub single_copy: bool,
     /// The process that started this machine's ranks, if it is known.
     pub launcher: Option<i32>,
+    /// What the rank runs on. A simulated one has only TCP.
+    pub machine: Machine,
 }
 
 /// Joins the job. The endpoint works for as long as this thread's tasks run.
@@ -84,23 +89,33 @@ pub async fn endpoint(placement: Placement) -> Result<Endpoint> {
         rendezvous::join(&placement).await?;
     let Placement { rank, world_size, .. } = placement;
     let (local_ranks, cpus) = roster.machine_of(rank);
-    let cores = host::within_quota(cpus);
+    let (cores, spin) = match placement.machine {
+        Machine::Real => {
+            let cores = host::within_quota(cpus);
+            ((cores / local_ranks).clamp(1, host::cores()), spin_for(local_ranks, cores))
+        }
+        Machine::Simulated(_) => (1, Duration::ZERO),
+    };
     let tuning = if roster.are_all_neighbours() { ONE_MACHINE } else { NETWORK };
     let directory = Arc::new(Directory::new(&placement, roster, &fallbacks, meeting_ip));
     let inbox = Arc::<Inbox>::default();
     let (events, event_receiver) = unbounded();
-    let serving =
-        tokio::spawn(links::serve(listeners, directory.clone(), inbox.clone(), events.clone()));
+    let serving = directory.spawner.spawn(links::serve(
+        listeners,
+        directory.clone(),
+        inbox.clone(),
+        events.clone(),
+    ));
     let fabric = Fabric {
         rank,
         world_size,
         local_ranks,
-        cores: (cores / local_ranks).clamp(1, host::cores()),
-        spin: spin_for(local_ranks, cores),
+        cores,
+        spin,
         tuning,
         fallbacks: fallbacks.reasons().collect(),
         inbox,
-        connector: Box::new(links::Dialer::new(directory.clone())),
+        connector: Box::new(links::Dialer(directory.clone())),
     };
     let control = Box::new(control::Outbound::new(directory, events, serving));
     Ok(Endpoint { fabric: Arc::new(fabric), control, events: event_receiver })

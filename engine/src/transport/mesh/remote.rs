@@ -6,13 +6,13 @@ use std::sync::OnceLock;
 use serde::{Deserialize, Serialize};
 
 use super::Placement;
+use crate::Result;
 use crate::transport::LinkError;
 use crate::transport::window::RemoteMemory;
-use crate::{Result, error};
 
 /// A process, and a random word in its memory that proves its identity. A process id alone may
 /// belong to another namespace, or be given to a new process.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Process {
     pid: i32,
     cookie: u64,
@@ -22,7 +22,7 @@ pub(super) struct Process {
 impl Process {
     pub(super) fn this(placement: &Placement) -> Result<Self> {
         static COOKIE: OnceLock<u64> = OnceLock::new();
-        let fresh = getrandom::u64().map_err(|error| error::system("get random bytes", error))?;
+        let fresh = u64::from_ne_bytes(placement.machine.random()?);
         let cookie = COOKIE.get_or_init(|| fresh);
         if let Some(launcher) = placement.launcher.filter(|_| placement.single_copy) {
             allow_reads_by_descendants_of(launcher);

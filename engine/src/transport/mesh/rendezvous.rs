@@ -13,8 +13,6 @@ use futures_util::FutureExt;
 use futures_util::future::join_all;
 use serde::Serialize;
 use tokio::io::AsyncReadExt;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
-use tokio_util::either::Either;
 
 use super::door::{self, Door};
 use super::handshake::{self, Key, Refusal};
@@ -23,6 +21,7 @@ use super::roster::{Applicant, Fallbacks, Roster};
 use super::socket::{self, Listener, Socket, is_out_of_descriptors};
 use super::{Meeting, Placement, address, frame};
 use crate::error::{self, Ranks};
+use crate::machine::Machine;
 use crate::{Error, Result};
 
 /// The pause between attempts to reach rank 0 starts at the first, and doubles up to the second.
@@ -42,18 +41,19 @@ pub(super) struct Joined {
 
 pub(super) async fn join(placement: &Placement) -> Result<Joined> {
     let key = Key::new(placement.token.as_ref(), b"meeting");
-    let deadline = Instant::now() + placement.join_timeout;
+    let machine = &placement.machine;
+    let deadline = machine.after(placement.join_timeout);
     if placement.rank == 0 {
         return lead(placement, key, deadline).await;
     }
     let (mut pause, mut setback) = (PAUSES[0], io::Error::from(io::ErrorKind::TimedOut));
-    while Instant::now() < deadline {
+    while machine.now() < deadline {
         match apply(placement, &key, deadline).await {
             Ok(joined) => return Ok(joined),
             Err(Setback::Final(error)) => return Err(error),
             Err(Setback::Passing(error)) => setback = error,
         }
-        sleep(pause.min(deadline - Instant::now())).await;
+        machine.sleep_until(deadline.min(machine.after(pause))).await;
         pause = (2 * pause).min(PAUSES[1]);
     }
     let (place, limit) = (place_of(placement), placement.join_timeout);
@@ -88,26 +88,20 @@ impl From<Error> for Setback {
     }
 }
 
-async fn within<T, E: From<io::Error>>(
-    deadline: Instant,
-    step: impl Future<Output = Result<T, E>>,
-) -> Result<T, E> {
-    let silence = |_| io::Error::new(io::ErrorKind::TimedOut, "it does not answer");
-    timeout_at(deadline, step).await.map_err(silence)?
-}
-
 /// The name is resolved anew each time, since it may appear or move only once rank 0 has started.
-async fn reach(placement: &Placement, deadline: Instant) -> Result<Socket, Setback> {
+async fn reach(placement: &Placement, deadline: Duration) -> Result<Socket, Setback> {
     let (host, port) = match &placement.meeting {
         Meeting::Local(name) => return Ok(socket::connect_local(crate::call::digest(name)).await?),
         Meeting::Tcp(host, port) => (host.as_str(), *port),
     };
     let mut setback = Setback::Final(needs_token(host));
-    let addresses = within(deadline, tokio::net::lookup_host((host, port))).await?;
-    for address in addresses.filter(|a| is_loopback(a.ip()) || placement.token.is_some()) {
-        match within(deadline.min(Instant::now() + ATTEMPT_LIMIT), socket::connect_tcp(address))
-            .await
-        {
+    let machine = &placement.machine;
+    let addresses = machine.before(deadline, socket::resolve(host, port)).await??;
+    for address in
+        addresses.into_iter().filter(|a| is_loopback(a.ip()) || placement.token.is_some())
+    {
+        let attempt_ends = deadline.min(machine.after(ATTEMPT_LIMIT));
+        match machine.before(attempt_ends, socket::connect_to(machine, address)).await.flatten() {
             Ok(socket) => return Ok(socket),
             Err(error) => setback = error.into(),
         }
@@ -115,43 +109,46 @@ async fn reach(placement: &Placement, deadline: Instant) -> Result<Socket, Setba
     Err(setback)
 }
 
-async fn apply(placement: &Placement, key: &Key, deadline: Instant) -> Result<Joined, Setback> {
+async fn apply(placement: &Placement, key: &Key, deadline: Duration) -> Result<Joined, Setback> {
     let mut socket = reach(placement, deadline).await?;
     socket::keep_alive(&socket)?;
-    let greeted =
-        within(deadline.min(Instant::now() + ATTEMPT_LIMIT), handshake::dial(&mut socket, key));
-    greeted.await.map_err(|refusal| match refusal {
-        Refusal::Io(error) => Setback::from(error),
-        other => error::join(format!("could not meet at {}: {other}", place_of(placement))).into(),
+    let machine = &placement.machine;
+    let attempt_ends = deadline.min(machine.after(ATTEMPT_LIMIT));
+    machine.before(attempt_ends, handshake::dial(&mut socket, key)).await?.map_err(|refusal| {
+        match refusal {
+            Refusal::Io(error) => Setback::from(error),
+            other => {
+                error::join(format!("could not meet at {}: {other}", place_of(placement))).into()
+            }
+        }
     })?;
-    let (near_end, meeting_ip) = match &socket {
-        Either::Left(_) => (None, None),
-        Either::Right(tcp) => (Some(tcp.local_addr()?.ip()), Some(tcp.peer_addr()?.ip())),
-    };
+    let (near_end, meeting_ip) = socket.ips()?.map(|[near, far]| (near, far)).unzip();
     let (listeners, member) = listening::open_own(placement, near_end).await?;
-    let applicant = Applicant::new(placement, member, deadline - Instant::now());
-    within(Instant::now() + ATTEMPT_LIMIT, door::enter(&mut socket, &applicant)).await?;
+    let applicant = Applicant::new(placement, member, deadline.saturating_sub(machine.now()));
+    machine.before(machine.after(ATTEMPT_LIMIT), door::enter(&mut socket, &applicant)).await??;
 
     // Rank 0 answers by our deadline, and names who is missing.
-    let roster =
-        within(deadline + ATTEMPT_LIMIT, frame::read::<Result<Roster>>(&mut socket)).await??;
+    let roster = frame::read::<Result<Roster>>(&mut socket);
+    let roster = machine.before(deadline + ATTEMPT_LIMIT, roster).await.flatten()??;
     if roster.members.len() != placement.world_size {
         return Err(error::join("rank 0 sent a roster of the wrong size").into());
     }
     frame::write(&mut socket, &Fallbacks::of(placement, &roster)).await?;
     let fallbacks = frame::read::<Result<Fallbacks>>(&mut socket);
-    let fallbacks = within(Instant::now() + 2 * ANSWER_LIMIT, fallbacks).await??;
+    let fallbacks =
+        machine.before(machine.after(2 * ANSWER_LIMIT), fallbacks).await.flatten()??;
     Ok(Joined { roster, fallbacks, listeners, meeting_ip })
 }
 
-async fn lead(placement: &Placement, key: Key, deadline: Instant) -> Result<Joined> {
+async fn lead(placement: &Placement, key: Key, deadline: Duration) -> Result<Joined> {
     let meeting = listening::open_meeting(placement).await?;
     let near_end = meeting.tcp_address().map(|address| address.ip());
     let (listeners, member) = listening::open_own(placement, near_end).await?;
     let own = Applicant::new(placement, member, placement.join_timeout);
-    let mut gathering = Gathering { own, others: BTreeMap::new() };
+    let machine = &placement.machine;
+    let mut gathering = Gathering { machine, own, others: BTreeMap::new() };
     let formed = async {
-        gathering.wait_for_all(Door::new(vec![meeting], key), deadline).await?;
+        gathering.wait_for_all(Door::new(machine, vec![meeting], key), deadline).await?;
         gathering.agree(placement).await
     };
     let formed = formed.await;
@@ -163,7 +160,8 @@ async fn lead(placement: &Placement, key: Key, deadline: Instant) -> Result<Join
     Ok(Joined { roster, fallbacks, listeners, meeting_ip: None })
 }
 
-struct Gathering {
+struct Gathering<'a> {
+    machine: &'a Machine,
     own: Applicant,
     others: BTreeMap<usize, (Applicant, Socket)>,
 }
@@ -173,13 +171,14 @@ fn is_still_there(socket: &mut Socket) -> bool {
     socket.read_u8().now_or_never().is_none()
 }
 
-impl Gathering {
+impl Gathering<'_> {
     async fn wait_for_all(
         &mut self,
         mut door: Door<Applicant>,
-        mut deadline: Instant,
+        mut deadline: Duration,
     ) -> Result<()> {
         let Applicant { world_size, patience: limit, .. } = self.own;
+        let machine = self.machine;
         loop {
             if self.others.len() + 1 == world_size {
                 // One that has died meanwhile may be started again.
@@ -188,7 +187,7 @@ impl Gathering {
                     return Ok(());
                 }
             }
-            let Ok(next) = timeout_at(deadline, door.next()).await else {
+            let Ok(next) = machine.before(deadline, door.next()).await else {
                 let missing: Vec<_> =
                     (1..world_size).filter(|r| !self.others.contains_key(r)).collect();
                 return Err(error::join(format!(
@@ -199,15 +198,17 @@ impl Gathering {
             let (applicant, mut socket) =
                 next.map_err(|error| error::system("accept a rank", error))?;
             let Some(problem) = self.objection(&applicant) else {
-                deadline = deadline.min(Instant::now() + applicant.patience.min(limit));
+                deadline = deadline.min(machine.after(applicant.patience.min(limit)));
                 // It fails only on a connection that has ended, and that is checked for.
                 let _ = socket::keep_alive(&socket);
                 self.others.insert(applicant.rank, (applicant, socket));
                 continue;
             };
             let problem = error::join(problem);
-            let _ =
-                timeout(ATTEMPT_LIMIT, frame::write(&mut socket, &Err::<(), _>(&problem))).await;
+            let refusal = Err::<(), _>(&problem);
+            let _ = machine
+                .before(machine.after(ATTEMPT_LIMIT), frame::write(&mut socket, &refusal))
+                .await;
             // Another job's mistake must not stop this one.
             if applicant.job == self.own.job {
                 return Err(problem);
@@ -236,10 +237,8 @@ impl Gathering {
 
     async fn agree(&mut self, placement: &Placement) -> Result<(Roster, Fallbacks)> {
         let applicants = [&self.own].into_iter().chain(self.others.values().map(|(a, _)| a));
-        let mut roster =
-            Roster { nonce: [0; 32], members: applicants.map(|a| a.member.clone()).collect() };
-        getrandom::fill(&mut roster.nonce)
-            .map_err(|error| error::system("get random bytes", error))?;
+        let members = applicants.map(|applicant| applicant.member.clone()).collect();
+        let roster = Roster { nonce: self.machine.random()?, members };
         if let Some(rank) = roster.first_stranger().filter(|_| !placement.tcp) {
             return Err(error::join(format!(
                 "rank {rank} is on another host than rank 0, which needs cluster.backend = \"tcp\""
@@ -247,11 +246,12 @@ impl Gathering {
         }
         self.announce(&Ok::<_, &Error>(&roster)).await;
         let (mut fallbacks, deadline) =
-            (Fallbacks::of(placement, &roster), Instant::now() + ANSWER_LIMIT);
+            (Fallbacks::of(placement, &roster), self.machine.after(ANSWER_LIMIT));
         for (rank, (_, socket)) in &mut self.others {
             let left =
                 |error| error::join(format!("rank {rank} left while the job was forming: {error}"));
-            fallbacks = fallbacks.or(within(deadline, frame::read(socket)).await.map_err(left)?);
+            let theirs = self.machine.before(deadline, frame::read(socket)).await;
+            fallbacks = fallbacks.or(theirs.flatten().map_err(left)?);
         }
         Ok((roster, fallbacks))
     }
@@ -260,6 +260,6 @@ impl Gathering {
     async fn announce(&mut self, news: &Result<impl Serialize, &Error>) {
         let Ok(news) = rmp_serde::to_vec(news) else { return };
         let writes = self.others.values_mut().map(|(_, socket)| frame::write_bytes(socket, &news));
-        let _ = timeout(ANSWER_LIMIT, join_all(writes)).await;
+        let _ = self.machine.before(self.machine.after(ANSWER_LIMIT), join_all(writes)).await;
     }
 }

@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::remote::Process;
 use super::{Placement, shared};
 use crate::call::digest;
-use crate::host;
+use crate::machine::Machine;
+use crate::{Result, host};
 
 /// How one rank is reached.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -27,23 +28,28 @@ pub(super) struct Member {
 
 impl Member {
     pub(super) fn this(
-        process: Process,
+        placement: &Placement,
         local: Option<u64>,
         tcp: Option<(Option<String>, u16)>,
-    ) -> Self {
+    ) -> Result<Self> {
+        if let Machine::Simulated(node) = &placement.machine {
+            let (machine, cpus, process) =
+                (node.host() as u64, BTreeSet::new(), Process::default());
+            return Ok(Self { machine, neighbourhood: machine, cpus, process, local, tcp });
+        }
         let boot = std::fs::read("/proc/sys/kernel/random/boot_id");
         let machine =
             boot.unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().to_vec());
         let network = std::fs::read_link("/proc/self/ns/net").ok();
         let neighbourhood = digest(&(&machine, network, rustix::process::geteuid().as_raw()));
-        Self {
+        Ok(Self {
             machine: digest(&machine),
             neighbourhood,
             cpus: host::allowed_cpus(),
-            process,
+            process: Process::this(placement)?,
             local,
             tcp,
-        }
+        })
     }
 
     pub(super) fn is_neighbour_of(&self, other: &Self) -> bool {

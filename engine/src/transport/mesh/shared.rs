@@ -13,10 +13,10 @@ use rustix::net::{
 };
 use tokio::io::Interest;
 use tokio::net::UnixStream;
-use tokio_util::either::Either;
 
+use super::pipe::{NO_SIGNAL, SocketPipe};
 use super::remote::Process;
-use super::socket::{NO_SIGNAL, Socket, SocketPipe};
+use super::socket::Socket;
 use crate::transport::stream::{Pipe, Readiness};
 use crate::transport::window::{
     Doorbell, Reach, WINDOW_BYTES, Window, WindowReceiver, WindowSender,
@@ -37,7 +37,9 @@ pub(super) fn new_window() -> io::Result<(Window, OwnedFd)> {
 }
 
 fn local(socket: &Socket) -> io::Result<&UnixStream> {
-    let Either::Left(stream) = socket else { return Err(io::Error::other("a window came by TCP")) };
+    let Socket::Local(stream) = socket else {
+        return Err(io::Error::other("a window came by TCP"));
+    };
     Ok(stream)
 }
 

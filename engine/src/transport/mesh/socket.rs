@@ -1,21 +1,74 @@
-//! Stream sockets of either family. Local ones admit only this user.
+//! Stream sockets of any family. Local ones admit only this user.
 
 use std::io;
-use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::net::{IpAddr, SocketAddr};
+use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
-use tokio::io::Interest;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
-use tokio_util::either::Either;
 
-use crate::transport::LinkError;
-use crate::transport::stream::{Pipe, Readiness};
+use crate::machine::Machine;
+use crate::sim;
 
-pub(super) type Socket = Either<UnixStream, TcpStream>;
+pub(super) enum Socket {
+    Local(UnixStream),
+    Tcp(TcpStream),
+    Simulated(sim::Stream),
+}
+
+trait Duplex: AsyncRead + AsyncWrite + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin> Duplex for T {}
+
+impl Socket {
+    fn stream(self: Pin<&mut Self>) -> Pin<&mut dyn Duplex> {
+        match self.get_mut() {
+            Self::Local(stream) => Pin::new(stream),
+            Self::Tcp(stream) => Pin::new(stream),
+            Self::Simulated(stream) => Pin::new(stream),
+        }
+    }
+
+    /// Its own address and its peer's, unless it is local.
+    pub(super) fn ips(&self) -> io::Result<Option<[IpAddr; 2]>> {
+        Ok(match self {
+            Self::Local(_) => None,
+            Self::Tcp(stream) => Some([stream.local_addr()?.ip(), stream.peer_addr()?.ip()]),
+            Self::Simulated(stream) => Some(stream.ips()),
+        })
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.stream().poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.stream().poll_write(context, bytes)
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream().poll_flush(context)
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.stream().poll_shutdown(context)
+    }
+}
 
 /// An abstract name, so that nothing is left behind.
 #[cfg(target_os = "linux")]
@@ -31,6 +84,7 @@ fn local_path(name: u64) -> std::path::PathBuf {
 pub(super) enum Listener {
     Local(UnixListener),
     Tcp(TcpListener),
+    Simulated(sim::Listener),
 }
 
 impl Listener {
@@ -38,7 +92,10 @@ impl Listener {
         UnixListener::bind(local_path(name)).map(Self::Local)
     }
 
-    pub(super) fn tcp(address: SocketAddr) -> io::Result<Self> {
+    pub(super) fn tcp(machine: &Machine, address: SocketAddr) -> io::Result<Self> {
+        if let Machine::Simulated(node) = machine {
+            return sim::Listener::bind(node, address.port()).map(Self::Simulated);
+        }
         let socket = match address {
             SocketAddr::V4(_) => tokio::net::TcpSocket::new_v4()?,
             SocketAddr::V6(_) => tokio::net::TcpSocket::new_v6()?,
@@ -53,8 +110,11 @@ impl Listener {
     }
 
     pub(super) fn tcp_address(&self) -> Option<SocketAddr> {
-        let Self::Tcp(listener) = self else { return None };
-        listener.local_addr().ok()
+        match self {
+            Self::Local(_) => None,
+            Self::Tcp(listener) => listener.local_addr().ok(),
+            Self::Simulated(listener) => Some(listener.address()),
+        }
     }
 
     pub(super) fn poll_accept(&self, context: &mut Context<'_>) -> Poll<io::Result<Socket>> {
@@ -63,6 +123,9 @@ impl Listener {
                 ready!(listener.poll_accept(context)).and_then(|(s, _)| local(s))
             }
             Self::Tcp(listener) => ready!(listener.poll_accept(context)).and_then(|(s, _)| tcp(s)),
+            Self::Simulated(listener) => {
+                Ok(Socket::Simulated(ready!(listener.poll_accept(context))))
+            }
         })
     }
 }
@@ -74,19 +137,42 @@ fn local(stream: UnixStream) -> io::Result<Socket> {
             "the socket is another user's",
         ));
     }
-    Ok(Either::Left(stream))
+    Ok(Socket::Local(stream))
 }
 
 fn tcp(stream: TcpStream) -> io::Result<Socket> {
     stream.set_nodelay(true)?;
-    Ok(Either::Right(stream))
+    Ok(Socket::Tcp(stream))
 }
 
 pub(super) async fn connect_local(name: u64) -> io::Result<Socket> {
     local(UnixStream::connect(local_path(name)).await?)
 }
 
-pub(super) async fn connect_tcp(address: impl tokio::net::ToSocketAddrs) -> io::Result<Socket> {
+/// An IP address needs no resolver, and is all that a simulation uses.
+pub(super) async fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+    match host.parse() {
+        Ok(ip) => Ok(vec![SocketAddr::new(ip, port)]),
+        Err(_) => Ok(tokio::net::lookup_host((host, port)).await?.collect()),
+    }
+}
+
+/// Tries each of the host's addresses.
+pub(super) async fn connect_tcp(machine: &Machine, host: &str, port: u16) -> io::Result<Socket> {
+    let mut outcome = Err(io::ErrorKind::NotFound.into());
+    for address in resolve(host, port).await? {
+        outcome = connect_to(machine, address).await;
+        if outcome.is_ok() {
+            break;
+        }
+    }
+    outcome
+}
+
+pub(super) async fn connect_to(machine: &Machine, address: SocketAddr) -> io::Result<Socket> {
+    if let Machine::Simulated(node) = machine {
+        return sim::Stream::connect(node, address).await.map(Socket::Simulated);
+    }
     let stream = TcpStream::connect(address).await?;
     // Dialing a free port of one's own machine over and over can pick that very port to dial from.
     if stream.local_addr()? == stream.peer_addr()? {
@@ -98,7 +184,7 @@ pub(super) async fn connect_tcp(address: impl tokio::net::ToSocketAddrs) -> io::
 /// Has the system end a silent connection about ten seconds after its other host has vanished.
 pub(super) fn keep_alive(socket: &Socket) -> io::Result<()> {
     use rustix::net::sockopt;
-    let Either::Right(stream) = socket else { return Ok(()) };
+    let Socket::Tcp(stream) = socket else { return Ok(()) };
     sockopt::set_socket_keepalive(stream, true)?;
     sockopt::set_tcp_keepidle(stream, Duration::from_secs(5))?;
     sockopt::set_tcp_keepintvl(stream, Duration::from_secs(1))?;
@@ -107,81 +193,4 @@ pub(super) fn keep_alive(socket: &Socket) -> io::Result<()> {
 
 pub(super) fn is_out_of_descriptors(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
-}
-
-#[cfg(not(target_vendor = "apple"))]
-pub(super) const NO_SIGNAL: SendFlags = SendFlags::NOSIGNAL;
-#[cfg(target_vendor = "apple")]
-pub(super) const NO_SIGNAL: SendFlags = SendFlags::empty();
-
-/// A connected socket, used by direct system calls so that polling it needs no runtime.
-pub(super) struct SocketPipe {
-    /// The socket until it is first waited on. It must join the runtime of the waiting thread.
-    plain: Option<OwnedFd>,
-    /// Only its readiness is used, which is alike for any stream socket.
-    watched: Option<TcpStream>,
-}
-
-impl SocketPipe {
-    pub(super) fn new(socket: Socket) -> io::Result<Self> {
-        let plain = match socket {
-            Either::Left(stream) => stream.into_std()?.into(),
-            Either::Right(stream) => stream.into_std()?.into(),
-        };
-        Ok(Self { plain: Some(plain), watched: None })
-    }
-
-    fn socket(&self) -> Result<BorrowedFd<'_>, LinkError> {
-        let plain = self.plain.as_ref().map(AsFd::as_fd);
-        plain.or(self.watched.as_ref().map(AsFd::as_fd)).ok_or(LinkError::Closed)
-    }
-}
-
-fn moved(outcome: rustix::io::Result<usize>) -> Result<usize, LinkError> {
-    match outcome {
-        Ok(0) => Err(LinkError::Closed),
-        Ok(bytes) => Ok(bytes),
-        Err(Errno::AGAIN | Errno::INTR) => Ok(0),
-        Err(error) => Err(io::Error::from(error).into()),
-    }
-}
-
-impl Pipe for SocketPipe {
-    fn write(&self, parts: &[io::IoSlice<'_>]) -> Result<usize, LinkError> {
-        moved(rustix::net::sendmsg(
-            self.socket()?,
-            parts,
-            &mut SendAncillaryBuffer::default(),
-            NO_SIGNAL,
-        ))
-    }
-
-    fn read(&self, into: &mut [u8]) -> Result<usize, LinkError> {
-        moved(rustix::net::recv(self.socket()?, into, RecvFlags::empty()).map(|(bytes, _)| bytes))
-    }
-
-    fn wake_when(
-        &mut self,
-        readiness: Readiness,
-        context: &mut Context<'_>,
-    ) -> Result<(), LinkError> {
-        if let Some(plain) = self.plain.take() {
-            self.watched = Some(TcpStream::from_std(plain.into())?);
-        }
-        let watched = self.watched.as_ref().ok_or(LinkError::Closed)?;
-        let is_read = readiness == Readiness::Readable;
-        // tokio has not seen our own calls, so what it knows may be stale. The caller tries again.
-        let interest = if is_read { Interest::READABLE } else { Interest::WRITABLE };
-        let _ = watched.try_io(interest, || Err::<(), _>(io::ErrorKind::WouldBlock.into()));
-        let polled = if is_read {
-            watched.poll_read_ready(context)
-        } else {
-            watched.poll_write_ready(context)
-        };
-        match polled {
-            Poll::Pending => Ok(()),
-            // Only the end of the connection outlasts the clearing, and that next try finds it.
-            Poll::Ready(outcome) => Ok(outcome?),
-        }
-    }
 }

@@ -10,11 +10,11 @@ use bytesize::ByteSize;
 use case::{Case, Op, Sample};
 use clap::ValueEnum;
 use futures_util::FutureExt;
-use rankwise::config::{Loader, parse_size, same_name};
+use rankwise::config::{Loader, same_name};
 use rankwise::{DType, Group, Pending, ReduceOp, Session, bf16, f16};
 use serde::Serialize;
 
-use crate::settings::{Common, print_line};
+use crate::settings::{Common, parse_bytes, print_line};
 
 const WARM_UP_BATCHES: usize = 2;
 const TIMED_BATCHES: usize = 9;
@@ -72,10 +72,6 @@ fn parse_dtype(name: &str) -> Result<DType, String> {
     let names: Vec<_> = DType::ALL.iter().map(|dtype| dtype.name()).collect();
     let found = DType::ALL.iter().copied().find(|dtype| same_name(dtype.name(), name));
     found.ok_or(format!("expected one of {}", names.join(", ")))
-}
-
-fn parse_bytes(text: &str) -> Result<usize, &'static str> {
-    parse_size(text).ok_or("expected a size such as 4096 or 64MiB")
 }
 
 pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<()> {

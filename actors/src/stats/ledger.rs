@@ -1,0 +1,309 @@
+//! One rank's counts and recent calls. Any thread can read it, however stuck the rank's groups are.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Mutex, MutexGuard};
+use rankwise_engine::Error;
+use rankwise_engine::call::CallKind;
+use rankwise_engine::machine::Machine;
+use rankwise_engine::transport::Traffic;
+
+use super::failures::Writes;
+use super::trace::{Event, Track};
+use super::{Activity, CallRecord, CallState, CallStats, ComputeStats, RankStats, TransferStats};
+
+/// Beyond this many labels of groups, or names of spans, new ones are counted as [`OTHER`].
+const MAX_NAMES: usize = 256;
+const OTHER: &str = "other";
+
+/// What a rank keeps beside its counts.
+#[derive(Clone, Debug)]
+pub struct Retention {
+    /// How many ended calls the record of recent calls shows.
+    pub recent_calls: usize,
+    /// How many calls, and how many spans, a trace shows.
+    pub trace_events: usize,
+    /// Where the recent calls are written when a group fails.
+    pub failure_dir: Option<PathBuf>,
+}
+
+/// Stands for a label of groups.
+#[derive(Clone, Copy, Debug)]
+pub struct Account(pub(crate) usize);
+
+/// Where a call stands among its group's calls.
+#[derive(Clone, Copy, Debug)]
+pub enum Place {
+    /// It is the collective of this number.
+    Number(u64),
+    /// It goes to or comes from this rank of the job, with this tag.
+    Tagged(usize, u64),
+    /// It was refused.
+    Nowhere,
+}
+
+/// What is known of a call when it is made.
+#[derive(Clone, Debug)]
+pub struct NewCall {
+    /// Its group's label.
+    pub account: Account,
+    /// What it is.
+    pub kind: CallKind,
+    /// Its place.
+    pub place: Place,
+    /// The caller's name for it.
+    pub name: Option<Arc<str>>,
+    /// The bytes of its buffers.
+    pub bytes: usize,
+    /// When it was made.
+    pub made: Duration,
+    /// Whether it waits for work to come, so that its times say nothing about the job's speed.
+    pub is_idle: bool,
+}
+
+/// How a call went.
+pub struct Ending<'a> {
+    /// When its turn came, if it did.
+    pub started: Option<Duration>,
+    /// When it was answered.
+    pub ended: Duration,
+    /// How long it stood still.
+    pub waited: Duration,
+    /// What the transport carried for it.
+    pub traffic: Traffic,
+    /// Why it failed.
+    pub error: Option<&'a Error>,
+}
+
+struct Entry {
+    call: NewCall,
+    started: Option<Duration>,
+    ended: Option<Duration>,
+    waiting_for: Vec<usize>,
+    error: Option<Box<Error>>,
+}
+
+#[derive(Default)]
+struct Book {
+    labels: Vec<String>,
+    /// By account, and then by kind.
+    counts: Vec<[Option<Box<CallStats>>; CallKind::ALL.len()]>,
+    /// All counts but those of calls.
+    rest: RankStats,
+    next_serial: u64,
+    open: BTreeMap<u64, Entry>,
+    ended: VecDeque<Entry>,
+    spans: VecDeque<Event>,
+}
+
+/// One rank's counts and recent calls. Its moments are those of the rank's [`Machine`].
+pub struct Ledger {
+    pub(super) rank: usize,
+    pub(super) machine: Machine,
+    pub(super) retention: Retention,
+    pub(super) writes: Writes,
+    book: Mutex<Book>,
+}
+
+impl Ledger {
+    /// An empty ledger.
+    pub fn new(rank: usize, machine: Machine, retention: Retention) -> Arc<Self> {
+        Arc::new(Self {
+            rank,
+            machine,
+            retention,
+            writes: Writes::default(),
+            book: Mutex::default(),
+        })
+    }
+
+    /// The account of the groups with this label.
+    pub fn account(&self, label: &str) -> Account {
+        let Book { labels, counts, .. } = &mut *self.book.lock();
+        let find = |label| labels.iter().position(|known| known == label);
+        let label = if labels.len() < MAX_NAMES || find(label).is_some() { label } else { OTHER };
+        Account(find(label).unwrap_or_else(|| {
+            labels.push(label.to_owned());
+            counts.push(Default::default());
+            labels.len() - 1
+        }))
+    }
+
+    /// Enters a call, and gives the serial that [`close`](Self::close) takes.
+    pub fn open(&self, call: NewCall) -> u64 {
+        // Sends and receives have no turn to wait for.
+        let started = matches!(call.place, Place::Tagged(..)).then_some(call.made);
+        let entry = Entry { call, started, ended: None, waiting_for: Vec::new(), error: None };
+        let book = &mut *self.book.lock();
+        book.next_serial += 1;
+        book.open.insert(book.next_serial, entry);
+        book.next_serial
+    }
+
+    /// Counts a call that has ended.
+    pub fn close(
+        &self,
+        serial: u64,
+        Ending { started, ended, waited, traffic, error }: Ending<'_>,
+    ) {
+        let Some(mut book) = self.writable() else { return };
+        let Some(mut entry) = book.open.remove(&serial) else { return };
+        let NewCall { account, kind, bytes, made, is_idle, .. } = entry.call;
+        let counts = book.counts[account.0][kind as usize].get_or_insert_default();
+        counts.sent_bytes += traffic.sent;
+        counts.received_bytes += traffic.received;
+        if error.is_some() {
+            counts.failures += 1;
+        } else {
+            counts.calls += 1;
+            counts.bytes += bytes as u64;
+            entry.waiting_for.clear();
+        }
+        if !is_idle {
+            let queued = started.unwrap_or(ended).saturating_sub(made);
+            counts.queue_time = counts.queue_time.saturating_add(queued);
+            counts.wait_time = counts.wait_time.saturating_add(waited);
+            if error.is_none() {
+                counts.latency.record(ended.saturating_sub(made));
+            }
+        }
+        // A long queue that fails must not push the cause out of the record.
+        let never_ran = |last: &Entry| last.started.is_none() && last.error.as_deref() == error;
+        if started.is_none() && book.ended.back().is_some_and(never_ran) {
+            return;
+        }
+        (entry.started, entry.ended, entry.error) =
+            (started, Some(ended), error.cloned().map(Box::new));
+        let Retention { recent_calls, trace_events, .. } = self.retention;
+        keep(&mut book.ended, entry, recent_calls.max(trace_events));
+    }
+
+    /// Shows a collective as running. That is left until it takes long, to spare the short ones.
+    pub(crate) fn show_running(&self, serial: u64, started: Option<Duration>, awaited: &[usize]) {
+        if let Some(entry) = self.writable().as_mut().and_then(|book| book.open.get_mut(&serial)) {
+            entry.started = started;
+            awaited.clone_into(&mut entry.waiting_for);
+        }
+    }
+
+    pub(crate) fn count_wait(&self, peers: &[usize], time: Duration) {
+        let Some(mut book) = self.writable() else { return };
+        for &peer in peers {
+            let total = book.rest.waited_for.entry(peer).or_default();
+            *total = total.saturating_add(time / peers.len() as u32);
+        }
+    }
+
+    pub(crate) fn count_groups(&self, change: isize) {
+        let open = &mut self.book.lock().rest.open_groups;
+        *open = open.saturating_add_signed(change);
+    }
+
+    pub(super) fn count_span(&self, activity: &Activity, start: Duration, time: Duration) {
+        let Some(mut book) = self.writable() else { return };
+        let (track, name, bytes) = match activity {
+            Activity::Compute(name) => {
+                let compute = &mut book.rest.compute;
+                let is_kept = compute.len() < MAX_NAMES || compute.contains_key(name);
+                let key = if is_kept { name } else { OTHER };
+                compute.entry(key.to_owned()).or_default().add(&ComputeStats { spans: 1, time });
+                (Track::Compute, name.as_str(), None)
+            }
+            &Activity::Transfer(direction, bytes) => {
+                let one = TransferStats { transfers: 1, bytes: bytes as u64, time };
+                book.rest.transfers.entry(direction).or_default().add(&one);
+                (Track::Transfers, direction.name(), Some(bytes))
+            }
+        };
+        let event = Event { bytes, ..Event::new(track, name.to_owned(), start, time) };
+        keep(&mut book.spans, event, self.retention.trace_events);
+    }
+
+    /// The counts so far.
+    pub fn stats(&self) -> RankStats {
+        let book = self.book.lock();
+        let mut stats = RankStats { open_calls: book.open.len(), ..book.rest.clone() };
+        for (label, counts) in book.labels.iter().zip(&book.counts) {
+            for (&kind, calls) in CallKind::ALL.iter().zip(counts) {
+                if let Some(calls) = calls {
+                    stats.groups.entry(label.clone()).or_default().insert(kind, (**calls).clone());
+                }
+            }
+        }
+        stats
+    }
+
+    /// The last calls that have ended, and then the oldest of those that have not.
+    pub fn recent_calls(&self) -> Vec<CallRecord> {
+        let (book, limit) = (self.book.lock(), self.retention.recent_calls);
+        let now = self.machine.now();
+        let ended = book.ended.iter().skip(book.ended.len().saturating_sub(limit));
+        // One group's long queue must not hide what another is stuck in.
+        let (running, queued) =
+            (|e: &&Entry| e.started.is_some(), |e: &&Entry| e.started.is_none());
+        let open = [running, queued].map(|is| book.open.values().filter(is).take(limit));
+        let record = |entry: &Entry| entry.record(self.rank, &book.labels, now);
+        ended.chain(open.into_iter().flatten()).map(record).collect()
+    }
+
+    pub(super) fn events(&self) -> Vec<Event> {
+        let (book, limit) = (self.book.lock(), self.retention.trace_events);
+        let now = self.machine.now();
+        let ended = book.ended.iter().skip(book.ended.len().saturating_sub(limit));
+        let calls = ended.chain(book.open.values().take(limit)).filter_map(|entry| {
+            let (record, started) = (entry.record(self.rank, &book.labels, now), entry.started?);
+            Some(Event::of_call(record, started, started.saturating_sub(entry.call.made)))
+        });
+        calls.chain(book.spans.iter().cloned()).collect()
+    }
+
+    /// A simulated crash still runs destructors, which a real one would not.
+    fn writable(&self) -> Option<MutexGuard<'_, Book>> {
+        (!self.machine.has_crashed()).then(|| self.book.lock())
+    }
+}
+
+impl Entry {
+    fn record(&self, rank: usize, labels: &[String], now: Duration) -> CallRecord {
+        let NewCall { account, kind, place, bytes, made, .. } = self.call;
+        let state = match (self.started, self.ended, &self.error) {
+            (.., Some(_)) => CallState::Failed,
+            (_, Some(_), None) => CallState::Done,
+            (Some(_), None, None) => CallState::Running,
+            (None, None, None) => CallState::Queued,
+        };
+        let (number, peer, tag) = match place {
+            Place::Number(number) => (Some(number), None, None),
+            Place::Tagged(peer, tag) => (None, Some(peer), Some(tag)),
+            Place::Nowhere => (None, None, None),
+        };
+        let awaited_peer = peer.filter(|_| state != CallState::Done);
+        CallRecord {
+            group: labels[account.0].clone(),
+            name: self.call.name.as_deref().map(str::to_owned),
+            age: now.saturating_sub(made),
+            latency: self.ended.unwrap_or(now).saturating_sub(made),
+            waiting_for: self.waiting_for.iter().copied().chain(awaited_peer).collect(),
+            error: self.error.as_ref().map(ToString::to_string),
+            rank,
+            kind,
+            number,
+            peer,
+            tag,
+            bytes,
+            state,
+        }
+    }
+}
+
+fn keep<T>(ring: &mut VecDeque<T>, item: T, limit: usize) {
+    if ring.len() >= limit {
+        ring.pop_front();
+    }
+    if limit > 0 {
+        ring.push_back(item);
+    }
+}

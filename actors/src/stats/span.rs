@@ -1,0 +1,44 @@
+//! Times compute and transfers.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Ledger, TransferDirection};
+
+/// What a [`Span`] times.
+#[derive(Debug)]
+pub enum Activity {
+    /// Compute of this name.
+    Compute(String),
+    /// A transfer of this many bytes.
+    Transfer(TransferDirection, usize),
+}
+
+/// Counts the time until it is dropped, in the stats and in the trace.
+#[must_use = "it times the code that runs until it is dropped"]
+pub struct Span {
+    ledger: Arc<Ledger>,
+    activity: Activity,
+    start: Duration,
+}
+
+impl Ledger {
+    /// Starts to time `activity`.
+    pub fn span(self: &Arc<Self>, activity: Activity) -> Span {
+        Span { ledger: self.clone(), activity, start: self.machine.now() }
+    }
+}
+
+impl Drop for Span {
+    fn drop(&mut self) {
+        let time = self.ledger.machine.now().saturating_sub(self.start);
+        self.ledger.count_span(&self.activity, self.start, time);
+    }
+}
+
+impl fmt::Debug for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Span").field(&self.activity).finish()
+    }
+}

@@ -1,0 +1,177 @@
+//! What can go wrong in a simulated cluster, and when.
+
+use std::fmt;
+use std::time::Duration;
+
+use super::{Random, nanos};
+use crate::error::Ranks;
+
+/// The kinds of fault.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FaultKind {
+    /// The ranks' processes die. Their code stops, and what they have not yet sent is lost.
+    Crash,
+    /// The ranks are stopped, as by SIGSTOP. Their connections stay open.
+    Pause,
+    /// The ranks' charged compute and their traffic take longer.
+    Slow,
+    /// The ranks are cut off from all others. Packets wait until the cut ends, as under TCP.
+    Partition,
+    /// Every partition ends.
+    Heal,
+}
+
+/// One fault. With neither [`at`](Self::at) nor [`at_call`](Self::at_call), its moment is drawn
+/// from the seed.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Fault {
+    /// What happens.
+    pub kind: FaultKind,
+    /// To which ranks.
+    pub ranks: Vec<usize>,
+    /// When, counted from the start, or from `call` if that is set.
+    pub at: Option<Duration>,
+    /// As the first of `ranks`, or else rank 0, makes this call. Its calls in all groups count,
+    /// from 0.
+    pub call: Option<usize>,
+    /// How long a pause, a slowness or a partition lasts, if it ends by itself.
+    pub duration: Option<Duration>,
+    /// How many times slower a slow rank is.
+    pub factor: Option<f64>,
+}
+
+impl Fault {
+    fn new(kind: FaultKind, ranks: Vec<usize>) -> Self {
+        Self { kind, ranks, at: None, call: None, duration: None, factor: None }
+    }
+
+    /// See [`FaultKind::Crash`].
+    pub fn crash(rank: usize) -> Self {
+        Self::new(FaultKind::Crash, vec![rank])
+    }
+
+    /// See [`FaultKind::Pause`].
+    pub fn pause(rank: usize) -> Self {
+        Self::new(FaultKind::Pause, vec![rank])
+    }
+
+    /// See [`FaultKind::Slow`].
+    pub fn slow(rank: usize, factor: f64) -> Self {
+        Self { factor: Some(factor), ..Self::new(FaultKind::Slow, vec![rank]) }
+    }
+
+    /// See [`FaultKind::Partition`].
+    pub fn partition(ranks: impl IntoIterator<Item = usize>) -> Self {
+        Self::new(FaultKind::Partition, ranks.into_iter().collect())
+    }
+
+    /// See [`FaultKind::Heal`].
+    pub fn heal() -> Self {
+        Self::new(FaultKind::Heal, Vec::new())
+    }
+
+    /// Has it happen at this virtual time, or this long after its call if it has one.
+    #[must_use]
+    pub fn at(self, time: Duration) -> Self {
+        Self { at: Some(time), ..self }
+    }
+
+    /// Has it happen as its first rank makes this call, counted from 0 over all groups.
+    #[must_use]
+    pub fn at_call(self, call: usize) -> Self {
+        Self { call: Some(call), ..self }
+    }
+
+    /// Has it end after this long.
+    #[must_use]
+    pub fn lasting(self, duration: Duration) -> Self {
+        Self { duration: Some(duration), ..self }
+    }
+
+    pub(super) fn caller(&self) -> usize {
+        self.ranks.first().copied().unwrap_or(0)
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ranks = Ranks(&self.ranks);
+        match self.kind {
+            FaultKind::Crash => write!(f, "crash {ranks}"),
+            FaultKind::Pause => write!(f, "pause {ranks}"),
+            FaultKind::Slow => write!(f, "slow {ranks} by {}", self.factor.unwrap_or(1.0)),
+            FaultKind::Partition => write!(f, "cut off {ranks}"),
+            FaultKind::Heal => f.write_str("heal"),
+        }?;
+        self.duration.map_or(Ok(()), |duration| write!(f, " for {duration:?}"))
+    }
+}
+
+/// A fault that has happened.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Fired {
+    /// The virtual time.
+    pub time: Duration,
+    /// The fault, with what was drawn from the seed filled in.
+    pub fault: Fault,
+}
+
+impl fmt::Display for Fired {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "at {:?}: {}", self.time, self.fault)
+    }
+}
+
+/// The bounds of what is drawn from the seed.
+#[derive(Clone, Copy, Debug)]
+pub struct Randomness {
+    /// How many whole faults are drawn.
+    pub faults: usize,
+    /// A drawn moment lies within this time, or else at one of this many calls.
+    pub within: Duration,
+    /// See `within`.
+    pub within_calls: usize,
+    /// The longest that a drawn fault lasts, unless it lasts for good.
+    pub longest: Duration,
+}
+
+impl Randomness {
+    /// Adds the random faults, and gives a moment to each fault that has none.
+    pub(super) fn complete(self, faults: &mut Vec<Fault>, ranks: usize, random: &mut Random) {
+        faults.extend((0..self.faults).map(|_| self.fault(ranks, random)));
+        for fault in faults.iter_mut().filter(|fault| fault.at.is_none() && fault.call.is_none()) {
+            // Short delays after a call land in the middle of its messages, and of a regroup's.
+            let (call, at) = match random.below(4) {
+                0 => (None, random.below(nanos(self.within))),
+                1 => (Some(random.index(self.within_calls)), 0),
+                _ => {
+                    let delay = random.of_any_scale(1_000, nanos(self.within));
+                    (Some(random.index(self.within_calls)), delay)
+                }
+            };
+            (fault.call, fault.at) = (call, Some(Duration::from_nanos(at)));
+        }
+    }
+
+    fn fault(self, ranks: usize, random: &mut Random) -> Fault {
+        let rank = random.index(ranks);
+        let fault = match random.below(7) {
+            0 | 1 => return Fault::crash(rank),
+            2 | 3 => Fault::pause(rank),
+            4 => Fault::slow(rank, random.of_any_scale(2, 1000) as f64),
+            _ => {
+                let others = (0..ranks).filter(|&other| other != rank && random.below(3) == 0);
+                Fault::partition([rank].into_iter().chain(others))
+            }
+        };
+        let longest = nanos(self.longest);
+        match random.below(4) {
+            0 => fault,
+            1 => fault.lasting(Duration::from_nanos(random.of_any_scale(10_000, longest))),
+            _ => fault.lasting(Duration::from_nanos(random.below(longest))),
+        }
+    }
+}

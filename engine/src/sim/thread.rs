@@ -1,0 +1,135 @@
+//! Blocking code in a simulation. Its thread is a task of the executor: each poll lets the thread
+//! run until it next waits, so only one thread ever runs.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::pin::{Pin, pin};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::task::{Context, Poll, Waker};
+use std::thread::{Builder, Scope, ScopedJoinHandle};
+use std::time::Duration;
+
+use super::Node;
+
+thread_local! {
+    static SEAT: RefCell<Option<Seat>> = const { RefCell::new(None) };
+}
+
+/// The thread's side.
+struct Seat {
+    node: Node,
+    /// Its task's waker, or `None` once the rank has crashed.
+    waker: Option<Waker>,
+    turns: Receiver<Waker>,
+    gave_way: Sender<()>,
+}
+
+/// What a crashed rank's thread unwinds with.
+struct Crash;
+
+/// The executor's side. It ends with the thread, and dropping it crashes the thread.
+pub struct Thread<'scope> {
+    turns: Option<Sender<Waker>>,
+    gave_way: Receiver<()>,
+    handle: Option<ScopedJoinHandle<'scope, std::thread::Result<()>>>,
+}
+
+impl<'scope> Thread<'scope> {
+    /// Makes a thread for `body`, which starts with the first poll.
+    pub fn spawn(
+        scope: &'scope Scope<'scope, '_>,
+        builder: Builder,
+        node: Node,
+        body: impl FnOnce() + Send + 'scope,
+    ) -> io::Result<Self> {
+        let ((give_turn, turns), (gave_way, has_given_way)) = (channel(), channel());
+        let handle = builder.spawn_scoped(scope, move || {
+            let Ok(waker) = turns.recv() else { return Ok(()) };
+            SEAT.set(Some(Seat { node, waker: Some(waker), turns, gave_way }));
+            let outcome = catch_unwind(AssertUnwindSafe(body));
+            SEAT.take();
+            outcome
+        })?;
+        Ok(Self { turns: Some(give_turn), gave_way: has_given_way, handle: Some(handle) })
+    }
+}
+
+impl Future for Thread<'_> {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
+        // The thread may have ended, which the next line finds.
+        self.turns.iter().for_each(|turns| drop(turns.send(context.waker().clone())));
+        if self.gave_way.recv().is_ok() {
+            return Poll::Pending;
+        }
+        match self.handle.take().map(|handle| handle.join().flatten()) {
+            // The executor reports it, as it does a panic of any task.
+            Some(Err(panic)) => resume_unwind(panic),
+            _ => Poll::Ready(()),
+        }
+    }
+}
+
+impl Drop for Thread<'_> {
+    fn drop(&mut self) {
+        self.turns = None;
+        self.handle.take().map(ScopedJoinHandle::join);
+    }
+}
+
+fn with_seat<R>(act: impl FnOnce(&mut Seat) -> R) -> Option<R> {
+    SEAT.try_with(|seat| seat.borrow_mut().as_mut().map(act)).ok().flatten()
+}
+
+/// Whether this thread runs a simulated rank's blocking code.
+pub(crate) fn is_simulated() -> bool {
+    with_seat(|_| ()).is_some()
+}
+
+/// Waits for this thread's next turn. If the rank has crashed, its code must not go on, so this
+/// unwinds. A thread that is unwinding already gets `None`.
+fn next_turn() -> Option<Waker> {
+    let waker = with_seat(|seat| {
+        seat.waker = seat.waker.take().and_then(|_| {
+            seat.gave_way.send(()).ok()?;
+            seat.turns.recv().ok()
+        });
+        seat.waker.clone()
+    })?;
+    if waker.is_none() && !std::thread::panicking() {
+        resume_unwind(Box::new(Crash));
+    }
+    waker
+}
+
+/// Lets the executor act on a fault before this thread goes on. On other threads it does nothing.
+pub(super) fn give_way() {
+    with_seat(|seat| seat.waker.iter().for_each(Waker::wake_by_ref));
+    next_turn();
+}
+
+/// Blocks a simulated thread until `future` resolves, or until `limit` of virtual time has passed.
+///
+/// The outer `None` says that the simulator does not run this thread, or no longer does, so it must
+/// wait as any other.
+pub(crate) fn block_on<T>(
+    mut future: Pin<&mut impl Future<Output = T>>,
+    limit: Option<Duration>,
+) -> Option<Option<T>> {
+    let (node, waker) = with_seat(|seat| (seat.node.clone(), seat.waker.clone()))?;
+    let mut timer = limit.map(|limit| node.sleep_until(node.now().saturating_add(limit)));
+    let mut either = pin!(poll_fn(|context| match (future.as_mut().poll(context), &mut timer) {
+        (Poll::Pending, Some(timer)) => timer.as_mut().poll(context).map(|()| None),
+        (polled, _) => polled.map(Some),
+    }));
+    let mut waker = waker.or_else(next_turn)?;
+    loop {
+        if let Poll::Ready(output) = either.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return Some(output);
+        }
+        waker = next_turn()?;
+    }
+}

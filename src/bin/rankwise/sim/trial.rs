@@ -1,0 +1,143 @@
+//! One seed's run of the mix, and how it is shown.
+
+use std::fmt;
+
+use rankwise::sim::{Outcome, Report, Simulation};
+use rankwise::{Config, Error};
+use rankwise_engine::error::Ranks;
+use serde::Serialize;
+
+use super::checks;
+use super::mix::{self, Log};
+
+#[derive(Serialize)]
+pub(super) struct Trial {
+    pub(super) seed: u64,
+    ranks: usize,
+    virtual_seconds: f64,
+    pub(super) digest: String,
+    pub(super) faults: Vec<String>,
+    pub(super) outcomes: Vec<RankOutcome>,
+    /// The promises that were broken.
+    pub(super) broken: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Fate {
+    Finished,
+    GaveUp,
+    Crashed,
+    Paused,
+}
+
+#[derive(Serialize)]
+pub(super) struct RankOutcome {
+    rank: usize,
+    #[serde(flatten)]
+    pub(super) story: Story,
+}
+
+#[derive(PartialEq, Serialize)]
+pub(super) struct Story {
+    pub(super) outcome: Fate,
+    pub(super) steps: Option<usize>,
+    /// The members after each regroup.
+    pub(super) regroups: Vec<Vec<usize>>,
+    errors: Vec<String>,
+}
+
+impl Trial {
+    /// A panic or a hang is a broken promise like any other, and has no report.
+    pub(super) fn run(
+        config: &Config,
+        steps: usize,
+    ) -> rankwise::Result<(Self, Option<Report<Log>>)> {
+        let seed = config.sim.seed;
+        let mut trial = Self {
+            seed,
+            ranks: config.cluster.world_size,
+            virtual_seconds: 0.0,
+            digest: String::new(),
+            faults: Vec::new(),
+            outcomes: Vec::new(),
+            broken: Vec::new(),
+        };
+        let report = match Simulation::from_config(config)
+            .run(async |session| mix::run(session, seed, steps).await)
+        {
+            Err(Error::Simulation { reason, .. }) => {
+                return Ok((Self { broken: vec![reason], ..trial }, None));
+            }
+            report => report?,
+        };
+        trial.virtual_seconds = report.time.as_secs_f64();
+        trial.digest = format!("{:016x}", report.digest);
+        trial.faults = report.faults.iter().map(ToString::to_string).collect();
+        let outcome = |(rank, outcome)| RankOutcome { rank, story: Story::of(outcome) };
+        trial.outcomes = report.outcomes.iter().enumerate().map(outcome).collect();
+        trial.broken = checks::broken_promises(&report, config, steps);
+        Ok((trial, Some(report)))
+    }
+}
+
+impl Story {
+    fn of(outcome: &Outcome<Log>) -> Self {
+        let log = outcome.returned();
+        let errors = log.into_iter().flat_map(|log| log.errors.iter().chain(&log.gave_up));
+        Self {
+            outcome: match outcome {
+                Outcome::Returned(Log { gave_up: None, .. }) => Fate::Finished,
+                Outcome::Returned(_) => Fate::GaveUp,
+                Outcome::Crashed => Fate::Crashed,
+                _ => Fate::Paused,
+            },
+            steps: log.map(|log| log.steps),
+            regroups: log
+                .into_iter()
+                .flat_map(|log| &log.agreed)
+                .map(|a| a.members.clone())
+                .collect(),
+            errors: errors.map(ToString::to_string).collect(),
+        }
+    }
+}
+
+impl fmt::Display for Story {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let steps = self.steps.unwrap_or(0);
+        match self.outcome {
+            Fate::Finished => write!(f, "finished {steps} steps"),
+            Fate::GaveUp => write!(f, "gave up after {steps} steps"),
+            Fate::Crashed => f.write_str("crashed"),
+            Fate::Paused => f.write_str("paused for good"),
+        }?;
+        for (index, error) in self.errors.iter().enumerate() {
+            write!(f, "\n  {error}")?;
+            self.regroups
+                .get(index)
+                .iter()
+                .try_for_each(|to| write!(f, "\n  regrouped as {}", Ranks(to)))?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Trial {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "seed {}, world size {}", self.seed, self.ranks)?;
+        self.faults.iter().try_for_each(|fault| write!(f, "\n{fault}"))?;
+        for alike in self.outcomes.chunk_by(|one, next| one.story == next.story) {
+            match alike {
+                [first, .., last] => {
+                    write!(f, "\nranks {} to {}: {}", first.rank, last.rank, first.story)
+                }
+                _ => write!(f, "\nrank {}: {}", alike[0].rank, alike[0].story),
+            }?;
+        }
+        if !self.outcomes.is_empty() {
+            write!(f, "\nvirtual time {:.6} s\ndigest {}", self.virtual_seconds, self.digest)?;
+        }
+        self.broken.iter().try_for_each(|promise| write!(f, "\nBROKEN: {promise}"))
+    }
+}

@@ -1,0 +1,143 @@
+//! A simulated cluster, for testing a distributed program and its failures in an ordinary test.
+//!
+//! The ranks run the actors, schedules, handshake and failure detector that they run over TCP, and
+//! reduce real values. Only the clock, the network and the order of tasks are simulated, and those
+//! follow from a seed. `docs/simulation.md` describes the model and its limits.
+//!
+//! ```
+//! use rankwise::sim::{Fault, Simulation};
+//! use rankwise::{ReduceOp, Regroup};
+//!
+//! let simulation = Simulation::new(4, 7).fault(Fault::crash(2).at_call(0));
+//! let report = simulation.run(async |session| {
+//!     let mut group = session.world().clone();
+//!     loop {
+//!         match group.all_reduce(vec![1_u32], ReduceOp::Sum).await {
+//!             Ok(count) => return count[0],
+//!             Err(_) => group = group.regroup(Regroup::default()).await.unwrap().group,
+//!         }
+//!     }
+//! })?;
+//! assert_eq!(Vec::from_iter(report.results()), [(0, &3), (1, &3), (3, &3)]);
+//! # Ok::<_, rankwise::Error>(())
+//! ```
+
+mod cluster;
+mod report;
+mod runner;
+
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use rankwise_engine::error;
+use rankwise_engine::sim::thread::Thread;
+pub use rankwise_engine::sim::{Fault, FaultKind, Fired};
+pub use report::{Outcome, Report};
+
+use crate::config::refuse;
+use crate::session::rank_thread;
+use crate::{CollectiveCommunication, Config, Result, Session};
+
+/// Every rank holds a list of all, so memory grows with the square of this.
+const MAX_RANKS: usize = 2048;
+/// An estimate plays every message, and those grow with the bytes.
+const MAX_ESTIMATED_BYTES: usize = 64 << 30;
+
+/// A cluster, its faults and a seed. Each run of it starts afresh, and does the same.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Simulation {
+    config: Config,
+}
+
+impl Simulation {
+    /// `ranks` ranks with the default settings.
+    pub fn new(ranks: usize, seed: u64) -> Self {
+        Self::from_config(&Config::with_ranks(ranks)).seed(seed)
+    }
+
+    /// `cluster.world_size` ranks with these settings, on the cluster that `[sim]` describes. The
+    /// back end, the addresses and any launcher are those of real runs, and play no part.
+    pub fn from_config(config: &Config) -> Self {
+        Self { config: config.clone() }
+    }
+
+    /// Sets `sim.seed`.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.config.sim.seed = seed;
+        self
+    }
+
+    /// Adds to `sim.faults`.
+    pub fn fault(mut self, fault: Fault) -> Self {
+        self.config.sim.faults.push(fault);
+        self
+    }
+
+    /// Sets `sim.random_faults`.
+    pub fn random_faults(mut self, count: usize) -> Self {
+        self.config.sim.random_faults = count;
+        self
+    }
+
+    /// Forms the job, and runs `body` on each rank until it has returned, crashed or stopped.
+    ///
+    /// It may await the calls of its session, and other ranks' tasks. It must not await anything
+    /// outside the simulation, such as tokio's timers: use [`Session::sleep`].
+    ///
+    /// # Errors
+    /// [`Error::Simulation`](crate::Error::Simulation), which gives the seed, if a rank panics or is
+    /// still waiting at `sim.time_limit`.
+    pub fn run<T: Send>(&self, body: impl AsyncFn(Session) -> T + Sync) -> Result<Report<T>> {
+        let results = runner::Results::default();
+        runner::run(&self.config, &results, |_, session, _| {
+            let (body, results) = (&body, &results);
+            Ok(async move { results.keep(session.rank(), body(session).await) }.boxed_local())
+        })
+    }
+
+    /// Like [`run`](Self::run), for a `body` that blocks. Each rank gets a thread, and one thread
+    /// runs at a time, until it waits for its session. Only that thread may block on the session.
+    ///
+    /// A crash unwinds the rank's thread from the call that it is in, so this needs
+    /// `panic = "unwind"`.
+    pub fn run_blocking<T: Send>(&self, body: impl Fn(Session) -> T + Sync) -> Result<Report<T>> {
+        if cfg!(not(panic = "unwind")) {
+            return Err(error::system("simulate blocking ranks", "this build cannot unwind"));
+        }
+        let results = runner::Results::default();
+        runner::run(&self.config, &results, |scope, session, node| {
+            let (body, results, rank) = (&body, &results, session.rank());
+            let thread = Thread::spawn(scope, rank_thread(rank), node, move || {
+                results.keep(rank, body(session))
+            });
+            Ok(thread.map_err(|error| error::system("start a thread", error))?.boxed_local())
+        })
+    }
+
+    /// How long this cluster takes for an all-reduce of `bytes` of `f32`, with open links and no
+    /// faults. It plays the real schedules with sizes in place of payloads, and counts no time for
+    /// the arithmetic.
+    pub fn all_reduce_time(
+        &self,
+        bytes: usize,
+        communication: CollectiveCommunication,
+    ) -> Result<Duration> {
+        let topology = cluster::topology(&self.config)?;
+        if bytes > MAX_ESTIMATED_BYTES {
+            return Err(error::refused(0, "an estimate", "it is for at most 64 GiB"));
+        }
+        let is_ring = match communication {
+            CollectiveCommunication::AUTO => false,
+            CollectiveCommunication::RING => true,
+            CollectiveCommunication::NCCL => {
+                return Err(refuse(
+                    "collective.communication",
+                    "NCCL's schedules cannot be simulated",
+                ));
+            }
+        };
+        let (seed, elements) = (self.config.sim.seed, bytes.div_ceil(size_of::<f32>()));
+        Ok(rankwise_engine::sim::all_reduce_time(topology, seed, elements, is_ring))
+    }
+}

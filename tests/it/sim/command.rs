@@ -1,0 +1,57 @@
+//! `rankwise sim`.
+
+use serde_json::{Value, json};
+
+use crate::cli::{json_lines, run};
+use crate::support::assert_says;
+
+const FAULTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/config/faults.toml");
+
+fn sim(arguments: &[&str]) -> Value {
+    json_lines(&run(&[&["sim", "--json"], arguments].concat())).remove(0)
+}
+
+#[test]
+fn separate_runs_of_a_seed_have_one_digest() {
+    let [first, again, other] = ["7", "7", "8"].map(|seed| sim(&[FAULTS, "--seed", seed]));
+    assert_eq!(first, again);
+    assert_ne!(first["digest"], other["digest"]);
+}
+
+#[test]
+fn hundreds_of_seeds_with_random_faults_keep_every_promise() {
+    let sweep = sim(&[FAULTS, "--seeds", "400", "--ranks", "2,3,4,5,7,9,12"]);
+    assert_eq!((&sweep["seeds"], &sweep["failures"]), (&json!(400), &json!([])));
+    for count in ["regroups", "finished", "gave_up", "crashed", "paused"] {
+        assert!(sweep[count].as_u64().unwrap() > 40, "{sweep}");
+    }
+}
+
+#[test]
+fn it_tells_each_ranks_story() {
+    let told =
+        run(&["sim", "--stats", "--set", "sim.faults=[{kind='crash', rank=3, call=4}]"]).stdout;
+    let parts =
+        ["crash rank 3", "finished 16 steps", "regrouped as ranks 0, 1, 2", "rank 3: crashed"];
+    assert_says(&told, &parts);
+    assert_says(&told, &["virtual time", "digest ", "p99"]);
+}
+
+#[test]
+fn a_broken_promise_fails_it_and_gives_the_seed() {
+    let stuck = ["--set=sim.time_limit=1s", "--set=sim.faults=[{kind='pause', rank=0, call=1}]"];
+    for how in [&["sim", "--seed=9"][..], &["sim", "--seed=9", "--seeds=2"]] {
+        let ended = run(&[how, &stuck].concat());
+        assert!(!ended.status.success());
+        assert_says(ended.stdout + &ended.stderr, &["BROKEN", "had not returned", "--seed 9"]);
+    }
+}
+
+#[test]
+fn it_estimates_an_all_reduce_for_both_families() {
+    let estimate = sim(&["--estimate", "1GB", "--ranks", "64", "--bandwidth", "10 Gbps"]);
+    let bound = 2.0 * 63.0 / 64.0 * 0.8;
+    for key in ["bound_seconds", "auto_seconds", "ring_seconds"] {
+        assert!((0.999..1.05).contains(&(estimate[key].as_f64().unwrap() / bound)), "{estimate}");
+    }
+}

@@ -1,0 +1,108 @@
+//! What each kind of fault does.
+
+use std::time::Duration;
+
+use rankwise::sim::{Fault, Outcome, Report, Simulation};
+use rankwise::{Departure, Error, Regroup, Session};
+
+use super::SUM;
+use crate::support::{cluster, in_time, simulate};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+/// Three sums a second apart, and how far they got.
+async fn three_sums(session: Session) -> (usize, Option<Error>) {
+    for done in 0..3 {
+        session.charge(SECOND).await.unwrap();
+        match session.world().all_reduce(vec![1_u8], SUM).await {
+            Ok(sum) => assert_eq!(usize::from(sum[0]), session.world_size()),
+            Err(error) => return (done, Some(error)),
+        }
+    }
+    (3, None)
+}
+
+fn with(fault: Fault) -> Report<(usize, Option<Error>)> {
+    simulate(Simulation::new(3, 0).fault(fault), three_sums)
+}
+
+#[track_caller]
+fn assert_all_finished_at(report: &Report<(usize, Option<Error>)>, seconds: f64) {
+    assert_eq!(report.outcomes, vec![Outcome::Returned((3, None)); 3]);
+    assert!((report.time.as_secs_f64() - seconds).abs() < 0.05, "{:?}", report.time);
+}
+
+#[test]
+fn a_crash_at_a_call_or_a_time_fails_that_call_on_the_others() {
+    for fault in [Fault::crash(1).at_call(1), Fault::crash(1).at(3 * SECOND / 2)] {
+        let report = with(fault);
+        assert_eq!((&report.outcomes[1], report.results().count()), (&Outcome::Crashed, 2));
+        assert!(
+            report
+                .results()
+                .all(|(_, end)| matches!(end, (1, Some(Error::RankLost { rank: 1, .. }))))
+        );
+        assert!(report.time < 5 * SECOND / 2);
+    }
+}
+
+#[test]
+fn a_short_pause_only_delays_and_a_long_one_is_found_by_the_heartbeats() {
+    assert_all_finished_at(&with(Fault::pause(1).at_call(1).lasting(4 * SECOND)), 7.0);
+
+    let report = with(Fault::pause(1).at_call(1));
+    assert_eq!(report.outcomes[1], Outcome::Paused);
+    for (_, end) in report.results() {
+        assert!(matches!(
+            end,
+            (1, Some(Error::RankLost { rank: 1, cause: Departure::Silent(_), .. }))
+        ));
+    }
+    assert!((10 * SECOND..=12 * SECOND).contains(&report.time), "{:?}", report.time);
+}
+
+#[test]
+fn a_slow_rank_computes_longer_and_is_named_as_the_straggler() {
+    let report = with(Fault::slow(2, 3.0).at(Duration::ZERO).lasting(4 * SECOND));
+    assert_all_finished_at(&report, 7.0);
+    assert_eq!(report.stats.straggler(), Some(2));
+    assert_eq!(report.stats.ranks[&2].compute["charged"].time, 7 * SECOND);
+}
+
+#[test]
+fn a_partition_that_heals_in_time_loses_nothing() {
+    let simulation = cluster(
+        "cluster.world_size = 3
+         sim.faults = [{kind = 'partition', ranks = [0], at = '0.5s'}, {kind = 'heal', at = 4}]",
+    );
+    assert_all_finished_at(&simulate(simulation, three_sums), 6.0);
+}
+
+#[test]
+fn only_the_majority_of_a_partition_goes_on() {
+    let simulation = Simulation::new(5, 0).fault(Fault::partition([0, 3]).at_call(0));
+    let report = simulate(simulation, async |session| {
+        session.world().barrier().await.unwrap_err();
+        let survivors = session.world().regroup(Regroup::default()).await.ok()?;
+        Some(survivors.group.all_reduce(vec![1 << session.rank()], SUM).await.unwrap()[0])
+    });
+    let sums = Vec::from_iter(report.results().map(|(_, &sum)| sum));
+    assert_eq!(sums, [None, Some(0b10110), Some(0b10110), None, Some(0b10110)]);
+}
+
+#[test]
+fn a_crashed_thread_runs_no_further() {
+    let simulation = Simulation::new(2, 0).fault(Fault::crash(1).at_call(2));
+    let counts = in_time(move || {
+        let counts = std::sync::Mutex::new([0, 0]);
+        let report = simulation.run_blocking(|session| {
+            while session.world().blocking().all_reduce(&mut [1.0; 50_000], SUM).is_ok() {
+                counts.lock().unwrap()[session.rank()] += 1;
+            }
+            counts.lock().unwrap()[session.rank()] += 100;
+        });
+        assert_eq!(report.unwrap().outcomes, [Outcome::Returned(()), Outcome::Crashed]);
+        counts.into_inner().unwrap()
+    });
+    assert_eq!(counts, [102, 2]);
+}
