@@ -62,7 +62,7 @@ fn stats_cost() -> Duration {
         let (start, mut made) = (Instant::now(), machine.now());
         for number in 0..CALLS {
             let place = Place::Number(number.into());
-            let serial = ledger.open(NewCall {
+            let entry = ledger.open(NewCall {
                 account,
                 kind,
                 place,
@@ -72,10 +72,13 @@ fn stats_cost() -> Duration {
                 is_idle: false,
             });
             let (started, ended) = (Some(machine.now()), machine.now());
-            ledger.close(
-                serial,
-                black_box(Ending { started, ended, waited: Duration::ZERO, traffic, error: None }),
-            );
+            entry.close(black_box(Ending {
+                started,
+                ended,
+                waited: Duration::ZERO,
+                traffic,
+                error: None,
+            }));
             made = ended;
         }
         start.elapsed() / CALLS

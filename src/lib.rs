@@ -48,7 +48,11 @@ pub use sequencer::{Sequencer, Submitter};
 pub use session::{Session, run};
 pub use stats::{Stats, TransferDirection};
 
-/// Runs the README's code as a test.
+/// Runs the manual's code as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/simulation.md")]
+struct SimulationPage;

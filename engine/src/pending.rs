@@ -88,6 +88,11 @@ impl<T> Promise<T> {
         let _ = self.0.send(result.map_err(|error| Box::new(Failed { error, buffers: None })));
     }
 
+    /// Resolves if the caller drops its future.
+    pub async fn abandoned(&mut self) {
+        self.0.cancellation().await
+    }
+
     /// Gives `buffers` back with the outcome of their call.
     pub fn give_back(self, buffers: T, outcome: Result<()>) {
         let _ = self.0.send(match outcome {

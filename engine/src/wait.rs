@@ -41,15 +41,15 @@ pub fn may_block() -> Result<()> {
 pub enum Waiting {
     /// It polls for this long, and then sleeps.
     Real(Duration),
-    /// It hands control back to the simulator, which only the simulator's own threads can.
-    Simulated,
+    /// It hands control back to the simulator, which only this node's own thread can.
+    Simulated(sim::NodeId),
 }
 
 impl Waiting {
     /// Fails on a thread that would wait for ever.
     pub fn may_block(self) -> Result<()> {
         may_block()?;
-        if matches!(self, Self::Simulated) && !sim::thread::is_simulated() {
+        if matches!(self, Self::Simulated(node) if !sim::thread::belongs_to(node)) {
             let reason = "only the thread that the simulator has given it may do that";
             return Err(error::system("block on a simulated rank", reason));
         }

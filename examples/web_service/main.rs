@@ -4,13 +4,12 @@
 //! `/health` names the ranks that serve, and `/metrics` has all their stats for Prometheus.
 //!
 //! ```sh
-//! cargo build --example web_service
-//! export WORLD_SIZE=3 MASTER_ADDR=127.0.0.1
-//! for r in 0 1 2; do RANK=$r target/debug/examples/web_service & done
+//! cargo build --bins --example web_service
+//! target/debug/rankwise run -n 3 --keep-going -- target/debug/examples/web_service
 //! curl localhost:8080/count/rank
 //! ```
 //!
-//! Kill one and ask again. Without those variables the ranks are threads.
+//! Kill one and ask again. Without a launcher the ranks are threads.
 //! An argument names another settings file.
 
 mod cluster;

@@ -141,6 +141,12 @@ fn read_fault(reader: &mut Reader, fault: &mut Fault) {
         (false, true) => reader.refuse("ranks", "the fault needs at least one rank"),
         _ => {}
     }
+    if fault.kind == FaultKind::Heal && fault.at.is_none() && fault.call.is_none() {
+        reader.refuse(
+            "at",
+            "a heal needs a time or a call, since a drawn one may precede the partition",
+        );
+    }
     if matches!(fault.kind, FaultKind::Crash | FaultKind::Heal) && fault.duration.is_some() {
         reader.refuse("duration", "only a pause, a slow rank and a partition can end");
     }

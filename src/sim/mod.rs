@@ -90,17 +90,19 @@ impl Simulation {
     /// still waiting at `sim.time_limit`.
     pub fn run<T: Send>(&self, body: impl AsyncFn(Session) -> T + Sync) -> Result<Report<T>> {
         let results = runner::Results::default();
-        runner::run(&self.config, &results, |_, session, _| {
+        runner::run(&self.config, &results, |_, session, node| {
             let (body, results) = (&body, &results);
-            Ok(async move { results.keep(session.rank(), body(session).await) }.boxed_local())
+            Ok(async move { results.keep(session.rank(), &node, body(session).await) }
+                .boxed_local())
         })
     }
 
     /// Like [`run`](Self::run), for a `body` that blocks. Each rank gets a thread, and one thread
-    /// runs at a time, until it waits for its session. Only that thread may block on the session.
+    /// runs at a time, until it waits for its session. Only that thread may block on the session,
+    /// and it must not wait for another rank in any other way, as by a lock or a channel.
     ///
     /// A crash unwinds the rank's thread from the call that it is in, so this needs
-    /// `panic = "unwind"`.
+    /// `panic = "unwind"`. The destructors that then run must not panic, though their calls fail.
     pub fn run_blocking<T: Send>(&self, body: impl Fn(Session) -> T + Sync) -> Result<Report<T>> {
         if cfg!(not(panic = "unwind")) {
             return Err(error::system("simulate blocking ranks", "this build cannot unwind"));
@@ -108,8 +110,8 @@ impl Simulation {
         let results = runner::Results::default();
         runner::run(&self.config, &results, |scope, session, node| {
             let (body, results, rank) = (&body, &results, session.rank());
-            let thread = Thread::spawn(scope, rank_thread(rank), node, move || {
-                results.keep(rank, body(session))
+            let thread = Thread::spawn(scope, rank_thread(rank), node.clone(), move || {
+                results.keep(rank, &node, body(session))
             });
             Ok(thread.map_err(|error| error::system("start a thread", error))?.boxed_local())
         })

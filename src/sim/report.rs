@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::time::Duration;
 
-use super::Fired;
+use super::{Fault, Fired};
 use crate::stats::{CallRecord, Stats, Trace};
 
 /// How one rank's code ended.
@@ -39,6 +39,8 @@ pub struct Report<T> {
     pub digest: u64,
     /// The faults that happened, in order.
     pub faults: Vec<Fired>,
+    /// Those whose time or call never came.
+    pub missed_faults: Vec<Fault>,
     /// All ranks' stats. Those of a crashed rank are from the moment of its crash.
     pub stats: Stats,
     /// All ranks' last calls.

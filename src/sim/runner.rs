@@ -33,8 +33,11 @@ impl<T> Default for Results<T> {
 }
 
 impl<T> Results<T> {
-    pub(super) fn keep(&self, rank: usize, result: T) {
-        self.0.lock().insert(rank, result);
+    /// Code that does not wait again, or that catches the unwinding, returns after its crash.
+    pub(super) fn keep(&self, rank: usize, node: &Node, result: T) {
+        if !node.has_crashed() {
+            self.0.lock().insert(rank, result);
+        }
     }
 }
 
@@ -100,7 +103,7 @@ impl Run<'_> {
         executor.run(Duration::MAX).map_err(|halt| self.explain(halt))?;
 
         for (rank, session) in sessions.take() {
-            let session = session?;
+            let session = session.map_err(|error| error::simulation(sim.seed, error))?;
             self.ledgers.push(session.runtime().ledger().clone());
             let (code, last_return) = (start(session.clone(), world.node(rank))?, &last_return);
             executor.start_main(rank, async move {
@@ -123,6 +126,7 @@ impl Run<'_> {
             time: last_return.get().unwrap_or_else(|| world.elapsed()),
             digest: world.digest(),
             faults: world.fired(),
+            missed_faults: world.missed(),
             stats: self.answers(Topic::Stats).into_stats(),
             recent_calls: self.answers(Topic::Calls).into_calls(),
             trace: self.answers(Topic::Trace).into_trace(),

@@ -114,7 +114,7 @@ impl GroupActor {
 
     fn answer(&mut self, job: Job, ticket: Ticket, outcome: Result<()>) {
         self.on_answer();
-        let Ticket { kind, permit, span, serial, started, waited_before, .. } = ticket;
+        let Ticket { kind, permit, span, entry, started, waited_before, .. } = ticket;
         let traffic = match kind {
             _ if started.is_none() => Traffic::default(),
             CallKind::Send => self.tagged.take_traffic(Direction::Send),
@@ -123,7 +123,7 @@ impl GroupActor {
         };
         let waited = started.map_or(Duration::ZERO, |_| self.meter.total - waited_before);
         let (ended, error) = (self.services.machine.now(), outcome.as_ref().err());
-        self.services.ledger.close(serial, Ending { started, ended, waited, traffic, error });
+        entry.close(Ending { started, ended, waited, traffic, error });
         // Before the answer, so that the caller's next call finds the room.
         drop((permit, span));
         job.finish(outcome);

@@ -10,14 +10,13 @@ use rankwise_engine::buffer::Job;
 use rankwise_engine::call::{CallKind, CollectiveCommunication};
 use rankwise_engine::error::Ranks;
 use rankwise_engine::executor::{Direction, Membership, Request};
-use rankwise_engine::transport::Traffic;
 use rankwise_engine::{Error, Result, error, wait};
 use tokio::sync::Notify;
 
 use super::budget::{Budget, Permit};
 use super::{GroupActor, GroupMessage, Shared, Ticket};
 use crate::rank::{Rank, RankMessage, RegroupRequest};
-use crate::stats::{Account, Ending, NewCall, Place};
+use crate::stats::{Account, NewCall, Place};
 use crate::worker::mailbox;
 
 /// A group takes an account only when it needs one, since their number is limited.
@@ -87,9 +86,12 @@ impl GroupHandle {
             has_failed: Notify::new(),
         });
         let ((actor, mailbox), own) = (mailbox(), shared.clone());
-        rank.services.rank.do_send(RankMessage::Opened(shared.clone(), actor.clone()));
-        rank.services.ledger.count_groups(1);
-        rank.arbiter.start_actor(mailbox, || GroupActor::new(services, own));
+        // Once the rank is shut down, nothing would wait for the actor, and every call is refused.
+        if !rank.is_closing() {
+            rank.services.rank.do_send(RankMessage::Opened(shared.clone(), actor.clone()));
+            rank.services.ledger.count_groups(1);
+            rank.arbiter.start_actor(mailbox, || GroupActor::new(services, own));
+        }
         let budget = Budget::new(rank.limits.max_queued_bytes);
         Self { shared, actor, budget, account: NO_ACCOUNT.into(), rank }
     }
@@ -156,27 +158,29 @@ impl GroupHandle {
     pub fn submit(&self, call: Call<'_>, job: Job, options: &CallOptions, admission: Admission) {
         let (machine, ledger) = (self.rank.machine(), self.rank.ledger());
         machine.announce_call();
-        if let Some(error) = self.failure() {
-            return job.finish(Err(error));
-        }
+
         let (kind, bytes, made) = (call.kind(), job.bytes(), machine.now());
         let CallOptions { timeout, ref name, is_idle, .. } = *options;
         let enter = |place| {
             let (account, name) = (self.account(), name.clone());
             ledger.open(NewCall { account, kind, place, name, bytes, made, is_idle })
         };
+        if let Some(error) = self.failure() {
+            enter(Place::Nowhere).refuse(&error);
+            return job.finish(Err(error));
+        }
         let Membership { members, rank, .. } = self.membership();
         let ticket = |permit, place| {
             let (rank, ranks, name) = (members[*rank], members.len(), name.as_deref());
             let span = tracing::debug_span!("call", kind = kind.name(), name, rank, ranks, bytes);
-            let (serial, waited_before) = (enter(place), Duration::ZERO);
+            let (entry, waited_before) = (enter(place), Duration::ZERO);
             Ticket {
                 kind,
                 made,
                 timeout,
                 permit,
                 span,
-                serial,
+                entry,
                 is_idle,
                 started: None,
                 waited_before,
@@ -217,11 +221,7 @@ impl GroupHandle {
                 Err(error) => error,
             },
         };
-        let (ended, waited, traffic) = (machine.now(), Duration::ZERO, Traffic::default());
-        ledger.close(
-            enter(Place::Nowhere),
-            Ending { started: None, ended, waited, traffic, error: Some(&error) },
-        );
+        enter(Place::Nowhere).refuse(&error);
         if let Call::Collective(_) = call {
             // The other ranks' next call would pair with the one after this.
             self.actor.do_send(GroupMessage::Refused(error.clone()));

@@ -33,8 +33,11 @@ impl GroupActor {
     #[inline]
     pub(super) fn end_wait(&mut self) {
         if let Some(since) = self.meter.since.take() {
-            let time = self.services.machine.now().saturating_sub(since);
-            self.meter.total += time;
+            let now = self.services.machine.now();
+            self.meter.total += now.saturating_sub(since);
+            // If the timer is overdue, this rank was itself stopped or busy, which is no peer's fault.
+            let overdue = self.watch.timer_due().filter(|due| (since..now).contains(due));
+            let time = overdue.unwrap_or(now).saturating_sub(since);
             let is_idle = self.running.as_ref().is_some_and(|ticket| ticket.is_idle);
             let excused = if is_idle { self.meter.of_collective } else { 0 };
             self.services.ledger.count_wait(&self.meter.peers[excused..], time);
@@ -52,6 +55,6 @@ impl GroupActor {
         let Some(ticket) = &self.running else { return };
         let Meter { since, peers, of_collective, .. } = &self.meter;
         let awaited = since.map_or(&[][..], |_| &peers[..*of_collective]);
-        self.services.ledger.show_running(ticket.serial, ticket.started, awaited);
+        ticket.entry.show_running(ticket.started, awaited);
     }
 }

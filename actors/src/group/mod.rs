@@ -26,6 +26,7 @@ use tokio::sync::Notify;
 
 use crate::rank::RegroupRequest;
 use crate::rank::protocol::Notice;
+use crate::stats::OpenCall;
 
 /// What a group's handle, its actor and the rank actor all see.
 pub(crate) struct Shared {
@@ -63,8 +64,7 @@ pub(crate) struct Ticket {
     timeout: Option<Duration>,
     permit: Permit,
     span: tracing::Span,
-    /// Its entry in the ledger.
-    serial: u64,
+    entry: OpenCall,
     is_idle: bool,
     started: Option<Duration>,
     /// How long its group had stood still in all by then.

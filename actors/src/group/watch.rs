@@ -24,6 +24,16 @@ const PROBE_DELAY: Duration = Duration::from_millis(50);
 /// none of its last data, comes within this time.
 const DEPARTURE_GRACE: Duration = Duration::from_millis(100);
 
+/// A closed link waits for a better cause for this many tenths of the heartbeat time-out, in which
+/// a silent peer is found. They are counted, since a rank that was stopped has yet to read its news.
+const LINK_PATIENCE: u32 = 15;
+
+struct ClosedLink {
+    peer: usize,
+    next_look: Duration,
+    looks_left: u32,
+}
+
 struct Departed {
     cause: Departure,
     since: Duration,
@@ -43,8 +53,8 @@ pub(super) struct Watch {
     owe_news: BTreeSet<usize>,
     /// Whether the rank actor has been told of peers to watch.
     is_awaiting: bool,
-    /// The peer whose link closed first, and when.
-    closed_link: Option<(usize, Duration)>,
+    /// The link that closed first.
+    closed_link: Option<ClosedLink>,
     /// Peers' claims about collectives that have not started here.
     claims: BTreeMap<usize, Claim>,
     departed: BTreeMap<usize, Departed>,
@@ -53,6 +63,12 @@ pub(super) struct Watch {
     /// A lane that has met a fault only waits to learn the cause.
     pub(super) collective_is_blocked: bool,
     pub(super) tagged_is_blocked: bool,
+}
+
+impl Watch {
+    pub(super) fn timer_due(&self) -> Option<Duration> {
+        self.timer.as_ref().map(|(due, _)| *due)
+    }
 }
 
 impl GroupActor {
@@ -112,7 +128,12 @@ impl GroupActor {
         match cause {
             Cause::OtherCall => self.probe(peer),
             Cause::Link(LinkError::Closed) => {
-                self.watch.closed_link.get_or_insert((peer, self.services.machine.now()));
+                let next_look = self.services.machine.now();
+                self.watch.closed_link.get_or_insert(ClosedLink {
+                    peer,
+                    next_look,
+                    looks_left: LINK_PATIENCE,
+                });
                 self.probe(peer);
             }
             Cause::Link(LinkError::Broken(reason)) => self.fail_link(peer, &reason),
@@ -193,9 +214,18 @@ impl GroupActor {
         self.apply_doom();
         while self.is_busy() {
             let now = self.services.machine.now();
-            let next_probe = self.watch.has_changed.then(|| now + PROBE_DELAY);
-            let due =
-                [self.blame_departed(now), self.blame_link(now), next_probe, self.deadlines.next()];
+            // Later looks only keep the stats of a stuck group up to date.
+            let pause = if self.watch.has_changed {
+                PROBE_DELAY
+            } else {
+                self.services.heartbeat_timeout / 10
+            };
+            let due = [
+                self.blame_departed(now),
+                self.blame_link(now),
+                Some(now + pause),
+                self.deadlines.next(),
+            ];
             let Some(due) = earliest(due) else { return };
             // A timer that is set too early only costs a look, and saves setting one for each call.
             let timer = match &mut self.watch.timer {
@@ -205,6 +235,8 @@ impl GroupActor {
             if timer.poll_unpin(task).is_pending() {
                 return;
             }
+            self.end_wait();
+            self.begin_wait(now);
             if self.watch.has_changed {
                 self.watch.still_since = now;
             }
@@ -256,11 +288,17 @@ impl GroupActor {
 
     /// Something between two living ranks can cut a link, and then no other news ever comes.
     fn blame_link(&mut self, now: Duration) -> Option<Duration> {
-        let (peer, since) = self.watch.closed_link?;
-        let due = since + self.services.heartbeat_timeout;
-        if now >= due {
-            self.fail_link(peer, "it was closed, although both ranks are alive");
+        let link = self.watch.closed_link.as_mut()?;
+        let (peer, due) = (link.peer, link.next_look);
+        if now < due {
+            return Some(due);
         }
-        Some(due)
+        let Some(looks_left) = link.looks_left.checked_sub(1) else {
+            self.fail_link(peer, "it was closed, although both ranks are alive");
+            return None;
+        };
+        (link.looks_left, link.next_look) =
+            (looks_left, now + self.services.heartbeat_timeout / 10);
+        Some(link.next_look)
     }
 }

@@ -8,6 +8,7 @@ mod recovery;
 pub mod regroup;
 
 use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -15,6 +16,7 @@ use std::time::Duration;
 use actix::Addr;
 pub(crate) use actor::{RankActor, RankMessage};
 use futures_util::FutureExt;
+use futures_util::future::select;
 use rankwise_engine::error::{self, Departure};
 use rankwise_engine::machine::Machine;
 use rankwise_engine::pending::{Pending, Promise};
@@ -80,8 +82,8 @@ impl Rank {
         for Endpoint { fabric, control, events } in endpoints {
             let (Fabric { rank, cores, spin, .. }, (actor, mailbox)) = (&*fabric, mailbox());
             let arbiter = Arc::new(Worker::start(&machine, format!("rankwise-{rank}"))?);
-            let waiting = match machine {
-                Machine::Simulated(_) => Waiting::Simulated,
+            let waiting = match &machine {
+                Machine::Simulated(node) => Waiting::Simulated(node.id()),
                 // A caller that shares its core with the arbiter would only hold that up.
                 Machine::Real if *cores.min(&host::cores()) == 1 => Waiting::Real(Duration::ZERO),
                 Machine::Real => Waiting::Real(*spin),
@@ -149,10 +151,10 @@ impl Rank {
 
     /// Resolves after `time` on this rank's clock, once it has dropped `held`.
     pub fn sleep(&self, time: Duration, held: impl Send + 'static) -> Pending<()> {
-        let (promise, pending) = Promise::new(self.waiting.asleep());
+        let (mut promise, pending) = Promise::new(self.waiting.asleep());
         let (machine, moment) = (self.machine().clone(), self.machine().after(time));
         self.control_thread.spawn(async move || {
-            machine.sleep_until(moment).await;
+            select(machine.sleep_until(moment), pin!(promise.abandoned())).await;
             drop(held);
             promise.resolve(Ok(()));
         });

@@ -1,19 +1,22 @@
 //! One rank's counts and recent calls. Any thread can read it, however stuck the rank's groups are.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
-use rankwise_engine::Error;
 use rankwise_engine::call::CallKind;
 use rankwise_engine::machine::Machine;
-use rankwise_engine::transport::Traffic;
+use slab::Slab;
 
+use super::entry::Entry;
 use super::failures::Writes;
 use super::trace::{Event, Track};
-use super::{Activity, CallRecord, CallState, CallStats, ComputeStats, RankStats, TransferStats};
+use super::{
+    Account, Activity, CallRecord, CallStats, ComputeStats, Ending, NewCall, OpenCall, Place,
+    RankStats, TransferStats,
+};
 
 /// Beyond this many labels of groups, or names of spans, new ones are counted as [`OTHER`].
 const MAX_NAMES: usize = 256;
@@ -30,62 +33,6 @@ pub struct Retention {
     pub failure_dir: Option<PathBuf>,
 }
 
-/// Stands for a label of groups.
-#[derive(Clone, Copy, Debug)]
-pub struct Account(pub(crate) usize);
-
-/// Where a call stands among its group's calls.
-#[derive(Clone, Copy, Debug)]
-pub enum Place {
-    /// It is the collective of this number.
-    Number(u64),
-    /// It goes to or comes from this rank of the job, with this tag.
-    Tagged(usize, u64),
-    /// It was refused.
-    Nowhere,
-}
-
-/// What is known of a call when it is made.
-#[derive(Clone, Debug)]
-pub struct NewCall {
-    /// Its group's label.
-    pub account: Account,
-    /// What it is.
-    pub kind: CallKind,
-    /// Its place.
-    pub place: Place,
-    /// The caller's name for it.
-    pub name: Option<Arc<str>>,
-    /// The bytes of its buffers.
-    pub bytes: usize,
-    /// When it was made.
-    pub made: Duration,
-    /// Whether it waits for work to come, so that its times say nothing about the job's speed.
-    pub is_idle: bool,
-}
-
-/// How a call went.
-pub struct Ending<'a> {
-    /// When its turn came, if it did.
-    pub started: Option<Duration>,
-    /// When it was answered.
-    pub ended: Duration,
-    /// How long it stood still.
-    pub waited: Duration,
-    /// What the transport carried for it.
-    pub traffic: Traffic,
-    /// Why it failed.
-    pub error: Option<&'a Error>,
-}
-
-struct Entry {
-    call: NewCall,
-    started: Option<Duration>,
-    ended: Option<Duration>,
-    waiting_for: Vec<usize>,
-    error: Option<Box<Error>>,
-}
-
 #[derive(Default)]
 struct Book {
     labels: Vec<String>,
@@ -94,7 +41,8 @@ struct Book {
     /// All counts but those of calls.
     rest: RankStats,
     next_serial: u64,
-    open: BTreeMap<u64, Entry>,
+    /// Each with its serial, which gives their order.
+    open: Slab<(u64, Entry)>,
     ended: VecDeque<Entry>,
     spans: VecDeque<Event>,
 }
@@ -132,25 +80,24 @@ impl Ledger {
         }))
     }
 
-    /// Enters a call, and gives the serial that [`close`](Self::close) takes.
-    pub fn open(&self, call: NewCall) -> u64 {
+    /// Enters a call.
+    pub fn open(self: &Arc<Self>, call: NewCall) -> OpenCall {
         // Sends and receives have no turn to wait for.
         let started = matches!(call.place, Place::Tagged(..)).then_some(call.made);
         let entry = Entry { call, started, ended: None, waiting_for: Vec::new(), error: None };
         let book = &mut *self.book.lock();
         book.next_serial += 1;
-        book.open.insert(book.next_serial, entry);
-        book.next_serial
+        let key = book.open.insert((book.next_serial, entry));
+        OpenCall { ledger: self.clone(), key: Some(key) }
     }
 
-    /// Counts a call that has ended.
-    pub fn close(
+    pub(super) fn close(
         &self,
-        serial: u64,
+        key: usize,
         Ending { started, ended, waited, traffic, error }: Ending<'_>,
     ) {
         let Some(mut book) = self.writable() else { return };
-        let Some(mut entry) = book.open.remove(&serial) else { return };
+        let Some((_, mut entry)) = book.open.try_remove(key) else { return };
         let NewCall { account, kind, bytes, made, is_idle, .. } = entry.call;
         let counts = book.counts[account.0][kind as usize].get_or_insert_default();
         counts.sent_bytes += traffic.sent;
@@ -181,9 +128,8 @@ impl Ledger {
         keep(&mut book.ended, entry, recent_calls.max(trace_events));
     }
 
-    /// Shows a collective as running. That is left until it takes long, to spare the short ones.
-    pub(crate) fn show_running(&self, serial: u64, started: Option<Duration>, awaited: &[usize]) {
-        if let Some(entry) = self.writable().as_mut().and_then(|book| book.open.get_mut(&serial)) {
+    pub(super) fn show_running(&self, key: usize, started: Option<Duration>, awaited: &[usize]) {
+        if let Some((_, entry)) = self.writable().as_mut().and_then(|book| book.open.get_mut(key)) {
             entry.started = started;
             awaited.clone_into(&mut entry.waiting_for);
         }
@@ -244,7 +190,7 @@ impl Ledger {
         // One group's long queue must not hide what another is stuck in.
         let (running, queued) =
             (|e: &&Entry| e.started.is_some(), |e: &&Entry| e.started.is_none());
-        let open = [running, queued].map(|is| book.open.values().filter(is).take(limit));
+        let open = [running, queued].map(|is| book.open_calls().filter(is).take(limit));
         let record = |entry: &Entry| entry.record(self.rank, &book.labels, now);
         ended.chain(open.into_iter().flatten()).map(record).collect()
     }
@@ -253,7 +199,7 @@ impl Ledger {
         let (book, limit) = (self.book.lock(), self.retention.trace_events);
         let now = self.machine.now();
         let ended = book.ended.iter().skip(book.ended.len().saturating_sub(limit));
-        let calls = ended.chain(book.open.values().take(limit)).filter_map(|entry| {
+        let calls = ended.chain(book.open_calls().take(limit)).filter_map(|entry| {
             let (record, started) = (entry.record(self.rank, &book.labels, now), entry.started?);
             Some(Event::of_call(record, started, started.saturating_sub(entry.call.made)))
         });
@@ -266,36 +212,12 @@ impl Ledger {
     }
 }
 
-impl Entry {
-    fn record(&self, rank: usize, labels: &[String], now: Duration) -> CallRecord {
-        let NewCall { account, kind, place, bytes, made, .. } = self.call;
-        let state = match (self.started, self.ended, &self.error) {
-            (.., Some(_)) => CallState::Failed,
-            (_, Some(_), None) => CallState::Done,
-            (Some(_), None, None) => CallState::Running,
-            (None, None, None) => CallState::Queued,
-        };
-        let (number, peer, tag) = match place {
-            Place::Number(number) => (Some(number), None, None),
-            Place::Tagged(peer, tag) => (None, Some(peer), Some(tag)),
-            Place::Nowhere => (None, None, None),
-        };
-        let awaited_peer = peer.filter(|_| state != CallState::Done);
-        CallRecord {
-            group: labels[account.0].clone(),
-            name: self.call.name.as_deref().map(str::to_owned),
-            age: now.saturating_sub(made),
-            latency: self.ended.unwrap_or(now).saturating_sub(made),
-            waiting_for: self.waiting_for.iter().copied().chain(awaited_peer).collect(),
-            error: self.error.as_ref().map(ToString::to_string),
-            rank,
-            kind,
-            number,
-            peer,
-            tag,
-            bytes,
-            state,
-        }
+impl Book {
+    /// The oldest first.
+    fn open_calls(&self) -> impl Iterator<Item = &Entry> {
+        let mut open = Vec::from_iter(self.open.iter().map(|(_, open)| open));
+        open.sort_unstable_by_key(|(serial, _)| serial);
+        open.into_iter().map(|(_, entry)| entry)
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod actor;
 mod calls;
+mod entry;
 mod failures;
 mod histogram;
 mod ledger;
@@ -16,8 +17,9 @@ mod trace;
 
 pub(crate) use actor::{StatsActor, StatsMessage};
 pub use calls::{CallRecord, CallState};
+pub use entry::{Account, Ending, NewCall, OpenCall, Place};
 pub use histogram::Histogram;
-pub use ledger::{Account, Ending, Ledger, NewCall, Place, Retention};
+pub use ledger::{Ledger, Retention};
 pub use snapshot::{CallStats, ComputeStats, RankStats, Stats, TransferDirection, TransferStats};
 pub use span::{Activity, Span};
 pub(crate) use survey::Request;

@@ -186,11 +186,12 @@ impl Stats {
     }
 
     /// The rank that the others wait for most. A rank's own waiting counts in its favour, since
-    /// one that waits for a slow rank holds up its own peers in turn.
+    /// one that waits for a slow rank holds up its own peers in turn. There is none if that makes up for
+    /// nine tenths, as when all wait for the network.
     pub fn straggler(&self) -> Option<usize> {
         let own = |rank| self.ranks.get(&rank).map_or(Duration::ZERO, RankStats::waiting);
         let waited_for = self.total().waited_for.into_iter();
-        let net = waited_for.map(|(rank, time)| (time.saturating_sub(own(rank)), rank));
-        net.filter(|(time, _)| !time.is_zero()).max().map(|(_, rank)| rank)
+        let net = waited_for.map(|(rank, time)| (time.saturating_sub(own(rank)), rank, time));
+        net.max().filter(|&(net, _, gross)| net > gross / 10).map(|(_, rank, _)| rank)
     }
 }

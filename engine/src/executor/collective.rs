@@ -8,7 +8,7 @@ use super::round::{Halt, Memory, Progress};
 use super::{Cause, Collective, Fault, Membership, Wait};
 use crate::buffer::{Job, Region, Scratch};
 use crate::call::{CollectiveCommunication, Difference, Layout, Signature, digest};
-use crate::schedule::{Parts, Schedule, Shape, Tuning};
+use crate::schedule::{Parts, Schedule, Shape, Tuning, host_block};
 use crate::transport::{Fabric, Lane, LinkError, Links, Traffic};
 
 struct Running {
@@ -35,6 +35,7 @@ pub struct Collectives {
     progress: Progress,
     rank: usize,
     ranks: usize,
+    block: usize,
     members_digest: u64,
     tuning: Tuning,
 }
@@ -52,6 +53,7 @@ impl Collectives {
             progress: Progress::new(),
             rank: group.rank,
             ranks: group.members.len(),
+            block: host_block(group.members.iter().map(|&rank| fabric.connector.host_of(rank))),
             members_digest: digest(&group.members),
             tuning: fabric.tuning,
         }
@@ -203,6 +205,7 @@ impl Collectives {
             rank: self.rank,
             ranks: self.ranks,
             root: signature.root.unwrap_or(0),
+            block: self.block,
             ring: signature.communication == CollectiveCommunication::RING,
             element_size,
             accumulator_size: reducer.map_or(element_size, |reducer| reducer.accumulator_size()),

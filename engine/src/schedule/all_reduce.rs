@@ -22,7 +22,11 @@ impl Schedule {
         let slices = self.slices(shape, segment);
         let slice_of = |rank| slices.of(rank);
         // Partial results that are wider than their elements would cost more bytes or a rounding.
-        if shape.ring && shape.accumulator_size == shape.element_size {
+        let partials_travel = shape.accumulator_size == shape.element_size;
+        if partials_travel && !shape.ring && shape.block > 1 {
+            return self.all_reduce_by_hosts(shape, slices);
+        }
+        if partials_travel && shape.ring {
             self.reduce_around_ring(shape, slices);
         } else {
             self.reduce_slices(shape, slice_of, slices.of(shape.rank));

@@ -5,10 +5,13 @@
 
 mod agreement;
 mod all_reduce;
+mod hosts;
 mod movement;
 mod reduction;
 #[cfg(test)]
 mod tests;
+
+pub use hosts::host_block;
 
 use crate::call::CallKind;
 use crate::kernel::Stage;
@@ -125,6 +128,8 @@ pub struct Shape<'a> {
     pub ranks: usize,
     /// The root, for calls that have one.
     pub root: usize,
+    /// What [`host_block`] gives for the group.
+    pub block: usize,
     /// Whether to use rings.
     pub ring: bool,
     /// The size of an element in bytes.

@@ -13,8 +13,13 @@ pub(super) struct Slices {
 impl Slices {
     /// The slice that `rank` reduces. The last ones may be short or empty.
     pub(super) fn of(self, rank: usize) -> Span {
-        let start = (self.start + rank * self.slice_bytes).min(self.end);
-        Span::new(Place::Output, start, self.slice_bytes.min(self.end - start))
+        self.run(rank, 1)
+    }
+
+    /// `count` slices from number `first` on.
+    pub(super) fn run(self, first: usize, count: usize) -> Span {
+        let start = (self.start + first * self.slice_bytes).min(self.end);
+        Span::new(Place::Output, start, (count * self.slice_bytes).min(self.end - start))
     }
 }
 

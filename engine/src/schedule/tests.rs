@@ -83,6 +83,7 @@ fn shape(kind: CallKind, ranks: usize, len: usize, small_bytes: usize) -> Shape<
         rank: 0,
         ranks,
         root: ranks / 2,
+        block: 1,
         ring: false,
         element_size: ELEMENT,
         accumulator_size: ELEMENT,
@@ -138,6 +139,21 @@ fn every_automatic_reduction_evaluates_the_same_tree() {
             }
         }
     }
+}
+
+#[test]
+fn reducing_within_hosts_first_evaluates_the_same_tree() {
+    for (ranks, block) in [(4, 2), (6, 2), (12, 4), (14, 2), (24, 8)] {
+        assert_eq!(host_block((0..ranks).map(|rank| rank / block)), block);
+        for len in [3, 9 * ranks + 1] {
+            let by_one_level = shape(CallKind::AllReduce, ranks, len, 0);
+            assert_eq!(run(Shape { block, ..by_one_level }), run(by_one_level));
+        }
+    }
+    assert_eq!(
+        ["aaaa", "aaab", "aaaaaabb", "abab"].map(|hosts| host_block(hosts.chars())),
+        [1, 1, 2, 1]
+    );
 }
 
 #[test]

@@ -7,7 +7,7 @@ use super::agenda::Agenda;
 use super::wires::Wires;
 use super::{Nanos, Random, Topology};
 use crate::call::CallKind;
-use crate::schedule::{Parts, Schedule, Shape, Source};
+use crate::schedule::{Parts, Schedule, Shape, Source, host_block};
 use crate::transport::mesh::NETWORK;
 use crate::transport::stream::HEADER_BYTES;
 
@@ -50,6 +50,7 @@ pub fn all_reduce_time(topology: Topology, seed: u64, elements: usize, ring: boo
         rank: 0,
         ranks,
         root: 0,
+        block: host_block((0..ranks).map(|rank| topology.host_of(rank))),
         ring,
         element_size: size_of::<f32>(),
         accumulator_size: size_of::<f32>(),

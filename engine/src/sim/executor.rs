@@ -65,6 +65,8 @@ pub struct Executor<'a> {
     /// The ranks whose main task may still end.
     running: BTreeSet<usize>,
     scheduling: Random,
+    /// The first panic of a destructor.
+    halt: Option<Halt>,
 }
 
 impl<'a> Executor<'a> {
@@ -77,6 +79,7 @@ impl<'a> Executor<'a> {
             processes: vec![Process::default(); world.topology.ranks],
             running: BTreeSet::new(),
             scheduling: world.random(Stream::Scheduling),
+            halt: None,
             world,
         }
     }
@@ -91,6 +94,7 @@ impl<'a> Executor<'a> {
     pub fn run(&mut self, time_limit: Duration) -> Result<(), Halt> {
         loop {
             self.follow_orders();
+            self.halt.take().map_or(Ok(()), Err)?;
             if self.running.is_empty() {
                 return Ok(());
             }
@@ -125,6 +129,14 @@ impl<'a> Executor<'a> {
         self.free.push(index);
         if task.is_main {
             self.running.remove(&task.rank);
+        }
+        self.discard(task.rank, task.future);
+    }
+
+    /// A destructor that panics must not upset the order in which the other tasks end.
+    fn discard<T>(&mut self, rank: usize, task: T) {
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| drop(task))) {
+            self.halt.get_or_insert(Halt::Panicked(rank, Departure::from_panic(&*panic)));
         }
     }
 
@@ -197,7 +209,11 @@ impl Drop for Executor<'_> {
             state.is_dead.fill(true);
             std::mem::take(&mut state.orders)
         };
-        drop(unstarted);
+        for order in unstarted {
+            if let Order::Start(rank, start) = order {
+                self.discard(rank, start);
+            }
+        }
         self.end_tasks(|_| true);
     }
 }

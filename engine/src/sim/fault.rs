@@ -23,7 +23,7 @@ pub enum FaultKind {
 }
 
 /// One fault. With neither [`at`](Self::at) nor [`at_call`](Self::at_call), its moment is drawn
-/// from the seed.
+/// from the seed, but a heal needs one of them.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Fault {
@@ -164,7 +164,7 @@ impl Randomness {
             4 => Fault::slow(rank, random.of_any_scale(2, 1000) as f64),
             _ => {
                 let others = (0..ranks).filter(|&other| other != rank && random.below(3) == 0);
-                Fault::partition([rank].into_iter().chain(others))
+                Fault::partition([rank].into_iter().chain(others.take(ranks.saturating_sub(2))))
             }
         };
         let longest = nanos(self.longest);

@@ -19,7 +19,7 @@ mod world;
 pub use estimate::all_reduce_time;
 pub use executor::{Executor, Halt};
 pub use fault::{Fault, FaultKind, Fired, Randomness};
-pub use node::Node;
+pub use node::{Node, NodeId};
 pub use random::Random;
 pub(crate) use stream::{Listener, Stream};
 pub use wires::{Line, Topology};

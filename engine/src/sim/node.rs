@@ -23,7 +23,16 @@ pub struct Node {
     pub(super) rank: usize,
 }
 
+/// Tells the nodes of all running simulations apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NodeId(usize, u32);
+
 impl Node {
+    /// Which node this is.
+    pub fn id(&self) -> NodeId {
+        NodeId(Arc::as_ptr(&self.world).addr(), self.rank as u32)
+    }
+
     /// Each rank has an address of its own, whichever host it is on.
     pub fn ip_of(rank: usize) -> IpAddr {
         Ipv4Addr::from_bits(FIRST_IP + rank as u32).into()

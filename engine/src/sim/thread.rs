@@ -6,12 +6,15 @@ use std::future::poll_fn;
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::{Pin, pin};
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::task::{Context, Poll, Waker};
 use std::thread::{Builder, Scope, ScopedJoinHandle};
 use std::time::Duration;
 
-use super::Node;
+use super::{Node, NodeId};
+
+/// Real time after which a thread that keeps its turn is pointed out.
+const LONG_TURN: Duration = Duration::from_secs(60);
 
 thread_local! {
     static SEAT: RefCell<Option<Seat>> = const { RefCell::new(None) };
@@ -62,7 +65,16 @@ impl Future for Thread<'_> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
         // The thread may have ended, which the next line finds.
         self.turns.iter().for_each(|turns| drop(turns.send(context.waker().clone())));
-        if self.gave_way.recv().is_ok() {
+        let mut turn = self.gave_way.recv_timeout(LONG_TURN);
+        while turn == Err(RecvTimeoutError::Timeout) {
+            let name = self.handle.as_ref().and_then(|handle| handle.thread().name());
+            tracing::warn!(
+                name,
+                "a simulation stands still: this thread computes, or waits for something outside it"
+            );
+            turn = self.gave_way.recv_timeout(LONG_TURN);
+        }
+        if turn.is_ok() {
             return Poll::Pending;
         }
         match self.handle.take().map(|handle| handle.join().flatten()) {
@@ -84,9 +96,9 @@ fn with_seat<R>(act: impl FnOnce(&mut Seat) -> R) -> Option<R> {
     SEAT.try_with(|seat| seat.borrow_mut().as_mut().map(act)).ok().flatten()
 }
 
-/// Whether this thread runs a simulated rank's blocking code.
-pub(crate) fn is_simulated() -> bool {
-    with_seat(|_| ()).is_some()
+/// Whether this thread runs the blocking code of `node`.
+pub(crate) fn belongs_to(node: NodeId) -> bool {
+    with_seat(|seat| seat.node.id()) == Some(node)
 }
 
 /// Waits for this thread's next turn. If the rank has crashed, its code must not go on, so this

@@ -58,7 +58,7 @@ pub(super) struct State {
     start: Nanos,
     faults: Vec<Fault>,
     active: BTreeSet<usize>,
-    fired: Vec<Fired>,
+    fired: Vec<(usize, Fired)>,
     /// How many calls each rank has made, and the faults that wait for a rank's call.
     calls: Vec<usize>,
     triggers: BTreeMap<(usize, usize), Vec<usize>>,
@@ -131,7 +131,18 @@ impl World {
 
     /// The faults that have happened.
     pub fn fired(&self) -> Vec<Fired> {
-        self.state.lock().fired.clone()
+        self.state.lock().fired.iter().map(|(_, fired)| fired.clone()).collect()
+    }
+
+    /// The faults that were planned or drawn, and have not happened.
+    pub fn missed(&self) -> Vec<Fault> {
+        let state = self.state.lock();
+        let fired = BTreeSet::from_iter(state.fired.iter().map(|&(index, _)| index));
+        (0..)
+            .zip(&state.faults)
+            .filter(|(index, _)| !fired.contains(index))
+            .map(|(_, fault)| fault.clone())
+            .collect()
     }
 
     /// What each rank has put on the network since [`begin`](Self::begin).
@@ -237,7 +248,7 @@ impl State {
                 self.sockets.release_stalled((now, &mut self.agenda));
             }
         }
-        self.fired.push(Fired { time: Duration::from_nanos(now - self.start), fault });
+        self.fired.push((index, Fired { time: Duration::from_nanos(now - self.start), fault }));
     }
 
     fn end_fault(&mut self, now: Nanos, index: usize) {

@@ -157,6 +157,9 @@ pub trait Connector: Send + Sync {
 
     /// What carries the links to `peer`.
     fn route(&self, peer: usize) -> Route;
+
+    /// A number that is equal for the ranks of one machine, and the same on every rank.
+    fn host_of(&self, rank: usize) -> u64;
 }
 
 /// What carries the data between two ranks.

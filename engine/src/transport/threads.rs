@@ -70,6 +70,10 @@ impl Connector for Members {
     fn route(&self, _: usize) -> Route {
         Route::Threads
     }
+
+    fn host_of(&self, _: usize) -> u64 {
+        0
+    }
 }
 
 struct WakerBell {

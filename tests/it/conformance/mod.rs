@@ -147,7 +147,9 @@ fn tcp_conforms_between_processes() {
 #[test]
 fn the_simulator_conforms_on_one_to_nine_ranks() {
     for ranks in 1..=9 {
-        let simulation = Simulation::from_config(&settings(ranks)).seed(ranks as u64);
+        let mut config = settings(ranks);
+        config.sim.ranks_per_host = if ranks == 8 { 4 } else { 2 };
+        let simulation = Simulation::from_config(&config).seed(ranks as u64);
         let report = in_time(move || simulation.run_blocking(|session| suite(&session))).unwrap();
         assert_eq!(report.results().count(), ranks);
     }

@@ -70,6 +70,39 @@ fn a_slow_rank_computes_longer_and_is_named_as_the_straggler() {
 }
 
 #[test]
+fn a_rank_that_stalls_inside_a_call_is_the_straggler_and_not_its_peer() {
+    let stall = Fault::pause(0).at_call(1).at(Duration::from_micros(5)).lasting(2 * SECOND);
+    assert_eq!(simulate(Simulation::new(2, 0).fault(stall), three_sums).stats.straggler(), Some(0));
+}
+
+#[test]
+fn a_rank_that_is_paused_just_after_a_crash_blames_the_crash_when_it_wakes() {
+    for micros in (0..100).step_by(5) {
+        let pause = Fault::pause(0)
+            .at(2 * SECOND + Duration::from_micros(200 + micros))
+            .lasting(30 * SECOND);
+        let simulation = Simulation::new(2, micros)
+            .fault(pause)
+            .fault(Fault::crash(1).at(2 * SECOND + Duration::from_micros(200)));
+        let report = simulate(simulation, async |session| {
+            session.world().barrier().await.unwrap();
+            session.sleep(if session.rank() == 0 { SECOND } else { 9 * SECOND }).await.unwrap();
+            session.world().barrier().await
+        });
+        assert!(matches!(
+            report.outcomes[0],
+            Outcome::Returned(Err(Error::RankLost { rank: 1, .. }))
+        ));
+    }
+}
+
+#[test]
+fn a_fault_that_never_happens_is_reported() {
+    let late = Fault::crash(0).at_call(3);
+    assert_eq!(with(late.clone()).missed_faults, [late]);
+}
+
+#[test]
 fn a_partition_that_heals_in_time_loses_nothing() {
     let simulation = cluster(
         "cluster.world_size = 3

@@ -96,6 +96,28 @@ fn blocking_where_it_would_hang_is_refused() {
 }
 
 #[test]
+fn destructors_that_panic_in_a_crash_are_an_error_and_no_hang() {
+    struct Bomb;
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            panic!("boom")
+        }
+    }
+    let body = |session: Session| {
+        drop(session.spawn(async || {
+            let _bomb = Bomb;
+            std::future::pending::<()>().await
+        }));
+        while session.world().blocking().all_reduce(&mut [1_u8], SUM).is_ok() {}
+    };
+    let simulation = Simulation::new(3, 0).fault(Fault::crash(1).at_call(2));
+    assert_says(
+        in_time(move || simulation.run_blocking(body)).unwrap_err(),
+        &["rank 1 panicked: boom"],
+    );
+}
+
+#[test]
 fn a_session_that_outlives_its_simulation_is_closed() {
     let report = simulate(Simulation::new(2, 0), async |session| session);
     let session = report.outcomes[0].returned().unwrap().clone();
@@ -108,7 +130,7 @@ fn bad_clusters_and_faults_are_refused_by_name() {
         ("[[sim.faults]]\nrank = 1", ["sim.faults[0].kind", "missing"]),
         ("[[sim.faults]]\nkind = 'crash'", ["sim.faults[0].ranks", "at least one"]),
         (
-            "sim.faults = [{kind = 'heal'}, {kind = 'slow', rank = 0}]",
+            "sim.faults = [{kind = 'heal', at = 1}, {kind = 'slow', rank = 0}]",
             ["sim.faults[1].factor", "needs it"],
         ),
         ("sim.faults = [{kind = 'crash', rank = 0, duration = 1}]", ["duration", "only a pause"]),

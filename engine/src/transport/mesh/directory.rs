@@ -72,6 +72,10 @@ impl Directory {
         peer < self.roster.members.len()
     }
 
+    pub(super) fn host_of(&self, rank: usize) -> u64 {
+        self.roster.members[rank].machine
+    }
+
     /// Both ends work it out alike.
     pub(super) fn route(&self, peer: usize) -> Route {
         match self.roster.members[peer].is_neighbour_of(&self.roster.members[self.rank]) {

@@ -108,6 +108,10 @@ impl Connector for Dialer {
     fn route(&self, peer: usize) -> Route {
         if self.0.machine.is_simulated() { Route::Simulated } else { self.0.route(peer) }
     }
+
+    fn host_of(&self, rank: usize) -> u64 {
+        self.0.host_of(rank)
+    }
 }
 
 type Opened = Result<Box<dyn Sender>, LinkError>;

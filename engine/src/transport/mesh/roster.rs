@@ -15,7 +15,7 @@ use crate::{Result, host};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Member {
     /// Equal for ranks that share processors and memory.
-    machine: u64,
+    pub(super) machine: u64,
     /// Equal for ranks that can also reach each other's local sockets.
     neighbourhood: u64,
     cpus: BTreeSet<usize>,

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use rankwise::sim::{FaultKind, Report};
-use rankwise::{Config, Error};
+use rankwise::{Config, Departure, Error};
 
 use super::mix::{Interval, Log};
 
@@ -94,13 +94,21 @@ fn disagreement(report: &Report<Log>, log: &Log) -> Option<String> {
 /// If crashes are the only faults and leave a majority, the survivors must reach the last step.
 /// There they may fail, since those that are done leave.
 fn needless_end(report: &Report<Log>, steps: usize, log: &Log) -> Option<String> {
+    let error = log
+        .gave_up
+        .as_ref()
+        .filter(|e| log.steps + 1 < steps && matches!(e, Error::Regroup { .. }))?;
     let faults = || report.faults.iter().map(|fired| &fired.fault);
     let crashed = BTreeSet::from_iter(faults().flat_map(|fault| &fault.ranks));
-    let must_go_on = faults().all(|fault| fault.kind == FaultKind::Crash)
+    // On a network that is too slow for the time-outs, the living are left behind too.
+    let mut errors = report.results().flat_map(|(_, log)| &log.errors);
+    let is_too_slow = errors.any(|e| {
+        matches!(e, Error::Timeout { .. } | Error::RankLost { cause: Departure::Silent(_), .. })
+    });
+    let must_go_on = !is_too_slow
+        && faults().all(|fault| fault.kind == FaultKind::Crash)
         && 2 * crashed.len() < report.outcomes.len();
-    let is_needless = |error: &&Error| {
-        must_go_on && log.steps + 1 < steps && matches!(error, Error::Regroup { .. })
-    };
-    let error = log.gave_up.as_ref().filter(is_needless)?;
-    Some(format!("gave up after {} steps, although a majority was alive: {error}", log.steps))
+    must_go_on.then(|| {
+        format!("gave up after {} steps, although a majority was alive: {error}", log.steps)
+    })
 }

@@ -87,6 +87,8 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<()> {
             arguments.show(&report.stats)?;
         }
         trace_file.iter().try_for_each(|file| file.write(&report.trace))?;
+    } else if arguments.stats || trace_file.is_some() {
+        tracing::error!("a run that hangs or panics has no stats and no trace");
     }
     ensure!(trial.broken.is_empty(), "a promise was broken; --seed {} replays it", trial.seed);
     Ok(())
@@ -117,13 +119,21 @@ impl Arguments {
 fn estimate(config: &Config, arguments: &Arguments) -> anyhow::Result<()> {
     let simulation =
         Simulation::from_config(config).seed(arguments.seed.unwrap_or(config.sim.seed));
-    let (ranks, bandwidth) = (config.cluster.world_size, config.sim.bandwidth);
-    // The least that any algorithm sends out of each host.
-    let hosts = ranks.div_ceil(config.sim.ranks_per_host) as f64;
+    let (ranks, sim) = (config.cluster.world_size, &config.sim);
+    let hosts = ranks.div_ceil(sim.ranks_per_host);
+    let own = |host| {
+        sim.hosts
+            .iter()
+            .rev()
+            .find_map(|line| line.bandwidth.filter(|_| line.hosts.contains(&host)))
+    };
+    let bandwidth =
+        (0..hosts).map(|host| own(host).unwrap_or(sim.bandwidth)).min().unwrap_or(sim.bandwidth);
     for &bytes in &arguments.estimate {
         let (auto, ring) =
             (simulation.all_reduce_time(bytes, AUTO)?, simulation.all_reduce_time(bytes, RING)?);
-        let bound = 2.0 * (hosts - 1.0) / hosts * 8.0 * bytes as f64 / bandwidth as f64;
+        // The least that any algorithm sends out of each host.
+        let bound = 2.0 * (hosts - 1) as f64 / hosts as f64 * 8.0 * bytes as f64 / bandwidth as f64;
         if arguments.common.json {
             print_line(json!({
                 "ranks": ranks, "bytes": bytes, "bits_per_second": bandwidth, "bound_seconds": bound,

@@ -17,6 +17,7 @@ pub(super) struct Trial {
     virtual_seconds: f64,
     pub(super) digest: String,
     pub(super) faults: Vec<String>,
+    missed_faults: Vec<String>,
     pub(super) outcomes: Vec<RankOutcome>,
     /// The promises that were broken.
     pub(super) broken: Vec<String>,
@@ -60,6 +61,7 @@ impl Trial {
             virtual_seconds: 0.0,
             digest: String::new(),
             faults: Vec::new(),
+            missed_faults: Vec::new(),
             outcomes: Vec::new(),
             broken: Vec::new(),
         };
@@ -74,6 +76,7 @@ impl Trial {
         trial.virtual_seconds = report.time.as_secs_f64();
         trial.digest = format!("{:016x}", report.digest);
         trial.faults = report.faults.iter().map(ToString::to_string).collect();
+        trial.missed_faults = report.missed_faults.iter().map(ToString::to_string).collect();
         let outcome = |(rank, outcome)| RankOutcome { rank, story: Story::of(outcome) };
         trial.outcomes = report.outcomes.iter().enumerate().map(outcome).collect();
         trial.broken = checks::broken_promises(&report, config, steps);
@@ -127,6 +130,7 @@ impl fmt::Display for Trial {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "seed {}, world size {}", self.seed, self.ranks)?;
         self.faults.iter().try_for_each(|fault| write!(f, "\n{fault}"))?;
+        self.missed_faults.iter().try_for_each(|fault| write!(f, "\nnever came: {fault}"))?;
         for alike in self.outcomes.chunk_by(|one, next| one.story == next.story) {
             match alike {
                 [first, .., last] => {
