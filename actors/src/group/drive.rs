@@ -13,6 +13,9 @@ const STEPS_PER_POLL: u32 = 64;
 /// Reading the clock costs more than looking at a link, so it is done once in this many looks.
 const LOOKS_PER_READING: u32 = 32;
 
+/// Counting shorter waits in the stats would slow the smallest calls by a tenth.
+const SHORTEST_WAIT: Duration = Duration::from_micros(3);
+
 /// Runs for as long as its actor, which polls it after each batch of messages.
 pub(super) struct Drive;
 
@@ -94,7 +97,7 @@ impl GroupActor {
     /// Steps until something happens or the spin is used up.
     fn spin(&mut self) -> bool {
         let spin = self.services.fabric.spin;
-        let mut until: Option<Duration> = None;
+        let mut first_reading = None;
         while !spin.is_zero() && self.failed.is_none() {
             for _ in 0..LOOKS_PER_READING {
                 std::hint::spin_loop();
@@ -103,8 +106,11 @@ impl GroupActor {
                 }
             }
             let now = self.services.machine.now();
-            self.begin_wait(now);
-            if now >= *until.get_or_insert(now + spin) {
+            let since = *first_reading.get_or_insert(now);
+            if now >= since + SHORTEST_WAIT {
+                self.begin_wait(since);
+            }
+            if now >= since + spin {
                 break;
             }
         }

@@ -6,7 +6,7 @@ use super::{GroupActor, Ticket};
 
 #[derive(Default)]
 pub(super) struct Meter {
-    /// Since when the calls have stood still. The clock is first read after a short spin.
+    /// Since when the calls have stood still.
     since: Option<Duration>,
     /// The ranks of the job that they wait for. The first `of_collective` hold up the collective.
     peers: Vec<usize>,
