@@ -21,6 +21,9 @@
 //! | none | sessions, collectives, [`Sequencer`], [`sync`], [`stats`] and [`sim`] |
 //! | `candle` | `nn`: data parallelism and fused ops for candle |
 //! | `train` | `train`: Llama, its data and its training loop |
+//! | `cuda` (default) | CUDA [`Device`]s and the NCCL back end, loaded when first used |
+//! | `mpi`, `gloo` | those back ends |
+//! | `candle-cuda` | candle's tensors, and `train`, on a GPU |
 //! | `cli` (default) | the `rankwise` program |
 
 pub mod config;
@@ -40,6 +43,7 @@ pub use group::{Blocking, Group, Regroup, Regrouped};
 pub use half::{bf16, f16};
 pub use rankwise_engine::buffer::{Buffer, OwnedSlice};
 pub use rankwise_engine::call::{CallKind, CollectiveCommunication};
+pub use rankwise_engine::device::{Device, DeviceBuffer, PinnedBuffer};
 pub use rankwise_engine::element::{DType, Element, ReduceOp};
 pub use rankwise_engine::error::{Departure, Error, Result};
 pub use rankwise_engine::pending::{Failed, Pending};

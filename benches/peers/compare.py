@@ -20,6 +20,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 PEERS = ROOT / "target" / "peers"
 RANKWISE = ROOT / "target" / "release" / "rankwise"
+MANIFEST: list[str | Path] = ["--manifest-path", ROOT / "Cargo.toml"]
 RANKS = 2
 LAUNCH: list[str | Path] = [RANKWISE, "run", "-n", str(RANKS), "--"]
 SIZES = {"8 B": 8, "4 KiB": 4 << 10, "64 KiB": 64 << 10}
@@ -120,6 +121,26 @@ def tcp(rounds: int) -> None:
     compare_all_reduce(ours, peers, rounds)
 
 
+def libraries(rounds: int) -> None:
+    """What rankwise adds to a library. MPICC and MPIRUN choose the MPI."""
+    compiler, launcher = os.environ.get("MPICC", "mpicc"), os.environ.get("MPIRUN", "mpirun")
+    # The bindings do not notice when MPICC changes.
+    run(["cargo", "clean", "--release", "-p", "mpi-sys", *MANIFEST])
+    run(["cargo", "build", "--release", "--features", "mpi,gloo", *MANIFEST])
+    driver, sizes = PEERS / "own_mpi_allreduce", list(map(str, SIZES.values()))
+    run([compiler, "-O2", HERE / "mpi_allreduce.c", "-o", driver])
+    flags = ["-bind-to", "core"] if "HYDRA" in run([launcher, "--version"]) else OPEN_MPI_FLAGS
+    mpirun: Command = [launcher, "-n", str(RANKS), *flags]
+    on_mpi: Command = [*mpirun, RANKWISE, "bench", "--json", "--set=cluster.backend=mpi"]
+    compare_all_reduce(
+        {"rankwise on MPI": lambda: figures([*on_mpi, "--bytes", ",".join(sizes)], "median_us")},
+        {"MPI": lambda: figures([*mpirun, driver, *sizes], "median_us")},
+        rounds,
+    )
+    on_gloo = bench("--set=cluster.backend=gloo")
+    compare_all_reduce({"rankwise on Gloo": on_gloo}, {"Gloo": gloo()}, rounds)
+
+
 def training(rounds: int) -> None:
     torchrun = PEERS / "venv" / "bin" / "torchrun"
     if not torchrun.exists():
@@ -152,12 +173,13 @@ def training(rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {"shared-memory": shared_memory, "tcp": tcp, "training": training}
+    parts = {"shared-memory": shared_memory, "tcp": tcp, "libraries": libraries}
+    parts |= {"training": training}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, help="run one part")
     parser.add_argument("--rounds", type=int, default=5, help="default: 5")
     arguments = parser.parse_args()
-    run(["cargo", "build", "--release", "--manifest-path", ROOT / "Cargo.toml"])
+    run(["cargo", "build", "--release", *MANIFEST])
     PEERS.mkdir(exist_ok=True)
     for name, part in parts.items():
         if arguments.only in (None, name):

@@ -16,7 +16,8 @@ pub enum CollectiveCommunication {
     AUTO,
     /// Uses rings for all-reduce and all-gather. A ring has its own order of reduction.
     RING,
-    /// Prefers NCCL. Where NCCL cannot serve, it is `AUTO`, with one warning.
+    /// As `AUTO` on the NCCL back end, but NCCL also adds halves itself, as halves. On other back
+    /// ends it is `AUTO`, with one warning.
     NCCL,
 }
 

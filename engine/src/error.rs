@@ -282,6 +282,12 @@ pub fn simulation(seed: u64, reason: impl Display) -> Error {
     Error::Simulation { seed, reason: reason.to_string() }
 }
 
+/// An error's text, followed by that of its causes.
+pub fn with_sources(error: &(dyn std::error::Error + 'static)) -> String {
+    let chain = std::iter::successors(Some(error), |error| error.source());
+    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}
+
 /// An [`Error::System`].
 pub fn system(action: impl Display, reason: impl Display) -> Error {
     Error::System { action: action.to_string(), reason: reason.to_string() }

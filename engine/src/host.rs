@@ -72,6 +72,16 @@ fn cgroup_files(controller: &str, file: &str) -> Vec<String> {
     groups.filter_map(|group| std::fs::read_to_string(root.join(group).join(file)).ok()).collect()
 }
 
+/// This machine's name.
+pub fn name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// A text that nobody can guess.
+pub fn secret() -> crate::Result<String> {
+    Ok(format!("{:032x}", u128::from_ne_bytes(crate::machine::Machine::Real.random()?)))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

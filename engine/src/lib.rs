@@ -5,12 +5,14 @@
 
 pub mod buffer;
 pub mod call;
-
+pub mod device;
 pub mod element;
+pub mod errand;
 pub mod error;
 pub mod executor;
 pub mod host;
 pub mod kernel;
+pub mod library;
 pub mod machine;
 pub mod pending;
 pub mod schedule;

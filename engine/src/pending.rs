@@ -25,7 +25,8 @@ pub struct Pending<T> {
 pub struct Failed<T> {
     /// Why the call failed.
     pub error: Error,
-    /// The call's buffers, if it had any. Those that it was to write hold unspecified values.
+    /// The call's buffers, unless a library or a device was using them when it failed. Those
+    /// that it was to write hold unspecified values.
     pub buffers: Option<T>,
 }
 
@@ -94,10 +95,12 @@ impl<T> Promise<T> {
     }
 
     /// Gives `buffers` back with the outcome of their call.
-    pub fn give_back(self, buffers: T, outcome: Result<()>) {
-        let _ = self.0.send(match outcome {
-            Ok(()) => Ok(buffers),
-            Err(error) => Err(Box::new(Failed { error, buffers: Some(buffers) })),
+    pub fn give_back(self, buffers: Option<T>, outcome: Result<()>) {
+        let _ = self.0.send(match (outcome, buffers) {
+            (Ok(()), Some(buffers)) => Ok(buffers),
+            (outcome, buffers) => {
+                Err(Box::new(Failed { error: outcome.err().unwrap_or(Error::Closed), buffers }))
+            }
         });
     }
 }

@@ -2,18 +2,19 @@
 
 use super::reader::Reader;
 use super::rules::{
-    Choice, Flag, HostAndPort, ModelPath, OnePath, OrNone, Pair, Paths, Real, Secret, Seed, Size,
-    Time, Whole,
+    Choice, DeviceName, Flag, HostAndPort, ModelPath, OnePath, OrNone, Pair, Paths, Real, Secret,
+    Seed, Size, Time, Whole,
 };
 use super::{
-    CommunicationBackend as Backend, Config, Launcher, LrSchedule, MAX_RANKS, OptimizerKind,
+    CommunicationBackend as Backend, Config, DeviceChoice, Launcher, LrSchedule, MAX_RANKS,
+    OptimizerKind,
 };
 use crate::CollectiveCommunication as Communication;
 
 /// The version of the file format that this build reads.
 const VERSION: usize = 1;
 
-const BACKENDS: Choice<Backend> = Choice(&[
+pub(super) const BACKENDS: Choice<Backend> = Choice(&[
     ("in-memory", Backend::InMemory),
     ("tcp", Backend::TCP),
     ("mpi", Backend::MPI),
@@ -52,6 +53,7 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
 
     reader.read("cluster.world_size", &mut cluster.world_size, Whole(1..=MAX_RANKS));
     reader.read("cluster.backend", &mut cluster.backend, BACKENDS);
+    reader.read("cluster.device", &mut cluster.device, DeviceName);
     reader.read("cluster.timeout", &mut cluster.timeout, OrNone(Time));
     reader.read("cluster.join_timeout", &mut cluster.join_timeout, Time);
     reader.read("cluster.shutdown_timeout", &mut cluster.shutdown_timeout, Time);
@@ -69,6 +71,8 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     reader.read("collective.bytes_per_pack", &mut collective.bytes_per_pack, Size(0..=1 << 32));
     let queued = &mut collective.max_queued_bytes;
     reader.read("collective.max_queued_bytes", queued, Size(4 << 10..=1 << 44));
+    reader.read("collective.reproducible", &mut collective.reproducible, Flag);
+    reader.read("collective.check_signatures", &mut collective.check_signatures, Flag);
 
     reader.read("stats.recent_calls", &mut stats.recent_calls, Whole(1..=1 << 16));
     reader.read("stats.trace_events", &mut stats.trace_events, Whole(0..=1 << 22));
@@ -118,6 +122,21 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
                 reader.refuse(key, "it needs cluster.backend = \"tcp\"");
             }
         }
+    }
+    if !collective.check_signatures && matches!(cluster.backend, Backend::InMemory | Backend::TCP) {
+        reader.refuse(
+            "collective.check_signatures",
+            "only mpi, gloo and nccl can do without; elsewhere it costs nothing",
+        );
+    }
+    if collective.reproducible && collective.communication == Communication::RING {
+        reader.refuse(
+            "collective.reproducible",
+            "a ring has its own order; use collective.communication = \"auto\"",
+        );
+    }
+    if cluster.backend == Backend::NCCL && cluster.device == DeviceChoice::Host {
+        reader.refuse("cluster.device", "cluster.backend = \"nccl\" needs a GPU");
     }
     if optimizer.momentum != 0.0 && optimizer.kind != OptimizerKind::Sgd {
         reader.refuse("optimizer.momentum", "only sgd has it; adamw has optimizer.betas");

@@ -77,16 +77,35 @@ impl<'de> Deserialize<'de> for Config {
 /// What carries the data between ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum CommunicationBackend {
-    /// An MPI library. Not available in this version.
+    /// An MPI library. It needs the feature `mpi`.
     MPI,
-    /// NVIDIA's NCCL. Not available in this version.
+    /// NVIDIA's NCCL, with a GPU for each rank. It needs the feature `cuda`.
     NCCL,
-    /// The Gloo library. Not available in this version.
+    /// The Gloo library. It needs the feature `gloo`.
     Gloo,
     /// TCP between machines, and memory within one unless `cluster.shared_memory` is off.
     TCP,
     /// Memory, between the threads or the processes of one machine.
     InMemory,
+}
+
+impl CommunicationBackend {
+    /// Its name in the settings.
+    pub fn name(self) -> &'static str {
+        keys::BACKENDS.name_of(self)
+    }
+}
+
+/// Which device a rank has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DeviceChoice {
+    /// A GPU under the NCCL back end, and otherwise the host.
+    Auto,
+    /// The host.
+    Host,
+    /// The GPU of this number. With none, the ranks of a machine take its GPUs in turn.
+    Cuda(Option<usize>),
 }
 
 /// What starts a job's processes, and gives each its rank in its environment.
@@ -118,11 +137,7 @@ pub enum Launcher {
 impl Launcher {
     /// Its name in the settings.
     pub fn name(self) -> &'static str {
-        keys::LAUNCHERS
-            .0
-            .iter()
-            .find(|(_, launcher)| *launcher == self)
-            .map_or("", |(name, _)| name)
+        keys::LAUNCHERS.name_of(self)
     }
 }
 
@@ -134,6 +149,8 @@ pub struct ClusterConfig {
     pub world_size: usize,
     /// What carries the data.
     pub backend: CommunicationBackend,
+    /// Each rank's device.
+    pub device: DeviceChoice,
     /// How long a call may take from when it is made, if there is a limit.
     pub timeout: Option<Duration>,
     /// How long a process waits for the job's other processes.
@@ -165,6 +182,7 @@ impl Default for ClusterConfig {
         Self {
             world_size: 1,
             backend: CommunicationBackend::InMemory,
+            device: DeviceChoice::Auto,
             timeout: Some(Duration::from_secs(600)),
             join_timeout: Duration::from_secs(300),
             shutdown_timeout: Duration::from_secs(5),
@@ -191,6 +209,10 @@ pub struct CollectiveConfig {
     pub bytes_per_pack: usize,
     /// The most bytes that may be queued on one group.
     pub max_queued_bytes: usize,
+    /// Whether our own kernels do every reduction under MPI, Gloo and NCCL, as they always do elsewhere.
+    pub reproducible: bool,
+    /// Whether ranks compare each collective before MPI, Gloo or NCCL sees it.
+    pub check_signatures: bool,
 }
 
 impl Default for CollectiveConfig {
@@ -199,6 +221,8 @@ impl Default for CollectiveConfig {
             communication: CollectiveCommunication::AUTO,
             bytes_per_pack: 4 << 20,
             max_queued_bytes: 1 << 30,
+            reproducible: false,
+            check_signatures: true,
         }
     }
 }

@@ -9,6 +9,8 @@ use bytesize::ByteSize;
 use rankwise_engine::transport::mesh::{Address, Token};
 use toml::Value;
 
+use super::DeviceChoice;
+
 const YEAR: Duration = Duration::from_hours(365 * 24);
 
 pub(super) trait Rule {
@@ -213,6 +215,12 @@ pub(super) fn one_or_many(value: &Value) -> &[Value] {
 
 pub(super) struct Choice<T: 'static>(pub(super) &'static [(&'static str, T)]);
 
+impl<T: PartialEq> Choice<T> {
+    pub(super) fn name_of(&self, value: T) -> &'static str {
+        self.0.iter().find(|(_, choice)| *choice == value).map_or("", |(name, _)| name)
+    }
+}
+
 impl<T: Copy + Debug> Rule for Choice<T> {
     type Value = T;
 
@@ -224,6 +232,25 @@ impl<T: Copy + Debug> Rule for Choice<T> {
     fn allowed(&self) -> String {
         let names: Vec<_> = self.0.iter().map(|(name, _)| *name).collect();
         format!("one of {}", names.join(", "))
+    }
+}
+
+pub(super) struct DeviceName;
+
+impl Rule for DeviceName {
+    type Value = DeviceChoice;
+
+    fn parse(&self, value: &Value, _: &Path) -> Option<DeviceChoice> {
+        match value.as_str()?.trim().to_lowercase().as_str() {
+            "auto" => Some(DeviceChoice::Auto),
+            "host" | "cpu" => Some(DeviceChoice::Host),
+            "cuda" => Some(DeviceChoice::Cuda(None)),
+            name => Some(DeviceChoice::Cuda(Some(name.strip_prefix("cuda:")?.parse().ok()?))),
+        }
+    }
+
+    fn allowed(&self) -> String {
+        "one of auto, host, cuda, or a GPU as in cuda:1".to_owned()
     }
 }
 

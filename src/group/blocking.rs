@@ -1,7 +1,7 @@
 //! The blocking calls, which borrow their buffers.
 
 use rankwise_actors::group::{Admission, Call};
-use rankwise_engine::buffer::lend;
+use rankwise_engine::buffer::{lend, lend_copy};
 use rankwise_engine::executor::Counts::{Even, List, Pairwise, Uneven};
 use rankwise_engine::executor::Direction;
 
@@ -11,7 +11,8 @@ use crate::CallKind::{
 };
 use crate::{Element, ReduceOp, Result};
 
-/// A group's calls on borrowed slices, with no copy. Each blocks until it has ended, and waits
+/// A group's calls on borrowed slices, with no copy except under MPI, Gloo and NCCL.
+/// Each blocks until it has ended, and waits
 /// for room if the group's queue is full.
 ///
 /// On the rank's own arbiter, they fail with [`BlockingOnArbiter`](crate::Error::BlockingOnArbiter).
@@ -32,7 +33,11 @@ impl Blocking<'_> {
         outputs: &mut [&mut [T]],
     ) -> Result<()> {
         let submit = |job| self.group.submit(call, job, Admission::Blocking);
-        lend(input, outputs, self.group.runtime().waiting(), submit)
+        let rank = self.group.runtime();
+        match rank.library() {
+            None => lend(input, outputs, rank.waiting(), submit),
+            Some(_) => lend_copy(input, outputs, rank.waiting(), submit),
+        }
     }
 
     /// See [`Group::all_reduce`].

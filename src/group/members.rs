@@ -17,7 +17,7 @@ const SPLIT_WORDS: usize = 3;
 
 impl Group {
     pub(crate) fn world(rank: Arc<Rank>, config: &Config) -> Self {
-        let communication = available(config.collective.communication);
+        let communication = available(&rank, config.collective.communication);
         let options = CallOptions {
             timeout: config.cluster.timeout,
             name: None,
@@ -66,8 +66,9 @@ impl Group {
         let settings = self.settings.clone();
         // The group is made as the call ends, so all ranks count their groups in the same order
         // whenever they await them.
-        let job = Job::owned(buffers, move |(own, all), outcome| {
+        let job = Job::owned(buffers, move |buffers, outcome| {
             promise.resolve(outcome.and_then(|()| {
+                let (own, all) = buffers.ok_or(Error::Closed)?;
                 let entries = all.chunks(SPLIT_WORDS).enumerate();
                 let alike = entries.filter(|(_, entry)| color.is_some() && entry[..2] == own[..2]);
                 let mut order: Vec<_> =

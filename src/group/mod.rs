@@ -19,7 +19,9 @@ use rankwise_engine::executor::{Counts, Request};
 pub use regroup::{Regroup, Regrouped};
 
 use crate::config::CollectiveConfig;
-use crate::{CallKind, CollectiveCommunication, Departure, Error, Pending, ReduceOp, Result};
+use crate::{
+    Buffer, CallKind, CollectiveCommunication, Departure, Error, Pending, ReduceOp, Result, Route,
+};
 
 /// One rank's handle to a group. It can be cloned and used from any thread or async runtime.
 ///
@@ -90,7 +92,7 @@ impl Group {
     #[must_use]
     pub fn with_communication(&self, communication: CollectiveCommunication) -> Self {
         let mut group = self.clone();
-        group.settings.options.communication = available(communication);
+        group.settings.options.communication = available(self.runtime(), communication);
         group
     }
 
@@ -176,7 +178,7 @@ impl Group {
     }
 
     /// Like [`all_reduce`](Self::all_reduce), but blocks while the queue is full.
-    pub(crate) fn all_reduce_when_room(&self, buffer: Vec<f32>, op: ReduceOp) -> Pending<Vec<f32>> {
+    pub(crate) fn all_reduce_when_room<B: Buffer>(&self, buffer: B, op: ReduceOp) -> Pending<B> {
         let call = collective(CallKind::AllReduce, Some(op), None, Counts::Even);
         self.start_with(call, Buffers::in_place(buffer), Admission::Blocking)
     }
@@ -204,10 +206,10 @@ fn collective(
     Call::Collective(Request { kind, op, root, counts })
 }
 
-/// NCCL is a hint, and it serves only device buffers on its own back end.
-fn available(communication: CollectiveCommunication) -> CollectiveCommunication {
+/// NCCL is a hint, and it serves only its own back end.
+fn available(rank: &Rank, communication: CollectiveCommunication) -> CollectiveCommunication {
     static WARNING: Once = Once::new();
-    if communication != CollectiveCommunication::NCCL {
+    if communication != CollectiveCommunication::NCCL || rank.library() == Some(Route::Nccl) {
         return communication;
     }
     WARNING

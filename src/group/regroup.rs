@@ -9,7 +9,7 @@ use rankwise_engine::call::digest;
 use rankwise_engine::error;
 
 use super::Group;
-use crate::{Error, Pending, Result};
+use crate::{Error, Pending, Result, Route};
 
 /// The wait of a group whose calls have no deadline.
 const DEFAULT_WAIT: Duration = Duration::from_secs(600);
@@ -62,6 +62,11 @@ impl Group {
         if !(1..=self.size()).contains(&quorum) {
             let reason = format!("min_ranks must be from 1 to {}, not {quorum}", self.size());
             promise.resolve(Err(error::refused(self.job_rank(), "a regroup", reason)));
+            return pending;
+        }
+        if self.runtime().library() == Some(Route::Mpi) {
+            promise
+                .resolve(Err(error::regroup("MPI cannot go on after a failure; restart the job")));
             return pending;
         }
         let (rank, old) = (Arc::downgrade(self.runtime()), self.handle.membership().clone());

@@ -5,6 +5,7 @@ use candle_core::{DType, Tensor, Var, WithDType};
 use candle_nn::VarMap;
 
 use super::Result;
+use super::tensors::reduce_gradients;
 use crate::sync::Gradients;
 use crate::{Element, Group, ReduceOp};
 
@@ -17,6 +18,8 @@ pub struct DataParallel {
     group: Group,
     variables: Vec<Var>,
     gradients: Gradients,
+    /// Whether every rank has all its variables on one GPU.
+    is_on_gpu: bool,
 }
 
 impl DataParallel {
@@ -27,6 +30,12 @@ impl DataParallel {
             variables.data().lock().unwrap_or_else(std::sync::PoisonError::into_inner).clone();
         let mut named: Vec<_> = map.into_iter().collect();
         named.sort_by(|(one, _), (other, _)| one.cmp(other));
+        let is_on_gpu = |(_, variable): &(String, Var)| {
+            variable.device().is_cuda() && variable.device().same_device(named[0].1.device())
+        };
+        let mut is_on_gpu = [named.iter().all(is_on_gpu)];
+        group.named("are on a GPU").blocking().all_reduce(&mut is_on_gpu, ReduceOp::And)?;
+        let [is_on_gpu] = is_on_gpu;
         let describe = |(name, variable): &(String, Var)| {
             // A variable that does not fit the buckets takes up no room in them.
             let empty_axis = (!fits_f32(variable)).then_some(0);
@@ -44,7 +53,7 @@ impl DataParallel {
             })?;
         }
         let variables = named.into_iter().map(|(_, variable)| variable).collect();
-        Ok(Self { group: group.clone(), variables, gradients })
+        Ok(Self { group: group.clone(), variables, gradients, is_on_gpu })
     }
 
     /// The gradients of `loss`, averaged over the ranks.
@@ -57,6 +66,9 @@ impl DataParallel {
     /// Replaces each variable's gradient in `store` with its average over the ranks. A rank that
     /// has none counts as zeros. A variable that no rank used keeps having none.
     pub fn average(&mut self, store: &mut GradStore) -> Result<()> {
+        if self.is_on_gpu {
+            return self.average_on_device(store);
+        }
         for (index, variable) in self.variables.iter().enumerate() {
             match store.get(variable) {
                 Some(own) if fits_f32(variable) => self.gradients.add(index, &to_host(own)?)?,
@@ -79,9 +91,20 @@ impl DataParallel {
         }
         Ok(self.gradients.clear()?)
     }
+
+    fn average_on_device(&self, store: &mut GradStore) -> Result<()> {
+        let own = Vec::from_iter(self.variables.iter().map(|variable| store.remove(variable)));
+        let averages = reduce_gradients(&self.group, &self.variables, own, ReduceOp::Average)?;
+        for (variable, average) in self.variables.iter().zip(averages) {
+            if let Some(average) = average {
+                store.insert(variable, average);
+            }
+        }
+        Ok(())
+    }
 }
 
-fn fits_f32(tensor: &Tensor) -> bool {
+pub(super) fn fits_f32(tensor: &Tensor) -> bool {
     matches!(tensor.dtype(), DType::F32 | DType::F16 | DType::BF16)
 }
 

@@ -12,12 +12,18 @@ mod optimizer;
 mod parameters;
 mod pass;
 mod pool;
+mod resident;
+mod tensors;
 
 pub use data_parallel::DataParallel;
 pub use ops::Attention;
 pub use optimizer::Optimizer;
 pub use parameters::{Form, Parameter, Parameters};
 pub use pass::Pass;
+pub use resident::Resident;
+#[cfg(feature = "candle-cuda")]
+pub use tensors::device_buffer;
+pub use tensors::{TensorElement, all_reduce};
 pub use {candle_core, candle_nn};
 
 /// The result of an operation on tensors across ranks.

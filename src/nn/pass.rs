@@ -72,6 +72,11 @@ impl Pass {
         Ok(Self { tape, form, anchor, variables: Mutex::default() })
     }
 
+    /// Has the plain form use these, by the parameter's index, in place of copies of its own.
+    pub(super) fn with_variables(self, variables: &[Var]) -> Self {
+        Self { variables: Mutex::new(variables.iter().cloned().enumerate().collect()), ..self }
+    }
+
     /// Adds the gradients of `loss` to the step's, for a micro-batch that is not the last.
     pub fn accumulate(self, loss: &Tensor) -> Result<()> {
         let gradients = loss.backward()?;

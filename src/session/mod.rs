@@ -1,7 +1,10 @@
 //! One rank's membership of a job.
 
 mod clock;
+mod equipment;
 mod launchers;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod placement;
 mod run;
 
@@ -11,17 +14,18 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use placement::Plan;
-use rankwise_actors::rank::{Limits, Rank};
+use rankwise_actors::rank::{Equipment, Limits, Rank};
 use rankwise_actors::stats::{Ledger, Retention};
+use rankwise_engine::library::Loaded;
 use rankwise_engine::machine::Machine;
 use rankwise_engine::sim::Node;
-use rankwise_engine::transport::{mesh, threads};
+use rankwise_engine::transport::{Fabric, mesh, threads};
 use rankwise_engine::wait;
 pub(crate) use run::rank_thread;
 pub use run::run;
 
 use crate::config::{Launcher, StatsConfig, refuse};
-use crate::{Config, Departure, Group, Pending, Result, Route};
+use crate::{Config, Departure, Device, Group, Pending, Result, Route};
 
 /// One rank of a job. It runs its own actors on its own threads, and can be cloned and used from
 /// any thread or async runtime.
@@ -62,10 +66,17 @@ impl Session {
     pub fn start_all(config: &Config) -> Result<Vec<Self>> {
         config.validate()?;
         wait::may_block()?;
-        let (launcher, plan) = placement::plan(&config.cluster)?;
+        equipment::probe(&config.cluster)?;
+        let (launcher, plan, started) = match config.cluster.backend {
+            #[cfg(feature = "mpi")]
+            crate::CommunicationBackend::MPI => {
+                mpi::plan(config).map(|(launcher, plan, mpi)| (launcher, plan, Some(mpi)))?
+            }
+            _ => placement::plan(config).map(|(launcher, plan)| (launcher, plan, None))?,
+        };
         let (config, machine) = (Arc::new(config.clone()), Machine::Real);
         let origin = Origin { config, started: machine.now(), machine, launcher, plan };
-        wait::block_on(Self::connect(Arc::new(origin), None), Duration::ZERO)
+        wait::block_on(Self::connect(Arc::new(origin), None, started), Duration::ZERO)
     }
 
     /// Starts the rank of a simulated process. The settings have been checked.
@@ -73,7 +84,7 @@ impl Session {
         let machine = Machine::Simulated(node);
         let plan = placement::simulated(&config.cluster, rank, machine.clone());
         let origin = Origin { config, started: Duration::ZERO, machine, launcher: None, plan };
-        Self::connect(Arc::new(origin), None).await?.pop().ok_or(crate::Error::Closed)
+        Self::connect(Arc::new(origin), None, None).await?.pop().ok_or(crate::Error::Closed)
     }
 
     /// Whether a launcher or `cluster.rank` makes this process one rank of a job. It starts nothing.
@@ -84,12 +95,21 @@ impl Session {
     }
 
     /// A rank that joins again goes on with its `earlier` stats.
-    async fn connect(origin: Arc<Origin>, earlier: Option<Arc<Ledger>>) -> Result<Vec<Self>> {
+    async fn connect(
+        origin: Arc<Origin>,
+        earlier: Option<Arc<Ledger>>,
+        mut started: Option<Loaded>,
+    ) -> Result<Vec<Self>> {
         let Origin { config, plan, machine, .. } = &*origin;
         let StatsConfig { recent_calls, trace_events, failure_dir } = config.stats.clone();
         let retention = Retention { recent_calls, trace_events, failure_dir };
-        let ledger_of = |rank| {
-            earlier.clone().unwrap_or_else(|| Ledger::new(rank, machine.clone(), retention.clone()))
+        let equip = |fabric: &Fabric, board| {
+            let new = || Ledger::new(fabric.rank, machine.clone(), retention.clone());
+            let ledger = earlier.clone().unwrap_or_else(new);
+            match machine {
+                Machine::Real => equipment::equip(config, fabric, ledger, board, started.take()),
+                Machine::Simulated(_) => Ok(Equipment { ledger, backend: None, device: None }),
+            }
         };
         let limits = Limits {
             max_queued_bytes: config.collective.max_queued_bytes,
@@ -97,7 +117,7 @@ impl Session {
             heartbeat_timeout: config.cluster.heartbeat_timeout,
         };
         let plan = plan.clone();
-        let ranks = Rank::start_all(machine.clone(), limits, ledger_of, async || match plan {
+        let ranks = Rank::start_all(machine.clone(), limits, equip, async || match plan {
             Plan::InMemory(ranks) => Ok(threads::endpoints(ranks)),
             Plan::Mesh(ranks) => try_join_all(ranks.into_iter().map(mesh::endpoint)).await,
         })
@@ -115,6 +135,10 @@ impl Session {
     /// stay failed.
     pub fn rejoin(&self) -> Result<Self> {
         self.runtime().waiting().may_block()?;
+        if self.runtime().library() == Some(Route::Mpi) {
+            let reason = "MPI cannot take in a new process; restart the job";
+            return Err(rankwise_engine::error::refused(self.rank(), "a rejoin", reason));
+        }
         let is_one_rank = matches!(&self.origin.plan, Plan::Mesh(ranks) if ranks.len() == 1);
         if !is_one_rank && self.world_size() > 1 {
             let reason = "only ranks that are processes can come back";
@@ -123,7 +147,8 @@ impl Session {
         self.abort("it is waiting for the job to form again");
         // It is closed already if this is a second try.
         let _ = self.shutdown().wait();
-        let joined = Self::connect(self.origin.clone(), Some(self.runtime().ledger().clone()));
+        let joined =
+            Self::connect(self.origin.clone(), Some(self.runtime().ledger().clone()), None);
         wait::block_on(joined, Duration::ZERO)?.pop().ok_or(crate::Error::Closed)
     }
 
@@ -135,7 +160,17 @@ impl Session {
     /// What carries the data between this rank and `peer`, if that is another rank of the job.
     pub fn route_to(&self, peer: usize) -> Option<Route> {
         let is_peer = peer < self.world_size() && peer != self.rank();
-        is_peer.then(|| self.runtime().fabric().connector.route(peer))
+        let rank = self.runtime();
+        is_peer.then(|| rank.library().unwrap_or_else(|| rank.fabric().connector.route(peer)))
+    }
+
+    /// This rank's device, as `cluster.device` chooses it. Its transfers count in this rank's stats.
+    pub fn device(&self) -> Result<Device> {
+        if self.origin.machine.is_simulated() {
+            let reason = "a device has a thread of its own, which the simulator cannot run";
+            return Err(rankwise_engine::error::refused(self.rank(), "a device", reason));
+        }
+        self.runtime().device()
     }
 
     /// The fast paths that this job does without, each with the reason.

@@ -8,7 +8,7 @@ use rankwise_engine::transport::mesh::{Address, Meeting, Placement};
 
 use super::launchers::{self, Launch, Variables};
 use crate::config::{ClusterConfig, Launcher, Token, refuse};
-use crate::{CommunicationBackend, Result};
+use crate::{CommunicationBackend, Config, Result};
 
 /// Each is a thread with a runtime, and every pair may need a link.
 const MAX_THREAD_RANKS: usize = 1024;
@@ -22,12 +22,8 @@ pub(super) enum Plan {
     Mesh(Vec<Placement>),
 }
 
-pub(super) fn plan(cluster: &ClusterConfig) -> Result<(Option<Launcher>, Plan)> {
-    if !matches!(cluster.backend, CommunicationBackend::InMemory | CommunicationBackend::TCP) {
-        let problem =
-            format!("{:?} is not available in this version; use in-memory or tcp", cluster.backend);
-        return Err(refuse("cluster.backend", problem));
-    }
+pub(super) fn plan(config: &Config) -> Result<(Option<Launcher>, Plan)> {
+    let cluster = &config.cluster;
     let variables = Variables::PROCESS;
     let world_size = cluster.world_size;
     let (launcher, launch) = match (launchers::detect(&variables, cluster)?, cluster.rank) {
@@ -38,7 +34,7 @@ pub(super) fn plan(cluster: &ClusterConfig) -> Result<(Option<Launcher>, Plan)> 
         (None, Some(_)) => {
             return Err(refuse("cluster.rank", "it must be below cluster.world_size"));
         }
-        (None, None) => return Ok((None, threads(cluster)?)),
+        (None, None) => return Ok((None, threads(config)?)),
     };
     let (rank, size, source) =
         (launch.rank, launch.world_size, launcher.map_or("the settings", Launcher::name));
@@ -50,7 +46,7 @@ pub(super) fn plan(cluster: &ClusterConfig) -> Result<(Option<Launcher>, Plan)> 
     if size == 1 {
         return Ok((launcher, Plan::InMemory(1)));
     }
-    let mut placement = place(cluster, launch, launcher)?;
+    let mut placement = place(config, launch, launcher)?;
     if launcher == Some(Launcher::Rankwise) {
         placement.token = placement.token.or(variables.get("RANKWISE_TOKEN").map(Token::from));
         placement.launcher =
@@ -71,6 +67,7 @@ pub(super) fn simulated(cluster: &ClusterConfig, rank: usize, machine: Machine) 
         advertise: None,
         join_timeout: cluster.join_timeout,
         tcp: true,
+        terms: String::new(),
         shared_memory: false,
         single_copy: false,
         launcher: None,
@@ -78,9 +75,9 @@ pub(super) fn simulated(cluster: &ClusterConfig, rank: usize, machine: Machine) 
     }])
 }
 
-fn threads(cluster: &ClusterConfig) -> Result<Plan> {
+fn threads(config: &Config) -> Result<Plan> {
     static JOBS: AtomicU64 = AtomicU64::new(0);
-    let world_size = cluster.world_size;
+    let (cluster, world_size) = (&config.cluster, config.cluster.world_size);
     if world_size > MAX_THREAD_RANKS {
         let problem = format!("at most {MAX_THREAD_RANKS} ranks can be threads, not {world_size}");
         return Err(refuse("cluster.world_size", problem));
@@ -92,11 +89,24 @@ fn threads(cluster: &ClusterConfig) -> Result<Plan> {
     let unique =
         (std::process::id(), JOBS.fetch_add(1, Ordering::Relaxed), std::time::SystemTime::now());
     let launch = Launch { world_size, one_host: Some(format!("{unique:?}")), ..Launch::default() };
-    let first = place(cluster, launch, None)?;
+    let first = place(config, launch, None)?;
     Ok(Plan::Mesh((0..world_size).map(|rank| Placement { rank, ..first.clone() }).collect()))
 }
 
-fn place(cluster: &ClusterConfig, launch: Launch, launcher: Option<Launcher>) -> Result<Placement> {
+pub(super) fn place(
+    config: &Config,
+    launch: Launch,
+    launcher: Option<Launcher>,
+) -> Result<Placement> {
+    let Config { cluster, collective, .. } = config;
+    let (backend, shared_memory) = (cluster.backend, cluster.shared_memory);
+    let mut terms = format!("backend = {}, shared_memory = {shared_memory}", backend.name());
+    if !matches!(backend, CommunicationBackend::InMemory | CommunicationBackend::TCP) {
+        terms += &format!(
+            ", reproducible = {}, check_signatures = {}",
+            collective.reproducible, collective.check_signatures
+        );
+    }
     let parsed =
         |text: &Option<String>| text.as_ref().and_then(|text| text.parse::<Address>().ok());
     let Launch { rank, world_size, job, address, one_host } = launch;
@@ -130,8 +140,9 @@ fn place(cluster: &ClusterConfig, launch: Launch, launcher: Option<Launcher>) ->
         listen,
         advertise: parsed(&cluster.advertise),
         join_timeout: cluster.join_timeout,
-        tcp: cluster.backend == CommunicationBackend::TCP,
-        shared_memory: cluster.shared_memory,
+        tcp: backend != CommunicationBackend::InMemory,
+        terms,
+        shared_memory,
         single_copy: cluster.single_copy,
         launcher: None,
         machine: Machine::Real,

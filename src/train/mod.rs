@@ -19,6 +19,7 @@ mod batches;
 mod data;
 mod export;
 mod hub;
+mod learner;
 mod llama;
 mod memory;
 mod source;

@@ -9,11 +9,12 @@ use serde::Serialize;
 
 use super::batches::RowOrder;
 use super::data::Rows;
+use super::learner::Learner;
 use super::llama::Llama;
 use super::source::Source;
 use super::{Error, Result, export, memory, weights};
 use crate::config::TrainConfig;
-use crate::nn::{Form, Optimizer, Parameters};
+use crate::nn::Parameters;
 use crate::{Config, Group, ReduceOp, Session};
 
 /// What one optimizer step did. All but the timing is the same on every rank.
@@ -44,7 +45,7 @@ pub struct Trainer {
     order: RowOrder,
     parameters: Parameters,
     model: Llama,
-    optimizer: Optimizer,
+    learner: Learner,
     steps_done: usize,
 }
 
@@ -64,7 +65,7 @@ impl Trainer {
             config: config.clone(),
             order: RowOrder::new(rows.len(), config.data.shuffle.then_some(config.train.seed)),
             model: Llama::new(&source.architecture, &parameters)?,
-            optimizer: Optimizer::new(&parameters, &config.optimizer)?,
+            learner: Learner::new(session, config, &parameters)?,
             steps_done: 0,
             source,
             rows,
@@ -72,7 +73,7 @@ impl Trainer {
         })
     }
 
-    /// The model's parameters.
+    /// The model's parameters. On a GPU their values are those of the last [`save`](Self::save).
     pub fn parameters(&self) -> &Parameters {
         &self.parameters
     }
@@ -95,14 +96,22 @@ impl Trainer {
         let tokens = batch.iter().map(|row| row.len()).sum::<usize>();
         let predicted = batch.iter().map(|row| row.len().saturating_sub(1)).sum::<usize>();
 
+        let own = backward(
+            &self.session,
+            &self.config,
+            (&self.model, &mut self.learner),
+            &batch,
+            predicted,
+        );
+        // On a GPU, the others wait for the loss first.
         let own =
-            self.backward(&batch, predicted).inspect_err(|error| self.parameters.abort(error));
+            tell_others(self.session.world(), own.inspect_err(|error| self.learner.abort(error)));
         let mut loss = [own?];
         self.session.world().named("loss").blocking().all_reduce(&mut loss, ReduceOp::Sum)?;
         let loss = loss[0] / predicted.max(1) as f64;
         let lr = self.config.optimizer.lr_at(step, self.config.train.steps);
         let span = self.session.span("optimizer");
-        let grad_norm = self.optimizer.step(lr)?;
+        let grad_norm = self.learner.step(lr)?;
         drop(span);
         if !(loss.is_finite() && grad_norm.is_finite()) {
             return Err(Error::Diverged { step, loss, grad_norm });
@@ -114,36 +123,15 @@ impl Trainer {
         Ok(Some(Step { step, loss, grad_norm, lr, tokens, tokens_per_s }))
     }
 
-    /// Computes this rank's share of the batch's gradient, and returns its summed loss.
-    fn backward(&self, batch: &[&[u32]], predicted: usize) -> Result<f64> {
-        let [start, end] = [0, 1]
-            .map(|edge| (self.session.rank() + edge) * batch.len() / self.session.world_size());
-        let own: Vec<_> = batch[start..end].iter().copied().filter(|row| row.len() > 1).collect();
-        let mut micro_batches = own.chunks(self.config.train.micro_batch.unwrap_or(usize::MAX));
-        let mut total = 0.0;
-        while let Some(rows) = micro_batches.next() {
-            let forward = self.session.span("forward");
-            let pass = self.parameters.pass(Form::Fused)?;
-            let loss = self.model.loss(&pass, rows)?;
-            total += f64::from(loss.to_scalar::<f32>()?);
-            let share = (loss / predicted as f64)?;
-            drop(forward);
-            let _backward = self.session.span("backward");
-            if micro_batches.len() == 0 { pass.backward(&share) } else { pass.accumulate(&share) }?;
-        }
-        // A rank with no rows starts its buckets here, so that the others need not wait longer.
-        self.parameters.finish_gradients()?;
-        Ok(total)
-    }
-
     /// Has rank 0 save the model in `train.output`, if that is set, and waits for it.
     pub fn save(&self) -> Result<()> {
         let Some(folder) = self.output() else { return Ok(()) };
         if self.session.rank() == 0 {
-            tell_others(
-                self.session.world(),
-                export::save(folder, &self.source, &self.parameters),
-            )?;
+            let saved = self
+                .learner
+                .store()
+                .and_then(|()| export::save(folder, &self.source, &self.parameters));
+            tell_others(self.session.world(), saved)?;
         }
         Ok(self.session.world().with_timeout(None).named("model is saved").blocking().barrier()?)
     }
@@ -152,6 +140,33 @@ impl Trainer {
     pub fn output(&self) -> Option<&Path> {
         self.config.train.output.as_deref()
     }
+}
+
+/// Computes this rank's share of the batch's gradient, and returns its summed loss.
+fn backward(
+    session: &Session,
+    config: &Config,
+    (model, learner): (&Llama, &mut Learner),
+    batch: &[&[u32]],
+    predicted: usize,
+) -> Result<f64> {
+    let [start, end] =
+        [0, 1].map(|edge| (session.rank() + edge) * batch.len() / session.world_size());
+    let own: Vec<_> = batch[start..end].iter().copied().filter(|row| row.len() > 1).collect();
+    let mut micro_batches = own.chunks(config.train.micro_batch.unwrap_or(usize::MAX));
+    let mut total = 0.0;
+    while let Some(rows) = micro_batches.next() {
+        let forward = session.span("forward");
+        let pass = learner.pass()?;
+        let loss = model.loss(&pass, rows)?;
+        total += f64::from(loss.to_scalar::<f32>()?);
+        let share = (loss / predicted as f64)?;
+        drop(forward);
+        let _backward = session.span("backward");
+        learner.add_gradients(pass, &share, micro_batches.len() == 0)?;
+    }
+    learner.finish_gradients()?;
+    Ok(total)
 }
 
 /// The weights are empty on all ranks but 0, which will send them.

@@ -4,9 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use rankwise::{
-    CollectiveCommunication, CommunicationBackend, Error, Group, ReduceOp, Sequencer, Session,
-};
+use rankwise::{CollectiveCommunication, Error, Group, ReduceOp, Sequencer, Session};
 
 use crate::support::processes::{Process, alone, role, start_job, this_test};
 use crate::support::{assert_says, config, eventually, in_time, on_ranks, over_tcp, with_config};
@@ -222,9 +220,9 @@ fn the_nccl_hint_warns_once_and_every_call_has_a_span() {
 #[test]
 fn a_session_that_cannot_be_had_says_why() {
     let mut unavailable = config(1);
-    unavailable.cluster.backend = CommunicationBackend::MPI;
+    unavailable.collective.check_signatures = false;
     for (config, reason) in [
-        (unavailable, "MPI is not available"),
+        (unavailable, "only mpi, gloo and nccl"),
         (config(2), "need a launcher"),
         (config(0), "from 1 to 65536"),
         (config(60_000), "at most 1024"),

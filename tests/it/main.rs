@@ -1,5 +1,6 @@
 //! All integration tests, in one binary so that it is linked once.
 
+mod backends;
 #[cfg(feature = "cli")]
 mod cli;
 mod config;

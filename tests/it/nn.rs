@@ -3,7 +3,7 @@
 use candle_core::{CpuStorage, CustomOp1, DType, Device, Layout, Shape, Tensor, Var};
 use candle_nn::{Module, VarBuilder, VarMap};
 use rankwise::config::{OptimizerConfig, OptimizerKind};
-use rankwise::nn::{Attention, DataParallel, Form, Optimizer, Parameters, Pass, Result};
+use rankwise::nn::{Attention, DataParallel, Form, Optimizer, Parameters, Pass, Resident, Result};
 
 use crate::support::{assert_says, config, eventually, on_ranks, with_config};
 
@@ -93,6 +93,52 @@ fn each_fused_op_matches_its_plain_form() {
                         .zip(plain)
                         .for_each(|(fused, plain)| assert_near(name, fused, plain));
                 }
+            }
+        }
+    });
+}
+
+#[test]
+fn a_resident_copy_takes_the_steps_of_the_fused_optimizer() {
+    let mut settings = config(2);
+    settings.collective.bytes_per_pack = 4000;
+    with_config(settings, |session| {
+        for (kind, momentum) in
+            [(OptimizerKind::AdamW, 0.0), (OptimizerKind::Sgd, 0.0), (OptimizerKind::Sgd, 0.9)]
+        {
+            let mut rule = OptimizerConfig::default();
+            (rule.kind, rule.momentum, rule.weight_decay, rule.clip_norm, rule.eps) =
+                (kind, momentum, 0.1, 0.5, 1e-3);
+            let [fused, copied] = [(); 2].map(|()| parameters(session.world(), &SHAPES, 1));
+            let mut optimizer = Optimizer::new(&fused, &rule).unwrap();
+            let mut resident =
+                Resident::new(session.world(), &copied, &Device::Cpu, &rule).unwrap();
+            // Only rank 1 uses the norm, and nobody the narrow matrix.
+            let loss = |pass: &Pass, model: &Parameters, token: u32| {
+                let mut rows = pass.embed(&model.get("table").unwrap(), &[token, 7], None).unwrap();
+                if session.rank() == 1 {
+                    rows = pass.rms_norm(&rows, &model.get("norm").unwrap(), 0.1).unwrap();
+                }
+                pass.cross_entropy(&rows, &model.get("wide").unwrap(), &[3, token]).unwrap()
+            };
+            for step in 0..3 {
+                for token in [step, step + 9] {
+                    let pass = fused.pass(Form::Fused).unwrap();
+                    let own = loss(&pass, &fused, token);
+                    pass.accumulate(&own).unwrap();
+                    resident.accumulate(&loss(&resident.pass().unwrap(), &copied, token)).unwrap();
+                }
+                assert_near(
+                    "norm",
+                    &[resident.step(0.1).unwrap() as f32],
+                    &[optimizer.step(0.1).unwrap() as f32],
+                );
+            }
+            resident.store().unwrap();
+            for (copy, original) in copied.iter().zip(fused.iter()) {
+                let [copy_values, expected] =
+                    [&copy, &original].map(|parameter| parameter.with_values(<[f32]>::to_vec));
+                assert_near(copy.name(), &copy_values, &expected);
             }
         }
     });

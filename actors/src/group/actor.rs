@@ -8,7 +8,7 @@ use actix::{Actor, AsyncContext, Context, Handler};
 use rankwise_engine::buffer::Job;
 use rankwise_engine::call::CallKind;
 use rankwise_engine::error::{self, Departure};
-use rankwise_engine::executor::{Collective, Collectives, Direction, Tagged, Transfer};
+use rankwise_engine::executor::{Collective, Collectives, Direction, Transfer, Transfers};
 use rankwise_engine::transport::Traffic;
 use rankwise_engine::{Error, Result};
 
@@ -33,7 +33,7 @@ pub(crate) struct GroupActor {
     pub(super) shared: Arc<Shared>,
     pub(super) meter: Meter,
     pub(super) collectives: Collectives,
-    pub(super) tagged: Tagged<Ticket>,
+    pub(super) tagged: Transfers<Ticket>,
     /// The collectives that have not started.
     pub(super) queue: VecDeque<Turn>,
     /// The one that has.
@@ -51,8 +51,12 @@ pub(crate) struct GroupActor {
 impl GroupActor {
     pub(super) fn new(services: Services, shared: Arc<Shared>) -> Self {
         Self {
-            collectives: Collectives::new(&services.fabric, &shared.membership),
-            tagged: Tagged::new(&services.fabric, &shared.membership),
+            collectives: Collectives::new(
+                &services.fabric,
+                services.backend.clone(),
+                &shared.membership,
+            ),
+            tagged: Transfers::new(&services.fabric, services.backend.clone(), &shared.membership),
             queue: VecDeque::new(),
             running: None,
             sequence: 0,
@@ -131,27 +135,33 @@ impl GroupActor {
 
     /// Ends the group, and answers every call with `error`.
     pub(super) fn fail(&mut self, error: Error, began_here: bool) {
-        if self.failed.is_some() {
-            return;
-        }
-        self.failed = Some(error.clone());
-        self.shared.set_failure(error.clone());
         let rank = self.services.fabric.rank;
-        self.show_running();
-        self.end_wait();
-        self.services.ledger.report_failure(&error);
         let told = match &error {
             Error::Closed => error::rank_lost(rank, Departure::Left),
             Error::BlockingOnArbiter => error::refused(rank, "a call", &error),
             other => other.clone(),
         };
+        self.fail_telling(error, told, began_here);
+    }
+
+    /// The same, with another error for the other members.
+    pub(super) fn fail_telling(&mut self, error: Error, told: Error, began_here: bool) {
+        if self.failed.is_some() {
+            return;
+        }
+        self.failed = Some(error.clone());
+        self.shared.set_failure(error.clone());
+        self.show_running();
+        self.end_wait();
+        self.services.ledger.report_failure(&error);
         let failure = Failure { sequence: self.sequence, error: told };
         let group = self.shared.membership.id;
         self.services.rank.do_send(RankMessage::Failed { group, failure, began_here });
 
         self.answer_finished();
         let running = self.collectives.abandon().zip(self.running.take());
-        let tagged = self.tagged.abandon().map(|Transfer { job, ticket }| (job, ticket));
+        let tagged =
+            self.tagged.abandon().into_iter().map(|Transfer { job, ticket }| (job, ticket));
         let queued = std::mem::take(&mut self.queue).into_iter().filter_map(|turn| match turn {
             Turn::Call(_, job, ticket) => Some((job, ticket)),
             Turn::Refused(_) => None,

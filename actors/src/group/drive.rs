@@ -98,7 +98,11 @@ impl GroupActor {
     fn spin(&mut self) -> bool {
         let spin = self.services.fabric.spin;
         let mut first_reading = None;
-        while !spin.is_zero() && self.failed.is_none() {
+        while !spin.is_zero()
+            && self.failed.is_none()
+            && !self.collectives.is_away()
+            && !self.tagged.is_away()
+        {
             for _ in 0..LOOKS_PER_READING {
                 std::hint::spin_loop();
                 if self.step() {

@@ -207,19 +207,21 @@ impl GroupHandle {
             Call::Tagged(_, peer, _) if peer >= members.len() => {
                 refuse(format!("rank {peer} is not in a group of {}", members.len()))
             }
-            Call::Tagged(direction, peer, tag) => match admit() {
-                Ok(permit) => {
-                    let ticket = ticket(permit, Place::Tagged(members[peer], tag));
-                    return self.actor.do_send(GroupMessage::Tagged {
-                        direction,
-                        peer,
-                        tag,
-                        job,
-                        ticket,
-                    });
+            Call::Tagged(direction, peer, tag) => {
+                match job.problem().map_or_else(admit, |problem| Err(refuse(problem.to_owned()))) {
+                    Ok(permit) => {
+                        let ticket = ticket(permit, Place::Tagged(members[peer], tag));
+                        return self.actor.do_send(GroupMessage::Tagged {
+                            direction,
+                            peer,
+                            tag,
+                            job,
+                            ticket,
+                        });
+                    }
+                    Err(error) => error,
                 }
-                Err(error) => error,
-            },
+            }
         };
         enter(Place::Nowhere).refuse(&error);
         if let Call::Collective(_) = call {

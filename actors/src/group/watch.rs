@@ -8,6 +8,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
+use rankwise_engine::Error;
 use rankwise_engine::call::{Difference, list_difference};
 use rankwise_engine::error::{self, Departure};
 use rankwise_engine::executor::{Cause, Fault, Wait};
@@ -29,7 +30,8 @@ const DEPARTURE_GRACE: Duration = Duration::from_millis(100);
 const LINK_PATIENCE: u32 = 15;
 
 struct ClosedLink {
-    peer: usize,
+    /// The error if none comes.
+    verdict: Error,
     next_look: Duration,
     looks_left: u32,
 }
@@ -53,7 +55,7 @@ pub(super) struct Watch {
     owe_news: BTreeSet<usize>,
     /// Whether the rank actor has been told of peers to watch.
     is_awaiting: bool,
-    /// The link that closed first.
+    /// The link that closed first, or the library that failed.
     closed_link: Option<ClosedLink>,
     /// Peers' claims about collectives that have not started here.
     claims: BTreeMap<usize, Claim>,
@@ -93,9 +95,20 @@ impl GroupActor {
         self.fail(error::mismatch(call, field, sides), true);
     }
 
-    fn fail_link(&mut self, peer: usize, reason: &str) {
-        let action = format!("use the link between ranks {} and {peer}", self.services.fabric.rank);
-        self.fail(error::system(action, reason), true);
+    fn link_error(&self, peer: usize, reason: &str) -> Error {
+        error::system(
+            format!("use the link between ranks {} and {peer}", self.services.fabric.rank),
+            reason,
+        )
+    }
+
+    fn await_cause(&mut self, verdict: Error) {
+        let next_look = self.services.machine.now();
+        self.watch.closed_link.get_or_insert(ClosedLink {
+            verdict,
+            next_look,
+            looks_left: LINK_PATIENCE,
+        });
     }
 
     /// A call has ended, so the peers that it waited for need no more heartbeats.
@@ -128,15 +141,23 @@ impl GroupActor {
         match cause {
             Cause::OtherCall => self.probe(peer),
             Cause::Link(LinkError::Closed) => {
-                let next_look = self.services.machine.now();
-                self.watch.closed_link.get_or_insert(ClosedLink {
-                    peer,
-                    next_look,
-                    looks_left: LINK_PATIENCE,
-                });
+                self.await_cause(
+                    self.link_error(peer, "it was closed, although both ranks are alive"),
+                );
                 self.probe(peer);
             }
-            Cause::Link(LinkError::Broken(reason)) => self.fail_link(peer, &reason),
+            Cause::Link(LinkError::Broken(reason)) => {
+                self.fail(self.link_error(peer, &reason), true)
+            }
+            Cause::Trouble(trouble) if trouble.may_be_remote => self.await_cause(trouble.error),
+            Cause::Trouble(trouble) => {
+                let cause = Departure::Aborted(trouble.error.to_string());
+                self.fail_telling(
+                    trouble.error,
+                    error::rank_lost(self.services.fabric.rank, cause),
+                    true,
+                );
+            }
             Cause::Differs(call, difference) => self.fail_mismatch(call, peer, *difference),
         }
     }
@@ -289,12 +310,13 @@ impl GroupActor {
     /// Something between two living ranks can cut a link, and then no other news ever comes.
     fn blame_link(&mut self, now: Duration) -> Option<Duration> {
         let link = self.watch.closed_link.as_mut()?;
-        let (peer, due) = (link.peer, link.next_look);
+        let due = link.next_look;
         if now < due {
             return Some(due);
         }
         let Some(looks_left) = link.looks_left.checked_sub(1) else {
-            self.fail_link(peer, "it was closed, although both ranks are alive");
+            let verdict = link.verdict.clone();
+            self.fail(verdict, true);
             return None;
         };
         (link.looks_left, link.next_look) =

@@ -2,6 +2,7 @@
 //! groups.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,8 +11,10 @@ use actix::{
     StreamHandler, WrapFuture,
 };
 use futures_channel::mpsc::UnboundedReceiver;
+use futures_util::future::select;
 use rankwise_engine::Error;
 use rankwise_engine::error::{self, Departure};
+use rankwise_engine::library::{Backend, Board, Outbox, Post};
 use rankwise_engine::machine::Machine;
 use rankwise_engine::pending::Promise;
 use rankwise_engine::transport::mesh::frame;
@@ -24,6 +27,9 @@ use super::recovery::{Recovery, RegroupRequest};
 use crate::group::{GroupActor, GroupMessage, Shared};
 use crate::stats::{Ledger, Note, Request, StatsActor, StatsMessage};
 use crate::worker::Worker;
+
+/// A library that is stuck in a call never closes.
+const LIBRARY_CLOSE_LIMIT: Duration = Duration::from_secs(3);
 
 pub(crate) enum RankMessage {
     /// A group has been made.
@@ -81,7 +87,9 @@ pub(crate) struct RankActor {
     pub(super) recovery: Recovery,
     control: Option<Box<dyn Control>>,
     /// Until the actor has started.
-    events: Option<UnboundedReceiver<ControlEvent>>,
+    streams: Option<(UnboundedReceiver<ControlEvent>, Outbox)>,
+    board: Arc<Board>,
+    pub(super) backend: Option<Arc<Backend>>,
     groups: BTreeMap<GroupId, GroupEntry>,
     aborted: Option<Error>,
     closing: Option<Closing>,
@@ -91,9 +99,10 @@ impl RankActor {
     pub(super) fn new(
         services: Services,
         control: Box<dyn Control>,
-        events: UnboundedReceiver<ControlEvent>,
+        board: Arc<Board>,
+        streams: (UnboundedReceiver<ControlEvent>, Outbox),
     ) -> Self {
-        let Services { fabric, machine, ledger, heartbeat_timeout, stats, .. } = services;
+        let Services { fabric, machine, ledger, backend, heartbeat_timeout, stats, .. } = services;
         Self {
             liveness: Liveness::new(fabric.rank, fabric.world_size),
             recovery: Recovery::default(),
@@ -102,7 +111,9 @@ impl RankActor {
             aborted: None,
             closing: None,
             fabric,
-            events: Some(events),
+            streams: Some(streams),
+            board,
+            backend,
             machine,
             stats,
             ledger,
@@ -162,6 +173,7 @@ impl RankActor {
         } = failure.error
         {
             self.mark_lost(rank);
+            self.backend.iter().for_each(|backend| backend.on_loss());
         }
         let Some(entry) = self.groups.get_mut(&group) else { return };
         let mut told = std::mem::take(&mut entry.watchers);
@@ -186,6 +198,7 @@ impl RankActor {
             }
             ControlMessage::Lost(rank, cause) => self.on_accusation(peer, rank, &cause),
             ControlMessage::Group(group, notice) => self.receive_notice(peer, group, notice),
+            ControlMessage::Post(post) => self.board.pin(post),
             ControlMessage::Survey(survey, note) => {
                 self.stats.do_send(StatsMessage::Heard {
                     rank: self.fabric.rank,
@@ -241,11 +254,18 @@ impl RankActor {
         let Some(Closing { threads, waiters, .. }) = self.closing.take() else { return };
         self.send(self.liveness.watchers.clone(), &ControlMessage::Goodbye);
         let (links, records) = (self.control.take().map(Control::close), self.ledger.flush());
+        let library = self
+            .backend
+            .as_ref()
+            .map(|backend| (backend.close(), self.machine.sleep(LIBRARY_CLOSE_LIMIT)));
         let flushed = async move {
             if let Some(links) = links {
                 links.await;
             }
             records.await;
+            if let Some((closed, limit)) = library {
+                select(pin!(closed), limit).await;
+            }
             // Before the waiters hear of it, so that one of them is left to join the threads.
             drop(threads);
             waiters.into_iter().for_each(|waiter| waiter.resolve(Ok(())));
@@ -258,7 +278,10 @@ impl Actor for RankActor {
     type Context = Context<Self>;
 
     fn started(&mut self, context: &mut Context<Self>) {
-        self.events.take().map(|events| context.add_stream(events));
+        if let Some((events, posts)) = self.streams.take() {
+            context.add_stream(events);
+            context.add_stream(posts);
+        }
         self.beat(context);
     }
 }
@@ -316,6 +339,15 @@ impl StreamHandler<ControlEvent> for RankActor {
     }
 
     /// The links end only when this actor closes them.
+    fn finished(&mut self, _: &mut Context<Self>) {}
+}
+
+impl StreamHandler<(Arc<[usize]>, Post)> for RankActor {
+    fn handle(&mut self, (peers, post): (Arc<[usize]>, Post), _: &mut Context<Self>) {
+        self.send(peers.iter().copied(), &ControlMessage::Post(post));
+    }
+
+    /// This actor holds the board, so they never end.
     fn finished(&mut self, _: &mut Context<Self>) {}
 }
 

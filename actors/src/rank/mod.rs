@@ -17,10 +17,12 @@ use actix::Addr;
 pub(crate) use actor::{RankActor, RankMessage};
 use futures_util::FutureExt;
 use futures_util::future::select;
+use rankwise_engine::device::Device;
 use rankwise_engine::error::{self, Departure};
+use rankwise_engine::library::{Backend, Board};
 use rankwise_engine::machine::Machine;
 use rankwise_engine::pending::{Pending, Promise};
-use rankwise_engine::transport::{Endpoint, Fabric};
+use rankwise_engine::transport::{Endpoint, Fabric, Route};
 use rankwise_engine::wait::Waiting;
 use rankwise_engine::{Result, host};
 pub use recovery::RegroupRequest;
@@ -45,9 +47,20 @@ pub(crate) struct Services {
     pub(crate) fabric: Arc<Fabric>,
     pub(crate) machine: Machine,
     pub(crate) ledger: Arc<Ledger>,
+    pub(crate) backend: Option<Arc<Backend>>,
     pub(crate) heartbeat_timeout: Duration,
     pub(crate) rank: Addr<RankActor>,
     pub(crate) stats: Addr<StatsActor>,
+}
+
+/// What a rank has beside its links.
+pub struct Equipment {
+    /// Where it counts its calls.
+    pub ledger: Arc<Ledger>,
+    /// The library that carries its data, if one does.
+    pub backend: Option<Backend>,
+    /// Its device, if it has been given one.
+    pub device: Option<Device>,
 }
 
 /// One running rank. Dropping it shuts it down.
@@ -55,6 +68,7 @@ pub struct Rank {
     pub(crate) services: Services,
     pub(crate) limits: Limits,
     waiting: Waiting,
+    device: Option<Device>,
     pub(crate) arbiter: Arc<Worker>,
     control_thread: Arc<Worker>,
     is_closing: AtomicBool,
@@ -65,7 +79,7 @@ impl Rank {
     pub async fn start_all<F>(
         machine: Machine,
         limits: Limits,
-        ledger_of: impl Fn(usize) -> Arc<Ledger>,
+        mut equip: impl FnMut(&Fabric, Arc<Board>) -> Result<Equipment>,
         connect: impl FnOnce() -> F + Send + 'static,
     ) -> Result<Vec<Self>>
     where
@@ -88,13 +102,31 @@ impl Rank {
                 Machine::Real if *cores.min(&host::cores()) == 1 => Waiting::Real(Duration::ZERO),
                 Machine::Real => Waiting::Real(*spin),
             };
-            let (machine, ledger, stats) = (machine.clone(), ledger_of(*rank), stats.clone());
-            let services =
-                Services { fabric, machine, ledger, heartbeat_timeout, rank: actor, stats };
+            let (board, posts) = Board::new();
+            let Equipment { ledger, backend, device } = equip(&fabric, board.clone())?;
+            let (machine, stats, backend) = (machine.clone(), stats.clone(), backend.map(Arc::new));
+            let services = Services {
+                fabric,
+                machine,
+                ledger,
+                backend,
+                heartbeat_timeout,
+                rank: actor,
+                stats,
+            };
             let own = services.clone();
-            control_thread.start_actor(mailbox, || RankActor::new(own, control, events));
+            control_thread
+                .start_actor(mailbox, || RankActor::new(own, control, board, (events, posts)));
             let (control_thread, is_closing) = (control_thread.clone(), AtomicBool::new(false));
-            ranks.push(Self { services, limits, waiting, arbiter, control_thread, is_closing });
+            ranks.push(Self {
+                services,
+                limits,
+                waiting,
+                device,
+                arbiter,
+                control_thread,
+                is_closing,
+            });
         }
         let entry = |Self { services, .. }: &Self| {
             (services.fabric.rank, (services.ledger.clone(), services.rank.clone()))
@@ -114,6 +146,23 @@ impl Rank {
     /// What this rank has done so far.
     pub fn ledger(&self) -> &Arc<Ledger> {
         &self.services.ledger
+    }
+
+    /// Which library carries its data, if one does.
+    pub fn library(&self) -> Option<Route> {
+        self.services.backend.as_ref().map(|backend| backend.route())
+    }
+
+    /// The number of its GPU, if it has one.
+    pub fn gpu(&self) -> Option<usize> {
+        self.device.as_ref()?.ordinal()
+    }
+
+    /// The device that it was given, or else the host.
+    pub fn device(&self) -> Result<Device> {
+        self.device
+            .clone()
+            .map_or_else(|| Device::host().map(|host| self.ledger().observe(host)), Ok)
     }
 
     /// How a thread blocks on this rank.

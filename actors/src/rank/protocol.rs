@@ -9,6 +9,7 @@ use std::sync::Arc;
 use rankwise_engine::Error;
 use rankwise_engine::call::{CallKind, Signature};
 use rankwise_engine::error::Departure;
+use rankwise_engine::library::Post;
 use rankwise_engine::transport::GroupId;
 use serde::{Deserialize, Serialize};
 
@@ -80,4 +81,6 @@ pub enum ControlMessage {
     Group(GroupId, Notice),
     /// A step in the survey of this number.
     Survey(u64, Note),
+    /// What a library needs to connect some ranks.
+    Post(Post),
 }

@@ -6,26 +6,7 @@ use std::time::Duration;
 use rankwise_engine::call::CallKind;
 use serde::{Deserialize, Serialize};
 
-use super::Histogram;
-
-/// Which way data moves between a host's memory and a device's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum TransferDirection {
-    /// From the host to the device.
-    CpuToGpu,
-    /// From the device to the host.
-    GpuToCpu,
-}
-
-impl TransferDirection {
-    /// Its name in lower case, with hyphens.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::CpuToGpu => "cpu-to-gpu",
-            Self::GpuToCpu => "gpu-to-cpu",
-        }
-    }
-}
+use super::{Histogram, TransferDirection};
 
 /// The calls of one kind that have ended.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

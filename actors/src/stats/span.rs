@@ -4,6 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rankwise_engine::device::{Device, observed};
+
 use super::{Ledger, TransferDirection};
 
 /// What a [`Span`] times.
@@ -24,6 +26,17 @@ pub struct Span {
 }
 
 impl Ledger {
+    /// A handle to `device` whose transfers are counted here.
+    pub fn observe(self: &Arc<Self>, device: Device) -> Device {
+        let ledger = self.clone();
+        observed(
+            device,
+            Arc::new(move |direction, bytes| {
+                Box::new(ledger.span(Activity::Transfer(direction, bytes)))
+            }),
+        )
+    }
+
     /// Starts to time `activity`.
     pub fn span(self: &Arc<Self>, activity: Activity) -> Span {
         Span { ledger: self.clone(), activity, start: self.machine.now() }

@@ -1,16 +1,18 @@
 //! A call's memory, kept alive until the call is answered.
 
-use std::time::Duration;
+use std::sync::Arc;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
-use super::{Buffer, Region};
-use crate::element::{DType, Element};
-use crate::pending::{Pending, Promise};
-use crate::wait::{self, Waiting};
-use crate::{Error, Result};
+use super::roles::Placing;
+use super::{Buffers, Region};
+use crate::device::Placed;
+use crate::element::DType;
+use crate::errand::{Errand, Estate, Owner, Trouble};
+use crate::{Error, Result, error};
 
 /// Where a call's bytes are.
+#[derive(Clone)]
 pub struct Regions {
     /// Only ever read.
     pub(crate) input: Region,
@@ -20,91 +22,108 @@ pub struct Regions {
 }
 
 impl Regions {
-    fn new<T: Element>(input: Region, outputs: SmallVec<[Region; 1]>) -> Self {
-        Self { input, outputs, dtype: T::DTYPE }
-    }
-}
-
-/// The buffers of an async call, and the part that each plays.
-pub struct Buffers<B> {
-    owner: B,
-    regions: fn(&mut B) -> Regions,
-}
-
-impl<B: Buffer> Buffers<B> {
-    /// One buffer that is read and written.
-    pub fn in_place(owner: B) -> Self {
-        let regions = |b: &mut B| Regions::new::<B::Element>(Region::EMPTY, smallvec![b.region()]);
-        Self { owner, regions }
-    }
-
-    /// One buffer that is only read.
-    pub fn input(owner: B) -> Self {
-        let regions = |b: &mut B| Regions::new::<B::Element>(b.region(), smallvec![Region::EMPTY]);
-        Self { owner, regions }
-    }
-}
-
-impl<I: Buffer, O: Buffer<Element = I::Element>> Buffers<(I, O)> {
-    /// An input and an output.
-    pub fn pair(input: I, output: O) -> Self {
-        let regions = |(input, output): &mut (I, O)| {
-            Regions::new::<I::Element>(input.region(), smallvec![output.region()])
-        };
-        Self { owner: (input, output), regions }
-    }
-}
-
-impl<B: Buffer> Buffers<Vec<B>> {
-    /// A list of buffers that are read and written.
-    pub fn list(owner: Vec<B>) -> Self {
-        let regions = |list: &mut Vec<B>| {
-            Regions::new::<B::Element>(Region::EMPTY, list.iter_mut().map(B::region).collect())
-        };
-        Self { owner, regions }
-    }
-}
-
-impl Buffers<()> {
-    /// No buffers at all.
-    pub fn none() -> Self {
-        Self {
-            owner: (),
-            regions: |()| Regions::new::<u8>(Region::EMPTY, smallvec![Region::EMPTY]),
-        }
+    pub(crate) fn output(&self) -> Region {
+        self.outputs.first().copied().unwrap_or(Region::EMPTY)
     }
 }
 
 trait Reply: Send {
-    fn send(self: Box<Self>, outcome: Result<()>);
+    fn send(self: Box<Self>, outcome: Result<()>, heir: Option<&Estate>);
 }
 
-impl<B: Send, F: FnOnce(B, Result<()>) + Send> Reply for (B, F) {
-    fn send(self: Box<Self>, outcome: Result<()>) {
+impl<B: Send + 'static, F: FnOnce(Option<B>, Result<()>) + Send> Reply for (B, F) {
+    fn send(self: Box<Self>, outcome: Result<()>, heir: Option<&Estate>) {
         let (owner, reply) = *self;
-        reply(owner, outcome);
+        let Some(heir) = heir else { return reply(Some(owner), outcome) };
+        heir.keep(Box::new(owner));
+        reply(None, outcome.and(Err(Error::Closed)));
     }
 }
 
 /// A call's memory and the way to answer it. The memory is valid, and nobody else's, until the job
 /// is finished or dropped. Dropping it answers [`Error::Closed`].
 pub struct Job {
+    /// They must not be read as the host's memory if the job is [`placed`](Self::placed).
     pub(crate) regions: Regions,
+    placing: Placing,
     reply: Option<Box<dyn Reply>>,
+    /// Gets the buffers in place of the caller, while an errand may be using them.
+    heir: Option<Arc<Estate>>,
+    is_borrowed: bool,
     /// Whether a peer may have written to the outputs.
     pub(crate) started: bool,
 }
 
 impl Job {
-    /// A job that owns `buffers`, and passes them to `reply` at its end.
+    /// A job that owns `buffers`. It passes them to `reply` at its end, unless a library still has them.
     pub fn owned<B: Send + 'static>(
         buffers: Buffers<B>,
-        reply: impl FnOnce(B, Result<()>) + Send + 'static,
+        reply: impl FnOnce(Option<B>, Result<()>) + Send + 'static,
     ) -> Self {
         // Boxed first, so that the owner does not move after its addresses are taken.
         let mut held = Box::new((buffers.owner, reply));
-        let regions = (buffers.regions)(&mut held.0);
-        Self { regions, reply: Some(held), started: false }
+        let (regions, placing) = (buffers.locate)(&mut held.0);
+        Self { regions, placing, reply: Some(held), heir: None, is_borrowed: false, started: false }
+    }
+
+    /// # Safety
+    /// The regions must be the host's, and stay alive and unused by anything else until `reply` is called.
+    pub(crate) unsafe fn borrowing(
+        regions: Regions,
+        reply: impl FnOnce(Result<()>) + Send + 'static,
+    ) -> Self {
+        let reply = Box::new(((), |_, outcome| reply(outcome)));
+        Self {
+            regions,
+            placing: None,
+            reply: Some(reply),
+            heir: None,
+            is_borrowed: true,
+            started: false,
+        }
+    }
+
+    /// Why its buffers cannot be used together, if they cannot.
+    pub fn problem(&self) -> Option<&str> {
+        self.placing.as_ref()?.as_ref().err().map(|problem| &**problem)
+    }
+
+    /// Whether any of its memory may be a device's.
+    pub(crate) fn is_on_device(&self) -> bool {
+        self.placing.is_some()
+    }
+
+    /// Has `owner` run `work` on the job's memory, which stays valid and unused by anything else until
+    /// the work ends, or for good if that is given up.
+    pub(crate) fn send_errand<T: Send + 'static>(
+        &mut self,
+        owner: &Owner,
+        work: impl AsyncFnOnce(&Regions, Option<&Placed>, &Estate) -> Result<T, Trouble>
+        + Send
+        + 'static,
+    ) -> Result<Errand<T>> {
+        let unusable = |reason: &str| error::system("hand buffers to a library", reason);
+        if self.is_borrowed || self.heir.is_some() {
+            return Err(unusable("they are not the call's own"));
+        }
+        let placed = self.placing.clone().transpose().map_err(|problem| unusable(&problem))?;
+        let regions = self.regions.clone();
+        let errand =
+            owner.send(async move |estate| work(&regions, placed.as_deref(), estate).await);
+        (self.heir, self.started) = (Some(errand.estate.clone()), true);
+        Ok(errand)
+    }
+
+    /// The outcome of the errand that [`send_errand`](Self::send_errand) gave last, once it has one.
+    pub(crate) fn collect<T>(&mut self, errand: &Errand<T>) -> Result<Option<T>, Trouble> {
+        let result = errand.take().transpose()?;
+        self.heir.take_if(|heir| result.is_some() && Arc::ptr_eq(heir, &errand.estate));
+        Ok(result)
+    }
+
+    /// The device that its buffers are on.
+    pub(crate) fn placed(&self) -> Option<&Placed> {
+        self.placing.as_ref()?.as_deref().ok()
     }
 
     /// The type of the elements.
@@ -134,7 +153,11 @@ impl Job {
 
     fn answer(&mut self, outcome: Result<()>) {
         let Some(reply) = self.reply.take() else { return };
-        if self.started && self.dtype() == DType::Bool {
+        if self.started
+            && self.dtype() == DType::Bool
+            && self.heir.is_none()
+            && !self.is_on_device()
+        {
             for output in &self.regions.outputs {
                 // A read from a process that gave up may have fetched any bytes, and a bool must
                 // be 0 or 1.
@@ -142,7 +165,7 @@ impl Job {
                 unsafe { output.bytes_mut() }.iter_mut().for_each(|byte| *byte &= 1);
             }
         }
-        reply.send(outcome);
+        reply.send(outcome, self.heir.as_deref());
     }
 }
 
@@ -150,41 +173,4 @@ impl Drop for Job {
     fn drop(&mut self) {
         self.answer(Err(Error::Closed));
     }
-}
-
-/// Passes borrowed memory to `submit` as a job, and blocks until that job has ended.
-///
-/// `submit` must finish the job at once on a thread where [`Waiting::may_block`] fails.
-pub fn lend<T: Element>(
-    input: &[T],
-    outputs: &mut [&mut [T]],
-    waiting: Waiting,
-    submit: impl FnOnce(Job),
-) -> Result<()> {
-    /// Keeps the borrow alive until the job has ended, even if `submit` or the wait unwinds.
-    struct Loan(Option<Pending<()>>, Duration);
-
-    impl Loan {
-        fn end(&mut self) -> Result<()> {
-            let outcome = self.0.as_mut().map_or(Ok(()), |call| wait::block_on(call, self.1));
-            self.0 = None;
-            outcome
-        }
-    }
-
-    impl Drop for Loan {
-        fn drop(&mut self) {
-            let _ = self.end();
-        }
-    }
-
-    let (promise, pending) = Promise::new(waiting);
-    let mut loan = Loan(Some(pending), waiting.spin());
-    let outputs = outputs.iter_mut().map(|output| Region::of_mut(output)).collect();
-    submit(Job {
-        regions: Regions::new::<T>(Region::of(input), outputs),
-        reply: Some(Box::new(((), move |(), outcome| promise.resolve(outcome)))),
-        started: false,
-    });
-    loan.end()
 }

@@ -1,24 +1,33 @@
 //! The memory that calls read and write, and who owns it meanwhile.
 
 mod job;
+mod loan;
 mod owned_slice;
 mod region;
+mod roles;
 
-pub use job::{Buffers, Job, Regions, lend};
+pub use job::{Job, Regions};
+pub use loan::{lend, lend_copy};
 pub use owned_slice::OwnedSlice;
 pub use region::{Region, Scratch};
+pub use roles::Buffers;
 
 use crate::element::Element;
 
-mod sealed {
+pub(crate) mod sealed {
     /// Implemented only for owners whose elements stay in place when the owner moves.
     pub trait Stable {
         fn region(&mut self) -> super::Region;
+
+        /// `None` in the host's memory.
+        fn residence(&self) -> Option<crate::device::Residence<'_>> {
+            None
+        }
     }
 }
 
-/// Owned memory that an async call takes and gives back: a `Vec`, a boxed slice or an
-/// [`OwnedSlice`].
+/// Owned memory that an async call takes and gives back: a `Vec`, a boxed slice, an
+/// [`OwnedSlice`], or a device's buffer or pinned buffer.
 pub trait Buffer: sealed::Stable + Send + 'static {
     /// The type of its elements.
     type Element: Element;

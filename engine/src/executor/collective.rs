@@ -1,258 +1,117 @@
-//! Runs one group's collectives, one at a time: pack by pack, segment by segment, round by round.
+//! Runs one group's collectives, one at a time. Most go straight to the group's own links, and those
+//! on a device or a library take a [`Detour`].
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::task::Context;
 
-use super::round::{Halt, Memory, Progress};
-use super::{Cause, Collective, Fault, Membership, Wait};
-use crate::buffer::{Job, Region, Scratch};
-use crate::call::{CollectiveCommunication, Difference, Layout, Signature, digest};
-use crate::schedule::{Parts, Schedule, Shape, Tuning, host_block};
-use crate::transport::{Fabric, Lane, LinkError, Links, Traffic};
-
-struct Running {
-    call: Collective,
-    job: Job,
-    /// The signature's digest and the call's number, which every message carries.
-    label: [u64; 2],
-    /// The outputs that are being worked on. Several are fused in the staging memory.
-    pack: Range<usize>,
-    segment: usize,
-    /// How many of the segment's rounds have been started.
-    rounds_started: usize,
-}
+use super::detour::{Detour, Means};
+use super::rounds::Rounds;
+use super::{Collective, Fault, Membership, Wait};
+use crate::buffer::Job;
+use crate::call::Signature;
+use crate::library::Backend;
+use crate::transport::{Fabric, Traffic};
 
 /// The executor of a group's collectives.
 pub struct Collectives {
-    // Dropped first, so that no peer reads the memory below once it is freed or given back.
-    links: Links,
-    running: Option<Running>,
-    scratch: Scratch,
-    staging: Scratch,
-    memory: Memory,
-    schedule: Schedule,
-    progress: Progress,
-    rank: usize,
-    ranks: usize,
-    block: usize,
-    members_digest: u64,
-    tuning: Tuning,
+    means: Means,
+    detour: Option<Box<Detour>>,
 }
 
 impl Collectives {
     /// An idle executor. It opens no link until a call needs one.
-    pub fn new(fabric: &Arc<Fabric>, group: &Membership) -> Self {
+    pub fn new(fabric: &Arc<Fabric>, backend: Option<Arc<Backend>>, group: &Membership) -> Self {
+        let (rounds, traffic) = (Rounds::new(fabric, group), Traffic::default());
         Self {
-            links: group.links(fabric, Lane::Collective),
-            running: None,
-            scratch: Scratch::default(),
-            staging: Scratch::default(),
-            memory: Memory::EMPTY,
-            schedule: Schedule::default(),
-            progress: Progress::new(),
-            rank: group.rank,
-            ranks: group.members.len(),
-            block: host_block(group.members.iter().map(|&rank| fabric.connector.host_of(rank))),
-            members_digest: digest(&group.members),
-            tuning: fabric.tuning,
+            means: Means { rounds, backend, communicator: None, group: group.clone(), traffic },
+            detour: None,
         }
     }
 
     /// The signature of the running call.
     pub fn signature(&self) -> Option<&Signature> {
-        self.running.as_ref().map(|running| &running.call.signature)
+        self.detour.as_ref().map(|detour| &detour.call.signature).or(self.means.rounds.signature())
     }
 
-    /// Starts the group's call number `sequence`. A call that is still running is abandoned.
-    pub fn start(&mut self, call: Collective, mut job: Job, sequence: u64) {
-        if self.running.is_some() {
-            drop(self.abandon());
+    /// Starts the group's call number `sequence`. No other may be running.
+    pub fn start(&mut self, call: Collective, job: Job, sequence: u64) {
+        let label = self.means.rounds.label(&call.signature, sequence);
+        if self.means.backend.is_none() && !job.is_on_device() {
+            return self.means.rounds.start(call, job, label);
         }
-        job.started = true;
-        let label = [digest(&(&call.signature, self.members_digest)), sequence];
-        self.running =
-            Some(Running { call, job, label, pack: 0..0, segment: 0, rounds_started: 0 });
-        self.start_pack();
-        self.start_round();
+        self.detour = Some(Box::new(Detour::new(call, job, label)));
     }
 
     /// Moves the running call on by one chunk, and says whether it moved.
+    #[inline]
     pub fn step(&mut self) -> Result<bool, Fault> {
-        let Some(running) = &self.running else { return Ok(false) };
-        let current = running.rounds_started.checked_sub(1);
-        let Some(round) = current.and_then(|index| self.schedule.rounds().get(index)) else {
-            return Ok(false);
-        };
-        let reduction = running.call.reducer.map(|reducer| (reducer, self.ranks));
-        // SAFETY: this round was started last. Its memory belongs to the job and to our scratch,
-        // which are kept as they are until the round is done or the links are closed.
-        let moved = unsafe { self.progress.step(round, &mut self.links, reduction) };
-        let moved = moved.map_err(|halt| running.explain(halt))?;
-        Ok((self.progress.is_done() && self.start_round()) || moved)
+        match &mut self.detour {
+            None => self.means.rounds.step(),
+            Some(detour) => detour.step(&mut self.means),
+        }
     }
 
     /// Whether the running call is complete.
+    #[inline]
     pub fn is_finished(&self) -> bool {
-        self.running
+        self.detour
             .as_ref()
-            .is_some_and(|running| running.rounds_started > self.schedule.rounds().len())
+            .map_or_else(|| self.means.rounds.is_finished(), |detour| detour.is_done())
+    }
+
+    /// Whether another thread has the running call, and may need this one's core.
+    pub fn is_away(&self) -> bool {
+        self.detour.is_some() && self.means.rounds.signature().is_none()
     }
 
     /// Takes the running call's job if the call is complete.
     pub fn take_finished(&mut self) -> Option<Job> {
-        if self.is_finished() { self.running.take().map(|running| running.job) } else { None }
+        if self.detour.is_none() {
+            return self.means.rounds.take_finished();
+        }
+        self.detour.take_if(|detour| detour.is_done()).map(|detour| detour.job)
     }
 
     /// Closes the links for good, and takes the running call's job.
     pub fn abandon(&mut self) -> Option<Job> {
-        self.links.close();
-        self.running.take().map(|running| running.job)
+        let (direct, communicator) = (self.means.rounds.abandon(), self.means.communicator.take());
+        self.detour.take().map(|detour| detour.abandon(communicator)).or(direct)
     }
 
-    /// Takes what the links have carried since it was last taken.
+    /// Takes what the links have carried, or the library was given, since it was last taken.
     pub fn take_traffic(&mut self) -> Traffic {
-        std::mem::take(&mut self.links.traffic)
+        let own = self.means.rounds.take_traffic();
+        if self.means.backend.is_some() { std::mem::take(&mut self.means.traffic) } else { own }
     }
 
-    /// What the running call is waiting for.
+    /// What the running call is waiting for. A library does not say, so the neighbours stand for all.
     pub fn waits(&self) -> impl Iterator<Item = Wait> {
-        self.running.iter().flat_map(|_| self.progress.waits())
+        let (rank, ranks) = (self.means.group.rank, self.means.group.members.len());
+        let count = if self.is_in_library() { (ranks - 1).min(2) } else { 0 };
+        let neighbours =
+            [1, ranks - 1].into_iter().take(count).map(move |step| (rank + step) % ranks);
+        self.means.rounds.waits().chain(neighbours.map(Wait::Receiving))
     }
 
-    /// Whether `wait` is for data on an open link, which may still come after its sender has gone.
+    /// Whether `wait` is for data that may still come after its sender has gone.
     pub fn is_on_the_wire(&self, wait: Wait) -> bool {
-        wait.is_on_the_wire(&self.links)
+        self.is_in_library() || self.means.rounds.is_on_the_wire(wait)
     }
 
     /// Asks to be woken when the call can go on. The caller must step once more before it sleeps.
     pub fn wake_on_progress(&mut self, context: &mut Context<'_>) -> Result<(), Fault> {
-        let mut waits = self.running.iter().flat_map(|_| self.progress.waits());
-        waits.try_for_each(|wait| wait.wake_on_progress(&mut self.links, context))
+        self.detour.iter().for_each(|detour| detour.wake_on_progress(context));
+        self.means.rounds.wake_on_progress(context)
     }
 
-    /// Moves to the next round, which may lie in the next segment or pack. After the last one,
-    /// `rounds_started` is past the schedule's end. Says whether there was a call.
-    fn start_round(&mut self) -> bool {
-        while let Some(running) = &mut self.running {
-            let next = self.schedule.rounds().get(running.rounds_started);
-            running.rounds_started += 1;
-            if let Some(round) = next {
-                self.progress.start(round, self.memory, running.label);
-                return true;
-            }
-            if running.segment + 1 < self.schedule.segments {
-                running.segment += 1;
-                self.plan_segment();
-                continue;
-            }
-            let outputs = &running.job.regions.outputs;
-            if running.pack.len() > 1 {
-                let staged = self.staging.bytes(self.memory.output.len());
-                // SAFETY: the job owns its outputs, and no round is running.
-                unsafe {
-                    each_part(&outputs[running.pack.clone()], staged, |o, s| o.copy_from_slice(s))
-                };
-            }
-            if running.pack.end >= outputs.len() {
-                return true;
-            }
-            self.start_pack();
-        }
-        false
-    }
-
-    /// Takes as many further outputs as fit in a pack, and at least one if there is any.
-    fn start_pack(&mut self) {
-        let Some(running) = &mut self.running else { return };
-        let rest = &running.job.regions.outputs[running.pack.end..];
-        let limit = match running.call.signature.layout {
-            Layout::List { bytes_per_pack, .. } => bytes_per_pack,
-            _ => 0,
-        };
-        let mut bytes = rest.first().map_or(0, |first| first.len());
-        let fused = rest.iter().skip(1).take_while(|output| {
-            let fits = bytes + output.len() <= limit;
-            bytes += if fits { output.len() } else { 0 };
-            fits
-        });
-        let pack = &rest[..rest.len().min(1 + fused.count())];
-        self.memory.input = running.job.regions.input;
-        self.memory.output = if let [single] = pack {
-            *single
-        } else {
-            let staged = self.staging.bytes(bytes);
-            // SAFETY: the job owns its outputs, and no round is running.
-            unsafe { each_part(pack, staged, |output, staged| staged.copy_from_slice(output)) };
-            Region::of_mut(staged)
-        };
-        running.pack = running.pack.end..running.pack.end + pack.len();
-        running.segment = 0;
-        self.plan_segment();
-    }
-
-    fn plan_segment(&mut self) {
-        let Some(running) = &mut self.running else { return };
-        let Collective { signature, reducer, offsets } = &running.call;
-        let element_size = signature.dtype.size();
-        let parts = |side: usize| match (offsets, &signature.layout) {
-            (Some(offsets), _) => Parts::Offsets(&offsets[side]),
-            (None, Layout::Even(len)) => Parts::Even(*len),
-            (None, _) => Parts::Even(0),
-        };
-        let shape = Shape {
-            kind: signature.kind,
-            rank: self.rank,
-            ranks: self.ranks,
-            root: signature.root.unwrap_or(0),
-            block: self.block,
-            ring: signature.communication == CollectiveCommunication::RING,
-            element_size,
-            accumulator_size: reducer.map_or(element_size, |reducer| reducer.accumulator_size()),
-            len: self.memory.output.len() / element_size,
-            input_parts: parts(0),
-            output_parts: parts(1),
-            tuning: self.tuning,
-        };
-        self.schedule.plan(&shape, running.segment);
-        self.memory.scratch = Region::of_mut(self.scratch.bytes(self.schedule.scratch_bytes));
-        running.rounds_started = 0;
+    fn is_in_library(&self) -> bool {
+        self.means.backend.is_some()
+            && self.detour.as_ref().is_some_and(|detour| detour.has_errand())
     }
 }
 
-impl Running {
-    fn explain(&self, halt: Halt) -> Fault {
-        let (peer, header, expected) = match halt {
-            Halt::Fault(fault) => return fault,
-            Halt::Unexpected { peer, header, expected } => (peer, header, expected),
-        };
-        let signature = &self.call.signature;
-        let size = signature.dtype.size();
-        let cause = if header.label != self.label {
-            Cause::OtherCall
-        } else if signature.layout == Layout::Pairwise {
-            let values = [
-                format!("{} to receive", expected / size),
-                format!("{} to send", header.len / size as u64),
-            ];
-            let call = format!("{} #{}", signature.kind, self.label[1]);
-            Cause::Differs(call, Box::new(Difference { field: "length", values }))
-        } else {
-            Cause::Link(LinkError::Broken(format!("{} bytes came for {expected}", header.len)))
-        };
-        Fault { peer, cause }
-    }
-}
-
-/// Calls `each` with every output and its part of the staged bytes.
-///
-/// # Safety
-/// The outputs must be alive, and unused by anything else.
-unsafe fn each_part(outputs: &[Region], mut staged: &mut [u8], each: fn(&mut [u8], &mut [u8])) {
-    for output in outputs {
-        let (part, rest) = staged.split_at_mut(output.len());
-        // SAFETY: the caller's promise.
-        each(unsafe { output.bytes_mut() }, part);
-        staged = rest;
+impl Drop for Collectives {
+    fn drop(&mut self) {
+        self.abandon();
     }
 }

@@ -1,18 +1,27 @@
-//! Runs calls over data links, one cache-sized step at a time, on any transport.
+//! Runs calls over data links, one cache-sized step at a time, on any transport, or hands
+//! them to a library.
 
 mod collective;
+mod detour;
+mod lane;
 mod request;
 mod round;
+mod rounds;
+mod staged;
 mod tagged;
+mod transfers;
 
 use std::sync::Arc;
 use std::task::Context;
 
 pub use collective::Collectives;
 pub use request::{Collective, Counts, Request};
-pub use tagged::{Direction, Tagged, Transfer};
+pub(crate) use round::Memory;
+pub use tagged::{Direction, Transfer};
+pub use transfers::Transfers;
 
 use crate::call::Difference;
+use crate::errand::Trouble;
 use crate::transport::{Fabric, GroupId, Lane, LinkError, Links};
 
 /// A group as one of its members sees it.
@@ -50,9 +59,15 @@ pub enum Cause {
     OtherCall,
     /// It disagrees with us about the named call.
     Differs(String, Box<Difference>),
+    /// A library or a device failed. The peer may be this rank itself.
+    Trouble(Box<Trouble>),
 }
 
 impl Fault {
+    fn trouble<T: Into<Trouble>>(peer: usize) -> impl Fn(T) -> Self {
+        move |trouble| Self { peer, cause: Cause::Trouble(Box::new(trouble.into())) }
+    }
+
     fn link(peer: usize) -> impl Fn(LinkError) -> Self {
         move |error| Self { peer, cause: Cause::Link(error) }
     }

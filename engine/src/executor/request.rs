@@ -6,6 +6,7 @@ use crate::buffer::Job;
 use crate::call::{CallKind, CollectiveCommunication, Layout, Signature};
 use crate::element::ReduceOp;
 use crate::kernel::Reducer;
+use crate::schedule::{Parts, Shape, Tuning};
 
 /// How the caller divides its buffers among the ranks.
 #[derive(Clone, Copy, Debug)]
@@ -34,12 +35,46 @@ pub struct Request<'a> {
 }
 
 /// A collective whose arguments fit its buffers.
+#[derive(Clone)]
 pub struct Collective {
     /// What all ranks must agree on.
     pub signature: Signature,
-    pub(super) reducer: Option<Reducer>,
+    pub(crate) reducer: Option<Reducer>,
     /// Where the uneven parts of the input and of the output start and end.
     pub(super) offsets: Option<Box<[Vec<usize>; 2]>>,
+}
+
+impl Collective {
+    /// What its schedule is made from, for an output of this many bytes.
+    pub(crate) fn shape(
+        &self,
+        (rank, ranks): (usize, usize),
+        block: usize,
+        bytes: usize,
+        tuning: Tuning,
+    ) -> Shape<'_> {
+        let Self { signature, reducer, offsets } = self;
+        let element_size = signature.dtype.size();
+        let parts = |side: usize| match (offsets, &signature.layout) {
+            (Some(offsets), _) => Parts::Offsets(&offsets[side]),
+            (None, Layout::Even(len)) => Parts::Even(*len),
+            (None, _) => Parts::Even(0),
+        };
+        Shape {
+            kind: signature.kind,
+            root: signature.root.unwrap_or(0),
+            ring: signature.communication == CollectiveCommunication::RING,
+            accumulator_size: reducer.map_or(element_size, |reducer| reducer.accumulator_size()),
+            len: bytes / element_size,
+            input_parts: parts(0),
+            output_parts: parts(1),
+            rank,
+            ranks,
+            block,
+            element_size,
+            tuning,
+        }
+    }
 }
 
 impl Request<'_> {
@@ -53,6 +88,7 @@ impl Request<'_> {
     ) -> Result<Collective, String> {
         let Self { kind, op, root, counts } = self;
         let dtype = job.dtype();
+        job.problem().map_or(Ok(()), Err)?;
         if let Some(root) = root.filter(|&root| root >= ranks) {
             return Err(format!("root {root} is not in a group of {ranks}"));
         }

@@ -13,17 +13,17 @@ const CHUNK: usize = 256 << 10;
 
 /// The memory that spans refer to.
 #[derive(Clone, Copy)]
-pub(super) struct Memory {
-    pub(super) input: Region,
-    pub(super) output: Region,
-    pub(super) scratch: Region,
+pub(crate) struct Memory {
+    pub(crate) input: Region,
+    pub(crate) output: Region,
+    pub(crate) scratch: Region,
 }
 
 impl Memory {
     pub(super) const EMPTY: Self =
         Self { input: Region::EMPTY, output: Region::EMPTY, scratch: Region::EMPTY };
 
-    fn at(&self, span: Span) -> Region {
+    pub(crate) fn at(&self, span: Span) -> Region {
         match span.place {
             Place::Input => self.input,
             Place::Output => self.output,

@@ -14,7 +14,7 @@ use crate::element::DType;
 use crate::transport::{Fabric, Header, Lane, LinkError, Links, Outgoing, Traffic};
 
 /// Which way a tagged message goes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Direction {
     /// From the job's input.
     Send,
@@ -30,9 +30,18 @@ pub struct Transfer<T> {
     pub ticket: T,
 }
 
+impl Traffic {
+    pub(super) fn take(&mut self, direction: Direction) -> Self {
+        match direction {
+            Direction::Send => Self { sent: std::mem::take(&mut self.sent), received: 0 },
+            Direction::Receive => Self { sent: 0, received: std::mem::take(&mut self.received) },
+        }
+    }
+}
+
 impl<T> Transfer<T> {
     fn output(&self) -> Region {
-        self.job.regions.outputs.first().copied().unwrap_or(Region::EMPTY)
+        self.job.regions.output()
     }
 }
 
@@ -186,24 +195,24 @@ impl<T> Peer<T> {
 }
 
 /// The executor of a group's sends and receives. Peers are ranks of the group.
-pub struct Tagged<T> {
+pub(super) struct Tagged<T> {
     // Dropped first, so that no peer reads a job's memory once it is given back.
     links: Links,
     peers: BTreeMap<usize, Peer<T>>,
     rank: usize,
     /// Transfers that are complete, for the owner to take.
-    pub finished: Vec<Transfer<T>>,
+    pub(super) finished: Vec<Transfer<T>>,
 }
 
 impl<T> Tagged<T> {
     /// An idle executor. It opens no link until a transfer needs one.
-    pub fn new(fabric: &Arc<Fabric>, group: &Membership) -> Self {
+    pub(super) fn new(fabric: &Arc<Fabric>, group: &Membership) -> Self {
         let links = group.links(fabric, Lane::Tagged);
         Self { links, peers: BTreeMap::new(), rank: group.rank, finished: Vec::new() }
     }
 
     /// Queues a transfer. After an error it is still held, until [`abandon`](Self::abandon).
-    pub fn start(
+    pub(super) fn start(
         &mut self,
         direction: Direction,
         peer: usize,
@@ -238,13 +247,8 @@ impl<T> Tagged<T> {
         Ok(())
     }
 
-    /// Whether any transfer was ever started. Most groups have none, and skip this executor.
-    pub fn is_in_use(&self) -> bool {
-        !self.peers.is_empty()
-    }
-
     /// Moves every transfer on by one chunk, and says whether any moved.
-    pub fn step(&mut self) -> Result<bool, Fault> {
+    pub(super) fn step(&mut self) -> Result<bool, Fault> {
         let mut moved = false;
         for (&peer, state) in self.peers.iter_mut().filter(|(peer, _)| **peer != self.rank) {
             moved |= state.send(peer, &mut self.links, &mut self.finished)?;
@@ -254,32 +258,28 @@ impl<T> Tagged<T> {
     }
 
     /// What the transfers are waiting for, not counting this rank itself.
-    pub fn waits(&self) -> impl Iterator<Item = Wait> {
+    pub(super) fn waits(&self) -> impl Iterator<Item = Wait> {
         waits(&self.peers, self.rank)
     }
 
     /// Whether `wait` is for data on an open link, which may still come after its sender has gone.
-    pub fn is_on_the_wire(&self, wait: Wait) -> bool {
+    pub(super) fn is_on_the_wire(&self, wait: Wait) -> bool {
         wait.is_on_the_wire(&self.links)
     }
 
     /// Asks to be woken when a transfer can go on. The caller must step once more before it sleeps.
-    pub fn wake_on_progress(&mut self, context: &mut Context<'_>) -> Result<(), Fault> {
+    pub(super) fn wake_on_progress(&mut self, context: &mut Context<'_>) -> Result<(), Fault> {
         let mut waits = waits(&self.peers, self.rank);
         waits.try_for_each(|wait| wait.wake_on_progress(&mut self.links, context))
     }
 
     /// Takes what the links have carried in one direction since it was last taken.
-    pub fn take_traffic(&mut self, direction: Direction) -> Traffic {
-        let Traffic { sent, received } = &mut self.links.traffic;
-        match direction {
-            Direction::Send => Traffic { sent: std::mem::take(sent), received: 0 },
-            Direction::Receive => Traffic { sent: 0, received: std::mem::take(received) },
-        }
+    pub(super) fn take_traffic(&mut self, direction: Direction) -> Traffic {
+        self.links.traffic.take(direction)
     }
 
     /// The tickets of all unfinished transfers.
-    pub fn tickets(&self) -> impl Iterator<Item = &T> {
+    pub(super) fn tickets(&self) -> impl Iterator<Item = &T> {
         self.peers.values().flat_map(|state| {
             let queued = state.sends.0.values().chain(state.receives.0.values()).flatten();
             let sending = state.outbox.iter().filter_map(|(_, send)| send.as_ref());
@@ -289,7 +289,7 @@ impl<T> Tagged<T> {
     }
 
     /// Closes the links for good, and takes all unfinished transfers.
-    pub fn abandon(&mut self) -> impl Iterator<Item = Transfer<T>> + use<T> {
+    pub(super) fn abandon(&mut self) -> impl Iterator<Item = Transfer<T>> + use<T> {
         self.links.close();
         std::mem::take(&mut self.peers).into_values().flat_map(|state| {
             let queued = state.sends.0.into_values().chain(state.receives.0.into_values());

@@ -104,6 +104,12 @@ impl Reducer {
         self.accumulator_size
     }
 
+    /// Turns the sums in `target`, whose accumulators are its elements, into averages.
+    #[cfg(any(feature = "mpi", feature = "gloo"))]
+    pub(crate) fn finish(&self, target: &mut [u8], ranks: usize) {
+        self.fold(Stage::Finish, target, &[Operand::Target], ranks);
+    }
+
     /// Reduces `operands` into `target`. `ranks` is what an average divides by. All memory must be
     /// aligned for its type, and there must be at least one operand.
     pub fn fold(&self, stage: Stage, target: &mut [u8], operands: &[Operand<'_>], ranks: usize) {

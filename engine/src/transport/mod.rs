@@ -177,6 +177,12 @@ pub enum Route {
     Tcp,
     /// The simulator's network.
     Simulated,
+    /// An MPI library.
+    Mpi,
+    /// The Gloo library.
+    Gloo,
+    /// NVIDIA's NCCL.
+    Nccl,
 }
 
 impl std::fmt::Display for Route {
@@ -187,6 +193,9 @@ impl std::fmt::Display for Route {
             Self::LocalSocket => "local socket",
             Self::Tcp => "TCP",
             Self::Simulated => "simulated network",
+            Self::Mpi => "MPI",
+            Self::Gloo => "Gloo",
+            Self::Nccl => "NCCL",
         })
     }
 }
@@ -219,6 +228,10 @@ pub struct Fabric {
     pub world_size: usize,
     /// How many of them are on this machine.
     pub local_ranks: usize,
+    /// This rank's place among those.
+    pub local_rank: usize,
+    /// The host or address at which the others can reach this machine.
+    pub address: String,
     /// The cores that each rank of this machine can have to itself, at least one.
     pub cores: usize,
     /// How long a waiter polls before it sleeps.

@@ -35,6 +35,8 @@ pub fn endpoints(ranks: usize) -> Vec<Endpoint> {
             rank,
             world_size: ranks,
             local_ranks: ranks,
+            local_rank: rank,
+            address: std::net::Ipv4Addr::LOCALHOST.to_string(),
             fallbacks: Vec::new(),
             cores: (cores / ranks).max(1),
             spin: spin_for(ranks, cores),

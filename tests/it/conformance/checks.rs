@@ -13,6 +13,8 @@ pub(crate) struct Case<'a> {
     /// Each rank's part in the uneven calls. The first is also the length in the even ones.
     pub(crate) counts: &'a [usize],
     pub(crate) root: usize,
+    /// Whether a library may add `f32` and `f64` in an order of its own.
+    pub(crate) any_order: bool,
 }
 
 impl Case<'_> {
@@ -35,10 +37,30 @@ impl Case<'_> {
     }
 
     #[track_caller]
-    fn same<T: Checked>(&self, what: impl std::fmt::Debug, actual: &[T], expected: &[T]) {
+    fn same<T: Checked>(&self, what: &str, actual: &[T], expected: &[T]) {
+        self.compare(what, actual, expected, |a, e| a.identity() == e.identity());
+    }
+
+    #[track_caller]
+    fn same_reduction<T: Checked>(&self, what: (ReduceOp, &str), actual: &[T], expected: &[T]) {
+        let rounds = matches!(what.0, ReduceOp::Sum | ReduceOp::Average | ReduceOp::Product);
+        let may_differ = self.any_order && rounds && self.group.size() > 1;
+        self.compare(what, actual, expected, |a, e| {
+            a.identity() == e.identity() || (may_differ && a.is_near(e))
+        });
+    }
+
+    #[track_caller]
+    fn compare<T: Checked>(
+        &self,
+        what: impl std::fmt::Debug,
+        actual: &[T],
+        expected: &[T],
+        agree: impl Fn(T, T) -> bool,
+    ) {
         assert_eq!(actual.len(), expected.len());
-        let differs = actual.iter().zip(expected).position(|(a, e)| a.identity() != e.identity());
-        let Self { group, seed, counts, root } = self;
+        let differs = actual.iter().zip(expected).position(|(&a, &e)| !agree(a, e));
+        let Self { group, seed, counts, root, .. } = self;
         assert!(
             differs.is_none(),
             "{what:?} of {} on {group:?}, seed {seed}, counts {counts:?}, root {root}: {:?}",
@@ -63,7 +85,7 @@ impl Case<'_> {
         }
         let (group, len) = (self.group, self.counts[0]);
         let expected = self.reduced::<T>(op, 0..len);
-        self.same(
+        self.same_reduction(
             (op, "all-reduce"),
             &group.all_reduce(self.own(len), op).wait().unwrap(),
             &expected,
@@ -72,7 +94,7 @@ impl Case<'_> {
         let mut buffer = self.own(len);
         group.blocking().reduce(&mut buffer, op, self.root).unwrap();
         let kept = if group.rank() == self.root { expected } else { self.own(len) };
-        self.same((op, "reduce"), &buffer, &kept);
+        self.same_reduction((op, "reduce"), &buffer, &kept);
 
         for (is_even, counts, own, total) in self.layouts() {
             let (input, output) = (self.own::<T>(total), self.junk::<T>(own.len()));
@@ -81,15 +103,15 @@ impl Case<'_> {
                 false => group.reduce_scatter_uneven(input, output, &counts, op),
             };
             let (input, output) = call.wait().unwrap();
-            self.same((op, "reduce-scatter"), &output, &self.reduced(op, own));
-            self.same((op, "its input"), &input, &self.own(total));
+            self.same_reduction((op, "reduce-scatter"), &output, &self.reduced(op, own));
+            self.same("its input", &input, &self.own(total));
         }
 
         let list = self.counts.iter().map(|&len| self.own::<T>(len)).collect();
         for (buffer, &len) in
             group.all_reduce_many(list, op).wait().unwrap().iter().zip(self.counts)
         {
-            self.same((op, "fused all-reduce"), buffer, &self.reduced(op, 0..len));
+            self.same_reduction((op, "fused all-reduce"), buffer, &self.reduced(op, 0..len));
         }
     }
 

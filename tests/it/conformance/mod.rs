@@ -35,29 +35,35 @@ fn check<T: Checked>(case: &Case<'_>, ops: &[ReduceOp]) {
 }
 
 pub(crate) fn suite(session: &Session) {
+    suite_in(session, false);
+}
+
+/// With `any_order`, sums and products of `f32` and `f64` may be rounded otherwise.
+pub(crate) fn suite_in(session: &Session, any_order: bool) {
     let (world, ranks) = (session.world(), session.world_size());
     for (seed, len) in (0..).zip([0, 1, ranks - 1, 67]) {
         let counts: Vec<_> = (0..ranks).map(|rank| (len + 5 * rank) % (len + 2)).collect();
-        let case = Case { group: world, seed, counts: &counts, root: seed as usize % ranks };
+        let case =
+            Case { group: world, seed, counts: &counts, root: seed as usize % ranks, any_order };
         TYPES.iter().for_each(|check| check(&case, ReduceOp::ALL));
     }
-    large_messages(world);
-    random_lengths_and_splits(session);
+    large_messages(world, any_order);
+    random_lengths_and_splits(session, any_order);
     rings(&world.with_communication(CollectiveCommunication::RING));
 }
 
 /// Past every size at which an algorithm or a transport changes its ways.
-fn large_messages(group: &Group) {
+fn large_messages(group: &Group, any_order: bool) {
     let (len, ranks) = (150_001, group.size());
     let mut counts = vec![len / ranks; ranks];
     counts[ranks / 2] = len;
-    let case = Case { group, seed: 4, counts: &counts, root: ranks - 1 };
+    let case = Case { group, seed: 4, counts: &counts, root: ranks - 1, any_order };
     check::<f64>(&case, &[ReduceOp::Sum]);
     case.reductions::<bf16>(ReduceOp::Average);
 }
 
 /// Every rank draws the same cases from the same seed.
-fn random_lengths_and_splits(session: &Session) {
+fn random_lengths_and_splits(session: &Session, any_order: bool) {
     let (me, ranks) = (session.rank(), session.world_size());
     let length = prop_oneof![0..20_usize, 0..1100_usize, 1900..2200_usize, 0..9000_usize];
     let per_rank =
@@ -76,8 +82,13 @@ fn random_lengths_and_splits(session: &Session) {
         assert_eq!((split.members(), members[split.rank()]), (members.as_slice(), me));
         let group = if seed % 3 == 0 { session.group(&members).unwrap() } else { split };
         let counts: Vec<_> = members.iter().map(|&rank| per_rank[rank].0).collect();
-        let case =
-            Case { group: &group, seed, counts: &counts, root: seed as usize % members.len() };
+        let case = Case {
+            group: &group,
+            seed,
+            counts: &counts,
+            root: seed as usize % members.len(),
+            any_order,
+        };
         TYPES[dtype](&case, &ReduceOp::ALL[op..=op]);
     }
 }
@@ -86,7 +97,7 @@ fn random_lengths_and_splits(session: &Session) {
 fn rings(group: &Group) {
     for len in [0, 3, 1000, 40_000] {
         let counts: Vec<_> = (0..group.size()).map(|rank| len / (rank + 1)).collect();
-        let case = Case { group, seed: len as u64, counts: &counts, root: 0 };
+        let case = Case { group, seed: len as u64, counts: &counts, root: 0, any_order: false };
         check::<i32>(&case, &[ReduceOp::Sum, ReduceOp::Average]);
         case.reductions::<f16>(ReduceOp::Sum);
         case.reductions::<f32>(ReduceOp::Max);

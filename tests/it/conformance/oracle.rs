@@ -9,6 +9,10 @@ pub(crate) trait Checked: Element + Debug {
     fn draw(bits: u64) -> Self;
     /// Equal for equal bits, and for any two NaNs.
     fn identity(self) -> u64;
+    /// Whether another order of a reduction could explain the difference.
+    fn is_near(self, _other: Self) -> bool {
+        false
+    }
     /// `None` where the operator has no meaning.
     fn reduce(op: ReduceOp, values: &[Self]) -> Option<Self>;
 }
@@ -37,6 +41,12 @@ macro_rules! floats {
 
             fn identity(self) -> u64 {
                 if self.is_nan() { u64::MAX } else { self.to_bits().into() }
+            }
+
+            fn is_near(self, other: Self) -> bool {
+                let [own, other] = [self, other].map(<$wide>::from);
+                let is_wide = size_of::<Self>() == size_of::<$wide>();
+                is_wide && (own - other).abs() <= 16.0 * <$wide>::EPSILON * (32.0 + other.abs())
             }
 
             fn reduce(op: ReduceOp, values: &[Self]) -> Option<Self> {

@@ -20,6 +20,7 @@ mod shared;
 mod socket;
 mod task;
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,7 +28,7 @@ pub use address::Address;
 pub use directory::Purpose;
 use futures_channel::mpsc::unbounded;
 pub use handshake::Token;
-pub use roster::{Applicant, Roster};
+pub use roster::{Applicant, Roster, neighbourhood};
 
 use self::directory::Directory;
 use super::{Endpoint, Fabric, Inbox, spin_for};
@@ -71,6 +72,8 @@ pub struct Placement {
     pub advertise: Option<Address>,
     /// How long to wait for the others.
     pub join_timeout: Duration,
+    /// The settings that all ranks must share, in words.
+    pub terms: String,
     /// Whether links may be TCP.
     pub tcp: bool,
     /// Whether neighbours share memory.
@@ -96,6 +99,13 @@ pub async fn endpoint(placement: Placement) -> Result<Endpoint> {
         }
         Machine::Simulated(_) => (1, Duration::ZERO),
     };
+    let local_rank = roster.local_rank(rank);
+    let address = placement
+        .listen
+        .as_ref()
+        .map(|listen| listen.host.clone())
+        .filter(|host| !host.parse::<IpAddr>().is_ok_and(|ip| ip.is_unspecified()))
+        .unwrap_or_else(|| roster.host_of(rank));
     let tuning = if roster.are_all_neighbours() { ONE_MACHINE } else { NETWORK };
     let directory = Arc::new(Directory::new(&placement, roster, &fallbacks, meeting_ip));
     let inbox = Arc::<Inbox>::default();
@@ -110,6 +120,8 @@ pub async fn endpoint(placement: Placement) -> Result<Endpoint> {
         rank,
         world_size,
         local_ranks,
+        local_rank,
+        address,
         cores,
         spin,
         tuning,

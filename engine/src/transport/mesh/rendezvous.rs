@@ -238,7 +238,12 @@ impl Gathering<'_> {
     async fn agree(&mut self, placement: &Placement) -> Result<(Roster, Fallbacks)> {
         let applicants = [&self.own].into_iter().chain(self.others.values().map(|(a, _)| a));
         let members = applicants.map(|applicant| applicant.member.clone()).collect();
-        let roster = Roster { nonce: self.machine.random()?, members };
+        let mut near_ends = self
+            .others
+            .values()
+            .filter_map(|(_, socket)| Some(socket.ips().ok()??[0].to_canonical()));
+        let rank_zeros_ip = near_ends.find(|&ip| !is_loopback(ip));
+        let roster = Roster { nonce: self.machine.random()?, members, rank_zeros_ip };
         if let Some(rank) = roster.first_stranger().filter(|_| !placement.tcp) {
             return Err(error::join(format!(
                 "rank {rank} is on another host than rank 0, which needs cluster.backend = \"tcp\""

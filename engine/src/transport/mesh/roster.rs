@@ -1,6 +1,7 @@
 //! What ranks tell each other when the job forms.
 
 use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -26,6 +27,17 @@ pub(super) struct Member {
     pub(super) tcp: Option<(Option<String>, u16)>,
 }
 
+fn this_machine() -> u64 {
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id");
+    digest(&boot.unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().to_vec()))
+}
+
+/// Equal for processes that can reach each other's local sockets.
+pub fn neighbourhood() -> u64 {
+    let network = std::fs::read_link("/proc/self/ns/net").ok();
+    digest(&(this_machine(), network, rustix::process::geteuid().as_raw()))
+}
+
 impl Member {
     pub(super) fn this(
         placement: &Placement,
@@ -37,14 +49,9 @@ impl Member {
                 (node.host() as u64, BTreeSet::new(), Process::default());
             return Ok(Self { machine, neighbourhood: machine, cpus, process, local, tcp });
         }
-        let boot = std::fs::read("/proc/sys/kernel/random/boot_id");
-        let machine =
-            boot.unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().to_vec());
-        let network = std::fs::read_link("/proc/self/ns/net").ok();
-        let neighbourhood = digest(&(&machine, network, rustix::process::geteuid().as_raw()));
         Ok(Self {
-            machine: digest(&machine),
-            neighbourhood,
+            machine: this_machine(),
+            neighbourhood: neighbourhood(),
             cpus: host::allowed_cpus(),
             process: Process::this(placement)?,
             local,
@@ -72,9 +79,8 @@ pub struct Applicant {
 
 impl Applicant {
     pub(super) fn new(placement: &Placement, member: Member, patience: Duration) -> Self {
-        let Placement { rank, world_size, tcp, shared_memory, .. } = *placement;
-        let backend = if tcp { "tcp" } else { "in-memory" };
-        let transport = format!("backend = {backend}, shared_memory = {shared_memory}");
+        let (rank, world_size, transport) =
+            (placement.rank, placement.world_size, placement.terms.clone());
         Self { job: placement.job.clone(), rank, world_size, transport, patience, member }
     }
 }
@@ -85,6 +91,8 @@ pub struct Roster {
     /// Goes into the key of every link, so ranks of an earlier forming are strangers to this one.
     pub(super) nonce: [u8; 32],
     pub(super) members: Vec<Member>,
+    /// Where ranks of other hosts have reached rank 0, if any have.
+    pub(super) rank_zeros_ip: Option<IpAddr>,
 }
 
 impl Roster {
@@ -95,6 +103,16 @@ impl Roster {
             sharers().count(),
             sharers().flat_map(|member| &member.cpus).collect::<BTreeSet<_>>().len(),
         )
+    }
+
+    pub(super) fn local_rank(&self, rank: usize) -> usize {
+        self.members[..rank].iter().filter(|m| m.machine == self.members[rank].machine).count()
+    }
+
+    pub(super) fn host_of(&self, rank: usize) -> String {
+        let advertised = self.members[rank].tcp.as_ref().and_then(|(host, _)| host.clone());
+        advertised
+            .unwrap_or_else(|| self.rank_zeros_ip.unwrap_or(Ipv4Addr::LOCALHOST.into()).to_string())
     }
 
     /// The first rank that is no neighbour of rank 0.

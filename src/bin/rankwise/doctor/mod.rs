@@ -1,5 +1,7 @@
 //! `rankwise doctor`: what works on this machine, why the rest does not, and a short self-test.
 
+mod gpus;
+
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -72,20 +74,35 @@ fn check_machine() -> Vec<Finding> {
         (Launcher::None, Some(Duration::from_secs(30)));
     let mut tcp = threads.clone();
     (tcp.cluster.backend, tcp.cluster.shared_memory) = (CommunicationBackend::TCP, false);
-    for (name, outcome) in [
-        ("threads", check_job(&threads)),
-        ("processes", check_processes()),
-        ("tcp", check_job(&tcp)),
+    findings.extend(under("threads", check_job(&threads)));
+    findings.extend(under("processes", check_processes()));
+    findings.extend(under("tcp", check_job(&tcp)));
+
+    // MPI has only this rank here, and a job under mpirun checks the rest.
+    for (backend, ranks, is_built) in [
+        (CommunicationBackend::MPI, 1, cfg!(feature = "mpi")),
+        (CommunicationBackend::Gloo, 2, cfg!(feature = "gloo")),
     ] {
-        let found = outcome
-            .unwrap_or_else(|e| vec![finding("self-test", Status::Failed, format!("{e:#}"))]);
-        findings.extend(
-            found.into_iter().map(|f| Finding { check: format!("{name}: {}", f.check), ..f }),
-        );
+        let (mut config, name) = (threads.clone(), backend.name());
+        (config.cluster.backend, config.cluster.world_size) = (backend, ranks);
+        match is_built {
+            true => findings.extend(under(name, check_job(&config))),
+            false => findings.push(finding(
+                name,
+                Status::Unavailable,
+                format!("build with `--features {name}`"),
+            )),
+        }
     }
-    let missing = |name| finding(name, Status::Unavailable, "this version has no such back end");
-    findings.extend(["mpi", "gloo", "nccl"].map(missing));
+    findings.extend(gpus::check_machine(threads));
     findings
+}
+
+/// Puts a self-test's findings, or its failure, under its name.
+fn under(name: &str, outcome: anyhow::Result<Vec<Finding>>) -> impl Iterator<Item = Finding> {
+    let found =
+        outcome.unwrap_or_else(|e| vec![finding("self-test", Status::Failed, format!("{e:#}"))]);
+    found.into_iter().map(move |f| Finding { check: format!("{name}: {}", f.check), ..f })
 }
 
 /// Whether processes may share and read memory shows only between real ones.
@@ -110,6 +127,7 @@ fn check_job(config: &Config) -> anyhow::Result<Vec<Finding>> {
 fn check_rank(session: &Session) -> anyhow::Result<Vec<Finding>> {
     let (world, ranks) = (session.world(), session.world_size());
     let own = serde_json::to_vec(&check_links(session)?)?;
+    let on_gpus = gpus::check_rank(session)?;
     let sum = world.all_reduce(vec![session.rank() as u64 + 1; 1000], ReduceOp::Sum).wait()?;
     ensure!(
         sum.iter().all(|&sum| sum as usize == ranks * (ranks + 1) / 2),
@@ -123,6 +141,7 @@ fn check_rank(session: &Session) -> anyhow::Result<Vec<Finding>> {
     let mut findings =
         serde_json::Deserializer::from_slice(&all).into_iter().collect::<Result<Vec<_>, _>>()?;
     if session.rank() == 0 {
+        findings.extend(on_gpus);
         let fallbacks = session.fallbacks().iter();
         findings.extend(fallbacks.map(|reason| finding("fast path", Status::Unavailable, reason)));
         if session.fallbacks().is_empty()

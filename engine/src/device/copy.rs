@@ -1,0 +1,161 @@
+//! Copies to, from and within a device.
+
+use std::time::Duration;
+
+use super::TransferDirection::{self, CpuToGpu, GpuToCpu};
+use super::{Device, DeviceBuffer, Event};
+use crate::buffer::{Buffer, Region};
+use crate::element::Element;
+use crate::errand::give_way;
+use crate::pending::{Pending, Promise};
+use crate::wait::Waiting;
+use crate::{Result, error};
+
+/// The driver blocks on ordinary host memory, so that goes through two pinned blocks of this size.
+const PIECE_BYTES: usize = 2 << 20;
+
+impl Device {
+    /// Copies between two buffers of one length, of which one or both are on this device. It is
+    /// fastest with a [`PinnedBuffer`](super::PinnedBuffer) on the host's side.
+    pub fn copy<I: Buffer, O: Buffer<Element = I::Element>>(
+        &self,
+        from: I,
+        to: O,
+    ) -> Pending<(I, O)> {
+        self.copy_then(from, to, |buffers| buffers)
+    }
+
+    /// A new buffer on this device with these elements.
+    pub fn upload<T: Element>(&self, values: Vec<T>) -> Pending<DeviceBuffer<T>> {
+        match self.zeros(values.len()) {
+            Ok(buffer) => self.copy_then(values, buffer, |(_, buffer)| buffer),
+            Err(error) => {
+                let (promise, pending) = Promise::new(Waiting::Real(Duration::ZERO));
+                promise.resolve(Err(error));
+                pending
+            }
+        }
+    }
+
+    fn copy_then<I: Buffer, O: Buffer<Element = I::Element>, R: Send + 'static>(
+        &self,
+        mut from: I,
+        mut to: O,
+        give: fn((I, O)) -> R,
+    ) -> Pending<R> {
+        let (promise, pending) = Promise::new(Waiting::Real(Duration::ZERO));
+        let lengths =
+            [from.region(), to.region()].map(|region| region.len() / size_of::<I::Element>());
+        let sides = [from.residence(), to.residence()];
+        let refuse = |reason: String| Err(error::system(format!("copy on {self}"), reason));
+        let direction = match &sides {
+            _ if lengths[0] != lengths[1] => {
+                refuse(format!("the buffers have {} and {} elements", lengths[0], lengths[1]))
+            }
+            [None, None] => refuse("neither buffer is on a device".to_owned()),
+            _ if sides.iter().flatten().any(|side| side.0 != self) => {
+                refuse("a buffer is on another device".to_owned())
+            }
+            [None, _] => Ok(Some(CpuToGpu)),
+            [_, None] => Ok(Some(GpuToCpu)),
+            _ => Ok(None),
+        };
+        let ready = sides.iter().flatten().map(|side| Event::record(self.driver(), side.1));
+        let plan =
+            direction.and_then(|direction| Ok((direction, ready.collect::<Result<Vec<_>>>()?)));
+        let (direction, ready) = match plan {
+            Ok(plan) => plan,
+            Err(error) => {
+                promise.give_back(Some(give((from, to))), Err(error));
+                return pending;
+            }
+        };
+        let device = self.clone();
+        self.owner().spawn(async move || {
+            let copied = async {
+                for event in &ready {
+                    event.done().await?;
+                }
+                // SAFETY: this task owns both buffers, and is never dropped before its end.
+                unsafe { device.transfer(direction, from.region(), to.region()) }.await
+            };
+            match copied.await {
+                Ok(()) => promise.resolve(Ok(give((from, to)))),
+                Err(error) => promise.resolve(Err(error)),
+            }
+        });
+        pending
+    }
+
+    /// Copies on the stream for this direction. Only an errand may await it, and to its end.
+    ///
+    /// # Safety
+    /// The regions must be equally long and apart, lie where `direction` says, and be unused by
+    /// anything else until it ends.
+    pub(crate) async unsafe fn transfer(
+        &self,
+        direction: Option<TransferDirection>,
+        from: Region,
+        to: Region,
+    ) -> Result<()> {
+        if to.is_empty() {
+            return Ok(());
+        }
+        let observed = self.observer.as_ref().zip(direction);
+        let _span = observed.map(|(observer, direction)| observer(direction, to.len()));
+        let on_host = direction.map(|direction| if direction == CpuToGpu { from } else { to });
+        if self.ordinal().is_none() || on_host.is_none_or(|region| self.core.pinned.holds(region)) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.queue(direction, from, to) }?.done().await;
+        }
+        let piece = to.len().min(PIECE_BYTES);
+        let blocks = [self.core.pinned.take(piece)?, self.core.pinned.take(piece)?];
+        let mut in_flight: Option<(Event, Region, Region)> = None;
+        // One more turn than there are pieces: each turn queues one, and finishes the one before.
+        for (index, start) in (0..to.len() + piece).step_by(piece).enumerate() {
+            let (from, to) = (from.part(start, piece), to.part(start, piece));
+            let pinned = blocks[index % 2].region().part(0, to.len());
+            // SAFETY: the caller's promise. This block's last copy was finished in the turn before.
+            let queued = (!to.is_empty()).then(|| unsafe {
+                if direction == Some(GpuToCpu) {
+                    return self.queue(direction, from, pinned);
+                }
+                pinned.bytes_mut().copy_from_slice(from.bytes());
+                self.queue(direction, pinned, to)
+            });
+            if let Some((event, pinned, to)) = in_flight.take() {
+                event.done().await?;
+                if direction == Some(GpuToCpu) {
+                    // SAFETY: the caller's promise, and the device has finished with the block.
+                    unsafe { to.bytes_mut().copy_from_slice(pinned.bytes()) };
+                }
+                give_way().await;
+            }
+            in_flight = queued.transpose()?.map(|event| (event, pinned, to));
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for `transfer`, until the event is done. The host's side must be pinned.
+    unsafe fn queue(
+        &self,
+        direction: Option<TransferDirection>,
+        from: Region,
+        to: Region,
+    ) -> Result<Event> {
+        let stream =
+            if direction == Some(GpuToCpu) { self.core.downloads } else { self.core.uploads };
+        // SAFETY: the caller's promise.
+        unsafe { self.driver().copy(stream, direction, from, to) }?;
+        Event::record(self.driver(), stream)
+    }
+}
+
+impl<T: Element> DeviceBuffer<T> {
+    /// Copies the elements to the host, and gives the buffer back with them.
+    pub fn download(self) -> Pending<(Self, Vec<T>)> {
+        let (device, values) = (self.device().clone(), vec![T::default(); self.len()]);
+        device.copy(self, values)
+    }
+}

@@ -1,0 +1,176 @@
+//! Devices: their memory, their streams, and the copies between them and the host.
+
+mod buffers;
+mod copy;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod driver;
+mod host;
+mod pool;
+mod staging;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use buffers::{DeviceBuffer, PinnedBuffer};
+pub(crate) use buffers::{Placed, Residence};
+use driver::{Driver, Space};
+pub(crate) use driver::{Event, Stream};
+use parking_lot::Mutex;
+pub(crate) use pool::Block;
+use pool::Pool;
+use serde::{Deserialize, Serialize};
+pub(crate) use staging::{Access, Staged};
+
+use crate::Result;
+use crate::errand::{Owner, Pace};
+
+/// Most copies and kernels end within this time, and a nap would add to it.
+const PACE: Pace = Pace { spin: Duration::from_micros(200), idle: None };
+
+/// Which way data moves between a host's memory and a device's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum TransferDirection {
+    /// From the host to the device.
+    CpuToGpu,
+    /// From the device to the host.
+    GpuToCpu,
+}
+
+impl TransferDirection {
+    /// Its name in lower case, with hyphens.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::CpuToGpu => "cpu-to-gpu",
+            Self::GpuToCpu => "gpu-to-cpu",
+        }
+    }
+}
+
+/// Is told of a transfer and its bytes, and gives what is dropped at its end.
+pub type Observer = Arc<dyn Fn(TransferDirection, usize) -> Box<dyn Send> + Send + Sync>;
+
+/// A GPU, or the host in the role of one. It can be cloned and used from any thread.
+///
+/// A device is opened once in a process, and keeps its thread and its streams from then on.
+#[derive(Clone)]
+pub struct Device {
+    core: &'static Core,
+    observer: Option<Observer>,
+}
+
+struct Core {
+    driver: Arc<dyn Driver>,
+    owner: Owner,
+    /// For the users' own work on their buffers.
+    work: Stream,
+    uploads: Stream,
+    downloads: Stream,
+    pinned: Arc<Pool>,
+    buffers: Arc<Pool>,
+    /// Apart from `buffers`, whose last user's work may still be queued.
+    scratch: Arc<Pool>,
+}
+
+/// A handle whose transfers, and those of the buffers that it makes, are told to `observer`.
+pub fn observed(device: Device, observer: Observer) -> Device {
+    Device { observer: Some(observer), ..device }
+}
+
+#[cfg(not(feature = "cuda"))]
+fn not_built<T>() -> Result<T> {
+    Err(crate::error::system("use CUDA", "this build lacks it; build with the feature `cuda`"))
+}
+
+impl Device {
+    /// The host as a device. Its buffers are ordinary memory, but take the same paths as a GPU's.
+    pub fn host() -> Result<Self> {
+        Self::open(None, || Ok(Arc::new(host::Host)))
+    }
+
+    /// The GPU that CUDA gives this number. The error says what is missing.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        #[cfg(feature = "cuda")]
+        return Self::open(Some(ordinal), || Ok(Arc::new(cuda::Cuda::open(ordinal)?)));
+        #[cfg(not(feature = "cuda"))]
+        Self::open(Some(ordinal), not_built)
+    }
+
+    /// How many GPUs this process sees, or why it sees none.
+    pub fn cuda_count() -> Result<usize> {
+        #[cfg(feature = "cuda")]
+        return cuda::count();
+        #[cfg(not(feature = "cuda"))]
+        not_built()
+    }
+
+    /// CUDA's number for it, or `None` for the host.
+    pub fn ordinal(&self) -> Option<usize> {
+        self.core.driver.ordinal()
+    }
+
+    /// Gives back the memory that dropped buffers have left for reuse. It may wait for the device.
+    pub fn free_spare_memory(&self) {
+        let Core { pinned, buffers, scratch, .. } = self.core;
+        [pinned, buffers, scratch].into_iter().for_each(|pool| pool.free_spare());
+    }
+
+    fn open(
+        ordinal: Option<usize>,
+        driver: impl FnOnce() -> Result<Arc<dyn Driver>>,
+    ) -> Result<Self> {
+        static OPEN: Mutex<BTreeMap<Option<usize>, &'static Core>> = Mutex::new(BTreeMap::new());
+        let mut open = OPEN.lock();
+        if let Some(&core) = open.get(&ordinal) {
+            return Ok(Self { core, observer: None });
+        }
+        let driver = driver()?;
+        let core = Box::leak(Box::new(Core {
+            work: driver.new_stream()?,
+            uploads: driver.new_stream()?,
+            downloads: driver.new_stream()?,
+            owner: Owner::start("rankwise-device".to_owned(), PACE)?,
+            pinned: Pool::new(&driver, Space::Pinned),
+            buffers: Pool::new(&driver, Space::Device),
+            scratch: Pool::new(&driver, Space::Device),
+            driver,
+        }));
+        open.insert(ordinal, core);
+        Ok(Self { core, observer: None })
+    }
+
+    pub(crate) fn owner(&self) -> &'static Owner {
+        &self.core.owner
+    }
+
+    pub(crate) fn driver(&self) -> &'static Arc<dyn Driver> {
+        &self.core.driver
+    }
+
+    /// Device memory that no stream is using.
+    pub(crate) fn scratch(&self, bytes: usize) -> Result<Block> {
+        self.core.scratch.take(bytes)
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.core, other.core)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.core.driver.fmt(f)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self})")
+    }
+}

@@ -1,0 +1,140 @@
+//! The thread that owns a library or a device. Those can only be polled, so it polls all its work.
+
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use futures_util::future::LocalBoxFuture;
+use parking_lot::Mutex;
+
+use super::{Errand, Estate, Trouble};
+use crate::error::{self, Departure};
+use crate::machine::Start;
+use crate::{Error, Result, wait};
+
+/// A nap between polls is this share of the time waited so far, within the bounds below.
+const NAP_DIVISOR: u32 = 200;
+const NAPS: [Duration; 2] = [Duration::from_micros(20), Duration::from_millis(1)];
+const IDLE_NAPS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(100)];
+
+/// How an owner waits.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Pace {
+    /// How long it polls unfinished work without a nap.
+    pub(crate) spin: Duration,
+    /// Called now and then while there is no work.
+    pub(crate) idle: Option<fn()>,
+}
+
+/// The thread ends once this is dropped and its work is done.
+pub(crate) struct Owner {
+    work: Sender<Start>,
+    errands: Mutex<Result<Vec<Weak<Estate>>>>,
+}
+
+impl Owner {
+    pub(crate) fn start(name: String, pace: Pace) -> Result<Self> {
+        let (work, arrivals) = crossbeam_channel::unbounded();
+        let thread = std::thread::Builder::new().name(name).spawn(move || serve(&arrivals, pace));
+        thread.map_err(|error| error::system("start a thread", error))?;
+        Ok(Self { work, errands: Mutex::new(Ok(Vec::new())) })
+    }
+
+    /// Runs work whose result nobody needs.
+    pub(crate) fn spawn<F: Future<Output = ()> + 'static>(
+        &self,
+        work: impl FnOnce() -> F + Send + 'static,
+    ) {
+        // The thread outlives this sender.
+        let _ = self.work.send(Box::new(|| Box::pin(async { work().await })));
+    }
+
+    /// Runs `work`, which holds the estate until it ends.
+    pub(crate) fn send<T: Send + 'static>(
+        &self,
+        work: impl AsyncFnOnce(&Estate) -> Result<T, Trouble> + Send + 'static,
+    ) -> Errand<T> {
+        let errand = Errand { estate: Arc::default(), result: Arc::default() };
+        let (estate, result) = (errand.estate.clone(), errand.result.clone());
+        match &mut *self.errands.lock() {
+            Ok(errands) => {
+                errands.retain(|errand| errand.strong_count() > 0);
+                errands.push(Arc::downgrade(&estate));
+            }
+            Err(verdict) => {
+                estate.fail(verdict.clone().into());
+                return errand;
+            }
+        }
+        self.spawn(async move || {
+            let held = estate.clone();
+            let mut work = Box::pin(async move { work(&held).await });
+            let outcome = poll_fn(|context| {
+                match catch_unwind(AssertUnwindSafe(|| work.as_mut().poll(context))) {
+                    Ok(Poll::Pending) if estate.is_given_up.load(Ordering::Relaxed) => {
+                        Poll::Ready(None)
+                    }
+                    Ok(polled) => polled.map(Some),
+                    Err(panic) => {
+                        estate.fail(
+                            error::system("use a library", Departure::from_panic(&*panic)).into(),
+                        );
+                        std::mem::forget(estate.clone());
+                        Poll::Ready(None)
+                    }
+                }
+            });
+            match outcome.await {
+                Some(Ok(value)) => *result.lock() = Some(value),
+                Some(Err(trouble)) => estate.fail(trouble),
+                None => std::mem::forget(work),
+            }
+            estate.sender.wake();
+        });
+        errand
+    }
+
+    /// Fails all errands, present and future, since the thread may never come back from a call.
+    pub(crate) fn condemn(&self, verdict: &Error) {
+        let errands = std::mem::replace(&mut *self.errands.lock(), Err(verdict.clone()));
+        for estate in errands.iter().flatten().filter_map(Weak::upgrade) {
+            estate.fail(Trouble { error: verdict.clone(), may_be_remote: true });
+        }
+    }
+}
+
+fn serve(arrivals: &Receiver<Start>, Pace { spin, idle }: Pace) {
+    wait::mark_as_arbiter();
+    let mut tasks = Vec::<LocalBoxFuture<'static, ()>>::new();
+    let (mut context, mut last_news) = (Context::from_waker(Waker::noop()), Instant::now());
+    loop {
+        let waited = last_news.elapsed();
+        let nap =
+            |[shortest, longest]: [Duration; 2]| (waited / NAP_DIVISOR).clamp(shortest, longest);
+        let next = match idle {
+            _ if !tasks.is_empty() && waited < spin => {
+                std::thread::yield_now();
+                Err(RecvTimeoutError::Timeout)
+            }
+            _ if !tasks.is_empty() => arrivals.recv_timeout(nap(NAPS)),
+            Some(idle) => arrivals.recv_timeout(nap(IDLE_NAPS)).inspect_err(|_| idle()),
+            None => arrivals.recv().map_err(RecvTimeoutError::from),
+        };
+        match next {
+            Err(RecvTimeoutError::Disconnected) if tasks.is_empty() => return,
+            Err(RecvTimeoutError::Disconnected) => std::thread::sleep(nap(NAPS)),
+            _ => {}
+        }
+        let before = tasks.len();
+        tasks.extend(next.into_iter().chain(arrivals.try_iter()).map(|start| start()));
+        let polled = tasks.len();
+        tasks.retain_mut(|task| task.as_mut().poll(&mut context).is_pending());
+        if polled > before || tasks.len() < polled {
+            last_news = Instant::now();
+        }
+    }
+}

@@ -1,0 +1,248 @@
+//! The steps of a collective that involves a device or a library.
+//!
+//! | back end | steps |
+//! |---|---|
+//! | our own | fetch from the device, run over the links, store |
+//! | a library | check over the links, vote for the turn if it needs one, run in the library |
+
+use std::sync::Arc;
+use std::task::Context;
+
+use parking_lot::Mutex;
+
+use super::rounds::Rounds;
+use super::{Cause, Collective, Counts, Fault, Membership, Request, staged};
+use crate::buffer::{Buffers, Job};
+use crate::call::{CallKind, CollectiveCommunication, Difference, Layout, digest};
+use crate::device::{Access, Staged};
+use crate::element::ReduceOp;
+use crate::errand::Errand;
+use crate::library::{Backend, Claim, Communicator, Setting, Turnstile, run_collective};
+use crate::transport::Traffic;
+use crate::{Result, error};
+
+/// What a group has for running its collectives.
+pub(super) struct Means {
+    pub(super) rounds: Rounds,
+    pub(super) backend: Option<Arc<Backend>>,
+    /// Made by the first call.
+    pub(super) communicator: Option<Arc<dyn Communicator>>,
+    pub(super) group: Membership,
+    /// What the library was given.
+    pub(super) traffic: Traffic,
+}
+
+enum Phase {
+    New,
+    Fetching(Errand<Arc<Staged>>),
+    Staged(Arc<Staged>),
+    Checking,
+    Offering,
+    Voting,
+    Away(Errand<Traffic>),
+    Done,
+}
+
+pub(super) struct Detour {
+    pub(super) call: Collective,
+    pub(super) job: Job,
+    label: [u64; 2],
+    phase: Phase,
+    /// The result of the last check or vote.
+    answers: Arc<Mutex<Vec<u64>>>,
+    turnstile: Option<(Arc<Turnstile>, u64)>,
+    claim: Option<Claim>,
+}
+
+impl Detour {
+    pub(super) fn new(call: Collective, job: Job, label: [u64; 2]) -> Self {
+        Self {
+            call,
+            job,
+            label,
+            phase: Phase::New,
+            answers: Arc::default(),
+            turnstile: None,
+            claim: None,
+        }
+    }
+
+    pub(super) fn is_done(&self) -> bool {
+        matches!(self.phase, Phase::Done)
+    }
+
+    pub(super) fn has_errand(&self) -> bool {
+        matches!(self.phase, Phase::Away(_))
+    }
+
+    pub(super) fn wake_on_progress(&self, context: &Context<'_>) {
+        match (&self.phase, &self.claim) {
+            (Phase::Fetching(errand), _) => errand.wake_at_end(context),
+            (Phase::Away(errand), _) => errand.wake_at_end(context),
+            (Phase::Offering, Some(claim)) => claim.wake_on_change(context),
+            _ => {}
+        }
+    }
+
+    pub(super) fn abandon(self, communicator: Option<Arc<dyn Communicator>>) -> Job {
+        if let (Phase::Away(errand), Some(communicator)) = (self.phase, communicator) {
+            let is_out = errand.take().is_none_or(|outcome| outcome.is_err());
+            drop(errand);
+            if is_out {
+                communicator.interrupt(self.claim.is_some());
+            }
+        }
+        self.job
+    }
+
+    pub(super) fn step(&mut self, means: &mut Means) -> Result<bool, Fault> {
+        let rank = means.group.rank;
+        if matches!(self.phase, Phase::Staged(_) | Phase::Checking | Phase::Voting) {
+            let moved = means.rounds.step()?;
+            let Some(finished) = means.rounds.take_finished() else { return Ok(moved) };
+            finished.finish(Ok(()));
+        }
+        let access = Access::of(&self.call.signature, rank);
+        let next = match &self.phase {
+            Phase::New if means.backend.is_some() => self.begin(means),
+            Phase::New => staged::fetch(&mut self.job, access).map(Phase::Fetching),
+            Phase::Fetching(errand) => {
+                let Some(staged) = self.job.collect(errand).map_err(Fault::trouble(rank))? else {
+                    return Ok(false);
+                };
+                means.rounds.start(self.call.clone(), staged::twin(&staged), self.label);
+                Ok(Phase::Staged(staged))
+            }
+            Phase::Staged(staged) => {
+                staged::store(&mut self.job, staged.clone(), access).map(Phase::Away)
+            }
+            Phase::Checking => {
+                self.compare_counts()?;
+                self.claim =
+                    self.turnstile.take().map(|(turnstile, key)| Claim::new(turnstile, key));
+                Ok(Phase::Offering)
+            }
+            Phase::Offering => match self.claim.as_ref().map(Claim::offer) {
+                None => self.enter(means),
+                Some(None) => return Ok(false),
+                Some(Some(vote)) => {
+                    self.ask(means, CallKind::AllReduce, vec![vote.into()]).map(|()| Phase::Voting)
+                }
+            },
+            Phase::Voting if self.answers.lock()[..] == [1] => self.enter(means),
+            Phase::Voting => {
+                self.claim.iter().for_each(Claim::let_go);
+                Ok(Phase::Offering)
+            }
+            Phase::Away(errand) => {
+                let Some(traffic) = self.job.collect(errand).map_err(Fault::trouble(rank))? else {
+                    return Ok(false);
+                };
+                (means.traffic, self.claim) = (traffic, None);
+                Ok(Phase::Done)
+            }
+            Phase::Done => return Ok(false),
+        };
+        self.phase = next.map_err(Fault::trouble(rank))?;
+        Ok(true)
+    }
+
+    fn begin(&mut self, means: &mut Means) -> Result<Phase> {
+        let (backend, communicator) = means.library()?;
+        self.turnstile = communicator.turnstile(&self.call.signature, backend.checks_signatures);
+        let check = match (&self.call.signature.layout, &self.call.offsets) {
+            // These lengths differ from rank to rank, so no signature has them.
+            (Layout::Pairwise, Some(offsets)) => {
+                self.ask(means, CallKind::AllToAll, lengths(&offsets[0]).collect())
+            }
+            _ if backend.checks_signatures || self.turnstile.is_some() => {
+                self.ask(means, CallKind::Barrier, Vec::new())
+            }
+            _ => return Ok(Phase::Offering),
+        };
+        check.map(|()| Phase::Checking)
+    }
+
+    /// Starts a small collective over the group's own links. It has this call's label, so it ends only
+    /// if all members have made the same call.
+    fn ask(&self, means: &mut Means, kind: CallKind, values: Vec<u64>) -> Result<()> {
+        let (input, output) = if kind == CallKind::AllToAll {
+            (values.clone(), values)
+        } else {
+            (Vec::new(), values)
+        };
+        let answers = self.answers.clone();
+        let job = Job::owned(Buffers::pair(input, output), move |buffers, _| {
+            *answers.lock() = buffers.map(|(_, output)| output).unwrap_or_default();
+        });
+        let op = (kind == CallKind::AllReduce).then_some(ReduceOp::And);
+        let (request, place) = (
+            Request { kind, op, root: None, counts: Counts::Even },
+            (means.group.rank, means.group.members.len()),
+        );
+        let call = request.check(&job, place, CollectiveCommunication::AUTO, None);
+        means.rounds.start(
+            call.map_err(|reason| error::system("check a call", reason))?,
+            job,
+            self.label,
+        );
+        Ok(())
+    }
+
+    fn compare_counts(&self) -> Result<(), Fault> {
+        let (Layout::Pairwise, Some(offsets)) = (&self.call.signature.layout, &self.call.offsets)
+        else {
+            return Ok(());
+        };
+        let answers = self.answers.lock();
+        let mut pairs = lengths(&offsets[1]).zip(answers.iter().copied()).enumerate();
+        let Some((peer, (ours, theirs))) = pairs.find(|(_, (ours, theirs))| ours != theirs) else {
+            return Ok(());
+        };
+        let values = [format!("{ours} to receive"), format!("{theirs} to send")];
+        let call = format!("{} #{}", self.call.signature.kind, self.label[1]);
+        Err(Fault {
+            peer,
+            cause: Cause::Differs(call, Box::new(Difference { field: "length", values })),
+        })
+    }
+
+    fn enter(&mut self, means: &mut Means) -> Result<Phase> {
+        let (backend, communicator) = means.library()?;
+        self.claim.iter().for_each(Claim::win);
+        let (call, has_turn, held) =
+            (self.call.clone(), self.claim.is_some(), communicator.clone());
+        let is_reproducible = backend.is_reproducible;
+        let errand =
+            self.job.send_errand(communicator.owner(), async move |regions, placed, estate| {
+                let setting = Setting { estate, has_turn, on_device: None };
+                // SAFETY: the errand has the job's memory, which the call was checked against.
+                unsafe {
+                    run_collective(&*held, (&call, is_reproducible), (regions, placed), setting)
+                }
+                .await
+            });
+        errand.map(Phase::Away)
+    }
+}
+
+impl Means {
+    fn library(&mut self) -> Result<(Arc<Backend>, Arc<dyn Communicator>)> {
+        let backend = self.backend.clone().ok_or(crate::Error::Closed)?;
+        let Membership { id, members, rank } = &self.group;
+        let communicator = match &self.communicator {
+            Some(communicator) => communicator,
+            None => self.communicator.insert(backend.communicator(
+                digest(id),
+                members.clone(),
+                *rank,
+                false,
+            )?),
+        };
+        Ok((backend, communicator.clone()))
+    }
+}
+
+fn lengths(offsets: &[usize]) -> impl Iterator<Item = u64> {
+    offsets.windows(2).map(|ends| (ends[1] - ends[0]) as u64)
+}

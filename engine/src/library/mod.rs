@@ -1,0 +1,223 @@
+//! Back ends that are other people's libraries: MPI, Gloo and NCCL.
+//!
+//! The ranks still have their own links, for heartbeats and for checking each call before a library
+//! sees it. A library runs the collectives that it computes as we do. For all others it moves the
+//! messages of our own schedules, and our kernels reduce them.
+
+mod board;
+#[cfg(feature = "gloo")]
+pub mod gloo;
+#[cfg(feature = "mpi")]
+pub mod mpi;
+#[cfg(feature = "cuda")]
+pub mod nccl;
+mod plan;
+mod rounds;
+mod turnstile;
+
+use std::sync::Arc;
+
+pub use board::{Board, Outbox, Post};
+use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
+use futures_util::StreamExt;
+use futures_util::future::LocalBoxFuture;
+use parking_lot::Mutex;
+pub(crate) use plan::{run_collective, run_transfer};
+pub(crate) use turnstile::{Claim, Turnstile};
+
+use crate::Result;
+use crate::buffer::Region;
+use crate::call::Signature;
+use crate::device::{Device, Event};
+use crate::errand::{Estate, Owner, Trouble};
+use crate::kernel::Reducer;
+use crate::transport::Route;
+
+/// The most bytes in one message or one collective, since libraries count in `int`s.
+const MAX_BYTES: usize = 1 << 30;
+
+/// A library that has been loaded for one rank.
+pub struct Loaded(Box<dyn Library>);
+
+pub(crate) trait Library: Send + Sync {
+    fn route(&self) -> Route;
+
+    /// It does not communicate.
+    fn communicator(&self, team: Team) -> Result<Arc<dyn Communicator>>;
+
+    /// A rank of the job has died or fallen silent.
+    fn on_loss(&self) {}
+
+    /// The rank is shutting down. `open` is dropped once all is freed.
+    fn close(&self, _open: Open) {}
+}
+
+/// The rank's shutdown waits a while for all of these to be dropped.
+pub(crate) type Open = UnboundedSender<()>;
+
+/// The ranks that share a communicator.
+pub(crate) struct Team {
+    /// The same on all of them.
+    pub(crate) key: u64,
+    /// Ranks of the job.
+    pub(crate) members: Arc<[usize]>,
+    /// This rank's place among them.
+    pub(crate) rank: usize,
+    /// Whether it only carries messages from its first member to its second.
+    pub(crate) is_pair: bool,
+    board: Arc<Board>,
+    open: Option<Open>,
+}
+
+impl Team {
+    fn publish(&self, key: &str, value: Vec<u8>) {
+        self.board
+            .publish(self.members.clone(), Post { team: self.key, key: key.to_owned(), value });
+    }
+
+    /// Gives all members the value that the first one makes.
+    async fn share(
+        &self,
+        make: impl FnOnce() -> Result<Vec<u8>, Trouble>,
+        estate: &Estate,
+    ) -> Result<Vec<u8>, Trouble> {
+        if self.rank == 0 {
+            self.publish("", make()?);
+        }
+        loop {
+            match self.board.read(self.key, "", std::time::Duration::ZERO) {
+                Some(value) => return Ok(value),
+                None if estate.is_cancelled() => return Err(crate::Error::Closed.into()),
+                None => crate::errand::give_way().await,
+            }
+        }
+    }
+}
+
+impl Drop for Team {
+    fn drop(&mut self) {
+        self.board.clear(self.key);
+    }
+}
+
+/// One call of a library. Peers are places in the team, and no region is empty or over [`MAX_BYTES`].
+#[derive(Clone, Copy)]
+pub(crate) enum Op<'a> {
+    /// One that the communicator [`offers`](Communicator::offers). If it is in place, the regions are
+    /// the same. A barrier's are empty.
+    Collective { signature: &'a Signature, reducer: Option<Reducer>, input: Region, output: Region },
+    /// Messages that all move at once. Those with one peer keep their order.
+    Exchange { sends: &'a [(usize, Region)], receives: &'a [(usize, Region)] },
+}
+
+/// The circumstances of an [`Op`].
+#[derive(Clone, Copy)]
+pub(crate) struct Setting<'a> {
+    pub(crate) estate: &'a Estate,
+    /// Whether the call has the [`Turnstile`]'s turn, and so may block.
+    pub(crate) has_turn: bool,
+    /// If the regions are on the communicator's device: the events that the op must come after.
+    pub(crate) on_device: Option<&'a [Event]>,
+}
+
+/// A library's connections among one team. It has one errand at a time, on its owner.
+pub(crate) trait Communicator: Send + Sync {
+    fn team(&self) -> &Team;
+
+    fn owner(&self) -> &Owner;
+
+    /// The device whose memory it takes. It always takes the host's.
+    fn device(&self) -> Option<&Device> {
+        None
+    }
+
+    /// Whether the library has this collective, and computes it as we do but for the order.
+    fn offers(&self, signature: &Signature) -> bool;
+
+    /// The turnstile that a call must pass, if any. All members give the same answer.
+    fn turnstile(
+        &self,
+        _signature: &Signature,
+        _is_checked: bool,
+    ) -> Option<(Arc<Turnstile>, u64)> {
+        None
+    }
+
+    /// Connects the team, unless that is done.
+    fn connect<'a>(&'a self, estate: &'a Estate) -> LocalBoxFuture<'a, Result<(), Trouble>>;
+
+    /// When it ends, even in an error, the library has let go of the memory.
+    ///
+    /// # Safety
+    /// The regions must be alive, and unused by anything else, until it ends or is leaked.
+    unsafe fn run<'a>(
+        &'a self,
+        op: Op<'a>,
+        setting: Setting<'a>,
+    ) -> LocalBoxFuture<'a, Result<(), Trouble>>;
+
+    /// Its errand has been cancelled. It is called on another thread than the owner, and does not block.
+    fn interrupt(&self, _has_turn: bool) {}
+}
+
+/// A rank's library, and the terms on which it is used.
+pub struct Backend {
+    library: Box<dyn Library>,
+    board: Arc<Board>,
+    pub(crate) checks_signatures: bool,
+    pub(crate) is_reproducible: bool,
+    open: Mutex<Option<(Open, UnboundedReceiver<()>)>>,
+}
+
+impl Backend {
+    /// If it `is_reproducible`, our kernels do every reduction.
+    pub fn new(
+        library: Loaded,
+        board: Arc<Board>,
+        checks_signatures: bool,
+        is_reproducible: bool,
+    ) -> Self {
+        Self {
+            library: library.0,
+            board,
+            checks_signatures,
+            is_reproducible,
+            open: Mutex::new(Some(unbounded())),
+        }
+    }
+
+    /// Which library it is.
+    pub fn route(&self) -> Route {
+        self.library.route()
+    }
+
+    /// Tells it that a rank of the job has died or fallen silent.
+    pub fn on_loss(&self) {
+        self.library.on_loss();
+    }
+
+    /// Resolves once the library has freed all that this rank had, which may be never.
+    pub fn close(&self) -> impl Future<Output = ()> + use<> {
+        let closed = self.open.lock().take().map(|(open, closed)| {
+            self.library.close(open);
+            closed
+        });
+        async {
+            if let Some(mut closed) = closed {
+                closed.next().await;
+            }
+        }
+    }
+
+    pub(crate) fn communicator(
+        &self,
+        key: u64,
+        members: Arc<[usize]>,
+        rank: usize,
+        is_pair: bool,
+    ) -> Result<Arc<dyn Communicator>> {
+        let (board, open) =
+            (self.board.clone(), self.open.lock().as_ref().map(|(open, _)| open.clone()));
+        self.library.communicator(Team { key, members, rank, is_pair, board, open })
+    }
+}

@@ -1,0 +1,168 @@
+//! One non-blocking NCCL communicator and its stream. All of it runs on the device's thread.
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+use std::time::{Duration, Instant};
+
+use super::api::{Api, Code, Comm, Config, IN_PROGRESS, UniqueId};
+use crate::device::{Device, Event, Stream};
+use crate::errand::{Estate, Trouble, give_way};
+use crate::{Error, error};
+
+/// How long a stream may take to empty once its communicator is aborted.
+const DRAIN_LIMIT: Duration = Duration::from_secs(10);
+/// How long a communicator may take to close in good order. That can need its peers to close too.
+const CLOSE_LIMIT: Duration = Duration::from_secs(1);
+
+pub(super) struct Link {
+    api: &'static Api,
+    device: Device,
+    /// Null once it is aborted.
+    comm: Comm,
+    stream: Stream,
+}
+
+// SAFETY: it holds only handles, and is only used on the device's thread.
+unsafe impl Send for Link {}
+
+pub(super) fn new_id(api: &Api) -> Result<Vec<u8>, Trouble> {
+    let mut id = UniqueId([0; _]);
+    // SAFETY: the pointer is to a local.
+    api.check(unsafe { (api.unique_id)(&mut id) })?;
+    Ok(id.0.into())
+}
+
+impl Link {
+    pub(super) async fn connect(
+        api: &'static Api,
+        device: &Device,
+        id: Vec<u8>,
+        (rank, size): (usize, usize),
+        estate: &Estate,
+    ) -> Result<Self, Trouble> {
+        let id =
+            UniqueId(id.try_into().map_err(|_| error::system("use NCCL", "a peer sent a bad id"))?);
+        let mut link = Self {
+            api,
+            device: device.clone(),
+            comm: null_mut(),
+            stream: device.driver().new_stream()?,
+        };
+        // NCCL's own thread may still use these two while the set-up is in progress.
+        let (mut comm, mut config) = (Box::new(null_mut()), Box::new(Config::NON_BLOCKING));
+        // SAFETY: they are kept until it has ended or been aborted.
+        let begun = link.call(|| unsafe {
+            (api.init)(&mut *comm, size as c_int, id, rank as c_int, &mut *config)
+        });
+        link.comm = *comm;
+        let connected = async {
+            begun?;
+            link.settle(|| estate.is_cancelled()).await
+        };
+        match connected.await {
+            Ok(()) => Ok(link),
+            Err(trouble) => {
+                link.abort();
+                Err(trouble)
+            }
+        }
+    }
+
+    /// Queues what `enqueue` does behind the events, and waits until the stream has done it. After an
+    /// error the communicator is aborted, and NCCL has let go of the memory.
+    pub(super) async fn run(
+        &mut self,
+        after: &[Event],
+        estate: &Estate,
+        enqueue: impl FnOnce(Comm, *mut std::ffi::c_void) -> Code,
+    ) -> Result<(), Trouble> {
+        if self.comm.is_null() {
+            return Err(Error::Closed.into());
+        }
+        let driver = self.device.driver();
+        let ran = async {
+            after.iter().try_for_each(|event| driver.hold(self.stream, event))?;
+            self.call(|| enqueue(self.comm, self.stream.0 as _))?;
+            // Until then the work may not be on the stream yet.
+            self.settle(|| estate.is_cancelled()).await?;
+            let done = Event::record(driver, self.stream)?;
+            while !done.is_done()? {
+                self.is_in_progress()?;
+                if estate.is_cancelled() {
+                    return Err(Error::Closed.into());
+                }
+                give_way().await;
+            }
+            // A kernel that NCCL has given up on ends too.
+            self.is_in_progress().map(drop)
+        };
+        let Err(trouble) = ran.await else { return Ok(()) };
+        self.abort();
+        if !self.drain().await {
+            estate.give_up(trouble.clone()).await;
+        }
+        Err(trouble)
+    }
+
+    pub(super) async fn close(mut self) {
+        let (api, comm, start) = (self.api, self.comm, Instant::now());
+        // SAFETY: the communicator is alive and idle.
+        let is_closing = !comm.is_null() && self.call(|| unsafe { (api.finalize)(comm) }).is_ok();
+        if is_closing && self.settle(|| start.elapsed() > CLOSE_LIMIT).await.is_ok() {
+            // SAFETY: as above, and it is not used again.
+            let _ = self.call(|| unsafe { (api.destroy)(comm) });
+            self.comm = null_mut();
+        }
+    }
+
+    fn call(&self, call: impl FnOnce() -> Code) -> Result<(), Trouble> {
+        let (mut call, mut code) = (Some(call), 0);
+        self.device.driver().enter(&mut || code = call.take().map_or(0, |call| call()))?;
+        self.api.check(code)
+    }
+
+    fn is_in_progress(&self) -> Result<bool, Trouble> {
+        let mut state = 0;
+        // SAFETY: the communicator is alive, and the pointer is to a local.
+        self.call(|| unsafe { (self.api.async_error)(self.comm, &mut state) })?;
+        self.api.check(state).map(|()| state == IN_PROGRESS)
+    }
+
+    async fn settle(&self, gives_up: impl Fn() -> bool) -> Result<(), Trouble> {
+        while self.is_in_progress()? {
+            if gives_up() {
+                return Err(Error::Closed.into());
+            }
+            give_way().await;
+        }
+        Ok(())
+    }
+
+    fn abort(&mut self) {
+        let comm = std::mem::replace(&mut self.comm, null_mut());
+        if !comm.is_null() {
+            // SAFETY: it is alive, and not used again. Nothing is left to do about an error.
+            let _ = self.call(|| unsafe { (self.api.abort)(comm) });
+        }
+    }
+
+    /// Says whether the stream is known to be empty.
+    async fn drain(&self) -> bool {
+        let (start, Ok(done)) = (Instant::now(), Event::record(self.device.driver(), self.stream))
+        else {
+            return false;
+        };
+        while done.is_done() == Ok(false) && start.elapsed() < DRAIN_LIMIT {
+            give_way().await;
+        }
+        done.is_done() == Ok(true)
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.abort();
+        // SAFETY: the stream is this link's own.
+        unsafe { self.device.driver().drop_stream(self.stream) };
+    }
+}

@@ -1,0 +1,234 @@
+//! Turns a call into a library's ops. It runs on the library's thread.
+
+use super::{Communicator, MAX_BYTES, Op, Setting};
+use crate::buffer::{Region, Regions, Scratch};
+use crate::call::{CallKind, CollectiveCommunication, Layout};
+use crate::device::{Access, Placed, Staged};
+use crate::errand::Trouble;
+use crate::executor::{Collective, Direction};
+use crate::transport::Traffic;
+
+/// One call's ops. Its `unsafe` methods all need the regions that they are given to be alive, unused
+/// by anything else, and where `setting` says.
+pub(super) struct Plan<'a> {
+    pub(super) communicator: &'a dyn Communicator,
+    pub(super) setting: Setting<'a>,
+    /// What has been handed to the library.
+    pub(super) traffic: Traffic,
+}
+
+/// # Safety
+/// As in [`Job::send_errand`](crate::buffer::Job::send_errand), whose arguments these are.
+pub(crate) async unsafe fn run_collective(
+    communicator: &dyn Communicator,
+    (call, is_reproducible): (&Collective, bool),
+    (regions, placed): (&Regions, Option<&Placed>),
+    setting: Setting<'_>,
+) -> Result<Traffic, Trouble> {
+    let (signature, team) = (&call.signature, communicator.team());
+    let is_native = is_native(communicator, call, is_reproducible);
+    let needs_host = call.reducer.is_some() && !is_native;
+    let access = Access::of(signature, team.rank);
+    let body = async |plan: &mut Plan<'_>, regions: &Regions| {
+        // SAFETY: the caller's promise, or else they are the staged copy.
+        unsafe {
+            match signature.layout {
+                Layout::List { bytes_per_pack, .. } => {
+                    plan.packs(call, is_native, regions, bytes_per_pack).await
+                }
+                _ => plan.whole(call, is_native, regions.input, regions.output()).await,
+            }
+        }
+    };
+    // SAFETY: the caller's promise.
+    unsafe {
+        where_it_can_run(communicator, (regions, placed), (needs_host, access), setting, body)
+    }
+    .await
+}
+
+/// Moves one message of a pair.
+///
+/// # Safety
+/// As above.
+pub(crate) async unsafe fn run_transfer(
+    communicator: &dyn Communicator,
+    direction: Direction,
+    memory: (&Regions, Option<&Placed>),
+    setting: Setting<'_>,
+) -> Result<Traffic, Trouble> {
+    let body = async |plan: &mut Plan<'_>, regions: &Regions| {
+        // SAFETY: the caller's promise, or else they are the staged copy.
+        unsafe {
+            match direction {
+                Direction::Send => plan.exchange([(1, regions.input)], []).await,
+                Direction::Receive => plan.exchange([], [(0, regions.output())]).await,
+            }
+        }
+    };
+    // SAFETY: the caller's promise.
+    unsafe { where_it_can_run(communicator, memory, (false, Access::TAGGED), setting, body) }.await
+}
+
+/// It depends only on what all members agree on.
+fn is_native(communicator: &dyn Communicator, call: &Collective, is_reproducible: bool) -> bool {
+    let signature = &call.signature;
+    let fits = match (signature.kind, &signature.layout) {
+        (CallKind::AllReduce | CallKind::Reduce | CallKind::Broadcast | CallKind::Barrier, _) => {
+            true
+        }
+        (_, Layout::Even(len)) => {
+            len * signature.dtype.size() <= MAX_BYTES / communicator.team().members.len()
+        }
+        _ => false,
+    };
+    let wants_ring = signature.communication == CollectiveCommunication::RING
+        && matches!(signature.kind, CallKind::AllReduce | CallKind::AllGather);
+    fits && !wants_ring
+        && !(is_reproducible && call.reducer.is_some())
+        && communicator.offers(signature)
+}
+
+/// Runs `body` on the call's own memory, or on a pinned copy if that is on a device that will not do.
+async unsafe fn where_it_can_run<'a>(
+    communicator: &'a dyn Communicator,
+    (regions, placed): (&Regions, Option<&'a Placed>),
+    (needs_host, access): (bool, Access),
+    setting: Setting<'a>,
+    body: impl AsyncFnOnce(&mut Plan<'a>, &Regions) -> Result<(), Trouble>,
+) -> Result<Traffic, Trouble> {
+    communicator.connect(setting.estate).await?;
+    let mut plan = Plan { communicator, setting, traffic: Traffic::default() };
+    match placed {
+        Some(placed) if needs_host || communicator.device() != Some(&placed.device) => {
+            // SAFETY: the caller's promise.
+            let staged = unsafe { Staged::fetch(placed, regions, access) }.await?;
+            body(&mut plan, &staged.regions).await?;
+            // SAFETY: as above, and the library has let go of the copy.
+            unsafe { staged.store(placed, regions, access) }.await?;
+        }
+        _ => {
+            plan.setting.on_device = placed.map(|placed| &placed.ready[..]);
+            body(&mut plan, regions).await?;
+        }
+    }
+    Ok(plan.traffic)
+}
+
+fn pieces(region: Region) -> impl Iterator<Item = Region> {
+    (0..region.len()).step_by(MAX_BYTES).map(move |start| region.part(start, MAX_BYTES))
+}
+
+impl Plan<'_> {
+    /// Fuses neighbours in the list, as far as they fit a pack.
+    async unsafe fn packs(
+        &mut self,
+        call: &Collective,
+        is_native: bool,
+        regions: &Regions,
+        limit: usize,
+    ) -> Result<(), Trouble> {
+        let (mut rest, mut on_host) = (&regions.outputs[..], Scratch::default());
+        while !rest.is_empty() {
+            let ends = rest.iter().scan(0, |end, output| {
+                Some(std::mem::replace(end, *end + output.len()) + output.len())
+            });
+            let pack;
+            (pack, rest) = rest.split_at(ends.take_while(|&end| end <= limit).count().max(1));
+            let bytes = pack.iter().map(|output| output.len()).sum();
+            let device = self
+                .communicator
+                .device()
+                .filter(|_| self.setting.on_device.is_some() && pack.len() > 1);
+            let block = device.map(|device| device.scratch(bytes)).transpose()?;
+            let fused = match (pack, &block) {
+                ([single], _) => *single,
+                (_, Some(block)) => block.region(),
+                (_, None) => Region::of_mut(on_host.bytes(bytes)),
+            };
+            let mut start = 0;
+            let parts = pack.iter().filter(|_| pack.len() > 1).map(|&output| {
+                start += output.len();
+                (output, fused.part(start - output.len(), output.len()))
+            });
+            let parts = Vec::from_iter(parts);
+            // SAFETY: the caller's promise, and the fused memory is ours and where the outputs are.
+            unsafe {
+                for &(output, part) in &parts {
+                    self.copy(output, part).await?;
+                }
+                self.whole(call, is_native, Region::EMPTY, fused).await?;
+                for &(output, part) in &parts {
+                    self.copy(part, output).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async unsafe fn whole(
+        &mut self,
+        call: &Collective,
+        is_native: bool,
+        input: Region,
+        output: Region,
+    ) -> Result<(), Trouble> {
+        let (signature, reducer) = (&call.signature, call.reducer);
+        let calls: Vec<_> = match signature.kind {
+            // SAFETY: the caller's promise.
+            _ if !is_native => return unsafe { self.rounds(call, input, output) }.await,
+            CallKind::Barrier => vec![(Region::EMPTY, Region::EMPTY)],
+            CallKind::AllReduce | CallKind::Reduce | CallKind::Broadcast => {
+                pieces(output).map(|piece| (piece, piece)).collect()
+            }
+            _ => Vec::from_iter((!output.is_empty()).then_some((input, output))),
+        };
+        let access = Access::of(signature, self.communicator.team().rank);
+        for (input, output) in calls {
+            let is_read = access.reads || input.start() != output.start();
+            self.traffic.sent += if is_read { input.len() as u64 } else { 0 };
+            self.traffic.received += if access.writes { output.len() as u64 } else { 0 };
+            // SAFETY: the caller's promise.
+            unsafe {
+                self.communicator
+                    .run(Op::Collective { signature, reducer, input, output }, self.setting)
+            }
+            .await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async unsafe fn exchange(
+        &mut self,
+        sends: impl IntoIterator<Item = (usize, Region)>,
+        receives: impl IntoIterator<Item = (usize, Region)>,
+    ) -> Result<(), Trouble> {
+        let cut = |(peer, region)| pieces(region).map(move |piece| (peer, piece));
+        let sends = &Vec::from_iter(sends.into_iter().flat_map(cut));
+        let receives = &Vec::from_iter(receives.into_iter().flat_map(cut));
+        let bytes = |messages: &[(usize, Region)]| {
+            messages.iter().map(|(_, r)| r.len() as u64).sum::<u64>()
+        };
+        self.traffic.sent += bytes(sends);
+        self.traffic.received += bytes(receives);
+        if sends.is_empty() && receives.is_empty() {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.communicator.run(Op::Exchange { sends, receives }, self.setting) }.await
+    }
+
+    /// The regions must also be equally long and apart.
+    pub(super) async unsafe fn copy(&self, from: Region, to: Region) -> Result<(), Trouble> {
+        let Some((ready, device)) = self.setting.on_device.zip(self.communicator.device()) else {
+            // SAFETY: the caller's promise.
+            unsafe { to.bytes_mut().copy_from_slice(from.bytes()) };
+            return Ok(());
+        };
+        for event in ready {
+            event.done().await?;
+        }
+        // SAFETY: the caller's promise.
+        Ok(unsafe { device.transfer(None, from, to) }.await?)
+    }
+}

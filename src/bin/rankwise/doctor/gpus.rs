@@ -1,0 +1,185 @@
+//! Checks and times the CUDA and NCCL paths, on a machine that needs nothing but this program.
+
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+use bytesize::ByteSize;
+use rankwise::config::DeviceChoice;
+use rankwise::{
+    CommunicationBackend, Config, Device, DeviceBuffer, Error, Group, ReduceOp, Session, bf16,
+};
+
+use super::{Finding, Status, check_job, finding, under};
+
+const SUM: ReduceOp = ReduceOp::Sum;
+const LARGE_BYTES: usize = 64 << 20;
+/// A figure is the best of this many tries.
+const TRIES: usize = 3;
+
+/// Runs a rank on each GPU, as threads.
+pub(super) fn check_machine(mut config: Config) -> Vec<Finding> {
+    let gpus = Device::cuda_count()
+        .and_then(|count| (0..count).map(Device::cuda).collect::<Result<Vec<_>, _>>());
+    let gpus = match gpus {
+        Ok(gpus) => gpus,
+        Err(error) => {
+            return vec![
+                finding("cuda", Status::Unavailable, error.to_string()),
+                finding("nccl", Status::Unavailable, "it needs CUDA"),
+            ];
+        }
+    };
+    let mut findings = vec![finding(
+        "cuda",
+        Status::Ok,
+        Vec::from_iter(gpus.iter().map(Device::to_string)).join(", "),
+    )];
+    (config.cluster.device, config.cluster.world_size) =
+        (DeviceChoice::Cuda(None), gpus.len().max(2));
+    findings.extend(under("staged", check_job(&config)));
+    #[cfg(feature = "cuda")]
+    match rankwise_engine::library::nccl::version() {
+        Ok(version) => findings.push(finding("nccl", Status::Ok, format!("version {version}"))),
+        Err(error) => {
+            findings.push(finding("nccl", Status::Unavailable, error.to_string()));
+            return findings;
+        }
+    }
+    (config.cluster.backend, config.cluster.world_size) = (CommunicationBackend::NCCL, gpus.len());
+    findings.extend(under("nccl", check_job(&config)));
+    if gpus.len() > 1 {
+        (config.cluster.world_size, config.collective.check_signatures) = (2, false);
+        findings.extend(under(
+            "nccl",
+            rankwise::run(&config, |session| check_abort(&session))
+                .map(|mut all| all.swap_remove(0)),
+        ));
+    }
+    findings
+}
+
+/// Nothing unless the rank has a GPU. The calls are collectives.
+pub(super) fn check_rank(session: &Session) -> anyhow::Result<Vec<Finding>> {
+    let (world, device) = (session.world(), session.device()?);
+    if device.ordinal().is_none() {
+        return Ok(Vec::new());
+    }
+    let copies = time_copies(&device)?;
+    check_calls(world, &device)?;
+    check_calls(&session.group(&[session.rank()])?, &device)?;
+    let mut times = Vec::new();
+    for bytes in [8, 1 << 20, LARGE_BYTES] {
+        let (_, time) = best_time(device.zeros::<f32>(bytes / 4)?, |buffer| {
+            world.all_reduce(buffer, SUM).wait()
+        })?;
+        times.push(format!("{} in {time:.1?}", ByteSize(bytes as u64)));
+    }
+    Ok(vec![
+        finding("copies", Status::Ok, copies),
+        finding("device calls", Status::Ok, "every kind gives the right values"),
+        finding(
+            "all-reduce",
+            Status::Ok,
+            format!("on {} ranks: {}", world.size(), times.join(", ")),
+        ),
+    ])
+}
+
+fn best_time<B>(
+    mut buffers: B,
+    call: impl Fn(B) -> rankwise::Result<B>,
+) -> anyhow::Result<(B, Duration)> {
+    let mut best = Duration::MAX;
+    for _ in 0..TRIES {
+        let start = Instant::now();
+        buffers = call(buffers)?;
+        best = best.min(start.elapsed());
+    }
+    Ok((buffers, best))
+}
+
+fn time_copies(device: &Device) -> anyhow::Result<String> {
+    let values = Vec::from_iter(0..LARGE_BYTES as u32 / 4);
+    let (buffer, pinned) = (device.upload(values.clone()).wait()?, device.pinned(values.len())?);
+    let ((buffer, pinned), down) =
+        best_time((buffer, pinned), |(from, to)| device.copy(from, to).wait())?;
+    ensure!(*pinned == values, "a copy from {device} gave wrong values");
+    let ((_, buffer), up) = best_time((pinned, buffer), |(from, to)| device.copy(from, to).wait())?;
+    ensure!(buffer.download().wait()?.1 == values, "a copy to {device} gave wrong values");
+    let [up, down] = [up, down].map(|time| LARGE_BYTES as f64 / time.as_secs_f64() / 1e9);
+    Ok(format!("pinned memory to {device} at {up:.1} GB/s, and back at {down:.1} GB/s"))
+}
+
+/// Part `p` of the input of rank `r` holds `r * ranks + p` throughout.
+fn check_calls(group: &Group, device: &Device) -> anyhow::Result<()> {
+    const PART: usize = 1000;
+    let (me, ranks, last) = (group.rank(), group.size(), group.size() - 1);
+    let parts = |count: usize, value: &dyn Fn(usize) -> usize| {
+        Vec::from_iter((0..count * PART).map(|index| value(index / PART) as f32))
+    };
+    let own = |count| device.upload(parts(count, &|part| me * ranks + part)).wait();
+    let blank = |count: usize| device.zeros::<f32>(count * PART);
+    let check = |call: &str, output: DeviceBuffer<f32>, value: &dyn Fn(usize) -> usize| {
+        let values = output.download().wait()?.1;
+        ensure!(
+            values == parts(values.len() / PART, value),
+            "{call} on {device} gave wrong values"
+        );
+        Ok(())
+    };
+    let (sum, at_root) =
+        (|part| ranks * (ranks * last / 2 + part), |count| if me == last { count } else { 0 });
+    check("all-reduce", group.all_reduce(own(2)?, SUM).wait()?, &sum)?;
+    check("a maximum", group.all_reduce(own(2)?, ReduceOp::Max).wait()?, &|part| {
+        last * ranks + part
+    })?;
+    check("reduce", group.reduce(own(1)?, SUM, last).wait()?, &|_| {
+        if me == last { sum(0) } else { me * ranks }
+    })?;
+    check("broadcast", group.broadcast(own(1)?, last).wait()?, &|_| last * ranks)?;
+    check("all-gather", group.all_gather(own(1)?, blank(ranks)?).wait()?.1, &|from| from * ranks)?;
+    check("reduce-scatter", group.reduce_scatter(own(ranks)?, blank(1)?, SUM).wait()?.1, &|_| {
+        sum(me)
+    })?;
+    check("all-to-all", group.all_to_all(own(ranks)?, blank(ranks)?).wait()?.1, &|from| {
+        from * ranks + me
+    })?;
+    check("gather", group.gather(own(1)?, blank(at_root(ranks))?, last).wait()?.1, &|from| {
+        from * ranks
+    })?;
+    check("scatter", group.scatter(own(at_root(ranks))?, blank(1)?, last).wait()?.1, &|_| {
+        last * ranks + me
+    })?;
+    for fused in group.all_reduce_many(vec![own(1)?, own(2)?], SUM).wait()? {
+        check("a fused all-reduce", fused, &sum)?;
+    }
+    let (sent, before) = (group.send(own(1)?, (me + 1) % ranks, 1), (me + last) % ranks);
+    check("receive", group.receive(blank(1)?, before, 1).wait()?, &|_| before * ranks)?;
+    sent.wait()?;
+    let halves =
+        group.all_reduce(device.upload(vec![bf16::ONE; PART]).wait()?, ReduceOp::Average).wait()?;
+    ensure!(
+        halves.download().wait()?.1 == [bf16::ONE; PART],
+        "an average of halves gave wrong values"
+    );
+    Ok(group.barrier().wait()?)
+}
+
+/// Rank 1 leaves out a call, so rank 0's kernel waits until it is aborted.
+fn check_abort(session: &Session) -> anyhow::Result<Vec<Finding>> {
+    let (group, device) = (session.group(&[0, 1])?, session.device()?);
+    group.barrier().wait()?;
+    if session.rank() == 0 {
+        let late = group
+            .with_timeout(Duration::from_secs(1))
+            .all_reduce(device.zeros::<f32>(1000)?, SUM)
+            .wait();
+        ensure!(matches!(late, Err(Error::Timeout { .. })), "a call with no partner gave {late:?}");
+    }
+    check_calls(session.world(), &device)?;
+    Ok(vec![finding(
+        "abort",
+        Status::Ok,
+        "a call with no partner timed out, and other groups go on",
+    )])
+}

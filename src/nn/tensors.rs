@@ -1,0 +1,148 @@
+//! Collectives on candle's tensors. Those on a GPU are not copied to the host.
+
+use candle_core::{DType, Tensor, Var, WithDType};
+
+use super::Result;
+use super::data_parallel::{fits_f32, to_host};
+#[cfg(feature = "candle-cuda")]
+use crate::DeviceBuffer;
+use crate::{Element, Group, Pending, ReduceOp};
+
+/// An element type that both candle and collectives have.
+#[cfg(feature = "candle-cuda")]
+pub trait TensorElement: Element + WithDType + candle_core::cuda::CudaDType {}
+#[cfg(feature = "candle-cuda")]
+impl<T: Element + WithDType + candle_core::cuda::CudaDType> TensorElement for T {}
+
+/// An element type that both candle and collectives have.
+#[cfg(not(feature = "candle-cuda"))]
+pub trait TensorElement: Element + WithDType {}
+#[cfg(not(feature = "candle-cuda"))]
+impl<T: Element + WithDType> TensorElement for T {}
+
+/// A buffer that shares the memory of a contiguous CUDA tensor, for any call of `group`.
+///
+/// The call comes after the work that this thread has queued on the tensor's device. What it writes
+/// shows in the tensor, and in all that share its memory, so leave those alone until it has ended.
+#[cfg(feature = "candle-cuda")]
+pub fn device_buffer<T: TensorElement>(group: &Group, tensor: &Tensor) -> Result<DeviceBuffer<T>> {
+    use candle_core::cuda::cudarc::driver::DevicePtr;
+
+    let (storage, layout) = tensor.storage_and_layout();
+    let (candle_core::Storage::Cuda(storage), Some((start, end))) =
+        (&*storage, layout.contiguous_offsets())
+    else {
+        return Err(candle_core::Error::Msg(
+            "the tensor must be contiguous and on a GPU".to_owned(),
+        )
+        .into());
+    };
+    let stream = storage.device.cuda_stream();
+    let device = group.runtime().ledger().observe(crate::Device::cuda(stream.context().ordinal())?);
+    let (address, _used) = storage.as_cuda_slice::<T>()?.device_ptr(&stream);
+    let start_address = (address as *mut T).wrapping_add(start);
+    // SAFETY: the clone keeps the memory and the stream alive. candle uses the primary context, queues
+    // all its work on this stream, and has no type for which some bits are invalid.
+    Ok(unsafe {
+        DeviceBuffer::from_raw(
+            &device,
+            start_address,
+            end - start,
+            stream.cu_stream().cast(),
+            tensor.clone(),
+        )
+    })
+}
+
+/// A call on a flat tensor of its own.
+enum Call<T> {
+    OnHost(Pending<Vec<T>>, candle_core::Device),
+    #[cfg(feature = "candle-cuda")]
+    InPlace(Pending<DeviceBuffer<T>>, Tensor),
+}
+
+impl<T: TensorElement> Call<T> {
+    fn all_reduce(group: &Group, flat: Tensor, op: ReduceOp) -> Result<Self> {
+        #[cfg(feature = "candle-cuda")]
+        if flat.device().is_cuda() {
+            return Ok(Self::InPlace(
+                group.all_reduce_when_room(device_buffer(group, &flat)?, op),
+                flat,
+            ));
+        }
+        Ok(Self::OnHost(group.all_reduce_when_room(to_host(&flat)?, op), flat.device().clone()))
+    }
+
+    fn wait(self) -> Result<Tensor> {
+        Ok(match self {
+            Self::OnHost(call, device) => Tensor::new(call.wait()?, &device)?,
+            #[cfg(feature = "candle-cuda")]
+            Self::InPlace(call, flat) => call.wait().map(|_| flat)?,
+        })
+    }
+}
+
+/// The reductions of the ranks' tensors, as `T`, which must be on one device. Neighbours are joined
+/// into packs of up to `collective.bytes_per_pack`. This is a collective, and it blocks.
+pub fn all_reduce<T: TensorElement>(
+    group: &Group,
+    tensors: &[Tensor],
+    op: ReduceOp,
+) -> Result<Vec<Tensor>> {
+    let (limit, mut rest, mut calls) =
+        (group.config().bytes_per_pack / size_of::<T>(), tensors, Vec::new());
+    while !rest.is_empty() {
+        let ends = rest.iter().scan(0, |end, tensor| {
+            Some(std::mem::replace(end, *end + tensor.elem_count()) + tensor.elem_count())
+        });
+        let pack;
+        (pack, rest) = rest.split_at(ends.take_while(|&end| end <= limit).count().max(1));
+        calls.push((pack, Call::<T>::all_reduce(group, join(pack, <T as WithDType>::DTYPE)?, op)?));
+    }
+    let mut results = Vec::new();
+    for (pack, call) in calls {
+        let (flat, mut start) = (call.wait()?, 0);
+        for tensor in pack {
+            results.push(flat.narrow(0, start, tensor.elem_count())?.reshape(tensor.shape())?);
+            start += tensor.elem_count();
+        }
+    }
+    Ok(results)
+}
+
+/// Each variable's gradient, reduced over the ranks. A rank that has none counts as zeros, and a
+/// variable that no rank used gets none.
+pub(super) fn reduce_gradients(
+    group: &Group,
+    variables: &[Var],
+    mut gradients: Vec<Option<Tensor>>,
+    op: ReduceOp,
+) -> Result<Vec<Option<Tensor>>> {
+    let mut is_used = Vec::from_iter(gradients.iter().map(Option::is_some));
+    group.blocking().all_reduce(&mut is_used, ReduceOp::Or)?;
+    for is_narrow in [true, false] {
+        let chosen = Vec::from_iter(
+            (0..variables.len())
+                .filter(|&index| is_used[index] && fits_f32(&variables[index]) == is_narrow),
+        );
+        let own = chosen.iter().map(|&index| {
+            gradients[index].take().map_or_else(|| variables[index].zeros_like(), Ok)
+        });
+        let reduce = if is_narrow { all_reduce::<f32> } else { all_reduce::<f64> };
+        for (&index, reduced) in
+            chosen.iter().zip(reduce(group, &own.collect::<Result<Vec<_>, _>>()?, op)?)
+        {
+            gradients[index] = Some(reduced.to_dtype(variables[index].dtype())?);
+        }
+    }
+    Ok(gradients)
+}
+
+/// A flat tensor that shares no memory with any other, since it may be reduced in place.
+fn join(pack: &[Tensor], dtype: DType) -> candle_core::Result<Tensor> {
+    let flat = pack.iter().map(|tensor| tensor.detach().to_dtype(dtype)?.flatten_all());
+    match &flat.collect::<candle_core::Result<Vec<_>>>()?[..] {
+        [single] => single.force_contiguous(),
+        several => Tensor::cat(several, 0),
+    }
+}

@@ -1,0 +1,157 @@
+//! The CUDA and NCCL code, on the stand-ins.
+
+use rankwise::config::{DeviceChoice, Loader};
+use rankwise::{CollectiveCommunication, CommunicationBackend, ReduceOp, Session, f16};
+
+use super::StandIns;
+use super::scenarios::{self, CALLS, CONFORMANCE, DEVICES, LOSSES, Run};
+use crate::support::processes::{Process, role, this_test};
+use crate::support::{assert_says, config, with_config};
+
+fn check(runs: &[Run]) {
+    if !scenarios::play("nccl") {
+        scenarios::as_processes(runs);
+    }
+}
+
+#[test]
+fn it_conforms() {
+    check(&CONFORMANCE);
+}
+
+#[test]
+fn mismatched_calls_are_named_and_overlapping_groups_do_not_wait_for_each_other() {
+    check(&CALLS);
+}
+
+#[test]
+fn a_lost_or_late_rank_is_named_and_the_others_go_on() {
+    check(&LOSSES);
+}
+
+#[test]
+fn it_takes_device_buffers() {
+    check(&DEVICES);
+}
+
+/// Runs `body` in a process that has the stand-ins.
+fn with_gpus(count: &str, body: impl FnOnce()) {
+    match role() {
+        Some(_) => body(),
+        None => {
+            Process::start(StandIns::new().give_to(this_test("alone").env("STANDIN_GPUS", count)))
+                .passes()
+        }
+    }
+}
+
+fn on_nccl(ranks: usize) -> rankwise::Config {
+    let mut config = config(ranks);
+    config.cluster.backend = CommunicationBackend::NCCL;
+    config
+}
+
+#[test]
+fn cuda_buffers_are_copied_and_staged_on_our_own_back_end() {
+    with_gpus("2", || {
+        let [mut one, mut three] = [1, 3].map(config);
+        (one.cluster.device, three.cluster.device) =
+            (DeviceChoice::Cuda(Some(1)), DeviceChoice::Cuda(None));
+        with_config(one, |session| super::devices::copies(&session));
+        with_config(three, |session| super::devices::suite(&session));
+    });
+}
+
+#[test]
+fn device_buffers_reach_nccl_with_no_transfer_and_halves_only_when_it_is_asked_for() {
+    with_gpus("2", || {
+        with_config(on_nccl(2), |session| {
+            let (world, device) = (session.world(), session.device().unwrap());
+            assert_eq!(device.ordinal(), Some(session.rank()));
+            let transfers = || session.stats().wait().unwrap().total().transfers;
+            world.all_reduce(device.zeros::<f32>(100).unwrap(), ReduceOp::Average).wait().unwrap();
+            assert!(transfers().is_empty());
+
+            let tiniest = f16::from_bits(1);
+            for (communication, expected) in [
+                (CollectiveCommunication::AUTO, tiniest),
+                (CollectiveCommunication::NCCL, f16::ZERO),
+            ] {
+                let average = world
+                    .with_communication(communication)
+                    .all_reduce(vec![tiniest], ReduceOp::Average);
+                assert_eq!(average.wait().unwrap(), [expected]);
+            }
+        });
+    });
+}
+
+#[test]
+fn two_ranks_on_one_gpu_get_nccls_reason() {
+    with_gpus("1", || {
+        with_config(on_nccl(2), |session| {
+            assert_says(session.world().barrier().wait().unwrap_err(), &["Duplicate GPU"])
+        });
+        let config = Loader::new().set("cluster.device=cuda:1").unwrap().load().unwrap();
+        assert_says(Session::start(&config).unwrap_err(), &["open GPU 1", "sees only 1"]);
+    });
+}
+
+#[test]
+fn a_driver_with_no_gpu_is_an_error() {
+    with_gpus("0", || {
+        assert_says(Session::start(&on_nccl(1)).unwrap_err(), &["CUDA_ERROR_NO_DEVICE"])
+    });
+}
+
+#[cfg(feature = "cli")]
+mod command {
+    use super::*;
+    use crate::cli::{json_lines, rankwise, run};
+
+    #[test]
+    fn with_no_driver_it_exits_with_the_remedy() {
+        let ended = run(&["bench", "--bytes=8", "--set=cluster.backend=nccl"]);
+        if rankwise::Device::cuda_count().is_err() {
+            assert_eq!(ended.status.code(), Some(1));
+            assert_says(
+                ended.stderr,
+                &["error: could not load the CUDA driver", "install NVIDIA's driver"],
+            );
+        }
+    }
+
+    #[test]
+    fn the_doctor_checks_and_times_it() {
+        let stand_ins = StandIns::new();
+        let ended = Process::start(
+            stand_ins.give_to(rankwise(&["doctor", "--json"]).env("STANDIN_GPUS", "2")),
+        )
+        .end();
+        let findings = json_lines(&ended);
+        for check in [
+            "cuda",
+            "nccl",
+            "nccl: copies",
+            "nccl: device calls",
+            "nccl: all-reduce",
+            "nccl: abort",
+        ] {
+            assert!(
+                findings.iter().any(|found| found["check"] == check && found["status"] == "ok"),
+                "{check}: {findings:?}"
+            );
+        }
+    }
+
+    #[cfg(not(feature = "candle-cuda"))]
+    #[test]
+    fn training_matches_pytorch_and_can_give_the_bits_of_memory() {
+        let stand_ins = StandIns::new();
+        scenarios::check_training("nccl", |command| {
+            let mut launch = rankwise(&[&["run", "-n", "3", "--"], command].concat());
+            stand_ins.give_to(&mut launch);
+            launch
+        });
+    }
+}
