@@ -60,3 +60,7 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/simulation.md")]
 struct SimulationPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/backends.md")]
+struct BackendsPage;

@@ -241,7 +241,7 @@ pub struct StatsConfig {
 
 impl Default for StatsConfig {
     fn default() -> Self {
-        Self { recent_calls: 64, trace_events: 1024, failure_dir: None }
+        Self { recent_calls: 64, trace_events: 256, failure_dir: None }
     }
 }
 

@@ -88,7 +88,7 @@ impl Resident {
         for gradient in gradients.iter().flatten() {
             // Row by row, since one sum of millions of `f32` loses digits.
             let rows = gradient.sqr()?.sum(Vec::from_iter(gradient.rank().checked_sub(1)));
-            squares = (squares + rows?.to_dtype(DType::F64)?.sum_all()?)?;
+            squares = (squares + rows?.flatten_all()?.to_dtype(DType::F64)?.sum_all()?)?;
         }
         let (norm, clip_norm) = (squares.to_scalar::<f64>()?.sqrt(), self.config.clip_norm);
         let scale = if clip_norm > 0.0 { (clip_norm / (norm + 1e-6)).min(1.0) } else { 1.0 };

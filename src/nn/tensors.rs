@@ -1,5 +1,7 @@
 //! Collectives on candle's tensors. Those on a GPU are not copied to the host.
 
+#[cfg(feature = "candle-cuda")]
+use candle_core::cuda::cudarc::driver::{self, DevicePtr};
 use candle_core::{DType, Tensor, Var, WithDType};
 
 use super::Result;
@@ -26,8 +28,6 @@ impl<T: Element + WithDType> TensorElement for T {}
 /// shows in the tensor, and in all that share its memory, so leave those alone until it has ended.
 #[cfg(feature = "candle-cuda")]
 pub fn device_buffer<T: TensorElement>(group: &Group, tensor: &Tensor) -> Result<DeviceBuffer<T>> {
-    use candle_core::cuda::cudarc::driver::DevicePtr;
-
     let (storage, layout) = tensor.storage_and_layout();
     let (candle_core::Storage::Cuda(storage), Some((start, end))) =
         (&*storage, layout.contiguous_offsets())
@@ -41,17 +41,33 @@ pub fn device_buffer<T: TensorElement>(group: &Group, tensor: &Tensor) -> Result
     let device = group.runtime().ledger().observe(crate::Device::cuda(stream.context().ordinal())?);
     let (address, _used) = storage.as_cuda_slice::<T>()?.device_ptr(&stream);
     let start_address = (address as *mut T).wrapping_add(start);
-    // SAFETY: the clone keeps the memory and the stream alive. candle uses the primary context, queues
-    // all its work on this stream, and has no type for which some bits are invalid.
-    Ok(unsafe {
-        DeviceBuffer::from_raw(
-            &device,
-            start_address,
-            end - start,
-            stream.cu_stream().cast(),
-            tensor.clone(),
-        )
-    })
+    let queued = stream.record_event(None).map_err(candle_core::Error::wrap)?;
+    let (raw_stream, keeper) = (
+        stream.cu_stream().cast(),
+        Keeper { stream: stream.clone(), queued, _tensor: tensor.clone() },
+    );
+    // SAFETY: the keeper holds the memory and the stream, and candle uses the primary context. Work that the
+    // caller queues too early can only spoil values, and candle has no type with invalid ones.
+    let buffer =
+        unsafe { DeviceBuffer::from_raw(&device, start_address, end - start, raw_stream, keeper) };
+    Ok(buffer.handed_over()?)
+}
+
+/// Holds a tensor that may be dropped on any thread. candle frees it on that thread's own stream, which
+/// needs a context, and must come after the work that was queued on the tensor.
+#[cfg(feature = "candle-cuda")]
+struct Keeper {
+    stream: std::sync::Arc<driver::CudaStream>,
+    queued: driver::CudaEvent,
+    _tensor: Tensor,
+}
+
+#[cfg(feature = "candle-cuda")]
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        let context = self.stream.context();
+        context.record_err(context.bind_to_thread().and_then(|()| self.stream.wait(&self.queued)));
+    }
 }
 
 /// A call on a flat tensor of its own.

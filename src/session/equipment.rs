@@ -59,10 +59,9 @@ pub(super) fn equip(
     let device = device.map(|device| ledger.observe(device));
     let library = match (config.cluster.backend, &device) {
         #[cfg(feature = "gloo")]
-        (CommunicationBackend::Gloo, _) => Some(rankwise_engine::library::gloo::load(
-            &fabric.address,
-            config.cluster.join_timeout,
-        )?),
+        (CommunicationBackend::Gloo, _) => {
+            Some(rankwise_engine::library::gloo::load(&fabric.address)?)
+        }
         #[cfg(feature = "cuda")]
         (CommunicationBackend::NCCL, Some(device)) => {
             Some(rankwise_engine::library::nccl::load(device.clone())?)

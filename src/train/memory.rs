@@ -8,19 +8,23 @@ use super::{Error, Result};
 use crate::config::{OptimizerConfig, OptimizerKind};
 
 /// `ranks` share this machine, and compute on `tokens` at once between them. The estimate is a
-/// lower bound, so a run that fits is never refused.
+/// lower bound, so a run that fits is never refused. With a GPU, the host holds only the weights.
 pub(super) fn check(
     model: &Architecture,
     optimizer: &OptimizerConfig,
     ranks: usize,
     tokens: usize,
+    is_on_gpu: bool,
 ) -> Result<()> {
     let Some(limit) = host::memory_limit() else { return Ok(()) };
     let moments = match optimizer.kind {
         OptimizerKind::AdamW => 2,
         OptimizerKind::Sgd => u64::from(optimizer.momentum > 0.0),
     };
-    let state = model.parameter_count() as f64 * (2 + moments) as f64 * ranks as f64;
+    let state = model.parameter_count() as f64
+        * if is_on_gpu { 1 } else { 2 + moments } as f64
+        * ranks as f64;
+    let tokens = if is_on_gpu { 0 } else { tokens };
     let heads = (2 * model.heads + 2 * model.key_value_heads) * model.head_width;
     let kept_by_layer = 6 * model.hidden + heads + 3 * model.intermediate;
     let activations = tokens as f64 * (model.layers * kept_by_layer + model.vocabulary) as f64;

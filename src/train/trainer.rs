@@ -174,11 +174,18 @@ fn read_inputs(session: &Session, config: &Config) -> Result<(Source, Rows, Vec<
     config.validate()?;
     let (train, ranks) = (&config.train, session.local_ranks());
     let source = Source::open(config)?;
-    memory::check(&source.architecture, &config.optimizer, ranks, 0)?;
+    let is_on_gpu = cfg!(feature = "candle-cuda") && session.runtime().gpu().is_some();
+    memory::check(&source.architecture, &config.optimizer, ranks, 0, is_on_gpu)?;
     let rows = Rows::read(&config.data.path, &source, train.seq_len)?;
     let rows_at_once = train.micro_batch.map_or(usize::MAX, |rows| rows * ranks);
     let rows_at_once = rows_at_once.min(train.global_batch * ranks / session.world_size());
-    memory::check(&source.architecture, &config.optimizer, ranks, rows_at_once * rows.mean_len())?;
+    memory::check(
+        &source.architecture,
+        &config.optimizer,
+        ranks,
+        rows_at_once * rows.mean_len(),
+        is_on_gpu,
+    )?;
     if session.rank() != 0 {
         return Ok((source, rows, Vec::new()));
     }

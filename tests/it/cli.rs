@@ -263,10 +263,7 @@ fn two_launchers_make_one_job_whose_links_the_doctor_checks() {
 fn the_doctor_tests_each_back_end_that_there_is() {
     let ended = run(&["doctor"]);
     assert!(ended.status.success(), "{}", ended.stdout);
-    assert_says(
-        ended.stdout,
-        &["1 by threads", "1 by shared memory", "1 by TCP", "no such back end"],
-    );
+    assert_says(ended.stdout, &["1 by threads", "1 by shared memory", "1 by TCP", "nccl"]);
 }
 
 #[test]

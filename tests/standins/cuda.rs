@@ -54,6 +54,8 @@ impl Code for i32 {
 }
 
 fn allocate(gpu: Option<usize>, size: usize, address: &mut usize) -> i32 {
+    // CUDA allows itself that.
+    streams::synchronize(Some(current()));
     memory::allocate(gpu, size).map(|start| *address = start).map_or(OUT_OF_MEMORY, |()| 0)
 }
 

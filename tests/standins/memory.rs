@@ -64,6 +64,6 @@ pub(crate) fn allocate(gpu: Option<usize>, size: usize) -> Option<usize> {
 }
 
 pub(crate) fn free(address: usize) {
-    crate::streams::synchronize();
+    crate::streams::synchronize(None);
     require(ALLOCATIONS.lock().remove(&address).is_some(), "memory is freed twice");
 }

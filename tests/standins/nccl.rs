@@ -174,6 +174,8 @@ functions! {
     fn ncclCommInitRankConfig(handle: &mut usize, size: i32, id: Id, rank: i32, config: &Config) {
         require(config.magic == 0xcafe_beef && config.size >= 24 && config.version >= 21_400, "a config is malformed");
         require(config.blocking == 0, "a blocking communicator cannot be aborted safely");
+        // Setting up loads kernels and allocates, and so waits for the GPU.
+        streams::synchronize(Some(current()));
         let name = CStr::from_bytes_until_nul(&id.0).unwrap().to_str().unwrap();
         let folder = PathBuf::from(std::env::var_os("STANDIN_FOLDER").unwrap()).join(name);
         std::fs::create_dir_all(&folder).unwrap();
@@ -202,8 +204,10 @@ functions! {
     fn ncclCommFinalize(comm: usize) { with_comm(comm, |comm| require(comm.launch.is_none(), "a busy communicator is closed")) }
     fn ncclCommDestroy(comm: usize) { ncclCommAbort(comm) }
     fn ncclCommAbort(comm: usize) {
-        with_comm(comm, |comm| comm.wire.is_aborted.store(true, Ordering::Relaxed));
-        COMMS.lock().remove(&comm);
+        let comm = COMMS.lock().remove(&comm).unwrap_or_else(|| broken("a communicator is ended twice"));
+        require(current() == comm.gpu, "a communicator is ended in another GPU's context");
+        comm.wire.is_aborted.store(true, Ordering::Relaxed);
+        streams::synchronize(Some(comm.gpu));
     }
 
     fn ncclAllReduce(from: usize, to: usize, count: usize, element: i32, op: i32, comm: usize, stream: usize) {

@@ -147,10 +147,15 @@ pub(crate) fn hold(gpu: usize, stream: usize, event: usize) {
     });
 }
 
-/// Waits for all that is queued, as freeing memory does.
-pub(crate) fn synchronize() {
+/// Waits for all that is queued on one GPU, or on all.
+pub(crate) fn synchronize(gpu: Option<usize>) {
     let mut state = STATE.lock();
     let own = |(&handle, stream): (&usize, &Stream)| Some((handle, *stream.clock.get(&handle)?));
-    let clock = state.streams.iter().filter_map(own).collect();
+    let clock = state
+        .streams
+        .iter()
+        .filter(|(_, stream)| gpu.is_none_or(|gpu| gpu == stream.gpu))
+        .filter_map(own)
+        .collect();
     PROGRESS.wait_while(&mut state, |state| !state.has_reached(&clock));
 }

@@ -159,9 +159,9 @@ impl GroupActor {
         self.services.rank.do_send(RankMessage::Failed { group, failure, began_here });
 
         self.answer_finished();
-        let running = self.collectives.abandon().zip(self.running.take());
+        let running = self.collectives.abandon(true).zip(self.running.take());
         let tagged =
-            self.tagged.abandon().into_iter().map(|Transfer { job, ticket }| (job, ticket));
+            self.tagged.abandon(true).into_iter().map(|Transfer { job, ticket }| (job, ticket));
         let queued = std::mem::take(&mut self.queue).into_iter().filter_map(|turn| match turn {
             Turn::Call(_, job, ticket) => Some((job, ticket)),
             Turn::Refused(_) => None,
@@ -256,7 +256,7 @@ impl Drop for GroupActor {
         }
         self.shared.set_failure(Error::Closed);
         // The links close before the rank hears of it, since the rank may then end this thread.
-        drop((self.collectives.abandon(), self.tagged.abandon()));
+        drop((self.collectives.abandon(false), self.tagged.abandon(false)));
         self.services.ledger.count_groups(-1);
         self.services.rank.do_send(RankMessage::Closed { group });
     }

@@ -98,13 +98,15 @@ impl GroupActor {
     fn spin(&mut self) -> bool {
         let spin = self.services.fabric.spin;
         let mut first_reading = None;
-        while !spin.is_zero()
-            && self.failed.is_none()
-            && !self.collectives.is_away()
-            && !self.tagged.is_away()
-        {
-            for _ in 0..LOOKS_PER_READING {
-                std::hint::spin_loop();
+        while !spin.is_zero() && self.failed.is_none() {
+            // The thread that has the call may share this core.
+            let is_away = self.collectives.is_away() || self.tagged.is_away();
+            for _ in 0..if is_away { 1 } else { LOOKS_PER_READING } {
+                if is_away {
+                    std::thread::yield_now()
+                } else {
+                    std::hint::spin_loop()
+                }
                 if self.step() {
                     return true;
                 }

@@ -276,10 +276,10 @@ impl GroupActor {
             return None;
         }
         let Watch { collective_is_blocked, tagged_is_blocked, .. } = self.watch;
-        let collective = self
-            .collectives
-            .waits()
-            .map(|wait| (wait, !collective_is_blocked && self.collectives.is_on_the_wire(wait)));
+        let collective =
+            self.collectives.waits().filter(|_| !self.collectives.is_past_check()).map(|wait| {
+                (wait, !collective_is_blocked && self.collectives.is_on_the_wire(wait))
+            });
         let tagged = self
             .tagged
             .waits()

@@ -56,7 +56,10 @@ impl RankActor {
 
     fn lose(&mut self, peer: usize, cause: &Departure, is_sudden: bool) {
         self.mark_lost(peer);
-        self.backend.iter().filter(|_| is_sudden).for_each(|backend| backend.on_loss());
+        self.backend
+            .iter()
+            .filter(|_| is_sudden && *cause == Departure::Disconnected)
+            .for_each(|backend| backend.on_loss());
         self.stats.do_send(StatsMessage::Lost { rank: self.fabric.rank, peer });
         self.liveness.discredited.extend(matches!(cause, Departure::Silent(_)).then_some(peer));
         let news = || GroupMessage::Gone { peer, cause: cause.clone(), is_sudden };

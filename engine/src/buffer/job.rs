@@ -50,6 +50,8 @@ pub struct Job {
     /// Gets the buffers in place of the caller, while an errand may be using them.
     heir: Option<Arc<Estate>>,
     is_borrowed: bool,
+    /// The type and the bytes of the message that this empty one announces, if it does.
+    pub(crate) stands_for: Option<(DType, usize)>,
     /// Whether a peer may have written to the outputs.
     pub(crate) started: bool,
 }
@@ -63,7 +65,15 @@ impl Job {
         // Boxed first, so that the owner does not move after its addresses are taken.
         let mut held = Box::new((buffers.owner, reply));
         let (regions, placing) = (buffers.locate)(&mut held.0);
-        Self { regions, placing, reply: Some(held), heir: None, is_borrowed: false, started: false }
+        Self {
+            regions,
+            placing,
+            reply: Some(held),
+            heir: None,
+            stands_for: None,
+            is_borrowed: false,
+            started: false,
+        }
     }
 
     /// # Safety
@@ -78,6 +88,7 @@ impl Job {
             placing: None,
             reply: Some(reply),
             heir: None,
+            stands_for: None,
             is_borrowed: true,
             started: false,
         }

@@ -127,6 +127,14 @@ impl<T: Element> DeviceBuffer<T> {
         }
     }
 
+    /// Moves it to the device's own stream, behind the work that is queued on its present one. That makes
+    /// a buffer on a thread's default stream safe to use from other threads.
+    pub fn handed_over(self) -> Result<Self> {
+        let (driver, stream) = (self.device.driver(), self.device.core.work);
+        driver.hold(stream, &Event::record(driver, self.stream)?)?;
+        Ok(Self { stream, ..self })
+    }
+
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.region.len() / size_of::<T>()

@@ -6,7 +6,7 @@ use super::TransferDirection::{self, CpuToGpu, GpuToCpu};
 use super::{Device, DeviceBuffer, Event};
 use crate::buffer::{Buffer, Region};
 use crate::element::Element;
-use crate::errand::give_way;
+use crate::errand::{give_way, note_progress};
 use crate::pending::{Pending, Promise};
 use crate::wait::Waiting;
 use crate::{Result, error};
@@ -129,6 +129,7 @@ impl Device {
                     // SAFETY: the caller's promise, and the device has finished with the block.
                     unsafe { to.bytes_mut().copy_from_slice(pinned.bytes()) };
                 }
+                note_progress();
                 give_way().await;
             }
             in_flight = queued.transpose()?.map(|event| (event, pinned, to));

@@ -9,7 +9,7 @@ use super::driver::{Driver, Space};
 use crate::Result;
 use crate::buffer::Region;
 
-/// The most unused bytes that a pool keeps.
+/// The most unused bytes that a pool keeps, unless they are one block.
 const MAX_SPARE_BYTES: usize = 2 << 30;
 const SMALLEST_BLOCK: usize = 512;
 
@@ -67,16 +67,13 @@ impl Pool {
     }
 
     pub(super) fn free_spare(&self) {
-        let spare = {
-            let mut state = self.state.lock();
-            state.spare_bytes = 0;
-            std::mem::take(&mut state.spare)
-        };
+        let spare = self.state.lock().take_spare();
+        self.free(spare);
+    }
+
+    fn free(&self, spare: Vec<Region>) {
         // SAFETY: they were allocated here, and no block has them.
-        spare
-            .into_values()
-            .flatten()
-            .for_each(|whole| unsafe { self.driver.free(self.space, whole) });
+        spare.into_iter().for_each(|whole| unsafe { self.driver.free(self.space, whole) });
     }
 
     fn allocate(&self, size: usize) -> Result<Region> {
@@ -92,6 +89,13 @@ impl Pool {
     }
 }
 
+impl State {
+    fn take_spare(&mut self) -> Vec<Region> {
+        self.spare_bytes = 0;
+        std::mem::take(&mut self.spare).into_values().flatten().collect()
+    }
+}
+
 impl Block {
     pub(crate) fn region(&self) -> Region {
         self.whole.part(0, self.len)
@@ -102,12 +106,22 @@ impl Drop for Block {
     fn drop(&mut self) {
         let (mut state, size) = (self.pool.state.lock(), self.whole.len());
         state.in_use.remove(&self.whole.start().addr());
-        if state.spare_bytes + size <= MAX_SPARE_BYTES {
-            state.spare_bytes += size;
-            return state.spare.entry(size).or_default().push(self.whole);
-        }
+        // The older ones go, since their sizes may never be asked for again.
+        let stale = if state.spare_bytes + size > MAX_SPARE_BYTES {
+            state.take_spare()
+        } else {
+            Vec::new()
+        };
+        state.spare_bytes += size;
+        state.spare.entry(size).or_default().push(self.whole);
         drop(state);
-        // SAFETY: it was allocated by this pool, and its only user is gone.
-        unsafe { self.pool.driver.free(self.pool.space, self.whole) };
+        if !stale.is_empty() {
+            // Freeing waits for the device, which an actor and the device's own thread must never do.
+            let (pool, thread) =
+                (self.pool.clone(), std::thread::Builder::new().name("rankwise-free".to_owned()));
+            if let Err(error) = thread.spawn(move || pool.free(stale)) {
+                tracing::warn!("could not free a device's spare memory: {error}");
+            }
+        }
     }
 }

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
 
 use futures_util::task::AtomicWaker;
-pub(crate) use owner::{Owner, Pace};
+pub(crate) use owner::{Owner, Pace, note_progress};
 use parking_lot::Mutex;
 
 use crate::Error;

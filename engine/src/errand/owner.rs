@@ -1,5 +1,6 @@
 //! The thread that owns a library or a device. Those can only be polled, so it polls all its work.
 
+use std::cell::Cell;
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering;
@@ -20,6 +21,18 @@ use crate::{Error, Result, wait};
 const NAP_DIVISOR: u32 = 200;
 const NAPS: [Duration; 2] = [Duration::from_micros(20), Duration::from_millis(1)];
 const IDLE_NAPS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(100)];
+
+/// The next call often follows at once, and waking a thread costs more than a small call does.
+const LINGER: Duration = Duration::from_micros(100);
+
+thread_local! {
+ static HAS_PROGRESSED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Tells this thread that its work is moving, so that it does not nap.
+pub(crate) fn note_progress() {
+    HAS_PROGRESSED.set(true);
+}
 
 /// How an owner waits.
 #[derive(Clone, Copy, Default)]
@@ -116,7 +129,7 @@ fn serve(arrivals: &Receiver<Start>, Pace { spin, idle }: Pace) {
         let nap =
             |[shortest, longest]: [Duration; 2]| (waited / NAP_DIVISOR).clamp(shortest, longest);
         let next = match idle {
-            _ if !tasks.is_empty() && waited < spin => {
+            _ if waited < if tasks.is_empty() { spin.min(LINGER) } else { spin } => {
                 std::thread::yield_now();
                 Err(RecvTimeoutError::Timeout)
             }
@@ -133,7 +146,7 @@ fn serve(arrivals: &Receiver<Start>, Pace { spin, idle }: Pace) {
         tasks.extend(next.into_iter().chain(arrivals.try_iter()).map(|start| start()));
         let polled = tasks.len();
         tasks.retain_mut(|task| task.as_mut().poll(&mut context).is_pending());
-        if polled > before || tasks.len() < polled {
+        if HAS_PROGRESSED.take() || polled > before || tasks.len() < polled {
             last_news = Instant::now();
         }
     }

@@ -73,9 +73,19 @@ impl Collectives {
     }
 
     /// Closes the links for good, and takes the running call's job.
-    pub fn abandon(&mut self) -> Option<Job> {
+    pub fn abandon(&mut self, has_failed: bool) -> Option<Job> {
         let (direct, communicator) = (self.means.rounds.abandon(), self.means.communicator.take());
+        communicator
+            .iter()
+            .filter(|_| has_failed)
+            .for_each(|communicator| communicator.on_failure());
         self.detour.take().map(|detour| detour.abandon(communicator)).or(direct)
+    }
+
+    /// Whether all members are known to be in the library's call, so that one who leaves has done its part.
+    pub fn is_past_check(&self) -> bool {
+        self.is_in_library()
+            && self.means.backend.as_ref().is_some_and(|backend| backend.checks_signatures)
     }
 
     /// Takes what the links have carried, or the library was given, since it was last taken.
@@ -112,6 +122,6 @@ impl Collectives {
 
 impl Drop for Collectives {
     fn drop(&mut self) {
-        self.abandon();
+        self.abandon(false);
     }
 }

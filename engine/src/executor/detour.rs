@@ -3,7 +3,7 @@
 //! | back end | steps |
 //! |---|---|
 //! | our own | fetch from the device, run over the links, store |
-//! | a library | check over the links, vote for the turn if it needs one, run in the library |
+//! | a library | check over the links, vote for the turn if it needs one, run in the library, confirm if it needs that |
 
 use std::sync::Arc;
 use std::task::Context;
@@ -17,7 +17,7 @@ use crate::call::{CallKind, CollectiveCommunication, Difference, Layout, digest}
 use crate::device::{Access, Staged};
 use crate::element::ReduceOp;
 use crate::errand::Errand;
-use crate::library::{Backend, Claim, Communicator, Setting, Turnstile, run_collective};
+use crate::library::{Backend, Claim, Communicator, Setting, Turnstile, is_native, run_collective};
 use crate::transport::Traffic;
 use crate::{Result, error};
 
@@ -36,10 +36,16 @@ enum Phase {
     New,
     Fetching(Errand<Arc<Staged>>),
     Staged(Arc<Staged>),
+    /// The ranks compare the lengths of an uneven all-to-all.
+    Counting,
+    /// A barrier, after which all know that all want the turn.
     Checking,
     Offering,
     Voting,
+    /// The vote was lost, and would be again until a lower key has had its turn.
+    Resting,
     Away(Errand<Traffic>),
+    Confirming,
     Done,
 }
 
@@ -79,7 +85,7 @@ impl Detour {
         match (&self.phase, &self.claim) {
             (Phase::Fetching(errand), _) => errand.wake_at_end(context),
             (Phase::Away(errand), _) => errand.wake_at_end(context),
-            (Phase::Offering, Some(claim)) => claim.wake_on_change(context),
+            (Phase::Offering | Phase::Resting, Some(claim)) => claim.wake_on_change(context),
             _ => {}
         }
     }
@@ -97,7 +103,14 @@ impl Detour {
 
     pub(super) fn step(&mut self, means: &mut Means) -> Result<bool, Fault> {
         let rank = means.group.rank;
-        if matches!(self.phase, Phase::Staged(_) | Phase::Checking | Phase::Voting) {
+        if matches!(
+            self.phase,
+            Phase::Staged(_)
+                | Phase::Counting
+                | Phase::Checking
+                | Phase::Voting
+                | Phase::Confirming
+        ) {
             let moved = means.rounds.step()?;
             let Some(finished) = means.rounds.take_finished() else { return Ok(moved) };
             finished.finish(Ok(()));
@@ -116,10 +129,14 @@ impl Detour {
             Phase::Staged(staged) => {
                 staged::store(&mut self.job, staged.clone(), access).map(Phase::Away)
             }
-            Phase::Checking => {
+            Phase::Counting => {
                 self.compare_counts()?;
-                self.claim =
+                self.barrier(means, Phase::Checking)
+            }
+            Phase::Checking => {
+                let claim =
                     self.turnstile.take().map(|(turnstile, key)| Claim::new(turnstile, key));
+                self.claim = self.claim.take().or(claim);
                 Ok(Phase::Offering)
             }
             Phase::Offering => match self.claim.as_ref().map(Claim::offer) {
@@ -132,15 +149,24 @@ impl Detour {
             Phase::Voting if self.answers.lock()[..] == [1] => self.enter(means),
             Phase::Voting => {
                 self.claim.iter().for_each(Claim::let_go);
-                Ok(Phase::Offering)
+                Ok(Phase::Resting)
             }
+            Phase::Resting if self.claim.as_ref().is_none_or(Claim::is_first) => {
+                self.barrier(means, Phase::Checking)
+            }
+            Phase::Resting => return Ok(false),
             Phase::Away(errand) => {
                 let Some(traffic) = self.job.collect(errand).map_err(Fault::trouble(rank))? else {
                     return Ok(false);
                 };
-                (means.traffic, self.claim) = (traffic, None);
-                Ok(Phase::Done)
+                means.traffic = traffic;
+                let may_be_wrong = means.communicator.as_ref().is_some_and(|c| c.hides_aborts());
+                match self.claim.take().is_some() && may_be_wrong {
+                    true => self.barrier(means, Phase::Confirming),
+                    false => Ok(Phase::Done),
+                }
             }
+            Phase::Confirming => Ok(Phase::Done),
             Phase::Done => return Ok(false),
         };
         self.phase = next.map_err(Fault::trouble(rank))?;
@@ -148,19 +174,29 @@ impl Detour {
     }
 
     fn begin(&mut self, means: &mut Means) -> Result<Phase> {
-        let (backend, communicator) = means.library()?;
-        self.turnstile = communicator.turnstile(&self.call.signature, backend.checks_signatures);
-        let check = match (&self.call.signature.layout, &self.call.offsets) {
+        let (backend, communicator) = means.library(self.is_message())?;
+        let (signature, is_checked) = (&self.call.signature, backend.checks_signatures);
+        let is_native = is_native(&*communicator, &self.call, backend.is_reproducible);
+        self.turnstile = communicator.turnstile(signature, is_checked, is_native);
+        match (&signature.layout, &self.call.offsets) {
             // These lengths differ from rank to rank, so no signature has them.
-            (Layout::Pairwise, Some(offsets)) => {
-                self.ask(means, CallKind::AllToAll, lengths(&offsets[0]).collect())
+            (Layout::Pairwise, Some(offsets)) => self
+                .ask(means, CallKind::AllToAll, lengths(&offsets[0]).collect())
+                .map(|()| Phase::Counting),
+            _ if self.turnstile.is_some() || (is_checked && !self.is_message()) => {
+                self.barrier(means, Phase::Checking)
             }
-            _ if backend.checks_signatures || self.turnstile.is_some() => {
-                self.ask(means, CallKind::Barrier, Vec::new())
-            }
-            _ => return Ok(Phase::Offering),
-        };
-        check.map(|()| Phase::Checking)
+            _ => Ok(Phase::Offering),
+        }
+    }
+
+    /// Whether it is a message of a [`Lane`](super::lane::Lane).
+    fn is_message(&self) -> bool {
+        self.call.signature.kind == CallKind::Send
+    }
+
+    fn barrier(&self, means: &mut Means, phase: Phase) -> Result<Phase> {
+        self.ask(means, CallKind::Barrier, Vec::new()).map(|()| phase)
     }
 
     /// Starts a small collective over the group's own links. It has this call's label, so it ends only
@@ -208,7 +244,7 @@ impl Detour {
     }
 
     fn enter(&mut self, means: &mut Means) -> Result<Phase> {
-        let (backend, communicator) = means.library()?;
+        let (backend, communicator) = means.library(self.is_message())?;
         self.claim.iter().for_each(Claim::win);
         let (call, has_turn, held) =
             (self.call.clone(), self.claim.is_some(), communicator.clone());
@@ -227,7 +263,7 @@ impl Detour {
 }
 
 impl Means {
-    fn library(&mut self) -> Result<(Arc<Backend>, Arc<dyn Communicator>)> {
+    fn library(&mut self, is_pair: bool) -> Result<(Arc<Backend>, Arc<dyn Communicator>)> {
         let backend = self.backend.clone().ok_or(crate::Error::Closed)?;
         let Membership { id, members, rank } = &self.group;
         let communicator = match &self.communicator {
@@ -236,7 +272,7 @@ impl Means {
                 digest(id),
                 members.clone(),
                 *rank,
-                false,
+                is_pair,
             )?),
         };
         Ok((backend, communicator.clone()))

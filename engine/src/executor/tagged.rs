@@ -53,8 +53,9 @@ const PAYLOAD: u64 = 0;
 struct Wanted(u64);
 
 impl Wanted {
-    fn new(dtype: DType, region: Region) -> Self {
-        Self(((region.len() / dtype.size()) as u64) << 8 | (dtype as u64 + 1))
+    fn new(job: &Job, region: Region) -> Self {
+        let (dtype, bytes) = job.stands_for.unwrap_or((job.dtype(), region.len()));
+        Self(((bytes / dtype.size()) as u64) << 8 | (dtype as u64 + 1))
     }
 
     fn difference(self, theirs: Self) -> Option<Difference> {
@@ -122,7 +123,7 @@ impl<T> Peer<T> {
         let (Some(send), Some(&wanted)) = (self.sends.front(tag), self.wanted.front(tag)) else {
             return Ok(None);
         };
-        let offered = Wanted::new(send.job.dtype(), send.job.regions.input);
+        let offered = Wanted::new(&send.job, send.job.regions.input);
         if let Some(difference) = offered.difference(wanted) {
             let call = format!("the message with tag {tag}");
             return Err(Fault { peer, cause: Cause::Differs(call, Box::new(difference)) });
@@ -224,7 +225,7 @@ impl<T> Tagged<T> {
             state.sends.push(tag, transfer);
         } else {
             transfer.job.started = true;
-            let wanted = Wanted::new(transfer.job.dtype(), transfer.output());
+            let wanted = Wanted::new(&transfer.job, transfer.output());
             state.receives.push(tag, transfer);
             if peer == self.rank {
                 state.wanted.push(tag, wanted);

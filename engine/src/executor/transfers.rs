@@ -4,29 +4,31 @@
 //! only a description of the message. Those arrive in the order in which they were sent, so both ends
 //! then hand the payloads to the library in one order, and neither waits there for long.
 
-use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::task::Context;
 
-use parking_lot::Mutex;
-
-use super::lane::{Address, Lane, compare, describe};
+use super::lane::Lane;
 use super::tagged::Tagged;
 use super::{Direction, Fault, Membership, Transfer, Wait, staged};
 use crate::buffer::{Buffers, Job};
-use crate::call::digest;
 use crate::device::{Access, Staged};
 use crate::errand::Errand;
 use crate::library::Backend;
 use crate::transport::{Fabric, Traffic};
 
+#[derive(Clone, Copy)]
+struct Address {
+    direction: Direction,
+    peer: usize,
+    tag: u64,
+}
+
 /// What a transfer on the links stands for.
 enum Cargo<T> {
     Itself(T),
     CopyOf(Transfer<T>, Arc<Staged>),
-    /// With the description that has travelled.
-    Description(Transfer<T>, Address, Arc<Mutex<Vec<u64>>>),
+    Description(Transfer<T>, Address, Arc<Backend>),
 }
 
 /// A transfer that has not reached the links, with the errand that fetches it from its device.
@@ -35,6 +37,7 @@ struct Held<T>(Address, Transfer<T>, Option<Errand<Arc<Staged>>>);
 /// The executor of a group's sends and receives. Peers are ranks of the group.
 pub struct Transfers<T> {
     links: Tagged<Cargo<T>>,
+    fabric: Arc<Fabric>,
     backend: Option<Arc<Backend>>,
     group: Membership,
     /// One queue, so that messages keep their order.
@@ -56,6 +59,7 @@ impl<T> Transfers<T> {
         Self {
             links: Tagged::new(fabric, group),
             group: group.clone(),
+            fabric: fabric.clone(),
             held: VecDeque::new(),
             storing: Vec::new(),
             stranded: Vec::new(),
@@ -77,21 +81,11 @@ impl<T> Transfers<T> {
     ) -> Result<(), Fault> {
         let address = Address { direction, peer, tag };
         self.is_in_use = true;
-        if self.backend.is_some() && peer != self.group.rank {
-            let (own, heard) = (describe(&transfer.job), Arc::<Mutex<_>>::default());
-            let buffers = if direction == Direction::Send {
-                Buffers::input(own)
-            } else {
-                Buffers::in_place(own)
-            };
-            let slot = heard.clone();
-            let job = Job::owned(buffers, move |words, _| *slot.lock() = words.unwrap_or_default());
-            return self.links.start(
-                direction,
-                peer,
-                tag,
-                Transfer { job, ticket: Cargo::Description(transfer, address, heard) },
-            );
+        if let Some(backend) = self.backend.clone().filter(|_| peer != self.group.rank) {
+            let mut job = Job::owned(Buffers::none(), |_, _| ());
+            job.stands_for = Some((transfer.job.dtype(), transfer.job.bytes()));
+            let ticket = Cargo::Description(transfer, address, backend);
+            return self.links.start(direction, peer, tag, Transfer { job, ticket });
         }
         let fetch =
             transfer.job.is_on_device().then(|| staged::fetch(&mut transfer.job, Access::TAGGED));
@@ -112,10 +106,8 @@ impl<T> Transfers<T> {
 
     /// Whether another thread has a transfer, and may need this one's core.
     pub fn is_away(&self) -> bool {
-        self.is_in_use
-            && !(self.held.is_empty()
-                && self.storing.is_empty()
-                && self.busy_lanes().next().is_none())
+        let lanes = || self.lanes.values().any(|lane| lane.pair.is_away());
+        self.is_in_use && (!self.held.is_empty() || !self.storing.is_empty() || lanes())
     }
 
     /// Moves every transfer on by one chunk, and says whether any moved.
@@ -135,10 +127,10 @@ impl<T> Transfers<T> {
                 moved = true;
             }
         }
-        for (&(peer, direction), lane) in &mut self.lanes {
+        for (&(peer, _), lane) in &mut self.lanes {
             moved |= lane
-                .step(direction, &mut self.traffic, &mut self.finished)
-                .map_err(Fault::trouble(peer))?;
+                .step(&mut self.traffic, &mut self.finished)
+                .map_err(|fault| Fault { peer, ..fault })?;
         }
         Ok(stepped? || moved)
     }
@@ -168,60 +160,31 @@ impl<T> Transfers<T> {
 
     /// Goes on with a transfer whose part on the links is complete.
     fn unload(&mut self, Transfer { job, ticket }: Transfer<Cargo<T>>) -> Result<(), Fault> {
-        let (transfer, outcome) = match ticket {
-            Cargo::Itself(ticket) => {
-                self.finished.push(Transfer { job, ticket });
-                return Ok(());
-            }
+        match ticket {
+            Cargo::Itself(ticket) => self.finished.push(Transfer { job, ticket }),
             Cargo::CopyOf(mut transfer, staged) => {
                 job.finish(Ok(()));
                 match staged::store(&mut transfer.job, staged, Access::TAGGED) {
-                    Ok(errand) => {
-                        self.storing.push((transfer, errand));
-                        return Ok(());
+                    Ok(errand) => self.storing.push((transfer, errand)),
+                    Err(error) => {
+                        self.stranded.push(transfer);
+                        return Err(Fault::trouble(self.group.rank)(error));
                     }
-                    Err(error) => (transfer, Fault::trouble(self.group.rank)(error)),
                 }
             }
-            Cargo::Description(transfer, address, heard) => {
-                job.finish(Ok(()));
-                match compare(address, &describe(&transfer.job), &heard.lock())
-                    .and_then(|()| self.lane(address))
-                {
-                    Ok(lane) => {
-                        lane.queue.push_back(transfer);
-                        return Ok(());
-                    }
-                    Err(fault) => (transfer, fault),
-                }
+            Cargo::Description(transfer, Address { direction, peer, .. }, backend) => {
+                let new = || Lane::new(&self.fabric, backend, &self.group, peer, direction);
+                self.lanes.entry((peer, direction)).or_insert_with(new).push(transfer);
             }
-        };
-        self.stranded.push(transfer);
-        Err(outcome)
-    }
-
-    fn lane(&mut self, Address { direction, peer, .. }: Address) -> Result<&mut Lane<T>, Fault> {
-        let Membership { id, members, rank } = &self.group;
-        let entry = match self.lanes.entry((peer, direction)) {
-            Entry::Occupied(entry) => return Ok(entry.into_mut()),
-            Entry::Vacant(entry) => entry,
-        };
-        let place = usize::from(direction == Direction::Receive);
-        let mut pair = [members[peer]; 2];
-        pair[place] = members[*rank];
-        let backend = self.backend.as_ref().ok_or(crate::Error::Closed);
-        let communicator = backend.and_then(|backend| {
-            backend.communicator(digest(&(id, pair)), pair.into(), place, true)
-        });
-        Ok(entry.insert(Lane {
-            communicator: communicator.map_err(Fault::trouble(peer))?,
-            queue: VecDeque::new(),
-            errand: None,
-        }))
+        }
+        Ok(())
     }
 
     fn busy_lanes(&self) -> impl Iterator<Item = usize> {
-        self.lanes.iter().filter(|(_, lane)| !lane.queue.is_empty()).map(|(&(peer, _), _)| peer)
+        self.lanes
+            .iter()
+            .filter(|(_, lane)| lane.tickets().next().is_some())
+            .map(|(&(peer, _), _)| peer)
     }
 
     /// What the transfers are waiting for, not counting this rank itself.
@@ -241,12 +204,10 @@ impl<T> Transfers<T> {
             .iter()
             .flat_map(|held| &held.2)
             .for_each(|errand| errand.wake_at_end(context));
-        let others = self
-            .storing
-            .iter()
-            .map(|(_, errand)| errand)
-            .chain(self.lanes.values().flat_map(|lane| &lane.errand));
-        others.for_each(|errand| errand.wake_at_end(context));
+        self.storing.iter().for_each(|(_, errand)| errand.wake_at_end(context));
+        for (&(peer, _), lane) in &mut self.lanes {
+            lane.pair.wake_on_progress(context).map_err(|fault| Fault { peer, ..fault })?;
+        }
         self.links.wake_on_progress(context)
     }
 
@@ -268,15 +229,12 @@ impl<T> Transfers<T> {
             self.held.iter().map(|held| &held.1),
             self.storing.iter().map(|(transfer, _)| transfer),
         );
-        let others = held
-            .chain(storing)
-            .chain(self.lanes.values().flat_map(|lane| &lane.queue))
-            .chain(&self.stranded);
-        on_links.chain(others.map(|transfer| &transfer.ticket))
+        let others = held.chain(storing).chain(&self.stranded).map(|transfer| &transfer.ticket);
+        on_links.chain(others).chain(self.lanes.values().flat_map(Lane::tickets))
     }
 
     /// Closes the links for good, and takes all unfinished transfers.
-    pub fn abandon(&mut self) -> Vec<Transfer<T>> {
+    pub fn abandon(&mut self, has_failed: bool) -> Vec<Transfer<T>> {
         let on_links = self.links.abandon().chain(self.links.finished.drain(..));
         let mut all = Vec::from_iter(on_links.map(|Transfer { job, ticket }| match ticket {
             Cargo::Itself(ticket) => Transfer { job, ticket },
@@ -289,11 +247,8 @@ impl<T> Transfers<T> {
                 .chain(self.storing.drain(..).map(|(transfer, _)| transfer)),
         );
         all.append(&mut self.stranded);
-        for Lane { communicator, queue, errand } in std::mem::take(&mut self.lanes).into_values() {
-            if errand.map(drop).is_some() {
-                communicator.interrupt(false);
-            }
-            all.extend(queue);
+        for mut lane in std::mem::take(&mut self.lanes).into_values() {
+            all.extend(lane.abandon(has_failed));
         }
         all
     }

@@ -22,7 +22,7 @@ use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures_util::StreamExt;
 use futures_util::future::LocalBoxFuture;
 use parking_lot::Mutex;
-pub(crate) use plan::{run_collective, run_transfer};
+pub(crate) use plan::{is_native, run_collective};
 pub(crate) use turnstile::{Claim, Turnstile};
 
 use crate::Result;
@@ -45,7 +45,7 @@ pub(crate) trait Library: Send + Sync {
     /// It does not communicate.
     fn communicator(&self, team: Team) -> Result<Arc<dyn Communicator>>;
 
-    /// A rank of the job has died or fallen silent.
+    /// A rank of the job has died, or has failed a group by its silence.
     fn on_loss(&self) {}
 
     /// The rank is shutting down. `open` is dropped once all is freed.
@@ -139,6 +139,7 @@ pub(crate) trait Communicator: Send + Sync {
         &self,
         _signature: &Signature,
         _is_checked: bool,
+        _is_native: bool,
     ) -> Option<(Arc<Turnstile>, u64)> {
         None
     }
@@ -155,6 +156,14 @@ pub(crate) trait Communicator: Send + Sync {
         op: Op<'a>,
         setting: Setting<'a>,
     ) -> LocalBoxFuture<'a, Result<(), Trouble>>;
+
+    /// Whether an op can end well here, with wrong values, because a peer has aborted it.
+    fn hides_aborts(&self) -> bool {
+        false
+    }
+
+    /// Its group has failed, so peers may have sent what will never be received.
+    fn on_failure(&self) {}
 
     /// Its errand has been cancelled. It is called on another thread than the owner, and does not block.
     fn interrupt(&self, _has_turn: bool) {}
@@ -191,7 +200,7 @@ impl Backend {
         self.library.route()
     }
 
-    /// Tells it that a rank of the job has died or fallen silent.
+    /// Tells it that a rank of the job has died, or has failed a group by its silence.
     pub fn on_loss(&self) {
         self.library.on_loss();
     }

@@ -4,8 +4,8 @@ use super::{Communicator, MAX_BYTES, Op, Setting};
 use crate::buffer::{Region, Regions, Scratch};
 use crate::call::{CallKind, CollectiveCommunication, Layout};
 use crate::device::{Access, Placed, Staged};
-use crate::errand::Trouble;
-use crate::executor::{Collective, Direction};
+use crate::errand::{Trouble, note_progress};
+use crate::executor::Collective;
 use crate::transport::Traffic;
 
 /// One call's ops. Its `unsafe` methods all need the regions that they are given to be alive, unused
@@ -33,6 +33,10 @@ pub(crate) async unsafe fn run_collective(
         // SAFETY: the caller's promise, or else they are the staged copy.
         unsafe {
             match signature.layout {
+                _ if team.is_pair && team.rank == 0 => {
+                    plan.exchange([(1, regions.input)], []).await
+                }
+                _ if team.is_pair => plan.exchange([], [(0, regions.output())]).await,
                 Layout::List { bytes_per_pack, .. } => {
                     plan.packs(call, is_native, regions, bytes_per_pack).await
                 }
@@ -47,31 +51,12 @@ pub(crate) async unsafe fn run_collective(
     .await
 }
 
-/// Moves one message of a pair.
-///
-/// # Safety
-/// As above.
-pub(crate) async unsafe fn run_transfer(
-    communicator: &dyn Communicator,
-    direction: Direction,
-    memory: (&Regions, Option<&Placed>),
-    setting: Setting<'_>,
-) -> Result<Traffic, Trouble> {
-    let body = async |plan: &mut Plan<'_>, regions: &Regions| {
-        // SAFETY: the caller's promise, or else they are the staged copy.
-        unsafe {
-            match direction {
-                Direction::Send => plan.exchange([(1, regions.input)], []).await,
-                Direction::Receive => plan.exchange([], [(0, regions.output())]).await,
-            }
-        }
-    };
-    // SAFETY: the caller's promise.
-    unsafe { where_it_can_run(communicator, memory, (false, Access::TAGGED), setting, body) }.await
-}
-
 /// It depends only on what all members agree on.
-fn is_native(communicator: &dyn Communicator, call: &Collective, is_reproducible: bool) -> bool {
+pub(crate) fn is_native(
+    communicator: &dyn Communicator,
+    call: &Collective,
+    is_reproducible: bool,
+) -> bool {
     let signature = &call.signature;
     let fits = match (signature.kind, &signature.layout) {
         (CallKind::AllReduce | CallKind::Reduce | CallKind::Broadcast | CallKind::Barrier, _) => {
@@ -189,11 +174,7 @@ impl Plan<'_> {
             self.traffic.sent += if is_read { input.len() as u64 } else { 0 };
             self.traffic.received += if access.writes { output.len() as u64 } else { 0 };
             // SAFETY: the caller's promise.
-            unsafe {
-                self.communicator
-                    .run(Op::Collective { signature, reducer, input, output }, self.setting)
-            }
-            .await?;
+            unsafe { self.run(Op::Collective { signature, reducer, input, output }) }.await?;
         }
         Ok(())
     }
@@ -215,7 +196,16 @@ impl Plan<'_> {
             return Ok(());
         }
         // SAFETY: the caller's promise.
-        unsafe { self.communicator.run(Op::Exchange { sends, receives }, self.setting) }.await
+        unsafe { self.run(Op::Exchange { sends, receives }) }.await
+    }
+
+    async unsafe fn run(&self, op: Op<'_>) -> Result<(), Trouble> {
+        if self.setting.estate.is_cancelled() {
+            return Err(crate::Error::Closed.into());
+        }
+        note_progress();
+        // SAFETY: the caller's promise.
+        unsafe { self.communicator.run(op, self.setting) }.await
     }
 
     /// The regions must also be equally long and apart.

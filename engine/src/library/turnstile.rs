@@ -2,7 +2,8 @@
 //!
 //! Two groups whose calls enter a blocking library in different orders on two ranks wait for each
 //! other for ever. So once all members have made a call, each offers it the turn, and they vote on
-//! whether all could. If not, they let go and try again. A rank votes no while a call with a lower key
+//! whether all could. If not, they let go, and try again once the obstacle is gone.
+//! A rank votes no while a call with a lower key
 //! wants the turn. A call waits only for one that is running or has a higher key, so no wait is
 //! circular, and the lowest key always wins.
 
@@ -45,7 +46,12 @@ impl Claim {
         (*state.holder.get_or_insert(self.key) == self.key).then_some(true)
     }
 
-    /// The caller must offer once more before it sleeps.
+    /// Whether no call with a lower key wants the turn.
+    pub(crate) fn is_first(&self) -> bool {
+        self.turnstile.0.lock().claims.first() == Some(&self.key)
+    }
+
+    /// The caller must look once more before it sleeps.
     pub(crate) fn wake_on_change(&self, context: &Context<'_>) {
         let waiters = &mut self.turnstile.0.lock().waiters;
         if !waiters.iter().any(|waiter| waiter.will_wake(context.waker())) {
@@ -63,10 +69,10 @@ impl Claim {
         let mut state = self.turnstile.0.lock();
         if state.holder.take_if(|holder| *holder == self.key).is_some() {
             state.is_running = false;
-            let waiters = std::mem::take(&mut state.waiters);
-            drop(state);
-            waiters.into_iter().for_each(Waker::wake);
         }
+        let waiters = std::mem::take(&mut state.waiters);
+        drop(state);
+        waiters.into_iter().for_each(Waker::wake);
     }
 }
 

@@ -38,11 +38,7 @@ fn launch(&(scenario, ranks, settings): &Run) {
         ended.stderr
     );
     // These leave a call inside MPI, so they do not end it, which the launcher counts as a failure.
-    assert!(
-        ended.status.success() || ["killed", "late", "mismatch"].contains(&scenario),
-        "{}",
-        ended.stderr
-    );
+    assert!(ended.status.success() || ["killed", "late"].contains(&scenario), "{}", ended.stderr);
 }
 
 fn check(runs: &[Run]) {

@@ -20,15 +20,17 @@ use crate::{Error, Result, error};
 /// How often a thread that waits for an address looks whether its call is cancelled.
 const LOOK_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Gloo listening on `host`. A team has `patience` to connect once it knows all addresses.
-pub fn load(host: &str, patience: Duration) -> Result<Loaded> {
+/// Gloo waits five times this for a connection once it knows the address, and cannot be interrupted in that.
+const CONNECT_PATIENCE: Duration = Duration::from_secs(12);
+
+/// Gloo listening on `host`.
+pub fn load(host: &str) -> Result<Loaded> {
     let device = Device::open(host).map_err(|trouble| trouble.error)?;
-    Ok(Loaded(Box::new(Gloo { device: Arc::new(device), patience })))
+    Ok(Loaded(Box::new(Gloo { device: Arc::new(device) })))
 }
 
 struct Gloo {
     device: Arc<Device>,
-    patience: Duration,
 }
 
 impl Library for Gloo {
@@ -40,7 +42,7 @@ impl Library for Gloo {
         Ok(Arc::new(GlooCommunicator {
             owner: Owner::start("rankwise-gloo".to_owned(), Pace::default())?,
             device: self.device.clone(),
-            patience: self.patience,
+
             context: OnceLock::new(),
             is_interrupted: false.into(),
             team,
@@ -51,7 +53,6 @@ impl Library for Gloo {
 struct GlooCommunicator {
     owner: Owner,
     device: Arc<Device>,
-    patience: Duration,
     context: OnceLock<Context>,
     is_interrupted: AtomicBool,
     team: Team,
@@ -99,13 +100,19 @@ impl Communicator for GlooCommunicator {
                 let context = self.device.connect(
                     (self.team.rank, self.team.members.len()),
                     self,
-                    self.patience,
+                    CONNECT_PATIENCE,
                 )?;
-                self.context.get_or_init(|| context);
+                let context = self.context.get_or_init(|| context);
                 // So that this thread sees the flag below, or `interrupt` sees the context.
                 std::sync::atomic::fence(SeqCst);
+                if self.is_interrupted.load(SeqCst) {
+                    context.interrupt();
+                }
+                // A rank that closed before another has connected would fail that one.
+                // SAFETY: only the owner runs calls.
+                unsafe { context.barrier() }?;
             }
-            if self.is_interrupted.load(SeqCst) { Err(Error::Closed.into()) } else { Ok(()) }
+            Ok(())
         })
     }
 

@@ -7,23 +7,13 @@
 #include <gloo/broadcast.h>
 #include <gloo/rendezvous/context.h>
 #include <gloo/rendezvous/store.h>
-#include <gloo/transport/pair.h>
+#include <gloo/transport/context.h>
 #include <gloo/transport/tcp/device.h>
 
 #include <cstdio>
+#include <mutex>
+#include <set>
 #include <stdexcept>
-
-#if __has_include(<gloo/common/memory.h>)
-#include <gloo/transport/tcp/pair.h>
-#else
-// Debian leaves out a header that pair.h needs, so its one function that is used here is declared again.
-namespace gloo::transport::tcp {
-class Pair : public transport::Pair {
- public:
-  std::exception_ptr signalExceptionExternal(const std::string& message);
-};
-}  // namespace gloo::transport::tcp
-#endif
 
 extern "C" {
 
@@ -58,7 +48,6 @@ struct Reduction {
 namespace {
 
 using Device = std::shared_ptr<gloo::transport::Device>;
-using Context = std::shared_ptr<gloo::Context>;
 
 // Calls have their own deadlines, and are ended by rankwise_gloo_interrupt.
 constexpr std::chrono::hours kNoTimeout(24 * 365);
@@ -101,6 +90,105 @@ class Board : public gloo::rendezvous::Store {
   ::Store store_;
 };
 
+// Lets another thread end the waits of Gloo's collectives, through the buffers that they wait on.
+class Interruptible : public gloo::transport::Context {
+ public:
+  explicit Interruptible(std::shared_ptr<gloo::transport::Context> inner)
+      : gloo::transport::Context(inner->rank, inner->size), inner_(std::move(inner)) {}
+
+  std::unique_ptr<gloo::transport::Pair>& getPair(int peer) override { return inner_->getPair(peer); }
+
+  std::unique_ptr<gloo::transport::Pair>& createPair(int peer) override {
+    return inner_->createPair(peer);
+  }
+
+  std::unique_ptr<gloo::transport::UnboundBuffer> createUnboundBuffer(void* start, size_t len) override {
+    return std::make_unique<Buffer>(*this, inner_->createUnboundBuffer(start, len));
+  }
+
+  void interrupt() {
+    std::lock_guard lock(lock_);
+    is_interrupted_ = true;
+    for (auto* buffer : live_) {
+      buffer->abortWaitRecv();
+      buffer->abortWaitSend();
+    }
+  }
+
+ private:
+  using Unbound = gloo::transport::UnboundBuffer;
+
+  // The collectives ignore a wait that was aborted, so this one throws.
+  class Buffer : public Unbound {
+   public:
+    Buffer(Interruptible& owner, std::unique_ptr<Unbound> inner)
+        : Unbound(inner->ptr, inner->size), owner_(owner), inner_(std::move(inner)) {
+      std::lock_guard lock(owner_.lock_);
+      owner_.live_.insert(inner_.get());
+    }
+
+    ~Buffer() override {
+      std::lock_guard lock(owner_.lock_);
+      owner_.live_.erase(inner_.get());
+    }
+
+    bool waitRecv(int* peer, std::chrono::milliseconds timeout) override {
+      return require(may_wait() && inner_->waitRecv(peer, timeout));
+    }
+
+    bool waitSend(int* peer, std::chrono::milliseconds timeout) override {
+      return require(may_wait() && inner_->waitSend(peer, timeout));
+    }
+
+    void abortWaitRecv() override { inner_->abortWaitRecv(); }
+    void abortWaitSend() override { inner_->abortWaitSend(); }
+
+    void send(int peer, uint64_t slot, size_t offset, size_t len) override {
+      inner_->send(peer, slot, offset, len);
+    }
+
+    void recv(int peer, uint64_t slot, size_t offset, size_t len) override {
+      inner_->recv(peer, slot, offset, len);
+    }
+
+    void recv(std::vector<int> peers, uint64_t slot, size_t offset, size_t len) override {
+      inner_->recv(std::move(peers), slot, offset, len);
+    }
+
+   private:
+    bool may_wait() {
+      std::lock_guard lock(owner_.lock_);
+      return !owner_.is_interrupted_;
+    }
+
+    static bool require(bool has_ended) {
+      return has_ended ? true : throw std::runtime_error("the call was cancelled");
+    }
+
+    Interruptible& owner_;
+    std::unique_ptr<Unbound> inner_;
+  };
+
+  std::shared_ptr<gloo::transport::Context> inner_;
+  std::mutex lock_;
+  std::set<Unbound*> live_;
+  bool is_interrupted_ = false;
+};
+
+class Team : public gloo::rendezvous::Context {
+ public:
+  using gloo::rendezvous::Context::Context;
+
+  void connect(Board board, Device device) {
+    connectFullMesh(board, device);
+    transportContext_ = transport = std::make_shared<Interruptible>(transportContext_);
+  }
+
+  std::shared_ptr<Interruptible> transport;
+};
+
+using Context = std::shared_ptr<Team>;
+
 template <typename Element>
 void set_output(gloo::AllreduceOptions& options, Bytes buffer) {
   options.setOutput(reinterpret_cast<Element*>(buffer.start), buffer.len / sizeof(Element));
@@ -122,11 +210,9 @@ Context* rankwise_gloo_connect(const Device* device, int rank, int size, Store s
                                int64_t patience_ms, Problem* problem) noexcept {
   Context* connected = nullptr;
   guarded(problem, [&] {
-    auto context = std::make_shared<gloo::rendezvous::Context>(rank, size);
-    Board board(store);
-    Device shared = *device;
+    auto context = std::make_shared<Team>(rank, size);
     context->setTimeout(std::chrono::milliseconds(patience_ms));
-    context->connectFullMesh(board, shared);
+    context->connect(Board(store), *device);
     context->setTimeout(kNoTimeout);
     connected = new Context(context);
   });
@@ -135,16 +221,7 @@ Context* rankwise_gloo_connect(const Device* device, int rank, int size, Store s
 
 void rankwise_gloo_drop_context(Context* context) noexcept { delete context; }
 
-// Closing a pair would not wake the thread that waits on it, and this does.
-void rankwise_gloo_interrupt(const Context* context) noexcept {
-  for (int peer = 0; peer < (*context)->size; peer++) {
-    Problem ignored;
-    guarded(&ignored, [&] {
-      auto* pair = static_cast<gloo::transport::tcp::Pair*>((*context)->getPair(peer).get());
-      if (pair != nullptr) pair->signalExceptionExternal("the call was cancelled");
-    });
-  }
-}
+void rankwise_gloo_interrupt(const Context* context) noexcept { (*context)->transport->interrupt(); }
 
 bool rankwise_gloo_all_reduce(const Context* context, Bytes buffer, Reduction reduction,
                               Problem* problem) noexcept {

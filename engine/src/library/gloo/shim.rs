@@ -181,7 +181,7 @@ impl Drop for Device {
 /// by anything else. Gloo lets go of them before it returns or throws.
 impl Context {
     pub(super) fn interrupt(&self) {
-        // SAFETY: it is alive, and each pair takes its lock.
+        // SAFETY: it is alive, and the shim takes a lock.
         unsafe { rankwise_gloo_interrupt(self.0) }
     }
 

@@ -1,5 +1,6 @@
 //! One team's use of MPI.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use futures_util::future::LocalBoxFuture;
@@ -20,11 +21,13 @@ pub(super) struct MpiCommunicator {
     team: Team,
     /// A pair uses the session's communicator, with a tag that its sender gives to no other pair.
     link: OnceLock<(Comm, i32)>,
+    /// Then it is never freed, since MPICH would give a message that was left behind to the next one.
+    has_failed: AtomicBool,
 }
 
 impl MpiCommunicator {
     pub(super) fn new(world: Arc<World>, team: Team) -> Self {
-        Self { world, team, link: OnceLock::new() }
+        Self { world, team, link: OnceLock::new(), has_failed: false.into() }
     }
 
     fn link(&self) -> Result<(Comm, i32), Trouble> {
@@ -52,14 +55,19 @@ impl Communicator for MpiCommunicator {
     }
 
     /// MPI has no way to make a communicator without blocking.
-    fn turnstile(&self, signature: &Signature, is_checked: bool) -> Option<(Arc<Turnstile>, u64)> {
+    fn turnstile(
+        &self,
+        signature: &Signature,
+        is_checked: bool,
+        is_native: bool,
+    ) -> Option<(Arc<Turnstile>, u64)> {
         let len = match &signature.layout {
             Layout::Even(len) => *len,
             Layout::List { lengths, .. } => lengths.iter().sum(),
             Layout::Uneven(_) | Layout::Pairwise => 0,
         };
         let is_large = is_checked && len * signature.dtype.size() >= BLOCKING_BYTES;
-        let blocks = self.link.get().is_none() || (is_large && self.offers(signature));
+        let blocks = !self.team.is_pair && (self.link.get().is_none() || (is_large && is_native));
         blocks.then(|| {
             (self.world.process.turnstile.clone(), digest(&(self.world.number, self.team.key)))
         })
@@ -126,16 +134,19 @@ impl Communicator for MpiCommunicator {
     fn interrupt(&self, has_turn: bool) {
         self.world.process.taint();
         if has_turn {
-            let reason =
-                "a group failed while MPI was running its call, and MPI cannot take one back";
-            self.owner().condemn(&error::system("use MPI again in this process", reason));
+            self.world.process.condemn_if_stuck();
         }
+    }
+
+    fn on_failure(&self) {
+        self.has_failed.store(true, Ordering::Relaxed);
     }
 }
 
 impl Drop for MpiCommunicator {
     fn drop(&mut self) {
-        if let Some(&(comm, _)) = self.link.get().filter(|_| !self.team.is_pair) {
+        let is_freed = !self.team.is_pair && !*self.has_failed.get_mut();
+        if let Some(&(comm, _)) = self.link.get().filter(|_| is_freed) {
             let world = self.world.clone();
             self.owner().spawn(async move || {
                 comm.free();

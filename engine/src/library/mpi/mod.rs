@@ -55,8 +55,7 @@ impl Mpi {
         let process = Process::get()?;
         let errand = process.owner.send(async move |estate| {
             let number = process.open_session(patience)?;
-            let comm =
-                Comm::copy_of_world(estate).await.inspect_err(|_| process.close_session())?;
+            let comm = Comm::copy_of_world(estate).await?;
             let highest_tag = calls::highest_tag()?;
             let world =
                 World { process, comm, number, highest_tag, next_tag: 0.into(), open: None.into() };
@@ -84,6 +83,7 @@ impl Mpi {
     /// The library, for a rank to use.
     pub fn load(self) -> Loaded {
         let process = self.world.process;
+        process.open_sessions.fetch_add(1, Ordering::Relaxed);
         Loaded(Box::new(Session(Mutex::new(Some(self.world)), process)))
     }
 }
@@ -117,9 +117,23 @@ impl Library for Session {
     }
 
     fn close(&self, open: Open) {
-        if let Some(world) = self.0.lock().take() {
-            *world.open.lock() = Some(open);
+        if let Some(world) = self.end() {
+            *world.open.lock() = Some(open.clone());
+            // Once this has run, the owner has seen that the session is closed.
+            self.1.owner.spawn(async move || drop(open));
         }
+    }
+}
+
+impl Session {
+    fn end(&self) -> Option<Arc<World>> {
+        self.0.lock().take().inspect(|_| _ = self.1.open_sessions.fetch_sub(1, Ordering::Relaxed))
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.end();
     }
 }
 
@@ -134,8 +148,10 @@ impl Drop for World {
     fn drop(&mut self) {
         let (process, comm, open) = (self.process, self.comm, self.open.get_mut().take());
         process.owner.spawn(async move || {
-            comm.free();
-            process.close_session();
+            // A failed pair may have left a message behind.
+            if !process.is_tainted() {
+                comm.free();
+            }
             drop(open);
         });
     }

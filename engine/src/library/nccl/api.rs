@@ -11,8 +11,8 @@ use libloading::Library;
 use crate::errand::Trouble;
 use crate::{Result, error};
 
-/// The first in which every call of a non-blocking communicator can be aborted.
-const OLDEST_VERSION: c_int = 21_800;
+/// Older ones cannot have calls of two non-blocking communicators in progress on one thread.
+const OLDEST_VERSION: c_int = 22_700;
 
 pub(super) type Code = c_int;
 pub(super) const IN_PROGRESS: Code = 7;
@@ -96,7 +96,7 @@ impl Api {
     pub(super) fn get() -> Result<&'static Self> {
         static API: OnceLock<Result<Api, String>> = OnceLock::new();
         API.get_or_init(Self::load).as_ref().map_err(|reason| {
-            let remedy = "install NCCL 2.18 or later, as by `pip install nvidia-nccl-cu12`, and put \
+            let remedy = "install NCCL 2.27 or later, as by `pip install nvidia-nccl-cu12`, and put \
                           the folder of libnccl.so.2 on LD_LIBRARY_PATH";
             error::system("load NCCL", format!("{reason}; {remedy}"))
         })

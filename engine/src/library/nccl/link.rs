@@ -1,7 +1,8 @@
-//! One non-blocking NCCL communicator and its stream. All of it runs on the device's thread.
+//! One non-blocking NCCL communicator and its stream. All but its end runs on the device's thread.
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::api::{Api, Code, Comm, Config, IN_PROGRESS, UniqueId};
@@ -9,7 +10,7 @@ use crate::device::{Device, Event, Stream};
 use crate::errand::{Estate, Trouble, give_way};
 use crate::{Error, error};
 
-/// How long a stream may take to empty once its communicator is aborted.
+/// How long an abort may take, until the stream is empty.
 const DRAIN_LIMIT: Duration = Duration::from_secs(10);
 /// How long a communicator may take to close in good order. That can need its peers to close too.
 const CLOSE_LIMIT: Duration = Duration::from_secs(1);
@@ -61,10 +62,7 @@ impl Link {
         };
         match connected.await {
             Ok(()) => Ok(link),
-            Err(trouble) => {
-                link.abort();
-                Err(trouble)
-            }
+            Err(trouble) => Err(link.fail(trouble, estate).await),
         }
     }
 
@@ -97,11 +95,7 @@ impl Link {
             self.is_in_progress().map(drop)
         };
         let Err(trouble) = ran.await else { return Ok(()) };
-        self.abort();
-        if !self.drain().await {
-            estate.give_up(trouble.clone()).await;
-        }
-        Err(trouble)
+        Err(self.fail(trouble, estate).await)
     }
 
     pub(super) async fn close(mut self) {
@@ -109,9 +103,12 @@ impl Link {
         // SAFETY: the communicator is alive and idle.
         let is_closing = !comm.is_null() && self.call(|| unsafe { (api.finalize)(comm) }).is_ok();
         if is_closing && self.settle(|| start.elapsed() > CLOSE_LIMIT).await.is_ok() {
-            // SAFETY: as above, and it is not used again.
-            let _ = self.call(|| unsafe { (api.destroy)(comm) });
-            self.comm = null_mut();
+            let ending = self.end(api.destroy);
+            while ending.as_ref().is_some_and(|thread| !thread.is_finished())
+                && start.elapsed() < DRAIN_LIMIT
+            {
+                give_way().await;
+            }
         }
     }
 
@@ -138,31 +135,41 @@ impl Link {
         Ok(())
     }
 
-    fn abort(&mut self) {
-        let comm = std::mem::replace(&mut self.comm, null_mut());
-        if !comm.is_null() {
-            // SAFETY: it is alive, and not used again. Nothing is left to do about an error.
-            let _ = self.call(|| unsafe { (self.api.abort)(comm) });
-        }
+    /// Aborts or destroys the communicator. Both block, perhaps on the kernel of another communicator that
+    /// the device's thread has yet to abort, so they get a thread of their own.
+    fn end(&mut self, how: unsafe extern "C" fn(Comm) -> Code) -> Option<JoinHandle<()>> {
+        let (comm, driver) =
+            (std::mem::replace(&mut self.comm, null_mut()) as usize, self.device.driver());
+        // SAFETY: it is alive, and nothing else uses it again. Nothing is left to do about an error.
+        let end = move || drop(driver.enter(&mut || _ = unsafe { how(comm as Comm) }));
+        (comm != 0)
+            .then(|| std::thread::Builder::new().name("rankwise-nccl".to_owned()).spawn(end).ok())?
     }
 
-    /// Says whether the stream is known to be empty.
-    async fn drain(&self) -> bool {
-        let (start, Ok(done)) = (Instant::now(), Event::record(self.device.driver(), self.stream))
-        else {
-            return false;
-        };
-        while done.is_done() == Ok(false) && start.elapsed() < DRAIN_LIMIT {
+    /// Aborts, and returns once NCCL has let go of all memory. If it does not, the errand is given up.
+    async fn fail(&mut self, trouble: Trouble, estate: &Estate) -> Trouble {
+        let (start, aborting) = (Instant::now(), self.end(self.api.abort));
+        while aborting.as_ref().is_some_and(|thread| !thread.is_finished())
+            && start.elapsed() < DRAIN_LIMIT
+        {
             give_way().await;
         }
-        done.is_done() == Ok(true)
+        let drained = Event::record(self.device.driver(), self.stream);
+        let is_drained = || drained.as_ref().ok().and_then(|event| event.is_done().ok());
+        while is_drained() == Some(false) && start.elapsed() < DRAIN_LIMIT {
+            give_way().await;
+        }
+        if is_drained() != Some(true) || aborting.is_some_and(|thread| !thread.is_finished()) {
+            estate.give_up(trouble.clone()).await;
+        }
+        trouble
     }
 }
 
 impl Drop for Link {
     fn drop(&mut self) {
-        self.abort();
-        // SAFETY: the stream is this link's own.
+        self.end(self.api.abort);
+        // SAFETY: the stream is this link's own, and NCCL queues nothing more on it.
         unsafe { self.device.driver().drop_stream(self.stream) };
     }
 }

@@ -114,8 +114,13 @@ impl Communicator for NcclCommunicator {
     }
 
     /// Kernels of two communicators can wait for each other if ranks start them in different orders.
-    fn turnstile(&self, _: &Signature, is_checked: bool) -> Option<(Arc<Turnstile>, u64)> {
-        is_checked.then(|| (self.nccl.turnstile.clone(), self.team.key))
+    fn turnstile(&self, _: &Signature, is_checked: bool, _: bool) -> Option<(Arc<Turnstile>, u64)> {
+        (is_checked || self.team.is_pair).then(|| (self.nccl.turnstile.clone(), self.team.key))
+    }
+
+    /// A kernel that is aborted still tells its peers that its data is ready.
+    fn hides_aborts(&self) -> bool {
+        true
     }
 
     fn connect<'a>(&'a self, estate: &'a Estate) -> LocalBoxFuture<'a, Result<(), Trouble>> {

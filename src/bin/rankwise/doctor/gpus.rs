@@ -9,7 +9,7 @@ use rankwise::{
     CommunicationBackend, Config, Device, DeviceBuffer, Error, Group, ReduceOp, Session, bf16,
 };
 
-use super::{Finding, Status, check_job, finding, under};
+use super::{Finding, Report, Status, check_job, finding, under};
 
 const SUM: ReduceOp = ReduceOp::Sum;
 const LARGE_BYTES: usize = 64 << 20;
@@ -17,45 +17,41 @@ const LARGE_BYTES: usize = 64 << 20;
 const TRIES: usize = 3;
 
 /// Runs a rank on each GPU, as threads.
-pub(super) fn check_machine(mut config: Config) -> Vec<Finding> {
+pub(super) fn check_machine(mut config: Config, report: &mut Report) -> anyhow::Result<()> {
+    let no = |check, why: String| finding(check, Status::Unavailable, why);
     let gpus = Device::cuda_count()
         .and_then(|count| (0..count).map(Device::cuda).collect::<Result<Vec<_>, _>>());
     let gpus = match gpus {
         Ok(gpus) => gpus,
         Err(error) => {
-            return vec![
-                finding("cuda", Status::Unavailable, error.to_string()),
-                finding("nccl", Status::Unavailable, "it needs CUDA"),
-            ];
+            return report
+                .add([no("cuda", error.to_string()), no("nccl", "it needs CUDA".to_owned())]);
         }
     };
-    let mut findings = vec![finding(
+    report.add([finding(
         "cuda",
         Status::Ok,
         Vec::from_iter(gpus.iter().map(Device::to_string)).join(", "),
-    )];
+    )])?;
     (config.cluster.device, config.cluster.world_size) =
         (DeviceChoice::Cuda(None), gpus.len().max(2));
-    findings.extend(under("staged", check_job(&config)));
+    report.add(under("staged", check_job(&config)))?;
     #[cfg(feature = "cuda")]
     match rankwise_engine::library::nccl::version() {
-        Ok(version) => findings.push(finding("nccl", Status::Ok, format!("version {version}"))),
-        Err(error) => {
-            findings.push(finding("nccl", Status::Unavailable, error.to_string()));
-            return findings;
-        }
+        Ok(version) => report.add([finding("nccl", Status::Ok, format!("version {version}"))])?,
+        Err(error) => return report.add([no("nccl", error.to_string())]),
     }
     (config.cluster.backend, config.cluster.world_size) = (CommunicationBackend::NCCL, gpus.len());
-    findings.extend(under("nccl", check_job(&config)));
-    if gpus.len() > 1 {
-        (config.cluster.world_size, config.collective.check_signatures) = (2, false);
-        findings.extend(under(
-            "nccl",
-            rankwise::run(&config, |session| check_abort(&session))
-                .map(|mut all| all.swap_remove(0)),
-        ));
+    report.add(under("nccl", check_job(&config)))?;
+    if gpus.len() == 1 {
+        return report.add([no(
+            "nccl: between GPUs",
+            "with one GPU, neither links nor aborts are checked".to_owned(),
+        )]);
     }
-    findings
+    (config.cluster.world_size, config.collective.check_signatures) = (2, false);
+    let aborted = rankwise::run(&config, |session| check_abort(&session));
+    report.add(under("nccl", aborted.map(|mut all| all.swap_remove(0))))
 }
 
 /// Nothing unless the rank has a GPU. The calls are collectives.
@@ -76,6 +72,7 @@ pub(super) fn check_rank(session: &Session) -> anyhow::Result<Vec<Finding>> {
     }
     Ok(vec![
         finding("copies", Status::Ok, copies),
+        check_tensors(session)?,
         finding("device calls", Status::Ok, "every kind gives the right values"),
         finding(
             "all-reduce",
@@ -83,6 +80,23 @@ pub(super) fn check_rank(session: &Session) -> anyhow::Result<Vec<Finding>> {
             format!("on {} ranks: {}", world.size(), times.join(", ")),
         ),
     ])
+}
+
+fn check_tensors(session: &Session) -> anyhow::Result<Finding> {
+    use rankwise::nn::{self, candle_core};
+
+    let Some(ordinal) = session.device()?.ordinal().filter(|_| cfg!(feature = "candle-cuda"))
+    else {
+        return Ok(finding("tensors", Status::Unavailable, "build with `--features candle-cuda`"));
+    };
+    let own = candle_core::Tensor::arange(0_f32, 1000.0, &candle_core::Device::new_cuda(ordinal)?)?;
+    let sums = nn::all_reduce::<f32>(session.world(), &[own.sqr()?, own], SUM)?;
+    let expected = (0..1000).map(|value| (value * session.world_size()) as f32);
+    ensure!(
+        sums[1].to_vec1::<f32>()?.into_iter().eq(expected),
+        "candle's tensors gave a wrong sum"
+    );
+    Ok(finding("tensors", Status::Ok, "candle's tensors are reduced on the GPU"))
 }
 
 fn best_time<B>(

@@ -47,55 +47,65 @@ fn finding(check: impl Into<String>, status: Status, detail: impl Into<String>) 
 pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<()> {
     let defaults = Loader::new().text("[cluster]\ntimeout = 30\njoin_timeout = 60")?;
     let config = arguments.common.load(defaults, arguments.config.as_deref())?;
-    let findings = match Session::is_launched(&config)? {
-        true => check_job(&config)?,
-        false => check_machine(),
-    };
-    for found in &findings {
-        let mark = match found.status {
-            Status::Ok => "ok",
-            Status::Unavailable => "no",
-            Status::Failed => "FAILED",
-        };
-        print_line(match arguments.common.json {
-            true => serde_json::to_string(found)?,
-            false => format!("{mark:<8}{:<32}{}", found.check, found.detail),
-        })?;
+    let mut report = Report { json: arguments.common.json, has_failed: false };
+    match Session::is_launched(&config)? {
+        true => report.add(check_job(&config)?)?,
+        false => check_machine(&mut report)?,
     }
-    ensure!(findings.iter().all(|found| found.status != Status::Failed), "a check failed");
+    ensure!(!report.has_failed, "a check failed");
     Ok(())
 }
 
-fn check_machine() -> Vec<Finding> {
+/// Prints findings as they come, since a later check may hang or crash in a library.
+struct Report {
+    json: bool,
+    has_failed: bool,
+}
+
+impl Report {
+    fn add(&mut self, findings: impl IntoIterator<Item = Finding>) -> anyhow::Result<()> {
+        for found in findings {
+            self.has_failed |= found.status == Status::Failed;
+            let mark = match found.status {
+                Status::Ok => "ok",
+                Status::Unavailable => "no",
+                Status::Failed => "FAILED",
+            };
+            print_line(match self.json {
+                true => serde_json::to_string(&found)?,
+                false => format!("{mark:<8}{:<32}{}", found.check, found.detail),
+            })?;
+        }
+        Ok(())
+    }
+}
+
+fn check_machine(report: &mut Report) -> anyhow::Result<()> {
     let processor = format!("{} cores, {} kernels", host::cores(), kernel::instruction_set());
-    let mut findings = vec![finding("processor", Status::Ok, processor)];
+    report.add([finding("processor", Status::Ok, processor)])?;
     let mut threads = Config::with_ranks(2);
     (threads.cluster.launcher, threads.cluster.timeout) =
         (Launcher::None, Some(Duration::from_secs(30)));
     let mut tcp = threads.clone();
     (tcp.cluster.backend, tcp.cluster.shared_memory) = (CommunicationBackend::TCP, false);
-    findings.extend(under("threads", check_job(&threads)));
-    findings.extend(under("processes", check_processes()));
-    findings.extend(under("tcp", check_job(&tcp)));
+    report.add(under("threads", check_job(&threads)))?;
+    report.add(under("processes", check_processes("2", "--set=cluster.launcher=rankwise")))?;
+    report.add(under("tcp", check_job(&tcp)))?;
 
-    // MPI has only this rank here, and a job under mpirun checks the rest.
-    for (backend, ranks, is_built) in [
-        (CommunicationBackend::MPI, 1, cfg!(feature = "mpi")),
-        (CommunicationBackend::Gloo, 2, cfg!(feature = "gloo")),
-    ] {
-        let (mut config, name) = (threads.clone(), backend.name());
-        (config.cluster.backend, config.cluster.world_size) = (backend, ranks);
-        match is_built {
-            true => findings.extend(under(name, check_job(&config))),
-            false => findings.push(finding(
-                name,
-                Status::Unavailable,
-                format!("build with `--features {name}`"),
-            )),
-        }
-    }
-    findings.extend(gpus::check_machine(threads));
-    findings
+    let mut gloo = threads.clone();
+    gloo.cluster.backend = CommunicationBackend::Gloo;
+    let missing =
+        |name| [finding(name, Status::Unavailable, format!("build with `--features {name}`"))];
+    match cfg!(feature = "mpi") {
+        // In a child, since MPI aborts if it cannot start. A job under mpirun checks its links.
+        true => report.add(under("mpi", check_processes("1", "--set=cluster.backend=mpi"))),
+        false => report.add(missing("mpi")),
+    }?;
+    match cfg!(feature = "gloo") {
+        true => report.add(under("gloo", check_job(&gloo))),
+        false => report.add(missing("gloo")),
+    }?;
+    gpus::check_machine(threads, report)
 }
 
 /// Puts a self-test's findings, or its failure, under its name.
@@ -106,11 +116,11 @@ fn under(name: &str, outcome: anyhow::Result<Vec<Finding>>) -> impl Iterator<Ite
 }
 
 /// Whether processes may share and read memory shows only between real ones.
-fn check_processes() -> anyhow::Result<Vec<Finding>> {
+fn check_processes(ranks: &str, setting: &str) -> anyhow::Result<Vec<Finding>> {
     let program = std::env::current_exe().context("could not find this program")?;
     let mut command = Command::new(&program);
-    command.args(["run", "-n", "2", "--"]).arg(&program).args(["doctor", "--json"]);
-    let output = command.arg("--set=cluster.launcher=rankwise").output()?;
+    command.args(["run", "-n", ranks, "--"]).arg(&program).args(["doctor", "--json"]);
+    let output = command.arg(setting).output()?;
     if !output.status.success() {
         bail!("{}", String::from_utf8_lossy(&output.stderr).trim());
     }
