@@ -63,7 +63,10 @@ fn check(action: impl fmt::Display, result: CUresult) -> Result<()> {
         let _ = sys::cuGetErrorName(result, &mut name);
         (!name.is_null()).then(|| CStr::from_ptr(name).to_string_lossy())
     };
-    Err(error::system(action, name.unwrap_or("an unknown CUDA error".into())))
+    Err(error::system(
+        action,
+        name.unwrap_or_else(|| format!("CUDA error {}", result as u32).into()),
+    ))
 }
 
 /// It uses the device's primary context, as the CUDA runtime, NCCL and candle do, and keeps that for

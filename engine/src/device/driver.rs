@@ -1,5 +1,7 @@
 //! What a kind of device must be able to do.
 
+#![cfg_attr(not(feature = "cuda"), allow(unused, reason = "only NCCL and CUDA need some of this"))]
+
 use std::fmt;
 use std::sync::Arc;
 

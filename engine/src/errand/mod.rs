@@ -6,8 +6,7 @@
 
 mod owner;
 
-use std::convert::Infallible;
-use std::future::{pending, poll_fn};
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
@@ -56,10 +55,11 @@ impl Estate {
     }
 
     /// Ends the work and leaks all that it holds, since a library may still use that.
-    pub(crate) async fn give_up(&self, trouble: Trouble) -> Infallible {
+    #[cfg(any(feature = "cuda", feature = "mpi"))]
+    pub(crate) async fn give_up(&self, trouble: Trouble) -> std::convert::Infallible {
         self.is_given_up.store(true, Ordering::Relaxed);
         self.fail(trouble);
-        pending().await
+        std::future::pending().await
     }
 
     fn fail(&self, trouble: Trouble) {

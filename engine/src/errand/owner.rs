@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use super::{Errand, Estate, Trouble};
 use crate::error::{self, Departure};
 use crate::machine::Start;
-use crate::{Error, Result, wait};
+use crate::{Result, wait};
 
 /// A nap between polls is this share of the time waited so far, within the bounds below.
 const NAP_DIVISOR: u32 = 200;
@@ -112,7 +112,8 @@ impl Owner {
     }
 
     /// Fails all errands, present and future, since the thread may never come back from a call.
-    pub(crate) fn condemn(&self, verdict: &Error) {
+    #[cfg(feature = "mpi")]
+    pub(crate) fn condemn(&self, verdict: &crate::Error) {
         let errands = std::mem::replace(&mut *self.errands.lock(), Err(verdict.clone()));
         for estate in errands.iter().flatten().filter_map(Weak::upgrade) {
             estate.fail(Trouble { error: verdict.clone(), may_be_remote: true });

@@ -4,6 +4,11 @@
 //! sees it. A library runs the collectives that it computes as we do. For all others it moves the
 //! messages of our own schedules, and our kernels reduce them.
 
+#![cfg_attr(
+    not(all(feature = "cuda", feature = "gloo", feature = "mpi")),
+    allow(unused, reason = "each library needs its own part of this")
+)]
+
 mod board;
 #[cfg(feature = "gloo")]
 pub mod gloo;

@@ -14,6 +14,11 @@ fn it_conforms() {
 }
 
 #[test]
+fn it_carries_over_two_gibibytes() {
+    check(&[("huge", 2, &[])]);
+}
+
+#[test]
 fn mismatched_calls_are_named_and_overlapping_groups_do_not_wait_for_each_other() {
     check(&CALLS);
 }

@@ -9,36 +9,12 @@ mod mpi;
 mod nccl;
 #[cfg(any(feature = "cuda", feature = "mpi", feature = "gloo"))]
 mod scenarios;
-
-use std::process::Command;
+#[cfg(any(feature = "cuda", feature = "mpi", feature = "gloo"))]
+mod stand_ins;
 
 use rankwise::{CommunicationBackend, Session};
-use tempfile::TempDir;
 
 use crate::support::{assert_says, config};
-
-/// A folder in which the stand-ins have the names of the real libraries.
-pub(crate) struct StandIns(TempDir);
-
-impl StandIns {
-    pub(crate) fn new() -> Self {
-        let library = std::env::current_exe().unwrap().with_file_name("libstandins.so");
-        assert!(library.exists(), "{library:?} has not been built");
-        let folder = tempfile::tempdir().unwrap();
-        for name in ["libcuda.so", "libnccl.so.2"] {
-            std::os::unix::fs::symlink(&library, folder.path().join(name)).unwrap();
-        }
-        Self(folder)
-    }
-
-    pub(crate) fn give_to<'a>(&self, command: &'a mut Command) -> &'a mut Command {
-        let mut path = vec![self.0.path().to_owned()];
-        path.extend(std::env::var_os("LD_LIBRARY_PATH").iter().flat_map(std::env::split_paths));
-        command
-            .env("LD_LIBRARY_PATH", std::env::join_paths(path).unwrap())
-            .env("STANDIN_FOLDER", self.0.path())
-    }
-}
 
 #[test]
 fn a_back_end_that_is_not_built_in_says_how_to_get_it() {

@@ -4,8 +4,8 @@ use std::process::Command;
 
 use rankwise::{CommunicationBackend, ReduceOp, Session};
 
-use super::StandIns;
 use super::scenarios::{self, CALLS, CONFORMANCE, Run, UNCHECKED};
+use super::stand_ins::StandIns;
 use crate::support::processes::{Process, alone, role, this_test};
 use crate::support::{assert_says, config, with_config};
 
@@ -50,6 +50,11 @@ fn check(runs: &[Run]) {
 #[test]
 fn it_conforms() {
     check(&CONFORMANCE);
+}
+
+#[test]
+fn it_carries_over_two_gibibytes() {
+    check(&[("huge", 2, &[])]);
 }
 
 #[test]

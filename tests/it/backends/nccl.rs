@@ -3,8 +3,8 @@
 use rankwise::config::{DeviceChoice, Loader};
 use rankwise::{CollectiveCommunication, CommunicationBackend, ReduceOp, Session, f16};
 
-use super::StandIns;
 use super::scenarios::{self, CALLS, CONFORMANCE, DEVICES, LOSSES, Run};
+use super::stand_ins::StandIns;
 use crate::support::processes::{Process, role, this_test};
 use crate::support::{assert_says, config, with_config};
 

@@ -14,6 +14,7 @@ const SUM: ReduceOp = ReduceOp::Sum;
 
 pub(super) const REPRODUCIBLE: (&str, &str) = ("RANKWISE_COLLECTIVE__REPRODUCIBLE", "true");
 pub(super) const UNCHECKED: (&str, &str) = ("RANKWISE_COLLECTIVE__CHECK_SIGNATURES", "false");
+#[cfg(feature = "cuda")]
 pub(super) const ON_GPUS: (&str, &str) = ("RANKWISE_CLUSTER__DEVICE", "cuda");
 
 /// A scenario, its ranks, and its settings.
@@ -48,6 +49,7 @@ pub(super) fn play(backend: &'static str) -> bool {
             "killed" => lose_the_last_rank(&session, Signal::KILL),
             "stopped" => lose_the_last_rank(&session, Signal::STOP),
             "late" => late(&session),
+            "huge" => huge(&session),
             other => panic!("there is no scenario {other}"),
         }
     });
@@ -99,6 +101,25 @@ fn overlap(session: &Session) {
             assert_eq!(call.wait().unwrap(), vec![(ranks * index) as u32; 20_000]);
         }
     }
+}
+
+/// More bytes than an `int` counts, through a library's own collective and through its messages.
+fn huge(session: &Session) {
+    let (world, len) = (session.world(), (1 << 29) + 3);
+    let mut values = vec![0_u32; len];
+    let marks = [0, len / 2, len - 1];
+    marks.into_iter().for_each(|index| values[index] = 1 + session.rank() as u32);
+    let values = world.all_reduce(values, SUM).wait().unwrap();
+    assert_eq!(marks.map(|index| values[index]), [3; 3]);
+    let values = match session.rank() {
+        0 => world.send(values, 1, 0),
+        _ => {
+            drop(values);
+            world.receive(vec![0; len], 0, 0)
+        }
+    };
+    let values = values.wait().unwrap();
+    assert_eq!(marks.map(|index| values[index]), [3; 3]);
 }
 
 /// The last rank ends in the middle of a stream of large calls.
@@ -174,7 +195,7 @@ pub(super) fn as_processes(runs: &[Run]) {
     use crate::support::processes::{Process, as_rank, job_name};
 
     for &(scenario, ranks, settings) in runs {
-        let (job, stand_ins) = (job_name(), super::StandIns::new());
+        let (job, stand_ins) = (job_name(), super::stand_ins::StandIns::new());
         let start = |rank| {
             Process::start(
                 stand_ins

@@ -40,7 +40,8 @@ pub(super) fn check(code: c_int) -> Result<(), Trouble> {
 pub(super) fn version() -> Result<String, Trouble> {
     // SAFETY: the buffer is long enough.
     let version = text(|text, len| unsafe { ffi::MPI_Get_library_version(text, len) });
-    Ok(version.ok_or_else(|| error::system("use MPI", "it does not give its version"))?)
+    let name = version.and_then(|version| version.split(',').next().map(str::to_owned));
+    Ok(name.ok_or_else(|| error::system("use MPI", "it does not give its version"))?)
 }
 
 /// It may be called at any time.

@@ -33,7 +33,7 @@ pub struct Mpi {
     pub rank: usize,
     /// The size of that.
     pub size: usize,
-    /// The first line of what the library says of itself.
+    /// The library's name and version.
     pub version: String,
 }
 

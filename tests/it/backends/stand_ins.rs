@@ -1,0 +1,28 @@
+//! Gives a child process the stand-ins for CUDA and NCCL.
+
+use std::process::Command;
+
+use tempfile::TempDir;
+
+/// A folder in which the stand-ins have the names of the real libraries.
+pub(super) struct StandIns(TempDir);
+
+impl StandIns {
+    pub(super) fn new() -> Self {
+        let library = std::env::current_exe().unwrap().with_file_name("libstandins.so");
+        assert!(library.exists(), "{library:?} has not been built");
+        let folder = tempfile::tempdir().unwrap();
+        for name in ["libcuda.so", "libnccl.so.2"] {
+            std::os::unix::fs::symlink(&library, folder.path().join(name)).unwrap();
+        }
+        Self(folder)
+    }
+
+    pub(super) fn give_to<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        let mut path = vec![self.0.path().to_owned()];
+        path.extend(std::env::var_os("LD_LIBRARY_PATH").iter().flat_map(std::env::split_paths));
+        command
+            .env("LD_LIBRARY_PATH", std::env::join_paths(path).unwrap())
+            .env("STANDIN_FOLDER", self.0.path())
+    }
+}
