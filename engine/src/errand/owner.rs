@@ -25,6 +25,9 @@ const IDLE_NAPS: [Duration; 2] = [Duration::from_millis(1), Duration::from_milli
 /// The next call often follows at once, and waking a thread costs more than a small call does.
 const LINGER: Duration = Duration::from_micros(100);
 
+/// New work is polled for this long before other threads get the core, since a switch takes microseconds.
+const EAGERNESS: Duration = Duration::from_micros(20);
+
 thread_local! {
  static HAS_PROGRESSED: Cell<bool> = const { Cell::new(false) };
 }
@@ -130,6 +133,9 @@ fn serve(arrivals: &Receiver<Start>, Pace { spin, idle }: Pace) {
         let nap =
             |[shortest, longest]: [Duration; 2]| (waited / NAP_DIVISOR).clamp(shortest, longest);
         let next = match idle {
+            _ if !tasks.is_empty() && waited < spin.min(EAGERNESS) => {
+                Err(RecvTimeoutError::Timeout)
+            }
             _ if waited < if tasks.is_empty() { spin.min(LINGER) } else { spin } => {
                 std::thread::yield_now();
                 Err(RecvTimeoutError::Timeout)
