@@ -12,14 +12,18 @@ use crate::support::{assert_says, config, with_config};
 fn mpirun(ranks: usize, keeps_survivors: bool) -> Command {
     let launcher = std::env::var("MPIRUN").unwrap_or("mpirun".to_owned());
     let version = Process::start(Command::new(&launcher).arg("--version")).end().stdout;
-    let mut command = Command::new(launcher);
-    if version.contains("HYDRA") {
-        command.args(keeps_survivors.then_some("-disable-auto-cleanup"));
-    } else {
-        command.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
-        command.args(keeps_survivors.then_some("--enable-recovery"));
-    }
-    command.args(["-n", &ranks.to_string()]);
+    let (mut command, ranks) = (Command::new(launcher), ranks.to_string());
+    match (version.contains("HYDRA"), keeps_survivors) {
+        (true, false) => command.args(["-n", &ranks]),
+        (true, true) => command
+            .env("UCX_TLS", "^cma")
+            .args(["-disable-auto-cleanup", "-n", &ranks])
+            .args(["sh", "-c", r#"trap "" USR1; "$@"; exit"#, "sh"]),
+        (false, _) => command
+            .args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"])
+            .args(keeps_survivors.then_some("--enable-recovery"))
+            .args(["-n", &ranks]),
+    };
     command
 }
 

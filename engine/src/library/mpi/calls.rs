@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 
 use mpi::ffi::{self, MPI_Comm, MPI_Datatype, MPI_Op, MPI_Request};
 
-use crate::buffer::Region;
+use crate::buffer::{Region, Scratch};
 use crate::call::{CallKind, Signature};
 use crate::element::{DType, ReduceOp};
 use crate::errand::{Estate, Trouble, give_way};
@@ -305,6 +305,7 @@ impl Comm {
         let (from, to) =
             (input.start().cast_const().cast::<c_void>(), output.start().cast::<c_void>());
         let (root, is_root) = (signature.root.unwrap_or(0) as c_int, signature.root == Some(rank));
+        let mut roots_input = Scratch::default();
         let (len, part) = (output.len() as c_int, (output.len() / ranks) as c_int);
         // SAFETY: the caller's promise.
         let requests = unsafe {
@@ -318,8 +319,15 @@ impl Comm {
                     either!(MPI_Allreduce, MPI_Iallreduce, in_place(), to, count, element, op)
                 }
                 (CallKind::Reduce, Some((count, element, op))) => {
-                    let (from, to) =
-                        if is_root { (in_place(), to) } else { (from, std::ptr::null_mut()) };
+                    // MPICH 4.0 crashes over an in-place reduce whose root is not rank 0.
+                    let (from, to) = match is_root {
+                        true => {
+                            let copy = roots_input.bytes(output.len());
+                            copy.copy_from_slice(output.bytes());
+                            (copy.as_ptr().cast(), to)
+                        }
+                        false => (from, std::ptr::null_mut()),
+                    };
                     either!(MPI_Reduce, MPI_Ireduce, from, to, count, element, op, root)
                 }
                 (CallKind::ReduceScatter, Some((count, element, op))) => either!(
