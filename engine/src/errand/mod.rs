@@ -1,7 +1,7 @@
 //! Work that an actor hands to the thread that owns a library or a device, and never waits for.
 //!
 //! A library cannot be made to let go of memory. So when a call fails while its errand is out, its
-//! buffers do not go back to the caller: they pass to the errand's [`Estate`], which is freed when
+//! buffers do not go back to the caller: they pass to the errand's estate, which is freed when
 //! the work ends, and never if it does not.
 
 mod owner;
