@@ -30,6 +30,7 @@ pub mod config;
 mod group;
 #[cfg(feature = "candle")]
 pub mod nn;
+mod pool;
 mod sequencer;
 mod session;
 pub mod sim;
@@ -60,6 +61,10 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/simulation.md")]
 struct SimulationPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/synchronizers.md")]
+struct SynchronizersPage;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/backends.md")]

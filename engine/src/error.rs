@@ -26,6 +26,22 @@ pub enum Error {
         problem: String,
     },
 
+    /// A strategy cannot be read or written, or does not fit the model or the job.
+    #[error(
+        "strategy{}: {}{problem}",
+        file.as_ref().map(|file| format!(" {file}")).unwrap_or_default(),
+        variable.as_ref().map(|name| format!("variable {name:?}: ")).unwrap_or_default()
+    )]
+    #[non_exhaustive]
+    Strategy {
+        /// Its file, if one is known.
+        file: Option<String>,
+        /// The variable or the part of one, if one is at fault.
+        variable: Option<String>,
+        /// What is wrong.
+        problem: String,
+    },
+
     /// The ranks of a job could not find each other.
     #[error("could not join the job: {reason}")]
     #[non_exhaustive]
@@ -225,6 +241,17 @@ impl Display for Ranks<'_> {
 /// An [`Error::Config`].
 pub fn config(key: impl Display, origin: impl Display, problem: impl Display) -> Error {
     Error::Config { key: key.to_string(), origin: origin.to_string(), problem: problem.to_string() }
+}
+
+/// An [`Error::Strategy`] about the whole of a strategy.
+pub fn strategy(problem: impl Display) -> Error {
+    Error::Strategy { file: None, variable: None, problem: problem.to_string() }
+}
+
+/// An [`Error::Strategy`] about one variable.
+pub fn variable(name: &str, problem: impl Display) -> Error {
+    let variable = Some(name.chars().take(300).collect());
+    Error::Strategy { file: None, variable, problem: problem.to_string() }
 }
 
 /// An [`Error::Join`].

@@ -10,6 +10,7 @@ pub mod element;
 pub mod errand;
 pub mod error;
 pub mod executor;
+pub mod gradient;
 pub mod host;
 pub mod kernel;
 pub mod library;
@@ -18,6 +19,7 @@ pub mod pending;
 pub mod schedule;
 pub mod sim;
 pub mod transport;
+pub mod update;
 pub mod wait;
 
 pub use error::{Error, Result};

@@ -1,9 +1,10 @@
 //! Every key, with the field that it sets and the values that it takes.
 
+use super::paths::{ModelPath, OnePath};
 use super::reader::Reader;
 use super::rules::{
-    Choice, DeviceName, Flag, HostAndPort, ModelPath, OnePath, OrNone, Pair, Paths, Real, Secret,
-    Seed, Size, Time, Whole,
+    Choice, DeviceName, Flag, HostAndPort, Many, OrNone, Pair, Real, Secret, Seed, Size, Time,
+    Whole,
 };
 use super::{
     CommunicationBackend as Backend, Config, DeviceChoice, Launcher, LrSchedule, MAX_RANKS,
@@ -21,7 +22,7 @@ pub(super) const BACKENDS: Choice<Backend> = Choice(&[
     ("gloo", Backend::Gloo),
     ("nccl", Backend::NCCL),
 ]);
-const COMMUNICATIONS: Choice<Communication> = Choice(&[
+pub(crate) const COMMUNICATIONS: Choice<Communication> = Choice(&[
     ("auto", Communication::AUTO),
     ("ring", Communication::RING),
     ("nccl", Communication::NCCL),
@@ -48,7 +49,7 @@ const NOT_NEGATIVE: Real = Real(|x| (0.0..=1e30).contains(&x), "a number from 0 
 const POSITIVE: Real = Real(|x| (1e-30..=1e30).contains(&x), "a number from 1e-30 to 1e30");
 
 pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
-    let Config { cluster, collective, stats, sim, model, data, train, optimizer } = config;
+    let Config { cluster, collective, stats, sim, model, data, train, optimizer, sync } = config;
     reader.read("version", &mut { VERSION }, Whole(1..=VERSION));
 
     reader.read("cluster.world_size", &mut cluster.world_size, Whole(1..=MAX_RANKS));
@@ -90,7 +91,7 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     reader.read("model.vocab_size", &mut model.vocab_size, up_to(1 << 24));
     reader.read("model.tie_word_embeddings", &mut model.tie_word_embeddings, OrNone(Flag));
 
-    reader.read("data.path", &mut data.path, Paths);
+    reader.read("data.path", &mut data.path, Many(OnePath));
     reader.read("data.shuffle", &mut data.shuffle, Flag);
 
     reader.read("train.steps", &mut train.steps, Whole(1..=1 << 32));
@@ -112,6 +113,7 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     reader.read("optimizer.warmup_steps", &mut optimizer.warmup_steps, Whole(0..=1 << 32));
     reader.read("optimizer.schedule", &mut optimizer.schedule, SCHEDULES);
     reader.read("optimizer.min_lr", &mut optimizer.min_lr, NOT_NEGATIVE);
+    super::sync::read(reader, sync);
 
     if cluster.backend == Backend::InMemory {
         for (key, is_set) in [

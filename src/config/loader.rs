@@ -139,17 +139,22 @@ impl std::fmt::Debug for Loader {
     }
 }
 
-fn read_text(path: &Path) -> Result<String, String> {
+pub(crate) fn read_at_most(path: &Path, limit: u64) -> Result<Vec<u8>, String> {
     let mut bytes = Vec::new();
     let file = std::fs::File::open(path).map_err(|error| error.to_string())?;
-    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).map_err(|error| error.to_string())?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err("the file is larger than 1 MiB".to_owned());
+    file.take(limit + 1).read_to_end(&mut bytes).map_err(|error| error.to_string())?;
+    if bytes.len() as u64 > limit {
+        return Err(format!("the file is larger than {} MiB", limit >> 20));
     }
+    Ok(bytes)
+}
+
+fn read_text(path: &Path) -> Result<String, String> {
+    let bytes = read_at_most(path, MAX_FILE_BYTES)?;
     String::from_utf8(bytes).map_err(|error| format!("the file is not UTF-8: {error}"))
 }
 
-fn parse(text: &str, origin: &str) -> Result<Table> {
+pub(crate) fn parse(text: &str, origin: &str) -> Result<Table> {
     let text = text.trim_start_matches('\u{feff}');
     text.parse().map_err(|error: toml::de::Error| {
         // The parser's own message would quote the line, which may hold the token.

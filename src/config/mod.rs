@@ -3,20 +3,26 @@
 
 mod keys;
 mod loader;
-mod reader;
-mod rules;
+mod paths;
+pub(crate) mod reader;
+pub(crate) mod rules;
 mod sim;
+mod sync;
 mod training;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub(crate) use keys::COMMUNICATIONS;
 pub use loader::Loader;
-pub use rankwise_engine::transport::mesh::Token;
+pub(crate) use loader::{parse as parse_toml, read_at_most};
 #[cfg(feature = "train")]
-pub(crate) use rules::is_hub_name;
+pub(crate) use paths::is_hub_name;
+pub use rankwise_engine::transport::mesh::Token;
 use serde::{Deserialize, Deserializer, Serialize};
 pub use sim::{LineConfig, SimConfig};
+pub use sync::SyncConfig;
+pub(crate) use sync::{BUILDERS, COMPRESSORS};
 pub use training::{
     DataConfig, LrSchedule, ModelConfig, OptimizerConfig, OptimizerKind, TrainConfig,
 };
@@ -44,6 +50,8 @@ pub struct Config {
     pub train: TrainConfig,
     /// The optimizer and its learning rate.
     pub optimizer: OptimizerConfig,
+    /// How each variable is kept in step.
+    pub sync: SyncConfig,
 }
 
 impl Config {

@@ -1,7 +1,7 @@
 //! Stores given values in their fields, and explains those that do not fit.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rankwise_engine::error;
 use toml::{Table, Value};
@@ -30,7 +30,7 @@ pub(super) struct Given {
 }
 
 /// It keeps the first problem.
-pub(super) struct Reader {
+pub(crate) struct Reader {
     given: BTreeMap<String, Given>,
     known: Vec<&'static str>,
     error: Option<Error>,
@@ -44,11 +44,11 @@ impl Reader {
         Self { given, known: Vec::new(), error: None, table_origin: None }
     }
 
-    pub(super) fn has(&self, key: &str) -> bool {
+    pub(crate) fn has(&self, key: &str) -> bool {
         self.given.contains_key(&plain_name(key))
     }
 
-    pub(super) fn read<R: Rule>(&mut self, key: &'static str, field: &mut R::Value, rule: R) {
+    pub(crate) fn read<R: Rule>(&mut self, key: &'static str, field: &mut R::Value, rule: R) {
         self.known.push(key);
         let shown = match self.given.get(&plain_name(key)) {
             None if rule.accepts(field) => return,
@@ -67,7 +67,7 @@ impl Reader {
     }
 
     /// Reads a key that a table of a list must have.
-    pub(super) fn require<R: Rule>(&mut self, key: &'static str, field: &mut R::Value, rule: R) {
+    pub(crate) fn require<R: Rule>(&mut self, key: &'static str, field: &mut R::Value, rule: R) {
         if self.table_origin.is_some() && !self.has(key) {
             self.refuse(key, &format!("it is missing; expected {}", rule.allowed()));
         }
@@ -86,9 +86,9 @@ impl Reader {
         let readers = match self.given.get(&plain_name(key)) {
             None => list.iter().map(|_| Self::new(BTreeMap::new())).collect(),
             Some(given) => {
-                let tables = one_or_many(&given.value)
-                    .iter()
-                    .map(|value| Some(Self::of_table(value.as_table()?, given)));
+                let tables = one_or_many(&given.value).iter().map(|value| {
+                    Some(Self::of_table(value.as_table()?, &given.origin, &given.base))
+                });
                 let Some(readers) = tables.collect::<Option<Vec<_>>>() else {
                     return self
                         .refuse(key, &format!("expected a list of tables, as in [[{key}]]"));
@@ -109,15 +109,16 @@ impl Reader {
         }
     }
 
-    fn of_table(table: &Table, Given { origin, base, .. }: &Given) -> Self {
-        let mut reader = Self { table_origin: Some(origin.clone()), ..Self::new(BTreeMap::new()) };
+    pub(crate) fn of_table(table: &Table, origin: &str, base: &Path) -> Self {
+        let mut reader =
+            Self { table_origin: Some(origin.to_owned()), ..Self::new(BTreeMap::new()) };
         for (key, value) in table {
             let given = Given {
                 key: key.clone(),
                 value: value.clone(),
                 text: None,
-                origin: origin.clone(),
-                base: base.clone(),
+                origin: origin.to_owned(),
+                base: base.to_owned(),
             };
             if let Some(twin) = reader.given.insert(plain_name(key), given) {
                 reader.refuse(key, &format!("it is also given as {}", twin.key));
@@ -126,13 +127,13 @@ impl Reader {
         reader
     }
 
-    pub(super) fn refuse(&mut self, key: &str, problem: &str) {
+    pub(crate) fn refuse(&mut self, key: &str, problem: &str) {
         let origin = self.given.get(&plain_name(key)).map(|given| given.origin.as_str());
         let origin = origin.or(self.table_origin.as_deref()).unwrap_or("the program");
         self.error.get_or_insert_with(|| error::config(key, origin, problem));
     }
 
-    pub(super) fn finish(mut self) -> Result<()> {
+    pub(crate) fn finish(mut self) -> Result<()> {
         // A newer file has keys that this build does not know, and its version explains them.
         if let Some(error) =
             self.error.take_if(|e| matches!(e, Error::Config { key, .. } if key == "version"))

@@ -2,7 +2,7 @@
 
 use std::fmt::Debug;
 use std::ops::RangeInclusive;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -13,7 +13,7 @@ use super::DeviceChoice;
 
 const YEAR: Duration = Duration::from_hours(365 * 24);
 
-pub(super) trait Rule {
+pub(crate) trait Rule {
     type Value: Debug;
     /// Whether a bad value must be kept out of the error.
     const IS_SECRET: bool = false;
@@ -29,11 +29,11 @@ pub(super) trait Rule {
     fn allowed(&self) -> String;
 }
 
-pub(super) fn plain_name(name: &str) -> String {
+pub(crate) fn plain_name(name: &str) -> String {
     name.trim().to_lowercase().replace(['-', '_'], "")
 }
 
-pub(super) struct Whole(pub(super) RangeInclusive<usize>);
+pub(crate) struct Whole(pub(crate) RangeInclusive<usize>);
 
 impl Rule for Whole {
     type Value = usize;
@@ -54,7 +54,7 @@ impl Rule for Whole {
     }
 }
 
-pub(super) struct Seed;
+pub(crate) struct Seed;
 
 impl Rule for Seed {
     type Value = u64;
@@ -70,7 +70,7 @@ impl Rule for Seed {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Real(pub(super) fn(f64) -> bool, pub(super) &'static str);
+pub(crate) struct Real(pub(crate) fn(f64) -> bool, pub(crate) &'static str);
 
 impl Rule for Real {
     type Value = f64;
@@ -92,7 +92,7 @@ impl Rule for Real {
     }
 }
 
-pub(super) struct Flag;
+pub(crate) struct Flag;
 
 impl Rule for Flag {
     type Value = bool;
@@ -106,7 +106,7 @@ impl Rule for Flag {
     }
 }
 
-pub(super) struct Size(pub(super) RangeInclusive<usize>);
+pub(crate) struct Size(pub(crate) RangeInclusive<usize>);
 
 impl Rule for Size {
     type Value = usize;
@@ -125,7 +125,7 @@ impl Rule for Size {
     }
 }
 
-pub(super) struct Time;
+pub(crate) struct Time;
 
 impl Rule for Time {
     type Value = Duration;
@@ -148,7 +148,7 @@ impl Rule for Time {
 }
 
 /// A time in a simulation, which may be far below a millisecond.
-pub(super) struct Delay;
+pub(crate) struct Delay;
 
 impl Rule for Delay {
     type Value = Duration;
@@ -167,7 +167,7 @@ impl Rule for Delay {
 }
 
 /// In bits a second. A bare number could mean bits or bytes, so it is refused.
-pub(super) struct Bandwidth;
+pub(crate) struct Bandwidth;
 
 impl Rule for Bandwidth {
     type Value = u64;
@@ -190,33 +190,14 @@ impl Rule for Bandwidth {
     }
 }
 
-/// Ranks or hosts, below this limit.
-pub(super) struct Numbers(pub(super) usize);
-
-impl Rule for Numbers {
-    type Value = Vec<usize>;
-
-    fn parse(&self, value: &Value, _: &Path) -> Option<Vec<usize>> {
-        one_or_many(value).iter().map(|value| value.as_integer()?.try_into().ok()).collect()
-    }
-
-    fn accepts(&self, numbers: &Vec<usize>) -> bool {
-        numbers.iter().all(|&number| number < self.0)
-    }
-
-    fn allowed(&self) -> String {
-        format!("a whole number from 0 to {}, or a list of them", self.0 - 1)
-    }
-}
-
-pub(super) fn one_or_many(value: &Value) -> &[Value] {
+pub(crate) fn one_or_many(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
-pub(super) struct Choice<T: 'static>(pub(super) &'static [(&'static str, T)]);
+pub(crate) struct Choice<T: 'static>(pub(crate) &'static [(&'static str, T)]);
 
 impl<T: PartialEq> Choice<T> {
-    pub(super) fn name_of(&self, value: T) -> &'static str {
+    pub(crate) fn name_of(&self, value: T) -> &'static str {
         self.0.iter().find(|(_, choice)| *choice == value).map_or("", |(name, _)| name)
     }
 }
@@ -235,7 +216,7 @@ impl<T: Copy + Debug> Rule for Choice<T> {
     }
 }
 
-pub(super) struct DeviceName;
+pub(crate) struct DeviceName;
 
 impl Rule for DeviceName {
     type Value = DeviceChoice;
@@ -254,7 +235,7 @@ impl Rule for DeviceName {
     }
 }
 
-pub(super) struct HostAndPort;
+pub(crate) struct HostAndPort;
 
 impl Rule for HostAndPort {
     type Value = String;
@@ -272,7 +253,7 @@ impl Rule for HostAndPort {
     }
 }
 
-pub(super) struct Secret;
+pub(crate) struct Secret;
 
 impl Rule for Secret {
     type Value = Token;
@@ -291,63 +272,7 @@ impl Rule for Secret {
     }
 }
 
-pub(super) struct OnePath;
-
-impl Rule for OnePath {
-    type Value = PathBuf;
-
-    fn parse(&self, value: &Value, base: &Path) -> Option<PathBuf> {
-        let path = value.as_str().filter(|path| !path.is_empty())?;
-        let in_home =
-            path.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
-        Some(in_home.unwrap_or_else(|| base.join(path)))
-    }
-
-    fn allowed(&self) -> String {
-        "a path".to_owned()
-    }
-}
-
-/// A folder, or else a name on the hub, which is kept as it is.
-pub(super) struct ModelPath;
-
-impl Rule for ModelPath {
-    type Value = PathBuf;
-
-    fn parse(&self, value: &Value, base: &Path) -> Option<PathBuf> {
-        let (path, name) = (OnePath.parse(value, base)?, value.as_str()?);
-        Some(if !path.exists() && is_hub_name(name) { name.into() } else { path })
-    }
-
-    fn allowed(&self) -> String {
-        "a folder, or a name on the hub such as \"HuggingFaceTB/SmolLM2-135M\"".to_owned()
-    }
-}
-
-/// Whether `name` has the form `owner/model`.
-pub(crate) fn is_hub_name(name: &str) -> bool {
-    let is_part = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    name.split_once('/').is_some_and(|(owner, model)| is_part(owner) && is_part(model))
-}
-
-pub(super) struct Paths;
-
-impl Rule for Paths {
-    type Value = Vec<PathBuf>;
-
-    fn parse(&self, value: &Value, base: &Path) -> Option<Vec<PathBuf>> {
-        one_or_many(value).iter().map(|value| OnePath.parse(value, base)).collect()
-    }
-
-    fn allowed(&self) -> String {
-        "a path or a list of paths".to_owned()
-    }
-}
-
-pub(super) struct Pair<R>(pub(super) R);
+pub(crate) struct Pair<R>(pub(crate) R);
 
 impl<R: Rule> Rule for Pair<R> {
     type Value = [R::Value; 2];
@@ -367,7 +292,7 @@ impl<R: Rule> Rule for Pair<R> {
 }
 
 /// A setting that may be absent. TOML has no null, so a later source unsets it with "none".
-pub(super) struct OrNone<R>(pub(super) R);
+pub(crate) struct OrNone<R>(pub(crate) R);
 
 impl<R: Rule> Rule for OrNone<R> {
     type Value = Option<R::Value>;
@@ -386,5 +311,38 @@ impl<R: Rule> Rule for OrNone<R> {
 
     fn allowed(&self) -> String {
         format!("{}, or \"none\"", self.0.allowed())
+    }
+}
+
+pub(crate) struct Text;
+
+impl Rule for Text {
+    type Value = String;
+
+    fn parse(&self, value: &Value, _: &Path) -> Option<String> {
+        value.as_str().map(str::to_owned)
+    }
+
+    fn allowed(&self) -> String {
+        "text".to_owned()
+    }
+}
+
+/// One value, or a list of them.
+pub(crate) struct Many<R>(pub(crate) R);
+
+impl<R: Rule> Rule for Many<R> {
+    type Value = Vec<R::Value>;
+
+    fn parse(&self, value: &Value, base: &Path) -> Option<Self::Value> {
+        one_or_many(value).iter().map(|value| self.0.parse(value, base)).collect()
+    }
+
+    fn accepts(&self, values: &Self::Value) -> bool {
+        values.iter().all(|value| self.0.accepts(value))
+    }
+
+    fn allowed(&self) -> String {
+        format!("{}, or a list of them", self.0.allowed())
     }
 }

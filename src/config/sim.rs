@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::MAX_RANKS;
 use super::reader::Reader;
-use super::rules::{Bandwidth, Choice, Delay, Numbers, OrNone, Real, Seed, Time, Whole};
+use super::rules::{Bandwidth, Choice, Delay, Many, OrNone, Real, Seed, Time, Whole};
 use crate::sim::{Fault, FaultKind};
 
 const KINDS: Choice<FaultKind> = Choice(&[
@@ -117,8 +117,8 @@ fn read_numbers(reader: &mut Reader, [one, many]: [&'static str; 2], numbers: &m
     if reader.has(one) && reader.has(many) {
         reader.refuse(one, &format!("it is also given as {many}"));
     }
-    reader.read(many, numbers, Numbers(MAX_RANKS));
-    reader.read(one, numbers, Numbers(MAX_RANKS));
+    reader.read(many, numbers, Many(Whole(0..=MAX_RANKS - 1)));
+    reader.read(one, numbers, Many(Whole(0..=MAX_RANKS - 1)));
 }
 
 fn read_line(reader: &mut Reader, line: &mut LineConfig) {

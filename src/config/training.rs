@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use rankwise_engine::update::{Method, Optimizer};
+
 /// The `[model]` section: either `path`, or the sizes of a fresh model.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -143,6 +145,25 @@ impl Default for OptimizerConfig {
 }
 
 impl OptimizerConfig {
+    pub(crate) fn method(&self) -> Method {
+        match self.kind {
+            OptimizerKind::AdamW => Method::AdamW { betas: self.betas, eps: self.eps },
+            OptimizerKind::Sgd => Method::Sgd(self.momentum),
+        }
+    }
+
+    /// The optimizer for rows of `width` from a variable of this shape.
+    pub(crate) fn start(&self, shape: &[usize], width: usize) -> Optimizer {
+        let weight_decay = if shape.len() > 1 { self.weight_decay } else { 0.0 };
+        Optimizer::new(self.method(), weight_decay, width)
+    }
+
+    /// What clips a gradient of this norm, or `None` if the norm is not finite.
+    pub(crate) fn clip_factor(&self, norm: f64) -> Option<f64> {
+        let factor = if self.clip_norm > 0.0 { self.clip_norm / (norm + 1e-6) } else { 1.0 };
+        norm.is_finite().then_some(factor.min(1.0))
+    }
+
     /// The learning rate of `step`, counted from 1, in a run of `steps`. The last step of the
     /// warm-up has the full rate, and so does the first one after it.
     pub fn lr_at(&self, step: usize, steps: usize) -> f64 {

@@ -5,6 +5,7 @@ mod calls;
 mod members;
 mod regroup;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Once};
 use std::time::Duration;
@@ -20,7 +21,7 @@ pub use regroup::{Regroup, Regrouped};
 
 use crate::config::CollectiveConfig;
 use crate::{
-    Buffer, CallKind, CollectiveCommunication, Departure, Error, Pending, ReduceOp, Result, Route,
+    CallKind, CollectiveCommunication, Departure, Error, Pending, ReduceOp, Result, Route,
 };
 
 /// One rank's handle to a group. It can be cloned and used from any thread or async runtime.
@@ -143,6 +144,24 @@ impl Group {
         self.handle.rank()
     }
 
+    pub(crate) fn handle(&self) -> &GroupHandle {
+        &self.handle
+    }
+
+    pub(crate) fn timeout(&self) -> Option<Duration> {
+        self.settings.options.timeout
+    }
+
+    /// The number of each member's host, counted in the order in which they first appear.
+    pub(crate) fn hosts(&self) -> Vec<usize> {
+        let (connector, mut numbers) = (&self.runtime().fabric().connector, BTreeMap::new());
+        let number = |&rank| {
+            let next = numbers.len();
+            *numbers.entry(connector.host_of(rank)).or_insert(next)
+        };
+        self.members().iter().map(number).collect()
+    }
+
     pub(crate) fn config(&self) -> &CollectiveConfig {
         &self.settings.collective
     }
@@ -178,7 +197,12 @@ impl Group {
     }
 
     /// Like [`all_reduce`](Self::all_reduce), but blocks while the queue is full.
-    pub(crate) fn all_reduce_when_room<B: Buffer>(&self, buffer: B, op: ReduceOp) -> Pending<B> {
+    #[cfg(feature = "candle")]
+    pub(crate) fn all_reduce_when_room<B: crate::Buffer>(
+        &self,
+        buffer: B,
+        op: ReduceOp,
+    ) -> Pending<B> {
         let call = collective(CallKind::AllReduce, Some(op), None, Counts::Even);
         self.start_with(call, Buffers::in_place(buffer), Admission::Blocking)
     }

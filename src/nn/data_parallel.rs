@@ -5,8 +5,9 @@ use candle_core::{DType, Tensor, Var, WithDType};
 use candle_nn::VarMap;
 
 use super::Result;
+use super::synchronized::by_name;
 use super::tensors::reduce_gradients;
-use crate::sync::Gradients;
+use crate::sync::{Gradients, Strategy, Variable};
 use crate::{Element, Group, ReduceOp};
 
 /// Keeps the ranks' copies of a model equal, by averaging their gradients.
@@ -26,10 +27,7 @@ impl DataParallel {
     /// Matches the ranks' variables by name, and gives all ranks the values of rank 0. This is a
     /// collective, and it blocks. Call it after the model is built.
     pub fn new(group: &Group, variables: &VarMap) -> Result<Self> {
-        let map =
-            variables.data().lock().unwrap_or_else(std::sync::PoisonError::into_inner).clone();
-        let mut named: Vec<_> = map.into_iter().collect();
-        named.sort_by(|(one, _), (other, _)| one.cmp(other));
+        let named = by_name(variables);
         let is_on_gpu = |(_, variable): &(String, Var)| {
             variable.device().is_cuda() && variable.device().same_device(named[0].1.device())
         };
@@ -39,10 +37,34 @@ impl DataParallel {
         let describe = |(name, variable): &(String, Var)| {
             // A variable that does not fit the buckets takes up no room in them.
             let empty_axis = (!fits_f32(variable)).then_some(0);
-            (name.clone(), variable.dims().iter().copied().chain(empty_axis).collect())
+            Variable::dense(name, Vec::from_iter(variable.dims().iter().copied().chain(empty_axis)))
         };
-        let shapes: Vec<_> = named.iter().map(describe).collect();
-        let gradients = Gradients::new(group, &shapes, ReduceOp::Average)?;
+        let gradients = Gradients::new(
+            group,
+            &Vec::from_iter(named.iter().map(describe)),
+            &Strategy::default(),
+        )?;
+        Self::start(group, named, gradients, is_on_gpu)
+    }
+
+    /// The same by a strategy of all-reduces, whose gradients go through the host's memory. Of the
+    /// variables named in `sparse`, only the rows that are not zero travel.
+    pub fn with_strategy(
+        group: &Group,
+        variables: &VarMap,
+        sparse: &[&str],
+        strategy: &Strategy,
+    ) -> Result<Self> {
+        let listed = super::variables(variables, sparse).inspect_err(|error| group.abort(error))?;
+        Self::start(group, by_name(variables), Gradients::new(group, &listed, strategy)?, false)
+    }
+
+    fn start(
+        group: &Group,
+        named: Vec<(String, Var)>,
+        gradients: Gradients,
+        is_on_gpu: bool,
+    ) -> Result<Self> {
         for (name, variable) in &named {
             let group = group.named(name.as_str());
             let blocking = group.blocking();
@@ -69,7 +91,8 @@ impl DataParallel {
         if self.is_on_gpu {
             return self.average_on_device(store);
         }
-        for (index, variable) in self.variables.iter().enumerate() {
+        // Buckets start from the last variable.
+        for (index, variable) in self.variables.iter().enumerate().rev() {
             match store.get(variable) {
                 Some(own) if fits_f32(variable) => self.gradients.add(index, &to_host(own)?)?,
                 Some(_) => self.gradients.add(index, &[])?,
@@ -112,7 +135,10 @@ pub(super) fn to_host<T: WithDType>(tensor: &Tensor) -> candle_core::Result<Vec<
     tensor.to_dtype(T::DTYPE)?.flatten_all()?.to_vec1()
 }
 
-fn shaped_like<T: WithDType>(tensor: &Tensor, values: Vec<T>) -> candle_core::Result<Tensor> {
+pub(super) fn shaped_like<T: WithDType>(
+    tensor: &Tensor,
+    values: Vec<T>,
+) -> candle_core::Result<Tensor> {
     Tensor::from_vec(values, tensor.shape(), tensor.device())?.to_dtype(tensor.dtype())
 }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use gemm::Parallelism;
 
-use super::pool::Pool;
+use crate::pool::Pool;
 
 /// A matrix within a slice.
 #[derive(Clone, Copy)]

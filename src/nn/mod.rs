@@ -1,26 +1,26 @@
 //! Data-parallel training with candle.
 //!
-//! [`DataParallel`] trains any model whose variables are in a `VarMap`. [`Parameters`] and
-//! [`Pass`] are for models built from our fused ops, which are faster, and whose gradients are
-//! reduced while the backward pass still runs.
+//! [`DataParallel`] and [`Synchronized`] train any model whose variables are in a `VarMap`: the
+//! first with any candle optimizer, the second by any strategy. [`Parameters`] and [`Pass`] are for
+//! models built from our fused ops, which are faster, and whose gradients travel while the backward
+//! pass still runs.
 
 mod data_parallel;
 mod math;
 mod matmul;
 mod ops;
-mod optimizer;
 mod parameters;
 mod pass;
-mod pool;
 mod resident;
+mod synchronized;
 mod tensors;
 
 pub use data_parallel::DataParallel;
 pub use ops::Attention;
-pub use optimizer::Optimizer;
 pub use parameters::{Form, Parameter, Parameters};
 pub use pass::Pass;
 pub use resident::Resident;
+pub use synchronized::{Synchronized, variables};
 #[cfg(feature = "candle-cuda")]
 pub use tensors::device_buffer;
 pub use tensors::{TensorElement, all_reduce};

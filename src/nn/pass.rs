@@ -11,8 +11,9 @@ use parking_lot::Mutex;
 use super::data_parallel::to_host;
 use super::ops::Op;
 use super::parameters::Store;
-use super::pool::Pool;
 use super::{Form, Parameter, Result};
+use crate::pool::Pool;
+use crate::sync::Replica;
 
 /// What a pass's ops share.
 pub(super) struct Tape {
@@ -33,23 +34,33 @@ impl Tape {
     }
 
     /// Lets an op store its gradient for `parameter`, or add to the one there if the flag is set.
-    /// A tied parameter is reduced only once all its uses have done so.
     pub(super) fn gradient(
         &self,
         parameter: &Parameter,
         write: impl FnOnce(&mut [f32], bool) -> candle_core::Result<()>,
     ) -> candle_core::Result<()> {
-        let mut gradients = self.store.gradients.lock();
         let mut outcome = Ok(());
-        let written = gradients.write(parameter.index, |slot, adds| outcome = write(slot, adds));
-        written.map_err(candle_core::Error::wrap)?;
+        self.close_use(parameter, |replica| {
+            replica.write(parameter.index, |slot, adds| outcome = write(slot, adds))
+        })?;
+        outcome
+    }
+
+    /// Ends one use of `parameter` with its gradient. A tied one travels only once all have ended.
+    pub(super) fn close_use(
+        &self,
+        parameter: &Parameter,
+        add: impl FnOnce(&mut Replica) -> crate::Result<()>,
+    ) -> candle_core::Result<()> {
+        let mut replica = self.store.replica.lock();
+        add(&mut replica).map_err(candle_core::Error::wrap)?;
         let mut state = self.state.lock();
         let uses = &mut state.open_uses[parameter.index];
         *uses = uses.saturating_sub(1);
         if *uses == 0 && state.is_last {
-            gradients.ready(parameter.index);
+            replica.ready(parameter.index);
         }
-        outcome
+        Ok(())
     }
 }
 
@@ -57,7 +68,7 @@ impl Tape {
 /// They take and give `f32` tensors of the shape `[tokens, width]`, and mix with candle's own ops.
 pub struct Pass {
     tape: Arc<Tape>,
-    form: Form,
+    pub(super) form: Form,
     /// An input of every fused op. Autograd skips an op none of whose inputs lead to a variable.
     anchor: Var,
     /// In the plain form, the parameters that have been used, as variables.
@@ -66,7 +77,7 @@ pub struct Pass {
 
 impl Pass {
     pub(super) fn new(store: Arc<Store>, form: Form) -> Result<Self> {
-        let state = TapeState { open_uses: vec![0; store.entries.len()], is_last: false };
+        let state = TapeState { open_uses: vec![0; store.variables.len()], is_last: false };
         let tape = Arc::new(Tape { store, state: Mutex::new(state) });
         let anchor = Var::zeros((1, 1), DType::F32, &Device::Cpu)?;
         Ok(Self { tape, form, anchor, variables: Mutex::default() })
@@ -82,14 +93,14 @@ impl Pass {
         let gradients = loss.backward()?;
         for (index, variable) in self.variables.into_inner() {
             if let Some(gradient) = gradients.get(&variable) {
-                self.tape.store.gradients.lock().add(index, &to_host(gradient)?)?;
+                self.tape.store.replica.lock().add(index, &to_host(gradient)?)?;
             }
         }
         Ok(())
     }
 
-    /// Adds the step's last gradients. In the fused form, each bucket is reduced as soon as the
-    /// backward pass has left it behind.
+    /// Adds the step's last gradients. In the fused form, each travels as soon as the backward
+    /// pass has left it behind.
     pub fn backward(self, loss: &Tensor) -> Result<()> {
         let unused: Vec<_> = {
             let mut state = self.tape.state.lock();
@@ -97,7 +108,7 @@ impl Pass {
             (0..state.open_uses.len()).filter(|&index| state.open_uses[index] == 0).collect()
         };
         // They must not hold up the buckets behind them.
-        unused.into_iter().for_each(|index| self.tape.store.gradients.lock().ready(index));
+        unused.into_iter().for_each(|index| self.tape.store.replica.lock().ready(index));
         self.accumulate(loss)
     }
 

@@ -6,7 +6,7 @@ use candle_core::{DType, Device, Tensor, Var};
 
 use super::data_parallel::to_host;
 use super::tensors::reduce_gradients;
-use super::{Form, Parameters, Pass, Result};
+use super::{Form, Parameter, Parameters, Pass, Result};
 use crate::config::{OptimizerConfig, OptimizerKind};
 use crate::{Config, Group, ReduceOp};
 
@@ -18,8 +18,8 @@ struct State {
     second: Option<Tensor>,
 }
 
-/// A copy of some [`Parameters`] on a device, with the steps of an [`Optimizer`](super::Optimizer) in
-/// candle's own ops.
+/// A copy of some [`Parameters`] on a device, with the all-reduce and the optimizer of a
+/// [`Replica`](crate::sync::Replica) in candle's own ops. It follows no strategy.
 pub struct Resident {
     group: Group,
     parameters: Parameters,
@@ -32,7 +32,7 @@ pub struct Resident {
 }
 
 impl Resident {
-    /// Copies the parameters to `device`. Their gradients will be summed over `group`, whose ranks must
+    /// Copies the parameters to `device`. Their gradients will be averaged over `group`, whose ranks must
     /// have given them in the same order. This is a collective, and it blocks.
     pub fn new(
         group: &Group,
@@ -41,17 +41,19 @@ impl Resident {
         config: &OptimizerConfig,
     ) -> Result<Self> {
         Config { optimizer: config.clone(), ..Config::default() }.validate()?;
-        let names = Vec::from_iter(parameters.0.entries.iter().map(|entry| &entry.name));
+        if parameters.replica().has_servers() {
+            let problem = "parameters that servers hold cannot stay on a device";
+            return Err(rankwise_engine::error::strategy(problem).into());
+        }
+        let names = Vec::from_iter(parameters.0.variables.iter().map(|variable| &variable.name));
         let group = group.blocking().split(0, 0)?.ok_or(crate::Error::Closed)?;
         group.set_label("gradients");
         group
             .named(format!("order {:016x}", rankwise_engine::call::digest(&names)))
             .blocking()
             .barrier()?;
-        let variables =
-            parameters.iter().map(|parameter| Var::from_tensor(&parameter.to_tensor(device)?));
-        let mut variables = variables.collect::<Result<Vec<_>, _>>()?;
-        variables.reverse();
+        let copy = |parameter: Parameter| Ok(Var::from_tensor(&parameter.to_tensor(device)?)?);
+        let variables = parameters.iter().map(copy).collect::<Result<Vec<_>>>()?;
         Ok(Self {
             parameters: parameters.clone(),
             device: device.clone(),
@@ -80,22 +82,23 @@ impl Resident {
         Ok(())
     }
 
-    /// Sums the gradients over the ranks, and then does as [`Optimizer::step`](super::Optimizer::step).
+    /// Averages the gradients over the ranks, clips them, and updates the weights at the rate `lr`. It
+    /// returns their norm before clipping, and updates nothing if that is not finite.
     pub fn step(&mut self, lr: f64) -> Result<f64> {
         let own = std::mem::replace(&mut self.gradients, vec![None; self.variables.len()]);
-        let gradients = reduce_gradients(&self.group, &self.variables, own, ReduceOp::Sum)?;
+        let gradients = reduce_gradients(&self.group, &self.variables, own, ReduceOp::Average)?;
         let mut squares = Tensor::zeros((), DType::F64, &self.device)?;
         for gradient in gradients.iter().flatten() {
             // Row by row, since one sum of millions of `f32` loses digits.
             let rows = gradient.sqr()?.sum(Vec::from_iter(gradient.rank().checked_sub(1)));
             squares = (squares + rows?.flatten_all()?.to_dtype(DType::F64)?.sum_all()?)?;
         }
-        let (norm, clip_norm) = (squares.to_scalar::<f64>()?.sqrt(), self.config.clip_norm);
-        let scale = if clip_norm > 0.0 { (clip_norm / (norm + 1e-6)).min(1.0) } else { 1.0 };
+        let norm = squares.to_scalar::<f64>()?.sqrt();
+        let Some(scale) = self.config.clip_factor(norm) else { return Ok(norm) };
         for ((variable, state), gradient) in
             self.variables.iter().zip(&mut self.states).zip(gradients)
         {
-            if let Some(gradient) = gradient.filter(|_| norm.is_finite()) {
+            if let Some(gradient) = gradient {
                 variable.set(&state.update(
                     &self.config,
                     lr,
@@ -114,8 +117,8 @@ impl Resident {
 
     /// Copies the weights back into the parameters.
     pub fn store(&self) -> Result<()> {
-        for (variable, entry) in self.variables.iter().zip(&self.parameters.0.entries) {
-            *entry.values.write() = to_host(variable)?;
+        for (index, variable) in self.variables.iter().enumerate() {
+            self.parameters.replica().replace_values(index, to_host(variable)?);
         }
         Ok(())
     }

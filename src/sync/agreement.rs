@@ -1,57 +1,128 @@
-//! Matches the ranks' variables by name.
+//! Checks that all ranks have the same variables, strategy and optimizer.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use rankwise_engine::call::digest;
 use rankwise_engine::{error, wait};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use crate::{Error, Group, Result};
+use super::plan::{Method, Piece, Plan};
+use super::{Strategy, Variable};
+use crate::{CollectiveCommunication, Error, Group, Result};
 
-/// The indices of `variables` in the order in which rank 0 lists them. It fails on all ranks
-/// unless they have the same names and shapes.
-pub(super) fn common_order(
+/// A group of the same ranks, whose calls are outside the order of the user's.
+pub(super) fn private_group(group: &Group, label: &str) -> Result<Group> {
+    let group = group.blocking().split(0, 0)?.ok_or(Error::Closed)?.named(label);
+    group.set_label(label);
+    Ok(group)
+}
+
+/// Runs `compare` on the value of rank 0. If it fails on one rank, it does on all.
+fn compare_with_leader<T: DeserializeOwned, R>(
     group: &Group,
-    variables: &[(String, Vec<usize>)],
-) -> Result<Vec<usize>> {
-    let order = leaders_list(group, variables).and_then(|list| match_up(group, variables, &list));
-    let order = order.inspect_err(|error| group.fail(error.clone()))?;
-    group.blocking().barrier()?;
-    Ok(order)
+    own: Result<impl Serialize>,
+    compare: impl FnOnce(T) -> Result<R>,
+) -> Result<R> {
+    let outcome = own.and_then(|own| {
+        group.runtime().waiting().may_block()?;
+        let encoded = rmp_serde::to_vec(&own).map_err(|error| refuse(group, error))?;
+        let encoded = wait::block_on(group.broadcast_bytes(encoded, 0), Duration::ZERO)?;
+        compare(rmp_serde::from_slice(&encoded).map_err(|error| refuse(group, error))?)
+    });
+    let outcome = outcome.inspect_err(|error| group.fail(error.clone()))?;
+    group.blocking().barrier().map(|()| outcome)
 }
 
-fn leaders_list(group: &Group, own: &[(String, Vec<usize>)]) -> Result<Vec<(String, Vec<usize>)>> {
-    group.runtime().waiting().may_block()?;
-    let encoded = rmp_serde::to_vec(own).map_err(|error| refuse(group, error.to_string()))?;
-    let encoded = wait::block_on(group.broadcast_bytes(encoded, 0), Duration::ZERO)?;
-    rmp_serde::from_slice(&encoded).map_err(|error| refuse(group, error.to_string()))
-}
-
-fn refuse(group: &Group, reason: String) -> Error {
+fn refuse(group: &Group, reason: impl std::fmt::Display) -> Error {
     error::refused(group.job_rank(), "the list of variables", reason)
 }
 
-fn match_up(
+fn differs(group: &Group, what: &str, field: &str, [leaders, own]: [String; 2]) -> Error {
+    error::mismatch(what, field, [(group.members()[0], leaders), (group.job_rank(), own)])
+}
+
+/// The indices of `variables` in the order in which rank 0 lists them. It fails on all ranks
+/// unless they have the same names and shapes.
+pub(super) fn common_order(group: &Group, variables: &[Variable]) -> Result<Vec<usize>> {
+    compare_with_leader(group, Ok(variables), |leaders: Vec<Variable>| {
+        let mut unmatched = BTreeMap::new();
+        for (index, variable) in variables.iter().enumerate() {
+            if unmatched.insert(&variable.name, (index, variable)).is_some() {
+                return Err(refuse(group, format!("{:?} is listed twice", variable.name)));
+            }
+        }
+        let show = |variable: Option<&Variable>| match variable {
+            Some(Variable { shape, is_sparse: true, .. }) => format!("{shape:?}, sparse"),
+            Some(Variable { shape, .. }) => format!("{shape:?}"),
+            None => "none".to_owned(),
+        };
+        let mismatch = |name: &str, sides: [Option<&Variable>; 2]| {
+            differs(group, &format!("variable {name:?}"), "shape", sides.map(show))
+        };
+        let order = leaders.iter().map(|leader| match unmatched.remove(&leader.name) {
+            Some((index, own)) if own == leader => Ok(index),
+            other => Err(mismatch(&leader.name, [Some(leader), other.map(|(_, own)| own)])),
+        });
+        let order = order.collect::<Result<_>>()?;
+        unmatched
+            .pop_first()
+            .map_or(Ok(order), |(name, (_, own))| Err(mismatch(name, [None, Some(own)])))
+    })
+}
+
+/// The plan that all ranks have. Its pieces are in the reverse of rank 0's order, in which a
+/// backward pass reaches them. `optimizer` is text that must be equal too.
+pub(super) fn common_plan(
     group: &Group,
-    own: &[(String, Vec<usize>)],
-    leaders: &[(String, Vec<usize>)],
-) -> Result<Vec<usize>> {
-    let mut unmatched = BTreeMap::new();
-    for (index, (name, shape)) in own.iter().enumerate() {
-        if unmatched.insert(name, (index, shape)).is_some() {
-            return Err(refuse(group, format!("{name:?} is listed twice")));
+    strategy: &Strategy,
+    variables: &[Variable],
+    optimizer: Result<String>,
+) -> Result<Plan> {
+    let order = common_order(group, variables)?.into_iter().rev().collect();
+    let own = Plan::new(strategy, variables, order, group.size()).and_then(|plan| {
+        plan.pieces.iter().try_for_each(|piece| check_spec(group, &plan, piece))?;
+        let ways = Vec::from_iter(plan.order.iter().map(|&variable| describe(&plan, variable)));
+        Ok((plan, (optimizer?, ways)))
+    });
+    let summary = own.as_ref().map(|(_, summary)| summary.clone()).map_err(Error::clone);
+    compare_with_leader(group, summary, |(leaders_optimizer, leaders): (String, Vec<String>)| {
+        let (plan, (optimizer, ways)) = own?;
+        if optimizer != leaders_optimizer {
+            return Err(differs(
+                group,
+                "their replicas",
+                "optimizer",
+                [leaders_optimizer, optimizer],
+            ));
+        }
+        let mut pairs = plan.order.iter().zip(leaders.into_iter().zip(ways));
+        let Some((&index, sides)) = pairs.find(|(_, (leaders, own))| leaders != own) else {
+            return Ok(plan);
+        };
+        let variable = format!("variable {:?}", variables[index].name);
+        Err(differs(group, &variable, "strategy", sides.into()))
+    })
+}
+
+fn check_spec(group: &Group, plan: &Plan, piece: &Piece) -> Result<()> {
+    let is_ring =
+        matches!(&piece.method, Method::Reduced(it) if it.spec == CollectiveCommunication::RING);
+    if is_ring && group.config().reproducible {
+        let problem = "a ring has its own order, which collective.reproducible rules out";
+        return Err(error::variable(&plan.variables[piece.variable].name, problem));
+    }
+    Ok(())
+}
+
+fn describe(plan: &Plan, variable: usize) -> String {
+    match &plan.pieces[plan.spans[variable].clone()] {
+        [whole] => whole.method.to_string(),
+        pieces => {
+            let all =
+                Vec::from_iter(pieces.iter().map(|it| format!("{:?}", (&it.cut, &it.method))));
+            format!("parts with the digest {:016x}", digest(&all))
         }
     }
-    let differs = |name: &str, shapes: [Option<&Vec<usize>>; 2]| {
-        let show = |shape: Option<_>| shape.map_or("none".to_owned(), |s| format!("{s:?}"));
-        let sides = [(group.members()[0], show(shapes[0])), (group.job_rank(), show(shapes[1]))];
-        error::mismatch(format!("variable {name:?}"), "shape", sides)
-    };
-    let order = leaders.iter().map(|(name, shape)| match unmatched.remove(name) {
-        Some((index, own_shape)) if own_shape == shape => Ok(index),
-        other => Err(differs(name, [Some(shape), other.map(|(_, shape)| shape)])),
-    });
-    let order = order.collect::<Result<_>>()?;
-    unmatched
-        .pop_first()
-        .map_or(Ok(order), |(name, (_, shape))| Err(differs(name, [None, Some(shape)])))
 }

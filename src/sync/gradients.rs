@@ -1,169 +1,203 @@
-//! Gradients in buckets, each all-reduced as soon as it is complete.
+//! A step's gradients, from the first that is written to their reduction.
 
 use std::fmt;
-use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
-use futures_util::FutureExt;
 use rankwise_engine::error;
+use rankwise_engine::gradient::{Gradient, GradientView, add};
 
-use super::agreement::common_order;
-use crate::{Error, Group, Pending, ReduceOp, Result};
-
-struct Variable {
-    bucket: usize,
-    range: Range<usize>,
-    /// Whether its range holds this step's gradient: this rank's, and after `finish` anyone's.
-    has_value: bool,
-    is_ready: bool,
-}
+use super::agreement::{common_plan, private_group};
+use super::buckets::{Buckets, Source};
+use super::own::Own;
+use super::plan::Plan;
+use super::{Strategy, Variable};
+use crate::{Error, Group, ReduceOp, Result};
 
 #[derive(Default)]
-struct Bucket {
-    /// Empty while the bucket is with its call.
-    values: Vec<f32>,
-    variables: Vec<usize>,
-    call: Option<Pending<Vec<f32>>>,
+struct State {
+    /// Whether there is a gradient in this step: this rank's, and after `finish` anyone's.
+    has_value: bool,
+    is_ready: bool,
+    own: Own,
+    /// A result that lies in several places, or in rows, once it has been asked for as a whole.
+    assembled: OnceLock<Vec<f32>>,
 }
 
-/// The `f32` gradients of a model's variables, reduced over a group while the backward pass still
-/// runs.
+/// The all-reduce synchronizer alone: the ranks' mean gradients, reduced while the backward pass
+/// still runs, for an optimizer of your own.
 ///
-/// In each step, [`write`](Self::write) each gradient and mark it [`ready`](Self::ready), then
-/// [`finish`](Self::finish), [`get`](Self::get) the results, and [`clear`](Self::clear). Variables
-/// are fused into buckets of `collective.bytes_per_pack`. The buckets start in one fixed order, so
-/// ranks may finish their gradients in any order, or have none.
+/// In each step, [`add`](Self::add) each gradient and mark it [`ready`](Self::ready), then
+/// [`finish`](Self::finish), [`get`](Self::get) the results, and [`clear`](Self::clear). Buckets
+/// start in one fixed order, so ranks may finish their gradients in any order, or have none.
 pub struct Gradients {
-    /// A group of its own, since ranks start their buckets at different points of their programs.
-    group: Group,
-    op: ReduceOp,
-    variables: Vec<Variable>,
-    order: Vec<usize>,
-    buckets: Vec<Bucket>,
-    started: usize,
-    finished: usize,
+    pub(super) plan: Arc<Plan>,
+    pub(super) buckets: Buckets,
+    states: Vec<State>,
+    /// The ready gradients of pieces that servers hold, for a replica to take.
+    pub(super) outgoing: Vec<(usize, Gradient)>,
     is_finished: bool,
-    failure: Option<Error>,
 }
 
 impl Gradients {
-    /// Sets up the gradients of `variables`, each a name and a shape. This is a collective, and it
-    /// blocks. Later calls name a variable by its index in this list.
+    /// Sets up the gradients of `variables`, for a strategy that has no parameter server. This is a
+    /// collective, and it blocks. Later calls name a variable by its index in this list.
     ///
-    /// Ranks are matched by name. Rank 0 should list the variables in the order in which their
-    /// gradients become ready, which is usually the reverse of the model's.
-    pub fn new(group: &Group, variables: &[(String, Vec<usize>)], op: ReduceOp) -> Result<Self> {
-        let group = group.blocking().split(0, 0)?.ok_or(Error::Closed)?.named("gradients");
-        group.set_label("gradients");
-        let order = common_order(&group, variables)?;
-        let limit = group.config().bytes_per_pack / size_of::<f32>();
-        let unplaced = |_| Variable { bucket: 0, range: 0..0, has_value: false, is_ready: false };
-        let mut placed: Vec<_> = variables.iter().map(unplaced).collect();
-        let (mut buckets, mut filled) = (Vec::<Bucket>::new(), 0_usize);
-        for &index in &order {
-            let (name, shape) = &variables[index];
-            let len = shape.iter().fold(1_usize, |len, &size| len.saturating_mul(size));
-            if len > isize::MAX as usize / 8 {
-                return Err(error::refused(group.job_rank(), name, "no buffer can be that large"));
-            }
-            if buckets.is_empty() || filled + len > limit {
-                buckets.push(Bucket::default());
-                filled = 0;
-            }
-            let bucket = buckets.len() - 1;
-            buckets[bucket].variables.push(index);
-            (placed[index].bucket, placed[index].range) = (bucket, filled..filled + len);
-            filled += len;
+    /// Ranks are matched by name. Rank 0 should list the variables in the order in which the model
+    /// uses them, so that gradients become ready in the reverse.
+    pub fn new(group: &Group, variables: &[Variable], strategy: &Strategy) -> Result<Self> {
+        let group = private_group(group, "gradients")?;
+        let plan = common_plan(&group, strategy, variables, Ok(String::new()))?;
+        if let Some(piece) = plan.pieces.iter().find(|piece| piece.serving().is_some()) {
+            let problem = "a parameter server runs the optimizer itself, so it needs a `Replica`";
+            return Err(error::variable(&variables[piece.variable].name, problem));
         }
-        for bucket in &mut buckets {
-            let len = bucket.variables.last().map_or(0, |&last| placed[last].range.end);
-            let reserved = bucket.values.try_reserve_exact(len);
-            reserved.map_err(|error| error::system("allocate the gradients", error))?;
-            bucket.values.resize(len, 0.0);
-        }
-        Ok(Self {
-            group,
-            op,
-            variables: placed,
-            order,
-            buckets,
-            started: 0,
-            finished: 0,
-            is_finished: false,
-            failure: None,
-        })
+        Self::of_plan(group, plan, ReduceOp::Average)
     }
 
-    /// The indices of the variables in rank 0's order, which all ranks can iterate alike.
-    pub fn order(&self) -> &[usize] {
-        &self.order
+    pub(super) fn of_plan(group: Group, plan: Plan, op: ReduceOp) -> Result<Self> {
+        let buckets =
+            Buckets::new(group.clone(), &plan, op).inspect_err(|error| group.abort(error))?;
+        let states = plan.variables.iter().map(|_| State::default()).collect();
+        Ok(Self { plan: Arc::new(plan), buckets, states, outgoing: Vec::new(), is_finished: false })
     }
 
-    /// Lets `write` store a variable's gradient in its bucket. The flag says whether the slice
+    pub(super) fn refuse(&self, call: &str, reason: impl fmt::Display) -> Error {
+        error::refused(self.buckets.group.job_rank(), call, reason)
+    }
+
+    pub(super) fn variable(&self, variable: usize, call: &str) -> Result<&Variable> {
+        let found = self.plan.variables.get(variable);
+        found.ok_or_else(|| self.refuse(call, format!("there is no variable {variable}")))
+    }
+
+    /// Refuses rows that the variable does not have.
+    pub(super) fn check_rows(
+        &self,
+        variable: usize,
+        rows: &[usize],
+        call: &str,
+    ) -> Result<&Variable> {
+        let variable = self.variable(variable, call)?;
+        match rows.iter().find(|&&row| row >= variable.rows()) {
+            Some(row) => Err(self.refuse(
+                call,
+                format!("{:?} has {} rows, and no row {row}", variable.name, variable.rows()),
+            )),
+            None => Ok(variable),
+        }
+    }
+
+    /// Refuses a gradient unless it has `given` values where `needed` are, and comes in time.
+    fn check(&self, variable: usize, needed: usize, given: usize) -> Result<()> {
+        let name = &self.plan.variables[variable].name;
+        let problem = match self.states[variable].is_ready {
+            true => format!("{name:?} was marked ready"),
+            false if needed != given => format!("{name:?} needs {needed} values, not {given}"),
+            false => return Ok(()),
+        };
+        Err(self.refuse("a gradient", problem))
+    }
+
+    /// The piece that is all of a dense variable and lies in a bucket.
+    fn home(&self, variable: usize) -> Option<usize> {
+        let (number, piece) = self.plan.pieces_of(variable).next()?;
+        let is_sparse = self.plan.variables[variable].is_sparse;
+        (piece.cut.is_whole && piece.serving().is_none() && !is_sparse).then_some(number)
+    }
+
+    /// Lets `write` store a variable's gradient with no copy. The flag says whether the slice
     /// already holds a gradient of this step to add to; if not, `write` must set every element.
     pub fn write(&mut self, variable: usize, write: impl FnOnce(&mut [f32], bool)) -> Result<()> {
-        let Some(entry) = self.variables.get_mut(variable).filter(|entry| !entry.is_ready) else {
-            let reason = format!("variable {variable} does not exist, or was marked ready");
-            return Err(error::refused(self.group.job_rank(), "a gradient", reason));
+        self.variable(variable, "a gradient")?;
+        self.check(variable, 0, 0)?;
+        let (home, state) = (self.home(variable), &mut self.states[variable]);
+        let values = match home {
+            Some(piece) => self.buckets.slot(piece)?,
+            None => state.own.dense(&self.plan.variables[variable]),
         };
-        let values = self.buckets[entry.bucket].values.get_mut(entry.range.clone());
-        let values = values.ok_or_else(|| self.failure.clone().unwrap_or(Error::Closed))?;
-        write(values, std::mem::replace(&mut entry.has_value, true));
+        write(values, std::mem::replace(&mut state.has_value, true));
         Ok(())
     }
 
     /// Adds `gradient` to a variable's gradient of this step.
     pub fn add(&mut self, variable: usize, gradient: &[f32]) -> Result<()> {
-        let len = self.variables.get(variable).map_or(gradient.len(), |entry| entry.range.len());
-        if len != gradient.len() {
-            let reason = format!("variable {variable} has {len} elements, not {}", gradient.len());
-            return Err(error::refused(self.group.job_rank(), "a gradient", reason));
-        }
+        self.check(variable, self.variable(variable, "a gradient")?.size(), gradient.len())?;
         self.write(variable, |sum, has_value| match has_value {
-            true => sum.iter_mut().zip(gradient).for_each(|(sum, value)| *sum += value),
+            true => add(sum, gradient),
             false => sum.copy_from_slice(gradient),
+        })
+    }
+
+    /// Adds a gradient that is zero outside `rows`, which may repeat. `values` has them end to end.
+    pub fn add_rows(&mut self, variable: usize, rows: &[usize], values: &[f32]) -> Result<()> {
+        let found = self.check_rows(variable, rows, "a gradient")?;
+        let (width, is_sparse) = (found.width(), found.is_sparse);
+        self.check(variable, rows.len().saturating_mul(width), values.len())?;
+        if is_sparse {
+            self.states[variable].own.add_rows(rows, values);
+            self.states[variable].has_value = true;
+            return Ok(());
+        }
+        self.write(variable, |sum, has_value| {
+            if !has_value {
+                sum.fill(0.0);
+            }
+            let rows = rows.iter().zip(values.chunks(width.max(1)));
+            rows.for_each(|(row, values)| add(&mut sum[row * width..], values));
         })
     }
 
     /// Says that this rank has nothing more to add to a variable's gradient in this step, and
     /// starts the buckets that this completes. Errors show in [`finish`](Self::finish).
     pub fn ready(&mut self, variable: usize) {
-        if let Some(entry) = self.variables.get_mut(variable) {
-            entry.is_ready = true;
+        let Some(state) = self.states.get_mut(variable).filter(|state| !state.is_ready) else {
+            return;
+        };
+        state.is_ready = true;
+        let has_value = state.has_value;
+        if let Some(piece) = self.home(variable) {
+            return self.buckets.ready(piece, has_value.then_some(Source::InPlace));
         }
-        while let Some(bucket) = self.buckets.get_mut(self.started)
-            && self.failure.is_none()
-            && bucket.variables.iter().all(|&index| self.variables[index].is_ready)
-        {
-            let entries = bucket.variables.iter().map(|&index| &self.variables[index]);
-            for unused in entries.filter(|entry| !entry.has_value) {
-                bucket.values[unused.range.clone()].fill(0.0);
+        let mut own =
+            has_value.then(|| self.states[variable].own.take(&self.plan.variables[variable]));
+        for (number, piece) in self.plan.pieces_of(variable) {
+            let share = match piece.cut.is_whole && self.plan.spans[variable].len() == 1 {
+                true => own.take(),
+                false => own.as_ref().map(|own| piece.cut.share(own.view())),
+            };
+            match piece.serving() {
+                Some(_) => self.outgoing.extend(share.map(|share| (number, share))),
+                None => self.buckets.ready(number, share.map(Source::Apart)),
             }
-            let values = std::mem::take(&mut bucket.values);
-            bucket.call = Some(self.group.all_reduce_when_room(values, self.op));
-            self.started += 1;
         }
+    }
+
+    /// Whether anything has been written or marked in this step.
+    pub(super) fn is_begun(&self) -> bool {
+        self.states.iter().any(|state| state.has_value || state.is_ready)
     }
 
     /// How many of this step's buckets have been reduced so far. It does not block.
     pub fn finished_buckets(&mut self) -> usize {
-        self.collect();
-        self.finished
+        self.buckets.collect().unwrap_or(0)
     }
 
     /// Takes every variable as ready, and blocks until all are reduced. A rank that has no
     /// gradient for a variable counts as zeros.
     pub fn finish(&mut self) -> Result<()> {
-        if self.is_finished {
+        self.buckets.group.runtime().waiting().may_block()?;
+        let plan = self.plan.clone();
+        plan.order.iter().for_each(|&variable| self.ready(variable));
+        if self.is_finished || !plan.has_collectives() {
+            self.is_finished = true;
             return Ok(());
         }
-        (0..self.variables.len()).for_each(|variable| self.ready(variable));
-        let mut used: Vec<_> = self.order.iter().map(|&i| self.variables[i].has_value).collect();
+        let used = Vec::from_iter(plan.order.iter().map(|&index| self.states[index].has_value));
         // It is queued behind the buckets, so they have all ended when it has.
-        let outcome = self.group.blocking().all_reduce(&mut used, ReduceOp::Or);
-        self.collect();
-        outcome.map_err(|error| self.failure.get_or_insert(error).clone())?;
-        for (&index, used) in self.order.iter().zip(used) {
-            self.variables[index].has_value = used;
+        let used = self.buckets.call(|group| group.all_reduce(used, ReduceOp::Or)).wait();
+        self.buckets.collect()?;
+        for (&index, used) in plan.order.iter().zip(used?) {
+            self.states[index].has_value = used;
         }
         self.is_finished = true;
         Ok(())
@@ -171,43 +205,79 @@ impl Gradients {
 
     /// Fails the reduction on all ranks, with an error that gives `reason`.
     pub fn abort(&self, reason: impl fmt::Display) {
-        self.group.abort(reason);
+        self.buckets.group.abort(reason);
     }
 
-    fn collect(&mut self) {
-        while let Some(bucket) = self.buckets.get_mut(self.finished)
-            && let Some(outcome) = bucket.call.as_mut().and_then(FutureExt::now_or_never)
-        {
-            bucket.call = None;
-            match outcome {
-                Ok(values) => (bucket.values, self.finished) = (values, self.finished + 1),
-                Err(error) => self.failure = Some(error),
-            }
-        }
+    /// A piece's reduced gradient, if any rank had one.
+    pub(super) fn result(&self, piece: usize) -> Option<GradientView<'_>> {
+        let has_value = self.states[self.plan.pieces[piece].variable].has_value;
+        self.buckets.result(piece).filter(|_| has_value && self.is_finished)
     }
 
-    /// A variable's reduced gradient, after [`finish`](Self::finish). It is `None` if no rank had
+    /// A variable's mean gradient, after [`finish`](Self::finish). It is `None` if no rank had
     /// one, and such a variable should be left as it is.
     pub fn get(&self, variable: usize) -> Option<&[f32]> {
-        let entry =
-            self.variables.get(variable).filter(|entry| entry.has_value && self.is_finished)?;
-        self.buckets[entry.bucket].values.get(entry.range.clone())
+        let state =
+            self.states.get(variable).filter(|state| state.has_value && self.is_finished)?;
+        if let Some(piece) = self.home(variable) {
+            return Some(self.result(piece)?.values);
+        }
+        Some(state.assembled.get_or_init(|| {
+            self.assemble(variable, self.plan.variables[variable].rows(), |row| row)
+        }))
+    }
+
+    /// The same as the rows that any rank touched, ascending, and their values. Of a dense variable
+    /// those are all rows.
+    pub fn get_rows(&self, variable: usize) -> Option<(Vec<usize>, Vec<f32>)> {
+        let mut rows = Vec::new();
+        self.states.get(variable)?;
+        for (number, piece) in self.plan.pieces_of(variable) {
+            let touched = self
+                .result(number)?
+                .rows
+                .map_or_else(|| (0..piece.cut.height).collect(), <[_]>::to_vec);
+            rows.extend(touched.into_iter().map(|row| piece.cut.variable_row(row)));
+        }
+        rows.sort_unstable();
+        rows.dedup();
+        let values =
+            self.assemble(variable, rows.len(), |row| rows.partition_point(|&it| it < row));
+        Some((rows, values))
+    }
+
+    /// A matrix of `height` rows, with each row of the result at its `place`.
+    fn assemble(&self, variable: usize, height: usize, place: impl Fn(usize) -> usize) -> Vec<f32> {
+        let width = self.plan.variables[variable].width();
+        let mut matrix = vec![0.0; height * width];
+        for (number, piece) in self.plan.pieces_of(variable) {
+            let Some(GradientView { rows, values }) = self.result(number) else { continue };
+            for (index, values) in values.chunks(piece.cut.width.max(1)).enumerate() {
+                let row = piece.cut.variable_row(rows.map_or(index, |rows| rows[index]));
+                piece.cut.scatter_row(values, &mut matrix[place(row) * width..]);
+            }
+        }
+        matrix
     }
 
     /// Finishes this step if that is still to do, so that all ranks end it alike, and starts a new
     /// one.
     pub fn clear(&mut self) -> Result<()> {
         self.finish()?;
-        (self.started, self.finished, self.is_finished) = (0, 0, false);
-        for entry in &mut self.variables {
-            (entry.has_value, entry.is_ready) = (false, false);
-        }
+        self.buckets.restart();
+        self.states.fill_with(State::default);
+        self.is_finished = false;
         Ok(())
     }
 }
 
 impl fmt::Debug for Gradients {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Gradients({} variables in {} buckets)", self.variables.len(), self.buckets.len())
+        write!(
+            f,
+            "Gradients({} variables in {} buckets)",
+            self.states.len(),
+            self.buckets.all.len()
+        )
     }
 }

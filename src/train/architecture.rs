@@ -19,6 +19,9 @@ pub(super) struct Architecture {
     pub(super) padding: Option<u32>,
 }
 
+use crate::config::SyncConfig;
+use crate::sync::Variable;
+
 pub(super) const EMBEDDING: &str = "model.embed_tokens.weight";
 pub(super) const FINAL_NORM: &str = "model.norm.weight";
 pub(super) const HEAD: &str = "lm_head.weight";
@@ -162,6 +165,30 @@ impl Architecture {
         parameters.push((FINAL_NORM.to_owned(), vec![hidden]));
         parameters.extend((!self.is_tied).then(|| (HEAD.to_owned(), vec![vocabulary, hidden])));
         parameters
+    }
+
+    /// The parameters as a strategy's builder sees them: in the order of `transformers`, which has a
+    /// layer's norms last, and with a sparse embedding.
+    pub(super) fn variables(&self) -> Vec<Variable> {
+        let mut variables = self.marked(true);
+        let layer_len = (variables.len() - 2 - usize::from(!self.is_tied)) / self.layers;
+        for layer in variables[1..].chunks_exact_mut(layer_len) {
+            layer.sort_by_key(|variable| variable.shape.len() == 1);
+        }
+        variables
+    }
+
+    /// The parameters as they are trained. The output layer touches every row of a tied embedding.
+    pub(super) fn trained_variables(&self, sync: &SyncConfig) -> Vec<Variable> {
+        self.marked(!self.is_tied && (sync.builder.is_some() || sync.strategy.is_some()))
+    }
+
+    fn marked(&self, is_embedding_sparse: bool) -> Vec<Variable> {
+        let mark = |(name, shape)| match is_embedding_sparse && name == EMBEDDING {
+            true => Variable::sparse(name, shape),
+            false => Variable::dense(name, shape),
+        };
+        self.parameters().into_iter().map(mark).collect()
     }
 
     pub(super) fn parameter_count(&self) -> u64 {

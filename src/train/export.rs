@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
+use std::sync::Arc;
 
 use safetensors::{Dtype, View};
 use serde_json::{Value, json};
@@ -27,9 +28,13 @@ pub(super) fn check(folder: &Path, overwrite: bool) -> Result<()> {
 
 /// Writes every file under a temporary name first, so a failure leaves an earlier model whole.
 pub(super) fn save(folder: &Path, source: &Source, parameters: &Parameters) -> Result<()> {
-    let is_finite = |values: &[f32]| values.iter().all(|value| value.is_finite());
-    if let Some(broken) = parameters.iter().find(|parameter| !parameter.with_values(is_finite)) {
-        return Err(Error::output(folder, format!("{} is not finite", broken.name())));
+    let mut tensors = Vec::new();
+    for parameter in parameters.iter() {
+        let (name, values) = (parameter.name().to_owned(), parameter.values()?);
+        if !values.iter().all(|value| value.is_finite()) {
+            return Err(Error::output(folder, format!("{name} is not finite")));
+        }
+        tensors.push((name, Saved(parameter, values)));
     }
     let write = || -> io::Result<()> {
         let staging = tempfile::Builder::new().prefix(".saving-").tempdir_in(folder)?;
@@ -39,8 +44,6 @@ pub(super) fn save(folder: &Path, source: &Source, parameters: &Parameters) -> R
             file.write_all(bytes).and_then(|()| file.sync_all())?;
         }
         let weights = staging.path().join(WEIGHTS_FILE);
-        let tensors =
-            parameters.iter().map(|parameter| (parameter.name().to_owned(), Saved(parameter)));
         let format = [("format".to_owned(), "pt".to_owned())].into();
         safetensors::serialize_to_file(tensors, Some(format), &weights)
             .map_err(io::Error::other)?;
@@ -90,8 +93,7 @@ fn small_files(source: &Source) -> io::Result<Vec<(&'static str, Vec<u8>)>> {
     Ok(files)
 }
 
-/// Copies a parameter only while it is written.
-struct Saved(Parameter);
+struct Saved(Parameter, Arc<Vec<f32>>);
 
 impl View for Saved {
     fn dtype(&self) -> Dtype {
@@ -103,10 +105,10 @@ impl View for Saved {
     }
 
     fn data(&self) -> Cow<'_, [u8]> {
-        self.0.with_values(|values| bytemuck::cast_slice(values).to_vec()).into()
+        bytemuck::cast_slice(&self.1).into()
     }
 
     fn data_len(&self) -> usize {
-        self.0.with_values(size_of_val)
+        size_of_val(&self.1[..])
     }
 }

@@ -5,26 +5,32 @@ use std::fmt::Display;
 use candle_core::{Device, Tensor};
 
 use super::Result;
-use crate::config::{DeviceChoice, refuse};
-use crate::nn::{Form, Optimizer, Parameters, Pass, Resident};
-use crate::{Config, Session};
+use crate::config::{DeviceChoice, SyncConfig, refuse};
+use crate::nn::{Form, Parameters, Pass, Resident};
+use crate::{Config, Group, ReduceOp, Session};
 
 pub(super) enum Learner {
-    Fused(Parameters, Optimizer),
-    Resident(Resident),
+    Replica(Parameters, Form),
+    Resident(Box<Resident>, Group),
+}
+
+/// Whether the weights and the optimizer stay on a GPU. A strategy keeps them on the host.
+pub(super) fn is_resident(session: &Session, config: &Config) -> bool {
+    let has_gpu = cfg!(feature = "candle-cuda") && session.runtime().gpu().is_some();
+    has_gpu && config.sync == SyncConfig::default()
 }
 
 impl Learner {
     pub(super) fn new(session: &Session, config: &Config, parameters: &Parameters) -> Result<Self> {
+        let mut form = Form::Fused;
         match session.runtime().gpu() {
+            Some(ordinal) if is_resident(session, config) => {
+                let (world, device) = (session.world(), Device::new_cuda(ordinal)?);
+                let resident = Resident::new(world, parameters, &device, &config.optimizer)?;
+                return Ok(Self::Resident(Box::new(resident), world.named("loss")));
+            }
             Some(ordinal) if cfg!(feature = "candle-cuda") => {
-                let device = Device::new_cuda(ordinal)?;
-                return Ok(Self::Resident(Resident::new(
-                    session.world(),
-                    parameters,
-                    &device,
-                    &config.optimizer,
-                )?));
+                form = Form::Plain(Device::new_cuda(ordinal)?)
             }
             Some(_) if config.cluster.device != DeviceChoice::Auto => {
                 return Err(refuse(
@@ -38,51 +44,69 @@ impl Learner {
             ),
             _ => {}
         }
-        Ok(Self::Fused(parameters.clone(), Optimizer::new(parameters, &config.optimizer)?))
+        Ok(Self::Replica(parameters.clone(), form))
     }
 
     pub(super) fn pass(&self) -> Result<Pass> {
         Ok(match self {
-            Self::Fused(parameters, _) => parameters.pass(Form::Fused),
-            Self::Resident(resident) => resident.pass(),
+            Self::Replica(parameters, form) => parameters.pass(form.clone()),
+            Self::Resident(resident, _) => resident.pass(),
         }?)
     }
 
     pub(super) fn add_gradients(&mut self, pass: Pass, loss: &Tensor, is_last: bool) -> Result<()> {
         Ok(match self {
-            Self::Fused(..) if is_last => pass.backward(loss),
-            Self::Fused(..) => pass.accumulate(loss),
-            Self::Resident(resident) => resident.accumulate(loss),
+            Self::Replica(..) if is_last => pass.backward(loss),
+            Self::Replica(..) => pass.accumulate(loss),
+            Self::Resident(resident, _) => resident.accumulate(loss),
         }?)
     }
 
-    /// A rank with no rows starts its buckets here, so that the others need not wait longer.
+    /// Waits for the all-reduces, so that the optimizer's span does not count that time.
     pub(super) fn finish_gradients(&self) -> Result<()> {
         match self {
-            Self::Fused(parameters, _) => Ok(parameters.finish_gradients()?),
-            Self::Resident(_) => Ok(()),
+            Self::Replica(parameters, _) => Ok(parameters.replica().finish_gradients()?),
+            Self::Resident(..) => Ok(()),
         }
     }
 
-    pub(super) fn step(&mut self, lr: f64) -> Result<f64> {
-        Ok(match self {
-            Self::Fused(_, optimizer) => optimizer.step(lr),
-            Self::Resident(resident) => resident.step(lr),
-        }?)
+    /// Takes this rank's summed loss and its count of tokens. It returns the ranks' mean loss and the
+    /// gradient's norm.
+    pub(super) fn step(&mut self, lr: f64, mut loss: [f64; 2]) -> Result<[f64; 2]> {
+        match self {
+            Self::Replica(parameters, _) => {
+                let mut replica = parameters.replica();
+                replica.add_loss(loss[0], loss[1]);
+                let update = replica.step(lr)?;
+                Ok([update.loss.unwrap_or(0.0), update.grad_norm])
+            }
+            Self::Resident(resident, world) => {
+                world.blocking().all_reduce(&mut loss, ReduceOp::Sum)?;
+                Ok([loss[0] / loss[1].max(1.0), resident.step(lr)?])
+            }
+        }
+    }
+
+    /// Waits until all ranks have taken their last step, and returns those that were lost meanwhile.
+    pub(super) fn leave(&self) -> Result<Vec<(usize, crate::Error)>> {
+        let Self::Replica(parameters, _) = self else { return Ok(Vec::new()) };
+        let mut replica = parameters.replica();
+        replica.leave()?;
+        Ok(replica.lost_workers().to_vec())
     }
 
     pub(super) fn abort(&self, reason: impl Display) {
         match self {
-            Self::Fused(parameters, _) => parameters.abort(reason),
-            Self::Resident(resident) => resident.abort(reason),
+            Self::Replica(parameters, _) => parameters.replica().abort(reason),
+            Self::Resident(resident, _) => resident.abort(reason),
         }
     }
 
     /// Brings the parameters on the host up to date.
     pub(super) fn store(&self) -> Result<()> {
         match self {
-            Self::Fused(..) => Ok(()),
-            Self::Resident(resident) => Ok(resident.store()?),
+            Self::Replica(..) => Ok(()),
+            Self::Resident(resident, _) => Ok(resident.store()?),
         }
     }
 }

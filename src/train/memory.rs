@@ -5,22 +5,22 @@ use rankwise_engine::host;
 
 use super::architecture::Architecture;
 use super::{Error, Result};
-use crate::config::{OptimizerConfig, OptimizerKind};
+use crate::Config;
 
 /// `ranks` share this machine, and compute on `tokens` at once between them. The estimate is a
 /// lower bound, so a run that fits is never refused. With a GPU, the host holds only the weights.
 pub(super) fn check(
     model: &Architecture,
-    optimizer: &OptimizerConfig,
+    config: &Config,
     ranks: usize,
     tokens: usize,
     is_on_gpu: bool,
 ) -> Result<()> {
     let Some(limit) = host::memory_limit() else { return Ok(()) };
-    let moments = match optimizer.kind {
-        OptimizerKind::AdamW => 2,
-        OptimizerKind::Sgd => u64::from(optimizer.momentum > 0.0),
-    };
+    // A server may keep the optimizer's state, and on another machine.
+    let may_serve =
+        config.sync.strategy.is_some() || config.sync.builder.is_some_and(|it| it.serves());
+    let moments = if may_serve { 0 } else { config.optimizer.method().moments() };
     let state = model.parameter_count() as f64
         * if is_on_gpu { 1 } else { 2 + moments } as f64
         * ranks as f64;

@@ -22,6 +22,7 @@ mod hub;
 mod learner;
 mod llama;
 mod memory;
+mod preview;
 mod source;
 mod tokenizer;
 mod trainer;
@@ -30,6 +31,7 @@ mod weights;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
+pub use preview::Preview;
 pub use trainer::{Step, Trainer};
 
 /// The result of a training operation.

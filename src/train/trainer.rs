@@ -9,15 +9,17 @@ use serde::Serialize;
 
 use super::batches::RowOrder;
 use super::data::Rows;
-use super::learner::Learner;
+use super::learner::{Learner, is_resident};
 use super::llama::Llama;
 use super::source::Source;
 use super::{Error, Result, export, memory, weights};
 use crate::config::TrainConfig;
 use crate::nn::Parameters;
-use crate::{Config, Group, ReduceOp, Session};
+use crate::sync::{Replica, Strategy};
+use crate::{Config, Group, Session};
 
-/// What one optimizer step did. All but the timing is the same on every rank.
+/// What one optimizer step did. All but the timing is the same on every rank, unless the strategy is
+/// stale or asynchronous: then the loss is over each rank's latest rows, and the norm is this rank's.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Step {
@@ -47,6 +49,8 @@ pub struct Trainer {
     model: Llama,
     learner: Learner,
     steps_done: usize,
+    /// The world, or after the last step those of it that were not lost.
+    ranks: Group,
 }
 
 impl Trainer {
@@ -56,10 +60,12 @@ impl Trainer {
         let (source, rows, values) = tell_others(world, read_inputs(session, config))?;
         agree_on_inputs(world, config, &source, &rows)?;
 
+        let strategy = Strategy::for_group(&config.sync, &source.architecture.variables(), world)?;
         let values = values.into_iter().chain(std::iter::repeat_with(Vec::new));
-        let named = source.architecture.parameters().into_iter().zip(values);
-        let threads = config.train.threads.unwrap_or(session.cores());
-        let parameters = Parameters::new(world, named.map(|((n, s), v)| (n, s, v)), threads)?;
+        let variables = source.architecture.trained_variables(&config.sync).into_iter().zip(values);
+        let replica = Replica::new(world, variables, &strategy, &config.optimizer)?;
+        let replica = replica.with_threads(config.train.threads.unwrap_or(session.cores()))?;
+        let parameters = Parameters::new(replica);
         Ok(Self {
             session: session.clone(),
             config: config.clone(),
@@ -67,6 +73,7 @@ impl Trainer {
             model: Llama::new(&source.architecture, &parameters)?,
             learner: Learner::new(session, config, &parameters)?,
             steps_done: 0,
+            ranks: world.clone(),
             source,
             rows,
             parameters,
@@ -84,7 +91,7 @@ impl Trainer {
     }
 
     /// Takes one step, or gives `None` once `train.steps` are done. The data starts again when it
-    /// runs out.
+    /// runs out. The last step ends once all ranks have taken theirs.
     pub fn step(&mut self) -> Result<Option<Step>> {
         if self.steps_done == self.config.train.steps {
             return Ok(None);
@@ -105,13 +112,10 @@ impl Trainer {
         );
         // On a GPU, the others wait for the loss first.
         let own =
-            tell_others(self.session.world(), own.inspect_err(|error| self.learner.abort(error)));
-        let mut loss = [own?];
-        self.session.world().named("loss").blocking().all_reduce(&mut loss, ReduceOp::Sum)?;
-        let loss = loss[0] / predicted.max(1) as f64;
+            tell_others(self.session.world(), own.inspect_err(|error| self.learner.abort(error)))?;
         let lr = self.config.optimizer.lr_at(step, self.config.train.steps);
         let span = self.session.span("optimizer");
-        let grad_norm = self.learner.step(lr)?;
+        let [loss, grad_norm] = self.learner.step(lr, own)?;
         drop(span);
         if !(loss.is_finite() && grad_norm.is_finite()) {
             return Err(Error::Diverged { step, loss, grad_norm });
@@ -120,7 +124,29 @@ impl Trainer {
         // A simulated rank that is alone takes no time at all.
         let seconds = (self.session.elapsed() - start).as_secs_f64().max(1e-9);
         let tokens_per_s = tokens as f64 / seconds;
+        if step == self.config.train.steps {
+            self.leave()?;
+        }
         Ok(Some(Step { step, loss, grad_norm, lr, tokens, tokens_per_s }))
+    }
+
+    fn leave(&mut self) -> Result<()> {
+        let lost = self.learner.leave()?;
+        // Only rank 0 reports and saves.
+        if let Some((_, cause)) = lost.iter().find(|(rank, _)| *rank == 0) {
+            return Err(cause.clone().into());
+        }
+        if !lost.is_empty() {
+            let is_alive = |rank: &usize| lost.iter().all(|(other, _)| other != rank);
+            let alive = Vec::from_iter((0..self.session.world_size()).filter(is_alive));
+            self.ranks = self.session.group(&alive)?;
+        }
+        Ok(())
+    }
+
+    /// The world. After the last step it leaves out the ranks that asynchronous training went on without.
+    pub fn ranks(&self) -> &Group {
+        &self.ranks
     }
 
     /// Has rank 0 save the model in `train.output`, if that is set, and waits for it.
@@ -131,9 +157,9 @@ impl Trainer {
                 .learner
                 .store()
                 .and_then(|()| export::save(folder, &self.source, &self.parameters));
-            tell_others(self.session.world(), saved)?;
+            tell_others(&self.ranks, saved)?;
         }
-        Ok(self.session.world().with_timeout(None).named("model is saved").blocking().barrier()?)
+        Ok(self.ranks.with_timeout(None).named("model is saved").blocking().barrier()?)
     }
 
     /// Where [`save`](Self::save) puts the model.
@@ -142,14 +168,15 @@ impl Trainer {
     }
 }
 
-/// Computes this rank's share of the batch's gradient, and returns its summed loss.
+/// Computes this rank's share of the batch's gradient, and returns its summed loss and the number of
+/// tokens that it predicted.
 fn backward(
     session: &Session,
     config: &Config,
     (model, learner): (&Llama, &mut Learner),
     batch: &[&[u32]],
     predicted: usize,
-) -> Result<f64> {
+) -> Result<[f64; 2]> {
     let [start, end] =
         [0, 1].map(|edge| (session.rank() + edge) * batch.len() / session.world_size());
     let own: Vec<_> = batch[start..end].iter().copied().filter(|row| row.len() > 1).collect();
@@ -160,13 +187,14 @@ fn backward(
         let pass = learner.pass()?;
         let loss = model.loss(&pass, rows)?;
         total += f64::from(loss.to_scalar::<f32>()?);
-        let share = (loss / predicted as f64)?;
+        // The mean of the ranks' shares is the mean over all tokens.
+        let share = (loss * (session.world_size() as f64 / predicted as f64))?;
         drop(forward);
         let _backward = session.span("backward");
         learner.add_gradients(pass, &share, micro_batches.len() == 0)?;
     }
     learner.finish_gradients()?;
-    Ok(total)
+    Ok([total, own.iter().map(|row| row.len() - 1).sum::<usize>() as f64])
 }
 
 /// The weights are empty on all ranks but 0, which will send them.
@@ -174,18 +202,12 @@ fn read_inputs(session: &Session, config: &Config) -> Result<(Source, Rows, Vec<
     config.validate()?;
     let (train, ranks) = (&config.train, session.local_ranks());
     let source = Source::open(config)?;
-    let is_on_gpu = cfg!(feature = "candle-cuda") && session.runtime().gpu().is_some();
-    memory::check(&source.architecture, &config.optimizer, ranks, 0, is_on_gpu)?;
+    let is_on_gpu = is_resident(session, config);
+    memory::check(&source.architecture, config, ranks, 0, is_on_gpu)?;
     let rows = Rows::read(&config.data.path, &source, train.seq_len)?;
     let rows_at_once = train.micro_batch.map_or(usize::MAX, |rows| rows * ranks);
     let rows_at_once = rows_at_once.min(train.global_batch * ranks / session.world_size());
-    memory::check(
-        &source.architecture,
-        &config.optimizer,
-        ranks,
-        rows_at_once * rows.mean_len(),
-        is_on_gpu,
-    )?;
+    memory::check(&source.architecture, config, ranks, rows_at_once * rows.mean_len(), is_on_gpu)?;
     if session.rank() != 0 {
         return Ok((source, rows, Vec::new()));
     }

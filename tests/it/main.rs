@@ -7,7 +7,6 @@ mod config;
 mod conformance;
 mod embedding;
 mod failures;
-mod gradients;
 mod hosts;
 #[cfg(feature = "train")]
 mod inputs;
@@ -20,5 +19,6 @@ mod recovery;
 mod sim;
 mod stats;
 mod support;
+mod sync;
 #[cfg(feature = "train")]
 mod training;

@@ -3,7 +3,8 @@
 use candle_core::{CpuStorage, CustomOp1, DType, Device, Layout, Shape, Tensor, Var};
 use candle_nn::{Module, VarBuilder, VarMap};
 use rankwise::config::{OptimizerConfig, OptimizerKind};
-use rankwise::nn::{Attention, DataParallel, Form, Optimizer, Parameters, Pass, Resident, Result};
+use rankwise::nn::{Attention, DataParallel, Form, Parameters, Pass, Resident, Result};
+use rankwise::sync::{Replica, Strategy, Variable};
 
 use crate::support::{assert_says, config, eventually, on_ranks, with_config};
 
@@ -12,10 +13,20 @@ fn wave(seed: usize, len: usize) -> Vec<f32> {
 }
 
 fn parameters(group: &rankwise::Group, shapes: &[(&str, &[usize])], threads: usize) -> Parameters {
-    let named = shapes.iter().enumerate().map(|(seed, (name, shape))| {
-        ((*name).to_owned(), shape.to_vec(), wave(seed + group.rank(), shape.iter().product()))
+    trained_by(&OptimizerConfig::default(), group, shapes, threads)
+}
+
+fn trained_by(
+    rule: &OptimizerConfig,
+    group: &rankwise::Group,
+    shapes: &[(&str, &[usize])],
+    threads: usize,
+) -> Parameters {
+    let named = shapes.iter().enumerate().map(|(seed, &(name, shape))| {
+        (Variable::dense(name, shape), wave(seed + group.rank(), shape.iter().product()))
     });
-    Parameters::new(group, named, threads).unwrap()
+    let replica = Replica::new(group, named, &Strategy::default(), rule).unwrap();
+    Parameters::new(replica.with_threads(threads).unwrap())
 }
 
 fn values(tensor: &Tensor) -> Vec<f32> {
@@ -73,8 +84,8 @@ fn run_op(group: &rankwise::Group, op: Op, form: &Form, threads: usize) -> Vec<O
         if is_last { pass.backward(&loss) } else { pass.accumulate(&loss) }.unwrap();
         results.push(Some(values(&output)));
     }
-    model.finish_gradients().unwrap();
-    results.extend(model.iter().map(|parameter| parameter.gradient()));
+    model.replica().finish_gradients().unwrap();
+    results.extend(model.iter().map(|parameter| parameter.gradient_sum()));
     results
 }
 
@@ -109,8 +120,7 @@ fn a_resident_copy_takes_the_steps_of_the_fused_optimizer() {
             let mut rule = OptimizerConfig::default();
             (rule.kind, rule.momentum, rule.weight_decay, rule.clip_norm, rule.eps) =
                 (kind, momentum, 0.1, 0.5, 1e-3);
-            let [fused, copied] = [(); 2].map(|()| parameters(session.world(), &SHAPES, 1));
-            let mut optimizer = Optimizer::new(&fused, &rule).unwrap();
+            let [fused, copied] = [(); 2].map(|()| trained_by(&rule, session.world(), &SHAPES, 1));
             let mut resident =
                 Resident::new(session.world(), &copied, &Device::Cpu, &rule).unwrap();
             // Only rank 1 uses the norm, and nobody the narrow matrix.
@@ -131,13 +141,13 @@ fn a_resident_copy_takes_the_steps_of_the_fused_optimizer() {
                 assert_near(
                     "norm",
                     &[resident.step(0.1).unwrap() as f32],
-                    &[optimizer.step(0.1).unwrap() as f32],
+                    &[fused.replica().step(0.1).unwrap().grad_norm as f32],
                 );
             }
             resident.store().unwrap();
             for (copy, original) in copied.iter().zip(fused.iter()) {
                 let [copy_values, expected] =
-                    [&copy, &original].map(|parameter| parameter.with_values(<[f32]>::to_vec));
+                    [&copy, &original].map(|parameter| parameter.values().unwrap());
                 assert_near(copy.name(), &copy_values, &expected);
             }
         }
@@ -186,7 +196,9 @@ impl CustomOp1 for AwaitsBucket {
         _: &Tensor,
         gradient: &Tensor,
     ) -> candle_core::Result<Option<Tensor>> {
-        eventually("the last layer's bucket is reduced", || self.0.finished_buckets() == 1);
+        eventually("the last layer's bucket is reduced", || {
+            self.0.replica().finished_buckets() == 1
+        });
         Ok(Some(gradient.clone()))
     }
 }
@@ -202,28 +214,29 @@ fn the_first_bucket_finishes_before_the_backward_pass_ends() {
         let hidden = hidden.apply_op1(AwaitsBucket(model.clone())).unwrap();
         let loss = pass.cross_entropy(&hidden, &model.get("last").unwrap(), &[0, 3]).unwrap();
         pass.backward(&loss).unwrap();
-        model.finish_gradients().unwrap();
-        assert_eq!(model.finished_buckets(), 2);
+        model.replica().finish_gradients().unwrap();
+        assert_eq!(model.replica().finished_buckets(), 2);
     });
 }
 
 #[test]
 fn the_optimizer_clips_and_leaves_unused_parameters_alone() {
     on_ranks(2, |session| {
-        let named = ["used", "unused"].map(|name| (name.to_owned(), vec![1, 2], vec![1.0; 2]));
-        let model = Parameters::new(session.world(), named, 1).unwrap();
+        let named = ["used", "unused"].map(|name| (Variable::dense(name, [1, 2]), vec![1.0; 2]));
         let mut sgd = OptimizerConfig::default();
         (sgd.kind, sgd.clip_norm, sgd.weight_decay) = (OptimizerKind::Sgd, 1.0, 0.5);
-        let mut optimizer = Optimizer::new(&model, &sgd).unwrap();
+        let model = Parameters::new(
+            Replica::new(session.world(), named, &Strategy::default(), &sgd).unwrap(),
+        );
 
         let pass = model.pass(Form::Fused).unwrap();
         let input =
-            Tensor::new(&[[[3_f32, 0.0], [0.0, 4.0]][session.rank()]], &Device::Cpu).unwrap();
+            Tensor::new(&[[[6_f32, 0.0], [0.0, 8.0]][session.rank()]], &Device::Cpu).unwrap();
         let loss = pass.linear(&input, &[model.get("used").unwrap()]).unwrap();
         pass.backward(&loss).unwrap();
-        assert_eq!(optimizer.step(1.0).unwrap(), 5.0);
-        model.get("used").unwrap().with_values(|used| assert_near("used", used, &[-0.1, -0.3]));
-        model.get("unused").unwrap().with_values(|unused| assert_eq!(unused, [1.0; 2]));
+        assert_eq!(model.replica().step(1.0).unwrap().grad_norm, 5.0);
+        assert_near("used", &model.get("used").unwrap().values().unwrap(), &[-0.1, -0.3]);
+        assert_eq!(*model.get("unused").unwrap().values().unwrap(), [1.0; 2]);
     });
 }
 
@@ -273,6 +286,6 @@ fn fused_ops_mix_with_candles_own_variables() {
         let narrow = model.get("narrow").unwrap();
         let output = pass.linear(&input, std::slice::from_ref(&narrow)).unwrap();
         let gradient = values(output.backward().unwrap().get(&input).unwrap());
-        narrow.with_values(|weights| assert_eq!(gradient, weights));
+        assert_eq!(gradient, *narrow.values().unwrap());
     });
 }

@@ -6,6 +6,7 @@ use std::task::Context;
 
 use futures_util::FutureExt;
 use rankwise_actors::rank::protocol::ControlMessage;
+use rankwise_actors::server::protocol::{Reply, Request};
 use rankwise_engine::transport::mesh::handshake::{self, Key};
 use rankwise_engine::transport::mesh::{Applicant, Purpose, Roster, frame};
 use rankwise_engine::transport::stream::{Pipe, Readiness, StreamReceiver};
@@ -83,6 +84,8 @@ pub(crate) fn exercise(input: &[u8]) {
     }
     let _ = frame::decode::<Purpose>(input);
     let _ = frame::decode::<Applicant>(input);
+    let _ = frame::decode::<Vec<Request>>(input);
+    let _ = frame::decode::<Reply>(input);
     let _ = frame::decode::<rankwise_engine::Result<Roster>>(input)
         .map(|r| r.map_err(|e| e.to_string()));
     if let Ok(message) = frame::decode::<ControlMessage>(input) {

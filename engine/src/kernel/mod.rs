@@ -1,6 +1,7 @@
 //! Vector kernels. Each is plain Rust that the compiler vectorizes once for each instruction set,
 //! chosen at run time, so vector and tail code round alike.
 
+pub mod compress;
 mod lanes;
 pub mod optimizer;
 mod reduce;

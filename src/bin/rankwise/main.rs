@@ -5,6 +5,7 @@ mod doctor;
 mod run;
 mod settings;
 mod sim;
+mod strategy;
 mod trace_file;
 mod train;
 mod tuning;
@@ -21,6 +22,9 @@ use tracing_subscriber::EnvFilter;
 enum Command {
     /// Train a Llama-family model, data-parallel
     Train(train::Arguments),
+    /// Write or show how each variable of a training run is synchronized
+    #[command(subcommand)]
+    Strategy(strategy::Action),
     /// Time a collective and check its results
     Bench(bench::Arguments),
     /// Run collectives on a simulated cluster with faults, or estimate an all-reduce
@@ -45,6 +49,7 @@ fn main() -> ExitCode {
 
     let outcome = match command {
         Command::Train(arguments) => train::main(&arguments).map(|()| ExitCode::SUCCESS),
+        Command::Strategy(action) => strategy::main(&action).map(|()| ExitCode::SUCCESS),
         Command::Bench(arguments) => bench::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Doctor(arguments) => doctor::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Sim(arguments) => sim::main(&arguments).map(|()| ExitCode::SUCCESS),

@@ -32,14 +32,14 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<()> {
         let mut trainer = Trainer::new(&session, &config)?;
         while trainer.step()?.is_some() {}
         trainer.save()?;
-        Ok(stats_are_read(&session)?)
+        Ok(stats_are_read(&trainer)?)
     };
     rankwise::run(&config, train_rank).map(drop)
 }
 
 /// Keeps the ranks in the job until rank 0 has asked them all.
-fn stats_are_read(session: &Session) -> rankwise::Result<()> {
-    session.world().with_timeout(None).named("stats are read").blocking().barrier()
+fn stats_are_read(trainer: &Trainer) -> rankwise::Result<()> {
+    trainer.ranks().with_timeout(None).named("stats are read").blocking().barrier()
 }
 
 /// Trains like every other rank, and reports.
@@ -79,7 +79,7 @@ fn lead(session: &Session, config: &Config, arguments: &Arguments) -> anyhow::Re
     let stats = session.all_stats().wait()?;
     trainer.save()?;
     let trace = trace_file.as_ref().map(|_| session.trace().wait()).transpose()?;
-    stats_are_read(session)?;
+    stats_are_read(&trainer)?;
     trace_file.zip(trace).map_or(Ok(()), |(file, trace)| file.write(&trace))?;
 
     let ([first_loss, final_loss], tokens_per_s) =

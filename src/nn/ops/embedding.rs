@@ -1,7 +1,7 @@
 use candle_core::{Result, Shape, Tensor};
 
 use super::{Op, Pool, Tape, check_ids};
-use crate::nn::{self, Parameter, Pass};
+use crate::nn::{self, Form, Parameter, Pass};
 
 impl Pass {
     /// The row of `table` for each token. The `padding` token adds nothing to the gradient.
@@ -13,16 +13,21 @@ impl Pass {
     ) -> nn::Result<Tensor> {
         let width = table.shape().last().map_or(1, |&width| width.max(1));
         check_ids(tokens, table.rows_of_width(width)?)?;
-        self.apply(
-            Embedding { table: [table.clone()], tokens: tokens.to_vec(), padding, width },
-            None,
-        )
+        let numbers = Vec::from_iter(tokens.iter().map(|&token| token as usize));
+        let rows = match self.form {
+            Form::Fused => table.store.replica.lock().rows(table.index, &numbers)?,
+            Form::Plain(_) => Vec::new(),
+        };
+        let (table, tokens) = ([table.clone()], tokens.to_vec());
+        self.apply(Embedding { table, tokens, rows, padding, width }, None)
     }
 }
 
 struct Embedding {
     table: [Parameter; 1],
     tokens: Vec<u32>,
+    /// The fused form's result. Of a sparse table, a server sends only these.
+    rows: Vec<f32>,
     padding: Option<u32>,
     width: usize,
 }
@@ -37,10 +42,7 @@ impl Op for Embedding {
     }
 
     fn forward(&self, _: &Pool, _: &[f32], _: usize, output: &mut [f32]) -> Result<()> {
-        let table = self.table[0].fetch();
-        for (row, &token) in output.chunks_mut(self.width).zip(&self.tokens) {
-            row.copy_from_slice(&table[token as usize * self.width..][..self.width]);
-        }
+        output.copy_from_slice(&self.rows);
         Ok(())
     }
 
@@ -52,17 +54,12 @@ impl Op for Embedding {
         output_gradient: &[f32],
         _: &mut [f32],
     ) -> Result<()> {
-        tape.gradient(&self.table[0], |table, adds| {
-            if !adds {
-                table.fill(0.0);
-            }
-            let rows = output_gradient.chunks(self.width).zip(&self.tokens);
-            for (row, &token) in rows.filter(|(_, token)| Some(**token) != self.padding) {
-                let sums = &mut table[token as usize * self.width..];
-                sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
-            }
-            Ok(())
-        })
+        let rows = self.tokens.iter().zip(output_gradient.chunks(self.width));
+        let rows = rows.filter(|(token, _)| Some(**token) != self.padding);
+        let (numbers, rows): (Vec<_>, Vec<_>) =
+            rows.map(|(&token, row)| (token as usize, row)).unzip();
+        let [table] = &self.table;
+        tape.close_use(table, |replica| replica.add_rows(table.index, &numbers, &rows.concat()))
     }
 
     fn plain(&self, _: &Tensor, weights: &[Tensor]) -> Result<Tensor> {

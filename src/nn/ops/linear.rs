@@ -32,7 +32,7 @@ impl Linear {
             let (outputs, stride) = (weight.shape()[0], weight.shape()[1]);
             let part = whole.columns(start..start + outputs);
             let sum = Product { values: input_gradient, stride, adds: start > 0 };
-            sum.store(tape.pool(), scale, part, Matrix::new(&weight.fetch(), stride))?;
+            sum.store(tape.pool(), scale, part, Matrix::new(&weight.values()?, stride))?;
             tape.gradient(weight, |values, adds| {
                 Product { values, stride, adds }.store(tape.pool(), scale, part.transposed(), input)
             })?;
@@ -59,7 +59,7 @@ impl Op for Linear {
         let (input, stride, mut start) = (Matrix::new(input, width), self.outputs(), 0);
         for weight in &self.0 {
             let part = Product { values: &mut output[start..], stride, adds: false };
-            part.store(pool, 1.0, input, Matrix::new(&weight.fetch(), width).transposed())?;
+            part.store(pool, 1.0, input, Matrix::new(&weight.values()?, width).transposed())?;
             start += weight.shape()[0];
         }
         Ok(())

@@ -13,7 +13,7 @@ use candle_core::{Result, Shape, Tensor};
 
 use super::Parameter;
 use super::pass::Tape;
-use super::pool::Pool;
+use crate::pool::Pool;
 
 /// An op on rows of `width` values. Its outputs and input gradients start as zeros.
 pub(super) trait Op: Send + Sync + 'static {

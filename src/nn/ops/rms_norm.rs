@@ -35,7 +35,7 @@ impl Op for RmsNorm {
     }
 
     fn forward(&self, pool: &Pool, input: &[f32], width: usize, output: &mut [f32]) -> Result<()> {
-        let weight = self.weight[0].fetch();
+        let weight = self.weight[0].values()?;
         let weight = weight.as_slice();
         pool.map(output.chunks_mut(width).zip(input.chunks(width)), |(output, row)| {
             let scale = self.scale_of(row);
@@ -54,7 +54,7 @@ impl Op for RmsNorm {
         output_gradient: &[f32],
         input_gradient: &mut [f32],
     ) -> Result<()> {
-        let weight = self.weight[0].fetch();
+        let weight = self.weight[0].values()?;
         let weight = weight.as_slice();
         let rows = || input.chunks(width).zip(output_gradient.chunks(width));
         let tasks = input_gradient.chunks_mut(width).zip(rows());

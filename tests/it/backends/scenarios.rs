@@ -26,7 +26,8 @@ pub(super) const CONFORMANCE: [Run; 4] = [
     ("conform", 3, &[REPRODUCIBLE]),
     ("conform", 2, &[UNCHECKED]),
 ];
-pub(super) const CALLS: [Run; 2] = [("mismatch", 3, &[]), ("overlap", 3, &[])];
+pub(super) const CALLS: [Run; 3] =
+    [("mismatch", 3, &[]), ("overlap", 3, &[]), ("synchronize", 3, &[])];
 #[cfg(feature = "cuda")]
 pub(super) const DEVICES: [Run; 1] = [("devices", 3, &[ON_GPUS])];
 
@@ -44,6 +45,9 @@ pub(super) fn play(backend: &'static str) -> bool {
         match role.as_str() {
             "conform" => crate::conformance::suite_in(&session, any_order),
             "devices" => super::devices::suite(&session),
+            "synchronize" => {
+                (0..12).for_each(|seed| drop(crate::sync::oracle::check(&session, seed)))
+            }
             "mismatch" => mismatch(&session),
             "overlap" => overlap(&session),
             "killed" => lose_the_last_rank(&session, Signal::KILL),

@@ -42,11 +42,11 @@ fn training_gives_the_bits_of_a_real_run() {
 fn crash_in_a_backward_pass(seed: u64) -> u64 {
     let calls: u64 =
         simulated(seed, None).stats.ranks[&1].rows().map(|(.., calls)| calls.calls).sum();
-    let report = simulated(seed, Some(Fault::crash(1).at_call(calls as usize - 7)));
+    let report = simulated(seed, Some(Fault::crash(1).at_call(calls as usize - 12)));
     let compute = &report.stats.ranks[&1].compute;
     assert_eq!((compute["forward"].spans, compute["backward"].spans), (3, 2));
-    let open = report.recent_calls[&1].iter().filter(|call| call.state != CallState::Done);
-    assert!(open.filter(|call| call.group == "gradients").count() > 1);
+    let mut open = report.recent_calls[&1].iter().filter(|call| call.state != CallState::Done);
+    assert!(open.any(|call| call.group == "gradients"));
     assert_eq!(report.outcomes[1], Outcome::Crashed);
     for (_, steps) in report.results() {
         assert_says(steps.as_ref().unwrap_err(), &["rank 1 is gone"]);

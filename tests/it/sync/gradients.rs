@@ -1,12 +1,11 @@
 //! Bucketed gradients on named buffers.
 
-use rankwise::ReduceOp;
-use rankwise::sync::Gradients;
+use rankwise::sync::{Gradients, Strategy, Variable};
 
 use crate::support::{assert_says, config, on_ranks, with_config};
 
-fn variables(names: &str, len: usize) -> Vec<(String, Vec<usize>)> {
-    names.chars().map(|name| (name.to_string(), vec![len])).collect()
+fn variables(names: &str, len: usize) -> Vec<Variable> {
+    names.chars().map(|name| Variable::dense(name, [len])).collect()
 }
 
 #[test]
@@ -18,7 +17,8 @@ fn variables_are_matched_by_name_and_may_be_unused() {
             let names = ["abcd", "dbca"][session.rank()];
             let index = |name| names.find(name).unwrap();
             let mut gradients =
-                Gradients::new(session.world(), &variables(names, 2), ReduceOp::Average).unwrap();
+                Gradients::new(session.world(), &variables(names, 2), &Strategy::default())
+                    .unwrap();
             for step in [1.0, 10.0] {
                 for micro_batch in [1.0, 2.0, 3.0] {
                     gradients.add(index('a'), &[micro_batch * step; 2]).unwrap();
@@ -51,7 +51,10 @@ fn ranks_with_other_variables_are_all_told() {
             (variables("abb", 2), ["\"b\"", "rank 2", "listed twice"]),
         ] {
             let own = if session.rank() == 2 { odd } else { variables("ab", 2) };
-            assert_says(Gradients::new(session.world(), &own, ReduceOp::Sum).unwrap_err(), &said);
+            assert_says(
+                Gradients::new(session.world(), &own, &Strategy::default()).unwrap_err(),
+                &said,
+            );
         }
     });
 }

@@ -4,19 +4,20 @@ use rankwise_engine::error;
 use rayon::prelude::*;
 
 /// With one thread there is no pool, and work runs on the rank's own.
-pub(super) struct Pool(Option<rayon::ThreadPool>);
+pub(crate) struct Pool(Option<rayon::ThreadPool>);
 
 impl Pool {
-    pub(super) const INLINE: Self = Self(None);
+    pub(crate) const INLINE: Self = Self(None);
 
-    pub(super) fn new(threads: usize) -> crate::Result<Self> {
+    pub(crate) fn new(threads: usize) -> crate::Result<Self> {
         let builder = rayon::ThreadPoolBuilder::new().num_threads(threads);
         let pool = (threads > 1).then(|| builder.thread_name(|i| format!("compute-{i}")).build());
         Ok(Self(pool.transpose().map_err(|error| error::system("start compute threads", error))?))
     }
 
     /// Calls `work` with the number of threads that rayon will give it.
-    pub(super) fn install<R: Send>(&self, work: impl FnOnce(usize) -> R + Send) -> R {
+    #[cfg(feature = "candle")]
+    pub(crate) fn install<R: Send>(&self, work: impl FnOnce(usize) -> R + Send) -> R {
         match &self.0 {
             Some(pool) => pool.install(|| work(pool.current_num_threads())),
             None => work(1),
@@ -24,7 +25,7 @@ impl Pool {
     }
 
     /// The results of `work` on each item, in order.
-    pub(super) fn map<T: Send, R: Send>(
+    pub(crate) fn map<T: Send, R: Send>(
         &self,
         items: impl Iterator<Item = T>,
         work: impl Fn(T) -> R + Sync + Send,

@@ -1,0 +1,151 @@
+//! An optimizer's state for one buffer, and its step as tasks that any thread can run.
+
+use crate::gradient::GradientView;
+use crate::kernel::optimizer::{AdamWStep, SgdStep, sum_of_squares};
+
+/// The elements of one task. It is fixed so that no sum depends on the number of threads.
+pub const TASK: usize = 1 << 18;
+
+/// The optimizers.
+#[derive(Clone, Copy, Debug)]
+pub enum Method {
+    /// See [`AdamWStep`].
+    AdamW {
+        /// The decay of the first and second moments.
+        betas: [f64; 2],
+        /// Added to the root of the second moment.
+        eps: f64,
+    },
+    /// Stochastic gradient descent with this momentum.
+    Sgd(f64),
+}
+
+impl Method {
+    /// How many numbers it keeps for each weight.
+    pub fn moments(self) -> usize {
+        match self {
+            Self::AdamW { .. } => 2,
+            Self::Sgd(momentum) => usize::from(momentum > 0.0),
+        }
+    }
+}
+
+/// What changes from step to step.
+#[derive(Clone, Copy, Debug)]
+pub struct Rates {
+    /// The learning rate.
+    pub lr: f64,
+    /// Multiplies the gradient first, which averages and clips it.
+    pub gradient_scale: f64,
+}
+
+/// The optimizer of one matrix. Its moments are made when it first has a gradient.
+#[derive(Clone, Debug)]
+pub struct Optimizer {
+    method: Method,
+    weight_decay: f64,
+    /// The length of a row of the matrix.
+    width: usize,
+    steps: u64,
+    moments: [Vec<f32>; 2],
+}
+
+impl Optimizer {
+    /// One that has taken no step.
+    pub fn new(method: Method, weight_decay: f64, width: usize) -> Self {
+        Self { method, weight_decay, width: width.max(1), steps: 0, moments: Default::default() }
+    }
+
+    /// Takes one step, which is done once all its tasks have run. A sparse gradient gives the
+    /// result of the dense one that it stands for.
+    pub fn step<'a>(
+        &'a mut self,
+        weights: &'a mut [f32],
+        gradient: GradientView<'a>,
+        Rates { lr, gradient_scale }: Rates,
+    ) -> impl Iterator<Item = Task<'a>> {
+        let Self { method, weight_decay, width, .. } = *self;
+        if self.steps == 0 {
+            self.moments[..method.moments()].fill_with(|| vec![0.0; weights.len()]);
+        }
+        self.steps += 1;
+        let step = self.steps;
+        let kernel = match method {
+            Method::AdamW { betas, eps } => {
+                Kernel::AdamW(AdamWStep { lr, betas, eps, weight_decay, gradient_scale, step })
+            }
+            Method::Sgd(momentum) => {
+                Kernel::Sgd(SgdStep { lr, momentum, weight_decay, gradient_scale })
+            }
+        };
+        let len = if gradient.rows.is_some() { TASK.div_ceil(width) * width } else { TASK };
+        let mut moments = self.moments.each_mut().map(|moment| moment.chunks_mut(len));
+        weights.chunks_mut(len).enumerate().map(move |(index, weights)| Task {
+            moments: moments.each_mut().map(Iterator::next),
+            start: index * len,
+            kernel,
+            weights,
+            gradient,
+            width,
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Kernel {
+    AdamW(AdamWStep),
+    Sgd(SgdStep),
+}
+
+/// A part of one step.
+pub struct Task<'a> {
+    kernel: Kernel,
+    weights: &'a mut [f32],
+    moments: [Option<&'a mut [f32]>; 2],
+    /// Where those start in the matrix, whose whole gradient follows.
+    start: usize,
+    gradient: GradientView<'a>,
+    width: usize,
+}
+
+impl Task<'_> {
+    /// Updates its weights and moments.
+    pub fn run(self) {
+        let Self { start, width, gradient: GradientView { rows, values }, .. } = self;
+        let len = self.weights.len();
+        let Some(rows) = rows else { return self.apply(&values[start..][..len]) };
+        let [first, end] =
+            [start, start + len].map(|edge| rows.partition_point(|row| row * width < edge));
+        let touched = (first..end).map(|index| {
+            let place = rows[index] * width - start;
+            (place..place + width, &values[index * width..][..width])
+        });
+        match self.kernel {
+            // Nothing else moves a row that has no gradient.
+            Kernel::Sgd(sgd) if sgd.momentum == 0.0 && sgd.weight_decay == 0.0 => {
+                touched.for_each(|(place, row)| sgd.apply(&mut self.weights[place], row, None));
+            }
+            _ => {
+                let mut dense = vec![0.0; len];
+                touched.for_each(|(place, row)| dense[place].copy_from_slice(row));
+                self.apply(&dense);
+            }
+        }
+    }
+
+    fn apply(self, gradient: &[f32]) {
+        let [first, second] = self.moments;
+        match self.kernel {
+            Kernel::Sgd(sgd) => sgd.apply(self.weights, gradient, first),
+            Kernel::AdamW(adamw) => {
+                let [first, second] = [first, second].map(Option::unwrap_or_default);
+                adamw.apply(self.weights, gradient, first, second);
+            }
+        }
+    }
+}
+
+/// The sum of the squares, as tasks of [`TASK`] elements would make it.
+pub fn squares(values: &[f32]) -> f64 {
+    values.chunks(TASK).map(sum_of_squares).fold(0.0, |sum, part| sum + part)
+}

@@ -1,0 +1,49 @@
+//! The settings that name files and folders.
+
+use std::path::{Path, PathBuf};
+
+use toml::Value;
+
+use super::rules::Rule;
+
+pub(super) struct OnePath;
+
+impl Rule for OnePath {
+    type Value = PathBuf;
+
+    fn parse(&self, value: &Value, base: &Path) -> Option<PathBuf> {
+        let path = value.as_str().filter(|path| !path.is_empty())?;
+        let in_home =
+            path.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+        Some(in_home.unwrap_or_else(|| base.join(path)))
+    }
+
+    fn allowed(&self) -> String {
+        "a path".to_owned()
+    }
+}
+
+/// A folder, or else a name on the hub, which is kept as it is.
+pub(super) struct ModelPath;
+
+impl Rule for ModelPath {
+    type Value = PathBuf;
+
+    fn parse(&self, value: &Value, base: &Path) -> Option<PathBuf> {
+        let (path, name) = (OnePath.parse(value, base)?, value.as_str()?);
+        Some(if !path.exists() && is_hub_name(name) { name.into() } else { path })
+    }
+
+    fn allowed(&self) -> String {
+        "a folder, or a name on the hub such as \"HuggingFaceTB/SmolLM2-135M\"".to_owned()
+    }
+}
+
+/// Whether `name` has the form `owner/model`.
+pub(crate) fn is_hub_name(name: &str) -> bool {
+    let is_part = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    name.split_once('/').is_some_and(|(owner, model)| is_part(owner) && is_part(model))
+}

@@ -1,0 +1,142 @@
+//! Training by any strategy, for a user's own candle model.
+
+use candle_core::backprop::GradStore;
+use candle_core::{Tensor, Var};
+use candle_nn::VarMap;
+use rankwise_engine::error;
+
+use super::Result;
+use super::data_parallel::{fits_f32, shaped_like, to_host};
+use crate::Group;
+use crate::config::OptimizerConfig;
+use crate::sync::{Replica, Strategy, Update, Variable};
+
+pub(super) fn by_name(variables: &VarMap) -> Vec<(String, Var)> {
+    let map = variables.data().lock().unwrap_or_else(std::sync::PoisonError::into_inner).clone();
+    let mut named = Vec::from_iter(map);
+    named.sort_by(|(one, _), (other, _)| one.cmp(other));
+    named
+}
+
+/// A model's variables in the order of their names, to build a [`Strategy`] for. Those named in
+/// `sparse` are marked so.
+pub fn variables(variables: &VarMap, sparse: &[&str]) -> Result<Vec<Variable>> {
+    let named = by_name(variables);
+    if let Some(unknown) =
+        sparse.iter().find(|sparse| named.iter().all(|(name, _)| name != *sparse))
+    {
+        return Err(error::variable(unknown, "the model has no such variable").into());
+    }
+    let describe = |(name, variable): (String, Var)| match fits_f32(&variable) {
+        true if sparse.contains(&name.as_str()) => Ok(Variable::sparse(name, variable.dims())),
+        true => Ok(Variable::dense(name, variable.dims())),
+        false => Err(error::variable(&name, "a strategy takes only f32, f16 and bf16").into()),
+    };
+    named.into_iter().map(describe).collect()
+}
+
+/// The optimizer of a model in a `VarMap`, by any [`Strategy`]. It keeps `f32` weights in a
+/// [`Replica`], and sets the model's variables from them.
+#[derive(Debug)]
+pub struct Synchronized {
+    replica: Replica,
+    /// In the replica's order, each with whether its user pulls its rows.
+    variables: Vec<(Var, bool)>,
+}
+
+impl Synchronized {
+    /// Matches the ranks' variables by name, and gives all ranks the values of rank 0. Of those named
+    /// in `sparse`, only the gradient's rows that are not zero travel. This is a collective, and it
+    /// blocks. Call it after the model is built.
+    pub fn new(
+        group: &Group,
+        variables: &VarMap,
+        sparse: &[&str],
+        strategy: &Strategy,
+        optimizer: &OptimizerConfig,
+    ) -> Result<Self> {
+        let named = by_name(variables);
+        let listed = self::variables(variables, sparse).and_then(|listed| {
+            let values = named.iter().map(|(_, variable)| to_host(variable));
+            Ok(listed.into_iter().zip(values.collect::<Result<Vec<_>, _>>()?))
+        });
+        let replica = Replica::new(
+            group,
+            listed.inspect_err(|error| group.abort(error))?,
+            strategy,
+            optimizer,
+        )?;
+        let synchronized =
+            Self { replica, variables: named.into_iter().map(|(_, it)| (it, false)).collect() };
+        synchronized.set_variables()?;
+        // An asynchronous worker could change a sparse variable before another has pulled it.
+        group.named("first values are set").blocking().barrier()?;
+        Ok(synchronized)
+    }
+
+    fn set_variables(&self) -> Result<()> {
+        for (index, (variable, _)) in self.variables.iter().enumerate().filter(|(_, it)| !it.1) {
+            variable.set(&shaped_like(variable, self.replica.values(index)?.to_vec())?)?;
+        }
+        Ok(())
+    }
+
+    /// Takes a step with the gradients of `loss`, at the rate `lr`. [`Update::loss`] is the mean of
+    /// the workers' losses.
+    pub fn backward_step(&mut self, loss: &Tensor, lr: f64) -> Result<Update> {
+        self.add(&loss.backward()?)?;
+        self.replica.add_loss(to_host::<f64>(loss)?.iter().sum(), 1.0);
+        self.step(lr)
+    }
+
+    /// Adds a micro-batch's gradients to this step's.
+    pub fn add(&mut self, gradients: &GradStore) -> Result<()> {
+        for (index, (variable, _)) in self.variables.iter().enumerate() {
+            if let Some(gradient) = gradients.get(variable) {
+                self.replica.add(index, &to_host(gradient)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Does as [`Replica::step`], and sets the model's variables.
+    pub fn step(&mut self, lr: f64) -> Result<Update> {
+        let update = self.replica.step(lr)?;
+        self.set_variables().map(|()| update)
+    }
+
+    /// Brings some rows of a variable up to date. From then on a step no longer sets that variable,
+    /// so call this before each forward pass with the rows that it will use.
+    pub fn pull_rows(&mut self, name: &str, rows: &[usize]) -> Result<()> {
+        let index = self.replica.variables().binary_search_by(|it| it.name.as_str().cmp(name));
+        let index = index.map_err(|_| error::variable(name, "the model has no such variable"))?;
+        let mut rows = rows.to_vec();
+        rows.sort_unstable();
+        rows.dedup();
+        let values = self.replica.rows(index, &rows)?;
+        let (variable, is_pulled) = &mut self.variables[index];
+        *is_pulled = true;
+        if values.is_empty() {
+            return Ok(());
+        }
+        let (width, device) = (values.len() / rows.len(), variable.device());
+        let values =
+            Tensor::from_vec(values, (rows.len(), width), device)?.to_dtype(variable.dtype())?;
+        let places = Tensor::from_iter(rows.iter().map(|&row| row as i64), device)?.unsqueeze(1)?;
+        let places = places.broadcast_as(values.shape())?.contiguous()?;
+        // A reshaped view shares the variable's memory.
+        Ok(variable.as_detached_tensor().reshape(((), width))?.scatter_set(&places, &values, 0)?)
+    }
+
+    /// Does as [`Replica::leave`], and gives the model's variables their final values.
+    pub fn leave(&mut self) -> Result<()> {
+        self.replica.leave()?;
+        self.variables.iter_mut().for_each(|(_, is_pulled)| *is_pulled = false);
+        self.set_variables()
+    }
+
+    /// The replica, whose variables are in the order of their names.
+    pub fn replica(&mut self) -> &mut Replica {
+        &mut self.replica
+    }
+}

@@ -1,0 +1,182 @@
+//! Where a strategy puts each variable, and what that costs each rank.
+
+use std::fmt;
+
+use bytesize::ByteSize;
+use rankwise_engine::kernel::compress::packed_len;
+use serde::Serialize;
+
+use super::plan::{Method, Piece, Plan, cache_readers};
+use super::strategy::first_ranks;
+use super::{Compressor, Strategy, Variable};
+use crate::Result;
+use crate::config::OptimizerConfig;
+
+const VALUE: u64 = size_of::<f32>() as u64;
+const ROW_NUMBER: u64 = size_of::<u64>() as u64;
+/// The table shows this many of a variable's places.
+const SHOWN: usize = 4;
+
+/// What [`Strategy::overview`] works out. It prints as two tables.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Overview {
+    /// In the model's order.
+    pub variables: Vec<VariablePlaces>,
+    /// In rank order.
+    pub ranks: Vec<RankBytes>,
+}
+
+/// Where one variable goes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct VariablePlaces {
+    /// Which it is.
+    #[serde(flatten)]
+    pub variable: Variable,
+    /// Each place in words, and the number of its parts that go there.
+    pub places: Vec<(String, usize)>,
+}
+
+/// The bytes that one rank holds, and moves in a step. Messages' headers are left out.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct RankBytes {
+    /// As a worker: weights, gradients, optimizer state and residuals.
+    pub worker: u64,
+    /// As a server: weights, one step's summed gradients, optimizer state, and its host's cache.
+    pub server: u64,
+    /// To other ranks.
+    pub sent: u64,
+    /// From other ranks.
+    pub received: u64,
+}
+
+struct Count<'a> {
+    ranks: Vec<RankBytes>,
+    hosts: &'a [usize],
+    moments: u64,
+}
+
+impl Count<'_> {
+    fn moves(&mut self, from: usize, to: usize, bytes: u64) {
+        if from != to {
+            self.ranks[from].sent += bytes;
+            self.ranks[to].received += bytes;
+        }
+    }
+
+    /// `touched` is the number of its rows that a worker uses in a step, if it is sparse.
+    fn add(&mut self, Piece { cut, method, .. }: &Piece, touched: Option<usize>) {
+        let (count, whole) = (self.ranks.len() as u64, cut.len() as u64 * VALUE);
+        let values = touched.map_or(cut.len(), |rows| rows * cut.width);
+        let (used, numbers) = (values as u64 * VALUE, touched.unwrap_or(0) as u64 * ROW_NUMBER);
+        let serving = match method {
+            Method::Served(serving) => serving,
+            Method::Reduced(reduce) => {
+                let (bytes, residuals) = match reduce.compressor {
+                    Compressor::NoneCompressor => (used, 0),
+                    Compressor::HorovodCompressor => (packed_len(values) as u64 * 2, 0),
+                    Compressor::HorovodCompressorEF => {
+                        (packed_len(values) as u64 * 2, whole + whole / count)
+                    }
+                };
+                let moved = match touched {
+                    Some(_) => (bytes + numbers) * (count - 1),
+                    None => 2 * (bytes - bytes / count),
+                };
+                for rank in &mut self.ranks {
+                    rank.worker += whole * (1 + self.moments) + used + residuals;
+                    (rank.sent, rank.received) = (rank.sent + moved, rank.received + moved);
+                }
+                return;
+            }
+        };
+        self.ranks[serving.rank].server += whole * (1 + self.moments) + whole.min(used * count);
+        let mut sources = vec![serving.rank; self.ranks.len()];
+        for readers in
+            cache_readers(serving.rank, self.hosts).iter().filter(|_| serving.is_replicated)
+        {
+            self.ranks[readers[0]].server += whole;
+            readers[1..].iter().for_each(|&reader| sources[reader] = readers[0]);
+        }
+        for (worker, source) in sources.into_iter().enumerate() {
+            self.ranks[worker].worker += 2 * used;
+            self.moves(worker, serving.rank, used + 2 * numbers);
+            self.moves(source, worker, used);
+        }
+    }
+}
+
+impl Strategy {
+    /// Works out where each variable goes in a job of `ranks`, whose hosts are those of the replicas.
+    /// A worker is taken to touch `rows_per_step` different rows of each sparse variable.
+    pub fn overview(
+        &self,
+        variables: &[Variable],
+        ranks: usize,
+        optimizer: &OptimizerConfig,
+        rows_per_step: usize,
+    ) -> Result<Overview> {
+        let plan = Plan::new(self, variables, (0..variables.len()).collect(), ranks.max(1))?;
+        let mut hosts =
+            Vec::from_iter(first_ranks(&self.replicas)?.into_iter().map(|(_, first)| first));
+        hosts.resize(ranks.max(1), 0);
+        let moments = optimizer.method().moments() as u64;
+        let mut count =
+            Count { ranks: vec![RankBytes::default(); hosts.len()], hosts: &hosts, moments };
+        for piece in &plan.pieces {
+            let variable = &variables[piece.variable];
+            let share = piece.cut.height as f64 / variable.rows().max(1) as f64;
+            let touched = (rows_per_step.min(variable.rows()) as f64 * share).round() as usize;
+            count.add(piece, variable.is_sparse.then_some(touched));
+        }
+        let places = |(index, variable): (usize, &Variable)| VariablePlaces {
+            variable: variable.clone(),
+            places: plan
+                .pieces_of(index)
+                .map(|(_, it)| (it.method.to_string(), it.parts))
+                .collect(),
+        };
+        Ok(Overview {
+            variables: variables.iter().enumerate().map(places).collect(),
+            ranks: count.ranks,
+        })
+    }
+}
+
+impl fmt::Display for Overview {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names = Vec::from_iter(
+            self.variables.iter().map(|it| it.variable.name.escape_debug().to_string()),
+        );
+        let width = names.iter().map(String::len).max().unwrap_or(0).clamp(8, 200);
+        writeln!(f, "{:width$}  {:22}  goes to", "variable", "shape")?;
+        for (name, VariablePlaces { variable, places }) in names.iter().zip(&self.variables) {
+            let shape =
+                format!("{:?}{}", variable.shape, if variable.is_sparse { " sparse" } else { "" });
+            let mut shown =
+                Vec::from_iter(places.iter().take(SHOWN).map(|(place, parts)| match parts {
+                    1 if places.len() == 1 => place.clone(),
+                    1 => format!("1 part: {place}"),
+                    _ => format!("{parts} parts: {place}"),
+                }));
+            shown.extend(
+                (places.len() > SHOWN).then(|| format!("and {} more", places.len() - SHOWN)),
+            );
+            writeln!(f, "{name:width$}  {shape:22}  {}", shown.join("; "))?;
+        }
+        write!(
+            f,
+            "\nrank  {:>16}  {:>16}  {:>16}  {:>16}",
+            "holds as worker", "holds as server", "sends a step", "receives a step"
+        )?;
+        for (rank, RankBytes { worker, server, sent, received }) in self.ranks.iter().enumerate() {
+            write!(f, "\n{rank:>4}")?;
+            for bytes in [worker, server, sent, received] {
+                write!(f, "  {:>16}", ByteSize(*bytes).to_string())?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,36 @@
+//! A run's strategy, worked out with no job.
+
+use super::Result;
+use super::source::Source;
+use crate::Config;
+use crate::sync::{Overview, Strategy};
+
+/// The strategy that a run will have.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Preview {
+    /// With a node for each variable.
+    pub strategy: Strategy,
+    /// Where it puts them.
+    pub overview: Overview,
+}
+
+impl Preview {
+    /// For `cluster.world_size` ranks. If that is 1, as it may be under a launcher, the replicas in
+    /// the settings or in the strategy's file give the number. Without replicas all are on one host.
+    pub fn new(config: &Config) -> Result<Self> {
+        let (sync, model) = (&config.sync, Source::open(config)?.architecture);
+        let stored = sync.strategy.as_ref().map(Strategy::from_file).transpose()?;
+        let ranks = match config.cluster.world_size {
+            1 => stored.map_or(sync.replicas.len(), |stored| stored.replicas.len()).max(1),
+            ranks => ranks,
+        };
+        let listed = model.variables();
+        let strategy = Strategy::for_hosts(sync, &listed, &vec![0; ranks])?;
+        let tokens =
+            config.train.global_batch.div_ceil(ranks).saturating_mul(config.train.seq_len - 1);
+        let overview =
+            strategy.overview(&model.trained_variables(sync), ranks, &config.optimizer, tokens)?;
+        Ok(Self { strategy: strategy.spelled_out(&listed, ranks)?, overview })
+    }
+}
