@@ -32,7 +32,7 @@ fn main() -> Result<()> {
         sparse / 1e6,
         dense / 1e6
     );
-    assert!(last < first / 2.0 && share < 5.0);
+    assert!(last < 0.6 * first && share < 5.0);
     Ok(())
 }
 

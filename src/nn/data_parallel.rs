@@ -78,6 +78,12 @@ impl DataParallel {
         Ok(Self { group: group.clone(), variables, gradients, is_on_gpu })
     }
 
+    /// The reduction, for its [residuals](Gradients::residuals). Its variables are in the order of
+    /// their names, as in [`variables`](super::variables).
+    pub fn gradients(&mut self) -> &mut Gradients {
+        &mut self.gradients
+    }
+
     /// The gradients of `loss`, averaged over the ranks.
     pub fn backward(&mut self, loss: &Tensor) -> Result<GradStore> {
         let mut store = loss.backward()?;

@@ -16,12 +16,18 @@ pub(super) struct Cut {
     variable_width: usize,
     pub(super) height: usize,
     pub(super) width: usize,
+    /// Whether the variable has no other piece.
     pub(super) is_whole: bool,
 }
 
 impl Cut {
     /// `slices` are ascending ranges of `axis`.
-    pub(super) fn new(variable: &Variable, axis: usize, slices: Vec<Range<usize>>) -> Self {
+    pub(super) fn new(
+        variable: &Variable,
+        axis: usize,
+        slices: Vec<Range<usize>>,
+        is_whole: bool,
+    ) -> Self {
         let (all_rows, variable_width) = (0..variable.rows(), variable.width());
         let (rows, columns) = if axis == 0 || variable.size() == 0 {
             (
@@ -44,7 +50,6 @@ impl Cut {
             (rows.clone(), height - rows.len())
         };
         let rows = rows.into_iter().map(count).collect();
-        let is_whole = (height, width) == (variable.rows(), variable_width);
         Self { rows, columns, variable_width, height, width, is_whole }
     }
 

@@ -161,7 +161,7 @@ impl Gradients {
         let mut own =
             has_value.then(|| self.states[variable].own.take(&self.plan.variables[variable]));
         for (number, piece) in self.plan.pieces_of(variable) {
-            let share = match piece.cut.is_whole && self.plan.spans[variable].len() == 1 {
+            let share = match piece.cut.is_whole {
                 true => own.take(),
                 false => own.as_ref().map(|own| piece.cut.share(own.view())),
             };

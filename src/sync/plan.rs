@@ -156,10 +156,11 @@ fn join_parts(
         });
         joined[place].1.push(edge(part)..edge(part + 1));
     }
+    let is_whole = joined.len() == 1;
     let piece = |(method, slices): (Method, Vec<_>)| Piece {
         variable: index,
         parts: slices.len(),
-        cut: Cut::new(variable, *axis, slices),
+        cut: Cut::new(variable, *axis, slices, is_whole),
         method,
     };
     joined.into_iter().map(piece).collect()

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use rankwise_engine::error;
 use rankwise_engine::update::Optimizer;
@@ -13,6 +14,9 @@ use super::{Gradients, Residuals, Strategy, Variable};
 use crate::config::OptimizerConfig;
 use crate::pool::Pool;
 use crate::{Config, Departure, Error, Group, ReduceOp, Result};
+
+/// A replica is mostly dropped early by an error or a panic, which gets this long to be told first.
+const DROP_GRACE: Duration = Duration::from_millis(100);
 
 /// One worker's copy of a model's variables, trained by a [`Strategy`]. Its rank also serves what
 /// the strategy places there.
@@ -97,10 +101,13 @@ impl Replica {
                 (&self.plan.variables[index], Arc::make_mut(&mut self.values[index]));
             let served = self.plan.pieces_of(index).filter(|(_, piece)| piece.serving().is_some());
             for (number, piece) in served.filter(|_| group.rank() == 0) {
-                let is_alone = self.plan.spans[index].len() == 1;
                 self.servers.load(
                     number,
-                    if is_alone { std::mem::take(values) } else { piece.cut.gathered(values) },
+                    if piece.cut.is_whole {
+                        std::mem::take(values)
+                    } else {
+                        piece.cut.gathered(values)
+                    },
                 )?;
             }
             if self.plan.is_reduced(index) {
@@ -253,6 +260,11 @@ impl Replica {
         self.gradients.set_residuals(variable, residuals)
     }
 
+    /// Whether no variable makes the workers wait for each other, so that they outlive a lost one.
+    pub fn is_asynchronous(&self) -> bool {
+        self.servers.outlives_workers && !self.plan.has_collectives()
+    }
+
     /// The ranks of the job that the others have gone on without, each with the cause.
     pub fn lost_workers(&self) -> &[(usize, Error)] {
         &self.progress.lost
@@ -315,8 +327,12 @@ fn describe(optimizer: &OptimizerConfig) -> Result<String> {
 
 impl Drop for Replica {
     fn drop(&mut self) {
-        let dropped = || self.departure("its replica was dropped before it left");
-        self.servers.stop(&self.failure.get().cloned().unwrap_or_else(dropped));
+        match self.failure.get() {
+            Some(failure) => self.servers.stop(failure.clone(), Duration::ZERO),
+            None => self
+                .servers
+                .stop(self.departure("its replica was dropped before it left"), DROP_GRACE),
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! A worker's side of the parameter servers.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use rankwise_actors::server::protocol::{Figures, Receipt, Reply, Request, Stamp, violation};
@@ -44,7 +45,7 @@ pub(super) struct Servers {
     /// For each piece that is served, its server and its number there.
     places: Vec<Option<(usize, usize)>>,
     staleness: Option<u64>,
-    outlives_workers: bool,
+    pub(super) outlives_workers: bool,
     /// The sum of the squares of this step's gradients that are applied on arrival.
     pub(super) own_squares: f64,
 }
@@ -271,20 +272,29 @@ impl Servers {
             // This worker has all that it needs, so a server that is lost now does no harm.
             let _ = goodbye.wait();
         }
-        wait::block_on(self.service.finish(), std::time::Duration::ZERO)
+        wait::block_on(self.service.finish(), Duration::ZERO)
     }
 
     /// Tells every server that this worker is lost.
     pub(super) fn abort(&self, error: &Error) {
-        for Connection { server, cache } in self.all.iter().map(|server| &server.connection) {
-            cache.iter().chain([server]).for_each(|client| client.abort(error.clone()));
-        }
+        self.all.iter().for_each(|server| server.connection.abort(error));
     }
 
-    /// Also stops what this rank serves.
-    pub(super) fn stop(&mut self, error: &Error) {
-        self.abort(error);
-        self.service.abort(error);
+    /// Does the same after `delay`, and stops what this rank serves. It does not block.
+    pub(super) fn stop(&mut self, error: Error, delay: Duration) {
+        let (all, mut service) = (std::mem::take(&mut self.all), std::mem::take(&mut self.service));
+        let (is_connected, machine) = (!all.is_empty(), self.group.runtime().machine().clone());
+        let mut stop = move || {
+            all.iter().for_each(|server| server.connection.abort(&error));
+            service.abort(&error);
+        };
+        if delay.is_zero() || !is_connected {
+            return stop();
+        }
+        drop(self.group.runtime().spawn(async move || {
+            machine.sleep(delay).await;
+            stop();
+        }));
     }
 }
 

@@ -35,7 +35,7 @@ impl Replica {
     /// Says that this rank has nothing more to add to a variable's gradient in this step, so that it
     /// can travel while the backward pass goes on. Errors show in [`step`](Self::step).
     pub fn ready(&mut self, variable: usize) {
-        if self.progress.has_left {
+        if self.progress.has_left || variable >= self.values.len() {
             return;
         }
         drop(self.announce(true));
@@ -189,7 +189,7 @@ impl Replica {
     pub fn leave_keeping(&mut self, variables: &[usize]) -> Result<()> {
         self.check_turn("leaving")?;
         variables.iter().try_for_each(|&it| self.gradients.variable(it, "leaving").map(drop))?;
-        if self.gradients.is_begun() {
+        if self.gradients.is_begun() || self.progress.is_announced {
             return Err(self
                 .gradients
                 .refuse("leaving", "it has gradients that no step has taken"));

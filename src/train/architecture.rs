@@ -180,7 +180,7 @@ impl Architecture {
 
     /// The parameters as they are trained. The output layer touches every row of a tied embedding.
     pub(super) fn trained_variables(&self, sync: &SyncConfig) -> Vec<Variable> {
-        self.marked(!self.is_tied && (sync.builder.is_some() || sync.strategy.is_some()))
+        self.marked(!self.is_tied && *sync != SyncConfig::default())
     }
 
     fn marked(&self, is_embedding_sparse: bool) -> Vec<Variable> {

@@ -87,12 +87,12 @@ impl Learner {
         }
     }
 
-    /// Waits until all ranks have taken their last step, and returns those that were lost meanwhile.
-    pub(super) fn leave(&self) -> Result<Vec<(usize, crate::Error)>> {
-        let Self::Replica(parameters, _) = self else { return Ok(Vec::new()) };
-        let mut replica = parameters.replica();
-        replica.leave()?;
-        Ok(replica.lost_workers().to_vec())
+    /// Waits until all ranks have taken their last step.
+    pub(super) fn leave(&self) -> Result<()> {
+        match self {
+            Self::Replica(parameters, _) => Ok(parameters.replica().leave()?),
+            Self::Resident(..) => Ok(()),
+        }
     }
 
     pub(super) fn abort(&self, reason: impl Display) {

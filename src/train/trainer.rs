@@ -20,6 +20,7 @@ use crate::{Config, Group, Session};
 
 /// What one optimizer step did. All but the timing is the same on every rank, unless the strategy is
 /// stale or asynchronous: then the loss is over each rank's latest rows, and the norm is this rank's.
+/// The loss is 0 while no rank has had a token to predict.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Step {
@@ -49,8 +50,6 @@ pub struct Trainer {
     model: Llama,
     learner: Learner,
     steps_done: usize,
-    /// The world, or after the last step those of it that were not lost.
-    ranks: Group,
 }
 
 impl Trainer {
@@ -73,7 +72,6 @@ impl Trainer {
             model: Llama::new(&source.architecture, &parameters)?,
             learner: Learner::new(session, config, &parameters)?,
             steps_done: 0,
-            ranks: world.clone(),
             source,
             rows,
             parameters,
@@ -125,28 +123,19 @@ impl Trainer {
         let seconds = (self.session.elapsed() - start).as_secs_f64().max(1e-9);
         let tokens_per_s = tokens as f64 / seconds;
         if step == self.config.train.steps {
-            self.leave()?;
+            self.learner.leave()?;
         }
         Ok(Some(Step { step, loss, grad_norm, lr, tokens, tokens_per_s }))
     }
 
-    fn leave(&mut self) -> Result<()> {
-        let lost = self.learner.leave()?;
-        // Only rank 0 reports and saves.
-        if let Some((_, cause)) = lost.iter().find(|(rank, _)| *rank == 0) {
-            return Err(cause.clone().into());
+    /// Waits for all ranks to make a call of this name, however long that takes. Asynchronous
+    /// training outlives any rank but 0, and after such a loss this does not wait.
+    pub fn barrier(&self, name: &str) -> Result<()> {
+        let is_asynchronous = self.parameters.replica().is_asynchronous();
+        match self.session.world().with_timeout(None).named(name).blocking().barrier() {
+            Err(crate::Error::RankLost { rank: 1.., .. }) if is_asynchronous => Ok(()),
+            outcome => Ok(outcome?),
         }
-        if !lost.is_empty() {
-            let is_alive = |rank: &usize| lost.iter().all(|(other, _)| other != rank);
-            let alive = Vec::from_iter((0..self.session.world_size()).filter(is_alive));
-            self.ranks = self.session.group(&alive)?;
-        }
-        Ok(())
-    }
-
-    /// The world. After the last step it leaves out the ranks that asynchronous training went on without.
-    pub fn ranks(&self) -> &Group {
-        &self.ranks
     }
 
     /// Has rank 0 save the model in `train.output`, if that is set, and waits for it.
@@ -157,9 +146,9 @@ impl Trainer {
                 .learner
                 .store()
                 .and_then(|()| export::save(folder, &self.source, &self.parameters));
-            tell_others(&self.ranks, saved)?;
+            tell_others(self.session.world(), saved)?;
         }
-        Ok(self.ranks.with_timeout(None).named("model is saved").blocking().barrier()?)
+        self.barrier("model is saved")
     }
 
     /// Where [`save`](Self::save) puts the model.
@@ -177,8 +166,9 @@ fn backward(
     batch: &[&[u32]],
     predicted: usize,
 ) -> Result<[f64; 2]> {
+    // Rounded up, so that rank 0, which reports, has a loss of its own if it waits for no other's.
     let [start, end] =
-        [0, 1].map(|edge| (session.rank() + edge) * batch.len() / session.world_size());
+        [0, 1].map(|edge| ((session.rank() + edge) * batch.len()).div_ceil(session.world_size()));
     let own: Vec<_> = batch[start..end].iter().copied().filter(|row| row.len() > 1).collect();
     let mut micro_batches = own.chunks(config.train.micro_batch.unwrap_or(usize::MAX));
     let mut total = 0.0;

@@ -55,7 +55,6 @@ pub(super) struct ServerActor {
     links: Vec<Arc<Link>>,
     /// In the order in which they came.
     waiters: Vec<Waiter>,
-    rank: usize,
     machine: Machine,
     timeout: Option<Duration>,
     last_letter: Duration,
@@ -68,7 +67,7 @@ impl ServerActor {
         state: State,
         senders: Senders,
         links: Vec<Arc<Link>>,
-        (rank, machine): (usize, Machine),
+        machine: Machine,
         timeout: Option<Duration>,
     ) -> Self {
         let waiters = Vec::new();
@@ -77,7 +76,6 @@ impl ServerActor {
             senders,
             links,
             waiters,
-            rank,
             machine,
             timeout,
             last_letter: Duration::ZERO,
@@ -105,20 +103,24 @@ impl ServerActor {
         Ok(())
     }
 
-    /// Fails if the oldest waiter is overdue, and otherwise sets a timer for when it will be.
+    /// Fails if a waiter is overdue, and otherwise sets a timer for when one may be.
     fn keep_deadline(&mut self, context: &mut Context<Self>) {
-        // The others may train for as long as they like after one has left, but not stand still.
-        let since = |waiter: &Waiter| match waiter.wish {
-            Wish::AllLeft => self.last_letter,
-            _ => waiter.since,
+        let Some(timeout) = self.timeout else { return };
+        // The others may train for as long as they like after one has left, but not stand still. That
+        // deadline comes last, since a worker that waits in a step knows better whom to blame.
+        let wait = |waiter: &Waiter| match waiter.wish {
+            Wish::AllLeft => (self.last_letter, timeout.saturating_mul(2)),
+            _ => (waiter.since, timeout),
         };
-        let oldest = self.waiters.iter().min_by_key(|waiter| since(waiter));
-        let Some((oldest, timeout)) = oldest.zip(self.timeout) else { return };
-        let due = since(oldest).saturating_add(timeout);
+        let due = |waiter: &Waiter| wait(waiter).0.saturating_add(wait(waiter).1);
+        let Some(first) = self.waiters.iter().min_by_key(|waiter| due(waiter)) else { return };
+        let (due, limit) = (due(first), wait(first).1);
         if self.machine.now() >= due {
-            let (call, laggards) = self.state.laggards(&oldest.wish);
-            self.fail(error::timeout(self.rank, call, timeout, laggards, Vec::new()));
+            let (call, laggards) = self.state.laggards(&first.wish);
+            self.fail(error::timeout(self.state.rank, call, limit, laggards, Vec::new()));
         } else if !std::mem::replace(&mut self.has_timer, true) {
+            // No waiter that comes meanwhile is due before this.
+            let due = due.min(self.machine.after(timeout));
             context.spawn(self.machine.sleep_until(due).into_actor(self).map(
                 |(), actor, context| {
                     actor.has_timer = false;

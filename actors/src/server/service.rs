@@ -26,6 +26,13 @@ pub struct Connection {
     pub cache: Option<Client>,
 }
 
+impl Connection {
+    /// Tells both that this worker is lost, and why.
+    pub fn abort(&self, error: &Error) {
+        self.cache.iter().chain([&self.server]).for_each(|client| client.abort(error.clone()));
+    }
+}
+
 /// What one rank runs for the workers of a group. Dropping it stops that.
 #[derive(Default)]
 pub struct Service {
@@ -35,8 +42,8 @@ pub struct Service {
     links: Vec<Arc<Link>>,
     /// The asking ends of its caches.
     upstream: Vec<Client>,
-    caches_finished: Vec<Pending<()>>,
-    server_finished: Option<Pending<()>>,
+    /// For each server and cache.
+    finished: Vec<Pending<()>>,
 }
 
 /// Makes the links that lead to one server, directly or by way of a cache.
@@ -125,12 +132,12 @@ impl Service {
         let caches = charter.caches.iter().map(|readers| (readers[0], true));
         let links = wiring.listen(&actor, workers.chain(caches));
         self.links.extend(links.iter().cloned());
-        self.server_finished = Some(finished);
+        self.finished.push(finished);
 
         let senders = Senders::new(members.len() + charter.caches.len(), promise);
-        let place = (members[wiring.own()], group.rank().machine().clone());
         let state = State::new(charter.clone(), members);
-        let server = ServerActor::new(state, senders, links, place, timeout);
+        let server =
+            ServerActor::new(state, senders, links, group.rank().machine().clone(), timeout);
         if let Some(thread) = &self.thread {
             thread.start_actor(mailbox, || server);
         }
@@ -142,10 +149,17 @@ impl Service {
         let (actor, mailbox) = mailbox::<CacheActor>();
         let (actor, (promise, finished)) = (actor.recipient(), group.rank().promise());
         self.links.extend(wiring.listen(&actor, readers.iter().map(|&rank| (rank, true))));
-        self.caches_finished.push(finished);
 
         let server = wiring.client(charter.rank, true);
         self.upstream.push(server.clone());
+        let upstream = server.clone();
+        // Whatever has become of this rank's own worker.
+        self.finished.push(group.rank().spawn(async move || {
+            if finished.await.is_ok() {
+                // All readers have their last values, so a server that is lost now does no harm.
+                let _ = upstream.ask(vec![Request::Goodbye]).await;
+            }
+        }));
         let pieces = (0..charter.pieces.len()).filter(|&piece| charter.pieces[piece].is_replicated);
         let senders = Senders::new(readers.len(), promise);
         let cache = CacheActor { server, senders, pieces: pieces.collect(), copy: None };
@@ -157,14 +171,7 @@ impl Service {
 
     /// Waits until no worker needs this rank any more. Its own must have said goodbye.
     pub async fn finish(&mut self) -> Result<()> {
-        for finished in std::mem::take(&mut self.caches_finished) {
-            finished.await?;
-        }
-        for server in std::mem::take(&mut self.upstream) {
-            // All have their last values, so a server that is lost now does no harm.
-            let _ = server.ask(vec![Request::Goodbye]).await;
-        }
-        if let Some(finished) = self.server_finished.take() {
+        for finished in std::mem::take(&mut self.finished) {
             finished.await?;
         }
         *self = Self::default();

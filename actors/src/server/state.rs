@@ -42,7 +42,8 @@ struct Rounds {
 
 pub(super) struct State {
     shelf: Shelf,
-    /// The job's rank of each worker.
+    /// The job's rank of the server, and of each worker.
+    pub(super) rank: usize,
     members: Arc<[usize]>,
     workers: Vec<Worker>,
     /// `None` if no piece is in lockstep.
@@ -65,6 +66,7 @@ impl State {
         Self {
             workers: members.iter().map(|_| Worker::default()).collect(),
             rounds: charter.has_rounds().then(Rounds::default),
+            rank: members[charter.rank],
             staleness: charter.staleness,
             outlives_workers: charter.outlives_workers,
             shelf: Shelf::new(charter.pieces),
@@ -131,7 +133,15 @@ impl State {
         }
         *worker = Worker { is_out: true, ..Worker::default() };
         self.lost.push((self.members[sender], cause));
-        Ok(())
+        // If the others have gone because they gave up on this rank, it is the one that is lost.
+        let blames_this_rank = |(rank, cause): &&(usize, Error)| {
+            let is_named = matches!(cause, Error::RankLost { rank, .. } if *rank == self.rank);
+            *rank != self.rank && (is_named || *cause == Error::Closed)
+        };
+        let blames = Vec::from_iter(self.lost.iter().filter(blames_this_rank));
+        let is_alone = self.present().all(|(rank, _)| rank == self.rank);
+        let verdict = blames.first().filter(|_| is_alone && 2 * blames.len() > self.lost.len());
+        verdict.map_or(Ok(()), |(_, cause)| Err(cause.clone()))
     }
 
     /// The workers that are in, each with its rank in the job.

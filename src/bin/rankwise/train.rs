@@ -38,8 +38,8 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<()> {
 }
 
 /// Keeps the ranks in the job until rank 0 has asked them all.
-fn stats_are_read(trainer: &Trainer) -> rankwise::Result<()> {
-    trainer.ranks().with_timeout(None).named("stats are read").blocking().barrier()
+fn stats_are_read(trainer: &Trainer) -> rankwise::train::Result<()> {
+    trainer.barrier("stats are read")
 }
 
 /// Trains like every other rank, and reports.

@@ -7,14 +7,12 @@ use rankwise_engine::error;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AllReduceSynchronizer, Node, PSSynchronizer, Strategy, Synchronizer, bare, first_ranks,
+    AllReduceSynchronizer, MAX_PARTS, Node, PSSynchronizer, Strategy, Synchronizer, bare,
+    first_ranks,
 };
 use crate::config::{BUILDERS, SyncConfig};
 use crate::sync::Variable;
 use crate::{CollectiveCommunication, Result};
-
-/// The most parts that a builder makes of one variable.
-const MAX_PARTS: usize = 1 << 18;
 
 /// A rule that gives every variable a synchronizer. [`SyncConfig`] has the options.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -16,6 +16,11 @@ use super::agreement::{common_order, private_group};
 use crate::config::{SyncConfig, refuse};
 use crate::{Config, Group, Result};
 
+/// The most parts that a builder or a partitioner makes of one variable, and that TOML lists in all.
+const MAX_PARTS: usize = 1 << 18;
+/// The most bytes of a name or a destination.
+const MAX_NAME: usize = 512;
+
 /// Which synchronizer each variable has. The default all-reduces them all.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]

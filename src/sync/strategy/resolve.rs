@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rankwise_engine::error;
 
-use super::{Node, PSSynchronizer, Strategy, Synchronizer, bare, part_name};
+use super::{MAX_NAME, MAX_PARTS, Node, PSSynchronizer, Strategy, Synchronizer, bare, part_name};
 use crate::Result;
 use crate::sync::Variable;
 use crate::sync::plan::{Method, Pace, Serving};
@@ -94,10 +94,9 @@ impl Job<'_> {
         let (axis, count) = axis_and_count(partitioner, &variable.shape)
             .map_err(|problem| refuse(format!("its partitioner {partitioner:.100?} {problem}")))?;
         if parts.is_empty() {
-            // Parts that are all alike would travel together anyway.
             return Ok(Assignment {
                 axis,
-                parts: vec![self.method(synchronizer.as_ref()).map_err(refuse)?],
+                parts: vec![self.method(synchronizer.as_ref()).map_err(refuse)?; count],
             });
         }
         if partitioner.is_empty() || parts.len() != count {
@@ -136,6 +135,9 @@ fn axis_and_count(partitioner: &str, shape: &[usize]) -> Result<(usize, usize), 
     }
     let mut cuts = counts.into_iter().enumerate().filter(|&(_, count)| count > 1);
     match (cuts.next(), cuts.next()) {
+        (Some((_, count)), None) if count > MAX_PARTS => {
+            Err(format!("makes more than {MAX_PARTS} parts"))
+        }
         (Some((axis, count)), None) if count <= shape[axis] => Ok((axis, count)),
         (Some((axis, _)), None) => {
             Err(format!("has more parts than axis {axis} of {shape:?} has slices"))
@@ -151,25 +153,35 @@ impl Strategy {
         if let Some(twin) = variables.iter().find(|variable| !known.insert(bare(&variable.name))) {
             return Err(error::variable(&twin.name, "the model lists it twice"));
         }
-        let (mut named, mut patterns) = (BTreeMap::new(), Vec::new());
+        let (mut named, mut by_pattern) = (BTreeMap::new(), BTreeMap::new());
         for node in &self.node_config {
             let name = bare(&node.var_name);
+            if name.len() > MAX_NAME {
+                return Err(error::variable(name, format!("its name is over {MAX_NAME} bytes")));
+            }
             if named.insert(name, node).is_some() {
                 return Err(error::variable(name, "it is listed twice"));
             }
-            if is_pattern(name) && known.iter().any(|variable| matches(name, variable)) {
-                patterns.push(node);
-            } else if !known.contains(name) {
-                let name: String = name.chars().take(300).collect();
-                let nearest = known.iter().min_by_key(|known| strsim::levenshtein(known, &name));
+            if known.contains(name) {
+                continue;
+            }
+            let matched =
+                Vec::from_iter(known.iter().filter(|it| is_pattern(name) && matches(name, it)));
+            if matched.is_empty() {
+                let nearest = known.iter().min_by_key(|known| strsim::levenshtein(known, name));
                 let hint = nearest.map(|nearest| format!("; the nearest is {nearest:?}"));
                 let problem = format!("the model has no such variable{}", hint.unwrap_or_default());
-                return Err(error::variable(&name, problem));
+                return Err(error::variable(name, problem));
+            }
+            if matched.iter().all(|&it| by_pattern.contains_key(it)) {
+                return Err(error::variable(name, "patterns before it take all that it matches"));
+            }
+            for &variable in matched {
+                by_pattern.entry(variable).or_insert(node);
             }
         }
         let find = |Variable { name, .. }: &Variable| {
-            let by_pattern = || patterns.iter().find(|node| matches(&node.var_name, name));
-            let node = named.get(bare(name)).or_else(by_pattern).copied();
+            let node = named.get(bare(name)).or_else(|| by_pattern.get(bare(name))).copied();
             match node.is_some() || self.default.is_some() {
                 true => Ok(node),
                 false => Err(error::variable(name, "it is missing from the strategy")),
@@ -190,30 +202,45 @@ impl Strategy {
             )));
         }
         let job = Job { ranks, first_ranks: first_ranks(&self.replicas)?.into_iter().collect() };
-        let default = Node { synchronizer: self.default.clone(), ..Node::default() };
+        let default = Node {
+            var_name: "*".to_owned(),
+            synchronizer: self.default.clone(),
+            ..Node::default()
+        };
         let nodes = variables.iter().zip(self.nodes(variables)?);
-        nodes.map(|(variable, node)| job.assign(variable, node.unwrap_or(&default))).collect()
+        let assignments =
+            nodes.map(|(variable, node)| job.assign(variable, node.unwrap_or(&default)));
+        let assignments = assignments.collect::<Result<_>>()?;
+        // A pattern or the default may have been left with no variable.
+        for node in self.node_config.iter().chain([&default]).filter(|it| it.synchronizer.is_some())
+        {
+            job.method(node.synchronizer.as_ref())
+                .map_err(|problem| error::variable(&node.var_name, problem))?;
+        }
+        Ok(assignments)
     }
 
     /// The same strategy as AutoDist would hold it for a job of `ranks`: with a node for each
     /// variable and each part, no patterns and no default, and with replicas.
     pub fn spelled_out(&self, variables: &[Variable], ranks: usize) -> Result<Self> {
-        self.assign(variables, ranks)?;
-        let spell = |(variable, node): (&Variable, Option<&Node>)| match node {
-            Some(node) if !is_pattern(&node.var_name) && node.partitioner.is_empty() => {
-                node.clone()
-            }
-            Some(node) if !node.part_config.is_empty() => {
-                let parts = node.part_config.iter().filter_map(|part| part.synchronizer.clone());
-                Node::partitioned(format!("{}:0", bare(&variable.name)), &node.partitioner, parts)
-            }
-            _ => Node {
-                var_name: format!("{}:0", bare(&variable.name)),
-                synchronizer: node.map_or(&self.default, |node| &node.synchronizer).clone(),
-                ..Node::default()
-            },
+        let assignments = self.assign(variables, ranks)?;
+        let spell = |((variable, node), assigned): ((&Variable, Option<&Node>), Assignment)| {
+            let own_name = node.map(|node| &node.var_name).filter(|name| !is_pattern(name));
+            let var_name =
+                own_name.cloned().unwrap_or_else(|| format!("{}:0", bare(&variable.name)));
+            let Some(node) = node.filter(|node| !node.partitioner.is_empty()) else {
+                let synchronizer = node.map_or(&self.default, |node| &node.synchronizer).clone();
+                return Node { var_name, synchronizer, ..Node::default() };
+            };
+            let part = |index| node.part_config.get(index).unwrap_or(node).synchronizer.clone();
+            Node::partitioned(
+                var_name,
+                &node.partitioner,
+                (0..assigned.parts.len()).filter_map(part),
+            )
         };
-        let node_config = variables.iter().zip(self.nodes(variables)?).map(spell).collect();
+        let node_config =
+            variables.iter().zip(self.nodes(variables)?).zip(assignments).map(spell).collect();
         let replicas = match self.replicas.is_empty() {
             true => super::builders::name_replicas(&vec![0; ranks]),
             false => self.replicas.clone(),

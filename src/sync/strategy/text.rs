@@ -6,7 +6,10 @@ use std::path::Path;
 use rankwise_engine::error;
 use toml::{Table, Value};
 
-use super::{AllReduceSynchronizer, Node, PSSynchronizer, Strategy, Synchronizer, part_name};
+use super::{
+    AllReduceSynchronizer, MAX_NAME, MAX_PARTS, Node, PSSynchronizer, Strategy, Synchronizer,
+    part_name,
+};
 use crate::config::reader::Reader;
 use crate::config::rules::{Choice, Flag, Many, Rule, Text, Whole};
 use crate::config::{COMMUNICATIONS, COMPRESSORS, parse_toml, same_name};
@@ -49,8 +52,9 @@ impl<T: std::fmt::Debug> Rule for Read<T> {
 
 const TABLE: Read<Table> = Read(|value| value.as_table().cloned(), "a table");
 const INTEGER: Read<i32> = Read(|value| value.as_integer()?.try_into().ok(), "a whole number");
+const NAME: Read<String> = Read(short_text, "a name or a pattern of up to 512 bytes");
 const DESTINATION: Read<String> = Read(
-    |value| value.as_str().map(str::to_owned).or_else(|| Some(value.as_integer()?.to_string())),
+    |value| short_text(value).or_else(|| Some(value.as_integer()?.to_string())),
     "a rank, or a device such as \"node-a:CPU:0\"",
 );
 const PARTITIONER: Read<String> = Read(
@@ -60,6 +64,11 @@ const PARTITIONER: Read<String> = Read(
     },
     "a count for each axis, as in \"1,3\"",
 );
+
+/// Each part gets a copy of its variable's name and destination.
+fn short_text(value: &Value) -> Option<String> {
+    value.as_str().filter(|text| text.len() <= MAX_NAME).map(str::to_owned)
+}
 
 /// The keys of both synchronizers. A part starts from those of its variable.
 #[derive(Clone)]
@@ -113,10 +122,10 @@ fn read_table<T>(table: &Table, read: impl FnOnce(&mut Reader) -> T) -> Result<T
     })
 }
 
-fn read_node(index: usize, table: &Table) -> Result<Node> {
+fn read_node(index: usize, table: &Table, parts_left: &mut usize) -> Result<Node> {
     let (mut node, mut parts) = (Node::default(), Vec::new());
     let fields = read_table(table, |reader| {
-        reader.require("name", &mut node.var_name, Text);
+        reader.require("name", &mut node.var_name, NAME);
         reader.read("partitioner", &mut node.partitioner, PARTITIONER);
         reader.read("parts", &mut parts, Many(TABLE));
         Fields::blank().read(reader)
@@ -125,6 +134,9 @@ fn read_node(index: usize, table: &Table) -> Result<Node> {
         "" => error::strategy(format!("variables[{index}]: {problem}")),
         name => error::variable(name, problem),
     })?;
+    let too_many =
+        || error::variable(&node.var_name, format!("a file lists at most {MAX_PARTS} parts"));
+    *parts_left = parts_left.checked_sub(parts.len()).ok_or_else(too_many)?;
     for (index, table) in parts.iter().enumerate() {
         let var_name = part_name(&node.var_name, index);
         let part = read_table(table, |reader| fields.clone().read(reader).synchronizer());
@@ -161,7 +173,9 @@ impl Strategy {
                 .map_err(|problem| error::strategy(format!("default.{problem}")))?
                 .synchronizer();
         }
-        let nodes = nodes.iter().enumerate().map(|(index, table)| read_node(index, table));
+        let mut parts_left = MAX_PARTS;
+        let nodes =
+            (0..).zip(&nodes).map(|(index, table)| read_node(index, table, &mut parts_left));
         Ok(Self { node_config: nodes.collect::<Result<_>>()?, ..strategy })
     }
 

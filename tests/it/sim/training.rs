@@ -39,12 +39,13 @@ fn training_gives_the_bits_of_a_real_run() {
 }
 
 /// Crashes rank 1 as it makes a call that has several buckets before it and after it.
-fn crash_in_a_backward_pass(seed: u64) -> u64 {
+fn crash_amid_the_buckets(seed: u64) -> u64 {
     let calls: u64 =
         simulated(seed, None).stats.ranks[&1].rows().map(|(.., calls)| calls.calls).sum();
     let report = simulated(seed, Some(Fault::crash(1).at_call(calls as usize - 12)));
     let compute = &report.stats.ranks[&1].compute;
-    assert_eq!((compute["forward"].spans, compute["backward"].spans), (3, 2));
+    assert_eq!((compute["forward"].spans, compute["backward"].spans), (3, 3));
+    assert_eq!(compute["optimizer"].spans, 2);
     let mut open = report.recent_calls[&1].iter().filter(|call| call.state != CallState::Done);
     assert!(open.any(|call| call.group == "gradients"));
     assert_eq!(report.outcomes[1], Outcome::Crashed);
@@ -55,11 +56,11 @@ fn crash_in_a_backward_pass(seed: u64) -> u64 {
 }
 
 #[test]
-fn a_crash_in_a_backward_pass_replays_in_another_process() {
-    let digest = crash_in_a_backward_pass(5);
+fn a_crash_amid_the_buckets_replays_in_another_process() {
+    let digest = crash_amid_the_buckets(5);
     if let Some(parents) = role() {
         return assert_eq!(digest.to_string(), parents);
     }
     Process::start(&mut this_test(&digest.to_string())).passes();
-    assert_ne!(digest, crash_in_a_backward_pass(6));
+    assert_ne!(digest, crash_amid_the_buckets(6));
 }

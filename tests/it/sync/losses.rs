@@ -117,9 +117,36 @@ fn a_worker_that_gives_up_says_why() {
 }
 
 #[test]
+fn a_cache_keeper_that_has_given_up_holds_up_nobody() {
+    let body = |session: Session| {
+        let variables = [Variable::dense("w", [1])];
+        let mut replica = super::zeros(&session, &variables, &cached(asynchronous(0)));
+        match session.rank() {
+            2 => replica.abort("it has no data"),
+            _ => replica.step(1.0).and_then(|_| replica.leave()).unwrap(),
+        }
+        session.world().blocking().barrier()
+    };
+    let report = in_time(move || two_hosts().run_blocking(body)).unwrap();
+    assert!(report.results().map(|(_, met)| met).eq([&Ok(()); 4]));
+}
+
+#[test]
+fn a_server_that_the_others_have_given_up_on_does_not_go_on_alone() {
+    let paused = two_hosts().fault(Fault::pause(0).at(45 * MS).lasting(Duration::from_secs(20)));
+    let report = train(paused, cached(asynchronous(0)), |_, _, _| Ok(()));
+    assert_eq!(report.results().count(), 4);
+    for (_, ended) in report.results() {
+        assert!(matches!(ended, Err(Error::RankLost { rank: 0, .. })), "{ended:?}");
+    }
+}
+
+#[test]
 fn a_stalled_worker_is_named_by_the_time_out() {
-    let stall = |session: &Session, _: &mut Replica, step| match (session.rank(), step) {
+    let stall = |session: &Session, replica: &mut Replica, step| match (session.rank(), step) {
         (1, 4) => session.sleep(Duration::from_secs(1000)).wait(),
+        // It waits for the others meanwhile, and must not get the blame or give it.
+        (3, 2) => replica.leave(),
         _ => Ok(()),
     };
     for server in [stale(2, 0), stale(2, 3), asynchronous(2)] {

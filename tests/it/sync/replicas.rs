@@ -110,6 +110,43 @@ fn a_group_is_one_call_that_starts_when_its_gradients_are_ready() {
 }
 
 #[test]
+fn an_empty_variable_in_parts_holds_up_no_bucket() {
+    on_ranks(2, |session| {
+        let parts =
+            [0, 1].map(|group| AllReduceSynchronizer { group, ..Default::default() }.into());
+        let mut strategy = Strategy::default();
+        strategy.node_config.push(Node::partitioned("empty", "1,2", parts));
+        let mut replica = zeros(
+            &session,
+            &[Variable::dense("w", [1]), Variable::dense("empty", [0, 4])],
+            &strategy,
+        );
+        replica.add(0, &[[1.0, 3.0][session.rank()]]).unwrap();
+        replica.step(1.0).unwrap();
+        assert_eq!(replica.values(0).unwrap(), [-2.0]);
+        replica.ready(99);
+        replica.leave().unwrap();
+    });
+}
+
+#[test]
+fn the_error_that_drops_a_replica_is_the_one_that_is_returned() {
+    let outcome = crate::support::in_time(|| {
+        rankwise::run(
+            &config(3),
+            |session| -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+                let mut replica = zeros(&session, &[Variable::dense("w", [1])], &each_mode()[1]);
+                if session.rank() == 1 {
+                    return Err("no more data".into());
+                }
+                Ok(replica.step(1.0).map(drop)?)
+            },
+        )
+    });
+    assert_says(outcome.unwrap_err(), &["no more data"]);
+}
+
+#[test]
 fn only_touched_rows_travel() {
     on_ranks(3, |session| {
         let served = |rank| Synchronizer::from(PSSynchronizer::on_rank(rank));

@@ -188,6 +188,13 @@ fn a_name_wins_over_a_pattern_and_a_pattern_over_the_default() {
     assert_eq!(places(2), ["all-reduce in group 4, ring, horovod-ef"]);
     assert_eq!(places(8), ["server on rank 2, staleness 2, replicated"]);
     assert_eq!(places(19), ["server on rank 1, asynchronous"]);
+
+    let alike = Strategy::from_toml(
+        "variables = [{ name = '*', synchronizer = 'all-reduce', partitioner = '2' }]",
+    );
+    let spelled = alike.unwrap().spelled_out(&[Variable::dense("w", [5])], 1).unwrap();
+    let parts = [(); 2].map(|()| AllReduceSynchronizer::default().into());
+    assert_eq!(spelled.node_config, [Node::partitioned("w:0", "2", parts)]);
 }
 
 #[test]
@@ -234,6 +241,12 @@ fn errors_name_the_variable_and_the_cause() {
         (format!("{head}\nname = '*.norm'\n{reduced}"), &["\"*.norm\"", "no such variable"]),
         (format!("[[variables]]\nname = 'weight'\n{reduced}"), &["\"bias\"", "missing"]),
         (format!("{head}\n{reduced}"), &["variables[0]", "name"]),
+        (
+            format!("{head}\nname = '*'\n{reduced}\n[[variables]]\nname = 'b*'\n{reduced}"),
+            &["\"b*\"", "patterns before it"],
+        ),
+        (format!("{head}\nname = '{}'", "x".repeat(600)), &["up to 512 bytes"]),
+        (format!("[default]\n{served} = 9\n[[variables]]\nname = '*'\n{reduced}"), &["not a rank"]),
         ("replicas = 'a:GPU:0'".to_owned(), &["1 replicas", "world size is 2"]),
         ("replicas = ['a', 'b']".to_owned(), &["replica \"a\""]),
         ("version = 2\nnovelty = 1".to_owned(), &["version"]),

@@ -70,6 +70,15 @@ fn four_stale_or_asynchronous_workers_lower_the_loss() {
 }
 
 #[test]
+fn rank_zero_has_a_loss_to_report_when_rows_are_few_and_it_waits_for_nobody() {
+    let config = settings(&[FOUR, &file("ps-async"), "train.global_batch=1"]);
+    let by_rank = with_config(config.clone(), move |session| {
+        steps(&mut Trainer::new(&session, &config).unwrap()).unwrap()
+    });
+    assert!(by_rank[0].iter().all(|step| step.loss > 1.0 && step.grad_norm > 0.0));
+}
+
+#[test]
 fn an_untied_embedding_travels_as_rows_and_ranks_may_have_no_tokens() {
     let fresh = [
         "model.path=none",
@@ -148,10 +157,10 @@ fn asynchronous_training_outlives_a_worker_and_saves() {
     let body = move |session: Session| {
         let mut trainer = Trainer::new(&session, &config).unwrap();
         steps(&mut trainer).and_then(|_| trainer.save()).unwrap();
-        trainer.ranks().members().to_vec()
+        trainer.parameters().replica().lost_workers()[0].0
     };
     let report = in_time(move || simulation.run_blocking(body)).unwrap();
-    assert!(report.results().map(|(_, ranks)| ranks).eq([&[0, 1, 3]; 3]));
+    assert!(report.results().map(|(_, lost)| *lost).eq([2; 3]));
     assert!(folder.path().join("model.safetensors").exists());
 }
 

@@ -142,8 +142,13 @@ impl Link {
             (std::mem::replace(&mut self.comm, null_mut()) as usize, self.device.driver());
         // SAFETY: it is alive, and nothing else uses it again. Nothing is left to do about an error.
         let end = move || drop(driver.enter(&mut || _ = unsafe { how(comm as Comm) }));
-        (comm != 0)
-            .then(|| std::thread::Builder::new().name("rankwise-nccl".to_owned()).spawn(end).ok())?
+        let thread = (comm != 0)
+            .then(|| std::thread::Builder::new().name("rankwise-nccl".to_owned()).spawn(end))?;
+        thread
+            .inspect_err(
+                |error| tracing::warn!(%error, "leaked an NCCL communicator for lack of a thread"),
+            )
+            .ok()
     }
 
     /// Aborts, and returns once NCCL has let go of all memory. If it does not, the errand is given up.
