@@ -165,11 +165,17 @@ def training(rounds: int) -> None:
 
         return contend
 
-    results = alternate({"rankwise": contender(ours), "PyTorch DDP": contender(theirs)}, rounds)
-    print_row("SmolLM2-135M", ["tokens/s"])
+    strategies = {
+        "rankwise": [],
+        "  horovod-ef": ["--set=sync.compressor=horovod-ef"],
+        "  partitioned-ps": ["--set=sync.builder=partitioned-ps", "--set=sync.servers=[0,1]"],
+    }
+    contenders = {name: contender([*ours, *flags]) for name, flags in strategies.items()}
+    results = alternate(contenders | {"PyTorch DDP": contender(theirs)}, rounds)
+    print_row("SmolLM2-135M", ["tokens/s", "over DDP"])
     for name in results[0]:
-        print_row(name, [median(r[name][0] for r in results)])
-    print_row("speed over DDP", [median(r["rankwise"][0] / r["PyTorch DDP"][0] for r in results)])
+        ratio = median(r[name][0] / r["PyTorch DDP"][0] for r in results)
+        print_row(name, [median(r[name][0] for r in results), ratio])
 
 
 def main() -> None:
