@@ -18,7 +18,7 @@
 //!
 //! | feature | adds |
 //! |---|---|
-//! | none | sessions, collectives, [`Sequencer`], [`sync`], [`stats`] and [`sim`] |
+//! | none | sessions, collectives, [`Sequencer`], [`sync`], [`zero`], [`offload`], [`checkpoint`], [`stats`] and [`sim`] |
 //! | `candle` | `nn`: data parallelism and fused ops for candle |
 //! | `train` | `train`: Llama, its data and its training loop |
 //! | `cuda` (default) | CUDA [`Device`]s and the NCCL back end, loaded when first used |
@@ -26,10 +26,12 @@
 //! | `candle-cuda` | candle's tensors, and `train`, on a GPU |
 //! | `cli` (default) | the `rankwise` program |
 
+pub mod checkpoint;
 pub mod config;
 mod group;
 #[cfg(feature = "candle")]
 pub mod nn;
+pub mod offload;
 mod pool;
 mod sequencer;
 mod session;
@@ -38,6 +40,7 @@ pub mod stats;
 pub mod sync;
 #[cfg(feature = "train")]
 pub mod train;
+pub mod zero;
 
 pub use config::{CommunicationBackend, Config};
 pub use group::{Blocking, Group, Regroup, Regrouped};

@@ -9,6 +9,7 @@
 
 pub mod group;
 pub mod lane;
+pub mod offload;
 pub mod rank;
 pub mod server;
 pub mod stats;

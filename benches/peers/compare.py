@@ -141,11 +141,34 @@ def libraries(rounds: int) -> None:
     compare_all_reduce({"rankwise on Gloo": on_gloo}, {"Gloo": gloo()}, rounds)
 
 
-def training(rounds: int) -> None:
-    torchrun = PEERS / "venv" / "bin" / "torchrun"
-    if not torchrun.exists():
-        run([sys.executable, "-m", "venv", PEERS / "venv"])
-        run([PEERS / "venv" / "bin" / "pip", "install", "torch", "transformers"])
+def in_python(*packages: str) -> Path:
+    """The programs of an environment that has these packages."""
+    programs = PEERS / "venv" / "bin"
+    if not programs.exists():
+        run([sys.executable, "-m", "venv", programs.parent])
+    run([programs / "pip", "install", *packages])
+    return programs
+
+
+def trainer(command: Command) -> Contender:
+    """Gives the tokens a second, and the peak resident MiB of the job's largest process."""
+
+    def contend() -> list[float]:
+        with tempfile.TemporaryFile("w+") as output:
+            variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+            job = subprocess.Popen(command, env=variables, stdout=output, stderr=output)
+            _, status, usage = os.wait4(job.pid, 0)
+            output.seek(0)
+            lines = output.readlines()
+        if status != 0:
+            sys.exit(f"{' '.join(map(str, command))} failed:\n{''.join(lines)}")
+        rates = [json.loads(line).get("tokens_per_s") for line in lines if line.startswith("{")]
+        return [median(rates[WARM_UP_STEPS:STEPS]), usage.ru_maxrss / 1024]
+
+    return contend
+
+
+def train_ours(*changes: str, launch: Command = LAUNCH) -> Contender:
     # Random tokens in full rows, as the peer has them.
     data, draw = PEERS / "tokens.jsonl", random.Random(0)
     rows = ({"input_ids": draw.choices(range(49152), k=SEQ_LEN)} for _ in range(100))
@@ -153,34 +176,60 @@ def training(rounds: int) -> None:
     settings = {"model.path": MODEL, "data.path": data, "train.output": "none"}
     settings |= {"train.steps": STEPS, "train.threads": 1, "train.seq_len": SEQ_LEN}
     settings |= {"train.global_batch": ROWS * RANKS}
-    ours: Command = [*LAUNCH, RANKWISE, "train", ROOT / "config" / "smollm2.toml", "--json"]
-    ours = [*ours, *(f"--set={key}={value}" for key, value in settings.items())]
-    theirs: Command = [torchrun, f"--nproc-per-node={RANKS}", "--master-addr=127.0.0.1"]
-    theirs = [*theirs, HERE / "torch_train.py", MODEL, str(STEPS), str(ROWS), str(SEQ_LEN)]
+    flags = [f"--set={it}" for it in [*(f"{k}={v}" for k, v in settings.items()), *changes]]
+    return trainer([*launch, RANKWISE, "train", ROOT / "config" / "smollm2.toml", "--json", *flags])
 
-    def contender(command: Command) -> Contender:
-        def contend() -> list[float]:
-            rates = figures(command, "tokens_per_s", GLOO_SOCKET_IFNAME="lo")
-            return [median(rates[WARM_UP_STEPS:])]
 
-        return contend
+def train_torch(kind: str) -> Contender:
+    torchrun = in_python("torch", "transformers") / "torchrun"
+    launch: Command = [torchrun, f"--nproc-per-node={RANKS}", "--master-addr=127.0.0.1"]
+    sizes = map(str, [STEPS, ROWS, SEQ_LEN])
+    return trainer([*launch, HERE / "torch_train.py", kind, MODEL, *sizes])
 
-    strategies = {
-        "rankwise": [],
-        "  horovod-ef": ["--set=sync.compressor=horovod-ef"],
-        "  partitioned-ps": ["--set=sync.builder=partitioned-ps", "--set=sync.servers=[0,1]"],
-    }
-    contenders = {name: contender([*ours, *flags]) for name, flags in strategies.items()}
-    results = alternate(contenders | {"PyTorch DDP": contender(theirs)}, rounds)
-    print_row("SmolLM2-135M", ["tokens/s", "over DDP"])
+
+def print_ratios(title: str, columns: list[str], results: list[dict[str, list[float]]]) -> None:
+    """Prints each contender's figures, and then each of those over the last contender's."""
+    peer, indices = list(results[0])[-1], range(len(columns))
+    print_row(title, [*columns, *("ratio" for _ in indices)])
     for name in results[0]:
-        ratio = median(r[name][0] / r["PyTorch DDP"][0] for r in results)
-        print_row(name, [median(r[name][0] for r in results), ratio])
+        own = [median(r[name][i] for r in results) for i in indices]
+        print_row(name, own + [median(r[name][i] / r[peer][i] for r in results) for i in indices])
+
+
+def training(rounds: int) -> None:
+    contenders = {
+        "rankwise": train_ours(),
+        "  horovod-ef": train_ours("sync.compressor=horovod-ef"),
+        "  partitioned-ps": train_ours("sync.builder=partitioned-ps", "sync.servers=[0,1]"),
+        "PyTorch DDP": train_torch("ddp"),
+    }
+    print_ratios("SmolLM2-135M", ["tokens/s", "peak MiB"], alternate(contenders, rounds))
+
+
+def sharding(rounds: int) -> None:
+    contenders = {"rankwise": train_ours("zero.stage=3"), "PyTorch FSDP2": train_torch("fsdp")}
+    print_ratios("stage 3", ["tokens/s", "peak MiB"], alternate(contenders, rounds))
+    on_disk = [f"offload.{what}=disk" for what in ["params", "grads", "optimizer"]]
+    on_disk += ["zero.stage=3", f"offload.dir={PEERS}", "cluster.world_size=1"]
+    alone = train_ours(*on_disk, "train.global_batch=1", "train.seq_len=128", launch=[])
+    print_row("one rank, all on disk", alone())
+
+
+def adamw(rounds: int) -> None:
+    programs = in_python("torch", "deepspeed", "ninja")
+    path = f"{programs}{os.pathsep}{os.environ['PATH']}"
+    theirs: Command = [programs / "python", HERE / "torch_adamw.py"]
+    contenders: dict[str, Contender] = {
+        "rankwise": lambda: figures(["cargo", "bench", "--bench=adamw", *MANIFEST], "median_ms"),
+        "DeepSpeed": lambda: figures([*theirs, "deepspeed"], "median_ms", PATH=path),
+        "PyTorch fused": lambda: figures([*theirs, "fused"], "median_ms"),
+    }
+    print_ratios("AdamW", ["ms"], alternate(contenders, rounds))
 
 
 def main() -> None:
     parts = {"shared-memory": shared_memory, "tcp": tcp, "libraries": libraries}
-    parts |= {"training": training}
+    parts |= {"training": training, "sharding": sharding, "adamw": adamw}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, help="run one part")
     parser.add_argument("--rounds", type=int, default=5, help="default: 5")

@@ -1,6 +1,6 @@
-"""Times an f32 AdamW fine-tune under PyTorch's DDP on Gloo, with one thread a rank.
+"""Times an f32 AdamW fine-tune under PyTorch's DDP or FSDP2 on Gloo, with one thread a rank.
 
-Usage: torchrun --nproc-per-node RANKS torch_train.py MODEL STEPS ROWS_A_RANK SEQ_LEN
+Usage: torchrun --nproc-per-node RANKS torch_train.py ddp|fsdp MODEL STEPS ROWS_A_RANK SEQ_LEN
 Rank 0 prints one JSON object a step, as `rankwise train --json` does.
 """
 
@@ -11,11 +11,13 @@ import time
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM
 
 
 def main() -> None:
-    steps, rows, seq_len = map(int, sys.argv[2:])
+    steps, rows, seq_len = map(int, sys.argv[3:])
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     # Bound as `rankwise run` binds its ranks.
@@ -24,8 +26,14 @@ def main() -> None:
     if share:
         os.sched_setaffinity(0, cpus[dist.get_rank() * share :][:share])
 
-    model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32).train()
-    parallel = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    model = AutoModelForCausalLM.from_pretrained(sys.argv[2], dtype=torch.float32).train()
+    if sys.argv[1] == "ddp":
+        parallel = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    else:
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        for layer in model.model.layers:
+            fully_shard(layer, mesh=mesh)
+        parallel = fully_shard(model, mesh=mesh)
     optimizer = torch.optim.AdamW(parallel.parameters(), lr=1e-4, fused=True)
     for _ in range(steps):
         tokens = torch.randint(model.config.vocab_size, (rows, seq_len))

@@ -42,6 +42,16 @@ pub enum Error {
         problem: String,
     },
 
+    /// A checkpoint cannot be written or read, or does not fit the model.
+    #[error("checkpoint {file}: {problem}")]
+    #[non_exhaustive]
+    Checkpoint {
+        /// Its folder, or the file at fault.
+        file: String,
+        /// What is wrong.
+        problem: String,
+    },
+
     /// The ranks of a job could not find each other.
     #[error("could not join the job: {reason}")]
     #[non_exhaustive]
@@ -252,6 +262,11 @@ pub fn strategy(problem: impl Display) -> Error {
 pub fn variable(name: &str, problem: impl Display) -> Error {
     let variable = Some(name.chars().take(300).collect());
     Error::Strategy { file: None, variable, problem: problem.to_string() }
+}
+
+/// An [`Error::Checkpoint`].
+pub fn checkpoint(file: &std::path::Path, problem: impl Display) -> Error {
+    Error::Checkpoint { file: file.display().to_string(), problem: problem.to_string() }
 }
 
 /// An [`Error::Join`].

@@ -28,6 +28,28 @@ impl Method {
             Self::Sgd(momentum) => usize::from(momentum > 0.0),
         }
     }
+
+    /// Its name in lower case.
+    pub fn name(self) -> &'static str {
+        if let Self::AdamW { .. } = self { "adamw" } else { "sgd" }
+    }
+
+    /// Its step with this number, counted from 1.
+    pub fn kernel(
+        self,
+        weight_decay: f64,
+        step: u64,
+        Rates { lr, gradient_scale }: Rates,
+    ) -> Kernel {
+        match self {
+            Self::AdamW { betas, eps } => {
+                Kernel::AdamW(AdamWStep { lr, betas, eps, weight_decay, gradient_scale, step })
+            }
+            Self::Sgd(momentum) => {
+                Kernel::Sgd(SgdStep { lr, momentum, weight_decay, gradient_scale })
+            }
+        }
+    }
 }
 
 /// What changes from step to step.
@@ -56,28 +78,31 @@ impl Optimizer {
         Self { method, weight_decay, width: width.max(1), steps: 0, moments: Default::default() }
     }
 
+    /// How many steps it has taken, and its moments, which are empty before the first.
+    pub fn state(&self) -> (u64, &[Vec<f32>]) {
+        (self.steps, &self.moments[..self.method.moments()])
+    }
+
+    /// Goes on from a [`state`](Self::state).
+    pub fn restore(&mut self, steps: u64, moments: impl IntoIterator<Item = Vec<f32>>) {
+        self.steps = steps;
+        self.moments.iter_mut().zip(moments).for_each(|(own, moment)| *own = moment);
+    }
+
     /// Takes one step, which is done once all its tasks have run. A sparse gradient gives the
     /// result of the dense one that it stands for.
     pub fn step<'a>(
         &'a mut self,
         weights: &'a mut [f32],
         gradient: GradientView<'a>,
-        Rates { lr, gradient_scale }: Rates,
+        rates: Rates,
     ) -> impl Iterator<Item = Task<'a>> {
         let Self { method, weight_decay, width, .. } = *self;
         if self.steps == 0 {
             self.moments[..method.moments()].fill_with(|| vec![0.0; weights.len()]);
         }
         self.steps += 1;
-        let step = self.steps;
-        let kernel = match method {
-            Method::AdamW { betas, eps } => {
-                Kernel::AdamW(AdamWStep { lr, betas, eps, weight_decay, gradient_scale, step })
-            }
-            Method::Sgd(momentum) => {
-                Kernel::Sgd(SgdStep { lr, momentum, weight_decay, gradient_scale })
-            }
-        };
+        let kernel = method.kernel(weight_decay, self.steps, rates);
         let len = if gradient.rows.is_some() { TASK.div_ceil(width) * width } else { TASK };
         let mut moments = self.moments.each_mut().map(|moment| moment.chunks_mut(len));
         weights.chunks_mut(len).enumerate().map(move |(index, weights)| Task {
@@ -91,10 +116,31 @@ impl Optimizer {
     }
 }
 
+/// One step of either optimizer.
 #[derive(Clone, Copy)]
-enum Kernel {
+pub enum Kernel {
+    /// Of AdamW.
     AdamW(AdamWStep),
+    /// Of stochastic gradient descent.
     Sgd(SgdStep),
+}
+
+impl Kernel {
+    /// Scales the gradient, and updates the weights and as many moments as it has, in one pass.
+    pub fn apply(
+        &self,
+        weights: &mut [f32],
+        gradient: &[f32],
+        [first, second]: [Option<&mut [f32]>; 2],
+    ) {
+        match self {
+            Self::Sgd(sgd) => sgd.apply(weights, gradient, first),
+            Self::AdamW(adamw) => {
+                let [first, second] = [first, second].map(Option::unwrap_or_default);
+                adamw.apply(weights, gradient, first, second);
+            }
+        }
+    }
 }
 
 /// A part of one step.
@@ -134,14 +180,7 @@ impl Task<'_> {
     }
 
     fn apply(self, gradient: &[f32]) {
-        let [first, second] = self.moments;
-        match self.kernel {
-            Kernel::Sgd(sgd) => sgd.apply(self.weights, gradient, first),
-            Kernel::AdamW(adamw) => {
-                let [first, second] = [first, second].map(Option::unwrap_or_default);
-                adamw.apply(self.weights, gradient, first, second);
-            }
-        }
+        self.kernel.apply(self.weights, gradient, self.moments);
     }
 }
 

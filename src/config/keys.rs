@@ -1,6 +1,6 @@
 //! Every key, with the field that it sets and the values that it takes.
 
-use super::paths::{ModelPath, OnePath};
+use super::paths::{ModelPath, OnePath, ResumeFrom};
 use super::reader::Reader;
 use super::rules::{
     Choice, DeviceName, Flag, HostAndPort, Many, OrNone, Pair, Real, Secret, Seed, Size, Time,
@@ -8,7 +8,7 @@ use super::rules::{
 };
 use super::{
     CommunicationBackend as Backend, Config, DeviceChoice, Launcher, LrSchedule, MAX_RANKS,
-    OptimizerKind,
+    OptimizerKind, Resume,
 };
 use crate::CollectiveCommunication as Communication;
 
@@ -49,7 +49,8 @@ const NOT_NEGATIVE: Real = Real(|x| (0.0..=1e30).contains(&x), "a number from 0 
 const POSITIVE: Real = Real(|x| (1e-30..=1e30).contains(&x), "a number from 1e-30 to 1e30");
 
 pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
-    let Config { cluster, collective, stats, sim, model, data, train, optimizer, sync } = config;
+    let Config { cluster, collective, stats, sim, model, data, train, optimizer, sync, .. } =
+        config;
     reader.read("version", &mut { VERSION }, Whole(1..=VERSION));
 
     reader.read("cluster.world_size", &mut cluster.world_size, Whole(1..=MAX_RANKS));
@@ -102,6 +103,9 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     reader.read("train.threads", &mut train.threads, up_to(1 << 10));
     reader.read("train.output", &mut train.output, OrNone(OnePath));
     reader.read("train.overwrite", &mut train.overwrite, Flag);
+    reader.read("train.checkpoint_every", &mut train.checkpoint_every, up_to(1 << 32));
+    reader.read("train.keep_checkpoints", &mut train.keep_checkpoints, Whole(1..=1 << 32));
+    reader.read("train.resume", &mut train.resume, OrNone(ResumeFrom));
 
     reader.read("optimizer.kind", &mut optimizer.kind, OPTIMIZERS);
     reader.read("optimizer.lr", &mut optimizer.lr, NOT_NEGATIVE);
@@ -149,4 +153,11 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     if optimizer.min_lr > optimizer.lr {
         reader.refuse("optimizer.min_lr", "it is above optimizer.lr");
     }
+    if train.output.is_none() && train.checkpoint_every.is_some() {
+        reader.refuse("train.checkpoint_every", "it needs train.output");
+    }
+    if train.output.is_none() && train.resume == Some(Resume::Auto) {
+        reader.refuse("train.resume", "\"auto\" looks in train.output, which is not set");
+    }
+    super::zero::read(reader, config);
 }

@@ -9,6 +9,7 @@ pub(crate) mod rules;
 mod sim;
 mod sync;
 mod training;
+mod zero;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -24,8 +25,9 @@ pub use sim::{LineConfig, SimConfig};
 pub use sync::SyncConfig;
 pub(crate) use sync::{BUILDERS, COMPRESSORS};
 pub use training::{
-    DataConfig, LrSchedule, ModelConfig, OptimizerConfig, OptimizerKind, TrainConfig,
+    DataConfig, LrSchedule, ModelConfig, OptimizerConfig, OptimizerKind, Resume, TrainConfig,
 };
+pub use zero::{OffloadConfig, ZeroConfig};
 
 use crate::{CollectiveCommunication, Result};
 
@@ -52,6 +54,10 @@ pub struct Config {
     pub optimizer: OptimizerConfig,
     /// How each variable is kept in step.
     pub sync: SyncConfig,
+    /// What the ranks divide among them.
+    pub zero: ZeroConfig,
+    /// What lives off the device.
+    pub offload: OffloadConfig,
 }
 
 impl Config {

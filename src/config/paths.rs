@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use toml::Value;
 
+use super::Resume;
 use super::rules::Rule;
 
 pub(super) struct OnePath;
@@ -46,4 +47,21 @@ pub(crate) fn is_hub_name(name: &str) -> bool {
             && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
     name.split_once('/').is_some_and(|(owner, model)| is_part(owner) && is_part(model))
+}
+
+pub(super) struct ResumeFrom;
+
+impl Rule for ResumeFrom {
+    type Value = Resume;
+
+    fn parse(&self, value: &Value, base: &Path) -> Option<Resume> {
+        match value.as_str()?.trim().eq_ignore_ascii_case("auto") {
+            true => Some(Resume::Auto),
+            false => OnePath.parse(value, base).map(Resume::From),
+        }
+    }
+
+    fn allowed(&self) -> String {
+        "a run's output folder, or \"auto\"".to_owned()
+    }
 }

@@ -34,6 +34,10 @@ pub struct SimConfig {
     pub local_latency: Duration,
     /// The bits a second that a rank can send to the others of its host.
     pub local_bandwidth: u64,
+    /// The bits a second of a copy to or from a rank's device.
+    pub copy_bandwidth: u64,
+    /// The bits a second of a rank's disk.
+    pub disk_bandwidth: u64,
     /// The hosts whose connection differs from the above.
     pub hosts: Vec<LineConfig>,
     /// The pairs of hosts whose link differs from what their connections give.
@@ -60,6 +64,8 @@ impl Default for SimConfig {
             bandwidth: 25_000_000_000,
             local_latency: Duration::from_micros(1),
             local_bandwidth: 100_000_000_000,
+            copy_bandwidth: 200_000_000_000,
+            disk_bandwidth: 16_000_000_000,
             hosts: Vec::new(),
             links: Vec::new(),
             faults: Vec::new(),
@@ -93,6 +99,8 @@ pub(super) fn read(reader: &mut Reader, sim: &mut SimConfig) {
     reader.read("sim.bandwidth", &mut sim.bandwidth, Bandwidth);
     reader.read("sim.local_latency", &mut sim.local_latency, Delay);
     reader.read("sim.local_bandwidth", &mut sim.local_bandwidth, Bandwidth);
+    reader.read("sim.copy_bandwidth", &mut sim.copy_bandwidth, Bandwidth);
+    reader.read("sim.disk_bandwidth", &mut sim.disk_bandwidth, Bandwidth);
     reader.read_tables("sim.hosts", &mut sim.hosts, LineConfig::default, |reader, line| {
         read_line(reader, line);
         if line.hosts.is_empty() {

@@ -64,6 +64,22 @@ pub struct TrainConfig {
     pub output: Option<PathBuf>,
     /// Whether a model that is already in `output` may be replaced.
     pub overwrite: bool,
+    /// After how many steps a checkpoint is saved in `output`. The last step has one too.
+    pub checkpoint_every: Option<usize>,
+    /// How many of the newest checkpoints are kept.
+    pub keep_checkpoints: usize,
+    /// The checkpoint to go on from.
+    pub resume: Option<Resume>,
+}
+
+/// Where a run finds the checkpoint that it goes on from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Resume {
+    /// The newest in its own output folder. If there is none, it starts from the beginning.
+    Auto,
+    /// The newest in this output folder, or this checkpoint itself.
+    From(PathBuf),
 }
 
 impl Default for TrainConfig {
@@ -77,6 +93,9 @@ impl Default for TrainConfig {
             threads: None,
             output: None,
             overwrite: false,
+            checkpoint_every: None,
+            keep_checkpoints: 2,
+            resume: None,
         }
     }
 }
@@ -154,8 +173,11 @@ impl OptimizerConfig {
 
     /// The optimizer for rows of `width` from a variable of this shape.
     pub(crate) fn start(&self, shape: &[usize], width: usize) -> Optimizer {
-        let weight_decay = if shape.len() > 1 { self.weight_decay } else { 0.0 };
-        Optimizer::new(self.method(), weight_decay, width)
+        Optimizer::new(self.method(), self.decay_of(shape), width)
+    }
+
+    pub(crate) fn decay_of(&self, shape: &[usize]) -> f64 {
+        if shape.len() > 1 { self.weight_decay } else { 0.0 }
     }
 
     /// What clips a gradient of this norm, or `None` if the norm is not finite.

@@ -65,15 +65,7 @@ impl DataParallel {
         gradients: Gradients,
         is_on_gpu: bool,
     ) -> Result<Self> {
-        for (name, variable) in &named {
-            let group = group.named(name.as_str());
-            let blocking = group.blocking();
-            variable.set(&if fits_f32(variable) {
-                on_host::<f32>(variable, |values| blocking.broadcast(values, 0))?
-            } else {
-                on_host::<f64>(variable, |values| blocking.broadcast(values, 0))?
-            })?;
-        }
+        share_first_values(group, &named)?;
         let variables = named.into_iter().map(|(_, variable)| variable).collect();
         Ok(Self { group: group.clone(), variables, gradients, is_on_gpu })
     }
@@ -131,6 +123,20 @@ impl DataParallel {
         }
         Ok(())
     }
+}
+
+/// Gives all ranks the values of rank 0.
+pub(super) fn share_first_values(group: &Group, named: &[(String, Var)]) -> Result<()> {
+    for (name, variable) in named {
+        let group = group.named(name.as_str());
+        let blocking = group.blocking();
+        variable.set(&if fits_f32(variable) {
+            on_host::<f32>(variable, |values| blocking.broadcast(values, 0))?
+        } else {
+            on_host::<f64>(variable, |values| blocking.broadcast(values, 0))?
+        })?;
+    }
+    Ok(())
 }
 
 pub(super) fn fits_f32(tensor: &Tensor) -> bool {

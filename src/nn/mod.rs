@@ -1,25 +1,30 @@
 //! Data-parallel training with candle.
 //!
-//! [`DataParallel`] and [`Synchronized`] train any model whose variables are in a `VarMap`: the
-//! first with any candle optimizer, the second by any strategy. [`Parameters`] and [`Pass`] are for
-//! models built from our fused ops, which are faster, and whose gradients travel while the backward
-//! pass still runs.
+//! [`DataParallel`], [`Synchronized`] and [`ShardedOptimizer`] train any model whose variables are in
+//! a `VarMap`: with any candle optimizer, by any strategy, and with ZeRO's stages 1 and 2.
+//! [`Parameters`] and [`Pass`] are for models built from our fused ops or from wrapped blocks. Their
+//! gradients travel while the backward pass still runs, and they take every stage.
 
+mod block;
 mod data_parallel;
+mod keeper;
 mod math;
 mod matmul;
 mod ops;
 mod parameters;
 mod pass;
 mod resident;
+mod sharded;
 mod synchronized;
 mod tensors;
 
 pub use data_parallel::DataParallel;
+pub use keeper::{Keeper, Weights};
 pub use ops::Attention;
 pub use parameters::{Form, Parameter, Parameters};
 pub use pass::Pass;
 pub use resident::Resident;
+pub use sharded::ShardedOptimizer;
 pub use synchronized::{Synchronized, variables};
 #[cfg(feature = "candle-cuda")]
 pub use tensors::device_buffer;

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use candle_core::{Device, Tensor};
 use parking_lot::Mutex;
 
-use super::{Pass, Result};
+use super::{Keeper, Pass, Result, Weights};
 use crate::pool::Pool;
-use crate::sync::{Replica, Variable};
+use crate::sync::Variable;
 
 /// How a [`Pass`] computes its ops.
 #[derive(Clone, Debug)]
@@ -24,26 +24,28 @@ pub enum Form {
 
 pub(super) struct Store {
     pub(super) variables: Vec<Variable>,
-    pub(super) replica: Mutex<Replica>,
+    pub(super) keeper: Mutex<Keeper>,
     pub(super) pool: Arc<Pool>,
 }
 
-/// A [`Replica`] as the parameters of a model of our ops.
+/// A [`Replica`](crate::sync::Replica) or a [`Sharded`](crate::zero::Sharded) as the parameters of a
+/// model of our ops.
 ///
-/// A step is one or more [`pass`](Self::pass)es, and then a step of the [`replica`](Self::replica).
+/// A step is one or more [`pass`](Self::pass)es, and then a step of the [`keeper`](Self::keeper).
 #[derive(Clone)]
 pub struct Parameters(pub(super) Arc<Store>);
 
 impl Parameters {
-    /// Fused ops will run on the replica's [threads](Replica::with_threads).
-    pub fn new(replica: Replica) -> Self {
-        let (variables, pool) = (replica.variables().to_vec(), replica.pool.clone());
-        Self(Arc::new(Store { variables, replica: Mutex::new(replica), pool }))
+    /// Fused ops will run on the keeper's threads.
+    pub fn new(keeper: impl Into<Keeper>) -> Self {
+        let keeper = keeper.into();
+        let (variables, pool) = (keeper.variables().to_vec(), keeper.pool());
+        Self(Arc::new(Store { variables, keeper: Mutex::new(keeper), pool }))
     }
 
-    /// The replica, to take a step or to leave. Ops and parameters wait while this is held.
-    pub fn replica(&self) -> impl DerefMut<Target = Replica> {
-        self.0.replica.lock()
+    /// The keeper, to take a step or a checkpoint. Ops and parameters wait while this is held.
+    pub fn keeper(&self) -> impl DerefMut<Target = Keeper> {
+        self.0.keeper.lock()
     }
 
     /// The parameter of this name.
@@ -82,14 +84,9 @@ impl Parameter {
         &self.store.variables[self.index].shape
     }
 
-    /// Its present values, which later steps leave as they are. See [`Replica::values`].
-    pub fn values(&self) -> Result<Arc<Vec<f32>>> {
-        Ok(self.store.replica.lock().shared_values(self.index)?.clone())
-    }
-
-    /// A copy of its [`Replica::gradient_sum`].
-    pub fn gradient_sum(&self) -> Option<Vec<f32>> {
-        self.store.replica.lock().gradient_sum(self.index).map(<[f32]>::to_vec)
+    /// Its present values, which later steps leave as they are. At stage 3 this is a collective.
+    pub fn values(&self) -> Result<Weights> {
+        Ok(self.store.keeper.lock().values(self.index)?)
     }
 
     pub(super) fn to_tensor(&self, device: &Device) -> Result<Tensor> {

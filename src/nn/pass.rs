@@ -11,9 +11,8 @@ use parking_lot::Mutex;
 use super::data_parallel::to_host;
 use super::ops::Op;
 use super::parameters::Store;
-use super::{Form, Parameter, Result};
+use super::{Form, Keeper, Parameter, Result};
 use crate::pool::Pool;
-use crate::sync::Replica;
 
 /// What a pass's ops share.
 pub(super) struct Tape {
@@ -24,8 +23,8 @@ pub(super) struct Tape {
 struct TapeState {
     /// For each parameter, the ops that have used it and have not yet run backward.
     open_uses: Vec<usize>,
-    /// Whether this pass is the last of its step.
-    is_last: bool,
+    /// Whether a gradient travels after its last use in this pass.
+    is_reduced: bool,
 }
 
 impl Tape {
@@ -40,8 +39,8 @@ impl Tape {
         write: impl FnOnce(&mut [f32], bool) -> candle_core::Result<()>,
     ) -> candle_core::Result<()> {
         let mut outcome = Ok(());
-        self.close_use(parameter, |replica| {
-            replica.write(parameter.index, |slot, adds| outcome = write(slot, adds))
+        self.close_use(parameter, |keeper| {
+            keeper.write(parameter.index, |slot, adds| outcome = write(slot, adds))
         })?;
         outcome
     }
@@ -50,15 +49,15 @@ impl Tape {
     pub(super) fn close_use(
         &self,
         parameter: &Parameter,
-        add: impl FnOnce(&mut Replica) -> crate::Result<()>,
+        add: impl FnOnce(&mut Keeper) -> crate::Result<()>,
     ) -> candle_core::Result<()> {
-        let mut replica = self.store.replica.lock();
-        add(&mut replica).map_err(candle_core::Error::wrap)?;
+        let mut keeper = self.store.keeper.lock();
+        add(&mut keeper).map_err(candle_core::Error::wrap)?;
         let mut state = self.state.lock();
         let uses = &mut state.open_uses[parameter.index];
         *uses = uses.saturating_sub(1);
-        if *uses == 0 && state.is_last {
-            replica.ready(parameter.index);
+        if *uses == 0 && state.is_reduced {
+            keeper.ready(parameter.index).map_err(candle_core::Error::wrap)?;
         }
         Ok(())
     }
@@ -67,17 +66,17 @@ impl Tape {
 /// One forward and backward pass over some rows. Its methods are the ops that models are made of.
 /// They take and give `f32` tensors of the shape `[tokens, width]`, and mix with candle's own ops.
 pub struct Pass {
-    tape: Arc<Tape>,
+    pub(super) tape: Arc<Tape>,
     pub(super) form: Form,
     /// An input of every fused op. Autograd skips an op none of whose inputs lead to a variable.
-    anchor: Var,
+    pub(super) anchor: Var,
     /// In the plain form, the parameters that have been used, as variables.
     variables: Mutex<BTreeMap<usize, Var>>,
 }
 
 impl Pass {
     pub(super) fn new(store: Arc<Store>, form: Form) -> Result<Self> {
-        let state = TapeState { open_uses: vec![0; store.variables.len()], is_last: false };
+        let state = TapeState { open_uses: vec![0; store.variables.len()], is_reduced: false };
         let tape = Arc::new(Tape { store, state: Mutex::new(state) });
         let anchor = Var::zeros((1, 1), DType::F32, &Device::Cpu)?;
         Ok(Self { tape, form, anchor, variables: Mutex::default() })
@@ -90,42 +89,64 @@ impl Pass {
 
     /// Adds the gradients of `loss` to the step's, for a micro-batch that is not the last.
     pub fn accumulate(self, loss: &Tensor) -> Result<()> {
-        let gradients = loss.backward()?;
-        for (index, variable) in self.variables.into_inner() {
-            if let Some(gradient) = gradients.get(&variable) {
-                self.tape.store.replica.lock().add(index, &to_host(gradient)?)?;
-            }
-        }
-        Ok(())
+        let store = self.tape.store.clone();
+        let is_reduced = store.keeper.lock().reduces_each_pass();
+        self.run_backward(loss, is_reduced)?;
+        Ok(store.keeper.lock().next_micro_batch()?)
     }
 
     /// Adds the step's last gradients. In the fused form, each travels as soon as the backward
     /// pass has left it behind.
     pub fn backward(self, loss: &Tensor) -> Result<()> {
+        self.run_backward(loss, true)
+    }
+
+    fn run_backward(self, loss: &Tensor, is_reduced: bool) -> Result<()> {
+        let keeper = &self.tape.store.keeper;
         let unused: Vec<_> = {
             let mut state = self.tape.state.lock();
-            state.is_last = true;
-            (0..state.open_uses.len()).filter(|&index| state.open_uses[index] == 0).collect()
+            state.is_reduced = is_reduced;
+            (0..state.open_uses.len())
+                .filter(|&index| is_reduced && state.open_uses[index] == 0)
+                .collect()
         };
-        // They must not hold up the buckets behind them.
-        unused.into_iter().for_each(|index| self.tape.store.replica.lock().ready(index));
-        self.accumulate(loss)
+        // They must not hold up the gradients behind them.
+        unused.into_iter().try_for_each(|index| keeper.lock().ready(index))?;
+        let gradients = loss.backward()?;
+        for (index, variable) in self.variables.into_inner().into_iter().rev() {
+            if let Some(gradient) = gradients.get(&variable) {
+                keeper.lock().add(index, &to_host(gradient)?)?;
+            }
+            if is_reduced {
+                keeper.lock().ready(index)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Counts a use of each, which the backward pass is to end.
+    pub(super) fn open_uses(&self, parameters: &[Parameter]) -> Result<()> {
+        if let Some(foreign) =
+            parameters.iter().find(|it| !Arc::ptr_eq(&it.store, &self.tape.store))
+        {
+            return Err(
+                candle_core::Error::Msg(format!("{foreign:?} belongs to another model")).into()
+            );
+        }
+        let mut state = self.tape.state.lock();
+        parameters.iter().for_each(|parameter| state.open_uses[parameter.index] += 1);
+        Ok(())
     }
 
     /// Runs `op` on `input`, or on nothing if the op brings its own.
     pub(super) fn apply(&self, op: impl Op, input: Option<&Tensor>) -> Result<Tensor> {
         let input = input.unwrap_or(&self.anchor);
         let (tokens, width) = input.dims2()?;
-        let is_foreign = |parameter: &Parameter| !Arc::ptr_eq(&parameter.store, &self.tape.store);
-        let problem = match op.parameters().iter().find(|parameter| is_foreign(parameter)) {
-            Some(parameter) => Some(format!("{parameter:?} belongs to another model")),
-            None => (tokens == 0 || width == 0).then(|| "the input is empty".to_owned()),
-        };
-        problem.map_or(Ok(()), |problem| Err(candle_core::Error::Msg(problem)))?;
+        if tokens == 0 || width == 0 {
+            return Err(candle_core::Error::Msg("the input is empty".to_owned()).into());
+        }
         let shape = op.output_shape(tokens, width)?;
-        let mut state = self.tape.state.lock();
-        op.parameters().iter().for_each(|parameter| state.open_uses[parameter.index] += 1);
-        drop(state);
+        self.open_uses(op.parameters())?;
         Ok(match &self.form {
             Form::Plain(device) => {
                 let weights = op.parameters().iter().map(|p| self.variable(p, device));
@@ -138,7 +159,7 @@ impl Pass {
         })
     }
 
-    fn variable(&self, parameter: &Parameter, device: &Device) -> Result<Tensor> {
+    pub(super) fn variable(&self, parameter: &Parameter, device: &Device) -> Result<Tensor> {
         Ok(match self.variables.lock().entry(parameter.index) {
             Entry::Occupied(entry) => entry.get().as_tensor().clone(),
             Entry::Vacant(entry) => {

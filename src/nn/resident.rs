@@ -41,8 +41,8 @@ impl Resident {
         config: &OptimizerConfig,
     ) -> Result<Self> {
         Config { optimizer: config.clone(), ..Config::default() }.validate()?;
-        if parameters.replica().has_servers() {
-            let problem = "parameters that servers hold cannot stay on a device";
+        if parameters.keeper().replica().is_none_or(|replica| replica.has_servers()) {
+            let problem = "parameters that are sharded or on servers cannot stay on a device";
             return Err(rankwise_engine::error::strategy(problem).into());
         }
         let names = Vec::from_iter(parameters.0.variables.iter().map(|variable| &variable.name));
@@ -118,7 +118,9 @@ impl Resident {
     /// Copies the weights back into the parameters.
     pub fn store(&self) -> Result<()> {
         for (index, variable) in self.variables.iter().enumerate() {
-            self.parameters.replica().replace_values(index, to_host(variable)?);
+            if let Some(replica) = self.parameters.keeper().replica() {
+                replica.replace_values(index, to_host(variable)?);
+            }
         }
         Ok(())
     }
@@ -133,7 +135,7 @@ impl State {
         weights: Tensor,
         gradient: Tensor,
     ) -> candle_core::Result<Tensor> {
-        let decay = if weights.rank() > 1 { config.weight_decay } else { 0.0 };
+        let decay = config.decay_of(weights.dims());
         let blend =
             |old: &mut Option<Tensor>, keep: f64, new: Tensor| -> candle_core::Result<Tensor> {
                 let blended = old.take().map_or(Ok(new.clone()), |old| (old * keep)? + new)?;

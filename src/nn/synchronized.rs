@@ -30,7 +30,9 @@ pub fn variables(variables: &VarMap, sparse: &[&str]) -> Result<Vec<Variable>> {
     let describe = |(name, variable): (String, Var)| match fits_f32(&variable) {
         true if sparse.contains(&name.as_str()) => Ok(Variable::sparse(name, variable.dims())),
         true => Ok(Variable::dense(name, variable.dims())),
-        false => Err(error::variable(&name, "a strategy takes only f32, f16 and bf16").into()),
+        false => {
+            Err(error::variable(&name, "only f32, f16 and bf16 can be trained this way").into())
+        }
     };
     named.into_iter().map(describe).collect()
 }

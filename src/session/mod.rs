@@ -230,6 +230,10 @@ impl Session {
         self.runtime().shutdown()
     }
 
+    pub(crate) fn config(&self) -> &Config {
+        &self.origin.config
+    }
+
     pub(crate) fn runtime(&self) -> &Rank {
         self.world.runtime()
     }

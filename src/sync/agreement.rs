@@ -13,7 +13,7 @@ use super::{Strategy, Variable};
 use crate::{CollectiveCommunication, Error, Group, Result};
 
 /// A group of the same ranks, whose calls are outside the order of the user's.
-pub(super) fn private_group(group: &Group, label: &str) -> Result<Group> {
+pub(crate) fn private_group(group: &Group, label: &str) -> Result<Group> {
     let group = group.blocking().split(0, 0)?.ok_or(Error::Closed)?.named(label);
     group.set_label(label);
     Ok(group)
@@ -45,7 +45,7 @@ fn differs(group: &Group, what: &str, field: &str, [leaders, own]: [String; 2]) 
 
 /// The indices of `variables` in the order in which rank 0 lists them. It fails on all ranks
 /// unless they have the same names and shapes.
-pub(super) fn common_order(group: &Group, variables: &[Variable]) -> Result<Vec<usize>> {
+pub(crate) fn common_order(group: &Group, variables: &[Variable]) -> Result<Vec<usize>> {
     compare_with_leader(group, Ok(variables), |leaders: Vec<Variable>| {
         let mut unmatched = BTreeMap::new();
         for (index, variable) in variables.iter().enumerate() {
@@ -54,8 +54,10 @@ pub(super) fn common_order(group: &Group, variables: &[Variable]) -> Result<Vec<
             }
         }
         let show = |variable: Option<&Variable>| match variable {
-            Some(Variable { shape, is_sparse: true, .. }) => format!("{shape:?}, sparse"),
-            Some(Variable { shape, .. }) => format!("{shape:?}"),
+            Some(Variable { shape, is_sparse, is_frozen, .. }) => {
+                let mark = |is_so: &bool, word| if *is_so { word } else { "" };
+                format!("{shape:?}{}{}", mark(is_sparse, ", sparse"), mark(is_frozen, ", frozen"))
+            }
             None => "none".to_owned(),
         };
         let mismatch = |name: &str, sides: [Option<&Variable>; 2]| {
@@ -69,6 +71,14 @@ pub(super) fn common_order(group: &Group, variables: &[Variable]) -> Result<Vec<
         unmatched
             .pop_first()
             .map_or(Ok(order), |(name, (_, own))| Err(mismatch(name, [None, Some(own)])))
+    })
+}
+
+/// Fails on all ranks unless they have the same text for `field`.
+pub(crate) fn agree_on(group: &Group, what: &str, field: &str, own: Result<String>) -> Result<()> {
+    compare_with_leader(group, own.clone(), |leaders: String| match own? {
+        own if own == leaders => Ok(()),
+        own => Err(differs(group, what, field, [leaders, own])),
     })
 }
 

@@ -78,13 +78,7 @@ impl Gradients {
         call: &str,
     ) -> Result<&Variable> {
         let variable = self.variable(variable, call)?;
-        match rows.iter().find(|&&row| row >= variable.rows()) {
-            Some(row) => Err(self.refuse(
-                call,
-                format!("{:?} has {} rows, and no row {row}", variable.name, variable.rows()),
-            )),
-            None => Ok(variable),
-        }
+        variable.check_rows(rows).map(|()| variable).map_err(|problem| self.refuse(call, problem))
     }
 
     /// Refuses a gradient unless it has `given` values where `needed` are, and comes in time.
@@ -107,9 +101,13 @@ impl Gradients {
 
     /// Lets `write` store a variable's gradient with no copy. The flag says whether the slice
     /// already holds a gradient of this step to add to; if not, `write` must set every element.
+    /// For a frozen variable it is not called.
     pub fn write(&mut self, variable: usize, write: impl FnOnce(&mut [f32], bool)) -> Result<()> {
         self.variable(variable, "a gradient")?;
         self.check(variable, 0, 0)?;
+        if self.plan.variables[variable].is_frozen {
+            return Ok(());
+        }
         let (home, state) = (self.home(variable), &mut self.states[variable]);
         let values = match home {
             Some(piece) => self.buckets.slot(piece)?,
@@ -131,19 +129,16 @@ impl Gradients {
     /// Adds a gradient that is zero outside `rows`, which may repeat. `values` has them end to end.
     pub fn add_rows(&mut self, variable: usize, rows: &[usize], values: &[f32]) -> Result<()> {
         let found = self.check_rows(variable, rows, "a gradient")?;
-        let (width, is_sparse) = (found.width(), found.is_sparse);
+        let (width, is_sparse) = (found.width(), found.is_sparse && !found.is_frozen);
         self.check(variable, rows.len().saturating_mul(width), values.len())?;
         if is_sparse {
             self.states[variable].own.add_rows(rows, values);
             self.states[variable].has_value = true;
             return Ok(());
         }
+        let plan = self.plan.clone();
         self.write(variable, |sum, has_value| {
-            if !has_value {
-                sum.fill(0.0);
-            }
-            let rows = rows.iter().zip(values.chunks(width.max(1)));
-            rows.for_each(|(row, values)| add(&mut sum[row * width..], values));
+            plan.variables[variable].add_rows(sum, has_value, rows, values)
         })
     }
 

@@ -4,7 +4,7 @@
 //! [`Replica`] trains by one. [`Gradients`] is the all-reduce alone, for your own optimizer.
 //! `docs/synchronizers.md` describes the modes and the files.
 
-mod agreement;
+pub(crate) mod agreement;
 mod buckets;
 mod cut;
 mod gradients;
@@ -14,6 +14,7 @@ mod plan;
 mod reduction;
 mod replica;
 mod residuals;
+mod saving;
 mod servers;
 mod step;
 mod strategy;
@@ -22,6 +23,7 @@ mod variable;
 pub use gradients::Gradients;
 pub use overview::{Overview, RankBytes, VariablePlaces};
 pub use replica::Replica;
+pub(crate) use replica::describe;
 pub use residuals::Residuals;
 pub use step::Update;
 pub use strategy::{

@@ -86,9 +86,7 @@ impl Plan {
         order: Vec<usize>,
         ranks: usize,
     ) -> Result<Self> {
-        let is_huge =
-            |it: &&Variable| it.size().max(it.rows()).max(it.width()) > isize::MAX as usize / 8;
-        if let Some(huge) = variables.iter().find(is_huge) {
+        if let Some(huge) = variables.iter().find(|variable| !variable.is_possible()) {
             return Err(error::variable(&huge.name, "no buffer can be that large"));
         }
         let assignments = strategy.assign(variables, ranks)?;

@@ -190,9 +190,7 @@ impl Replica {
     /// server holds, only these are pulled, which blocks.
     pub fn rows(&self, variable: usize, rows: &[usize]) -> Result<Vec<f32>> {
         let width = self.gradients.check_rows(variable, rows, "a pull")?.width();
-        let copy = |whole: &[f32]| {
-            Vec::from_iter(rows.iter().map(|row| &whole[row * width..][..width])).concat()
-        };
+        let copy = |whole: &[f32]| self.plan.variables[variable].take_rows(whole, rows);
         if !self.plan.is_remote(variable) || self.pulled[variable].get().is_some() {
             return self.values(variable).map(copy);
         }
@@ -316,7 +314,7 @@ fn check_values(group: &Group, variables: &[Variable], values: &[Vec<f32>]) -> R
 }
 
 /// The settings that a step uses.
-fn describe(optimizer: &OptimizerConfig) -> Result<String> {
+pub(crate) fn describe(optimizer: &OptimizerConfig) -> Result<String> {
     Config { optimizer: optimizer.clone(), ..Config::default() }.validate()?;
     let OptimizerConfig { weight_decay, clip_norm, .. } = optimizer;
     Ok(format!(

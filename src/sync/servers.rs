@@ -23,7 +23,7 @@ struct Server {
     batch: Vec<Request>,
     batched: usize,
     /// The version of what was last read from the cache.
-    cached: u64,
+    cached: Option<u64>,
 }
 
 impl Server {
@@ -95,7 +95,7 @@ impl Servers {
                 has_rounds,
                 batch: Vec::new(),
                 batched: 0,
-                cached: 0,
+                cached: None,
             });
         }
         let group = group.clone();
@@ -121,6 +121,30 @@ impl Servers {
     pub(super) fn load(&mut self, piece: usize, values: Vec<f32>) -> Result<()> {
         let Some((server, there)) = self.places[piece] else { return Ok(()) };
         self.all[server].ask(Some(Request::Load(there, values.into()))).wait().map(drop)
+    }
+
+    /// A served piece's count of updates, and its values followed by its moments.
+    pub(super) fn save(&mut self, piece: usize) -> Result<(u64, Vec<Vec<f32>>)> {
+        let (server, there) = self.places[piece].ok_or(Error::Closed)?;
+        let len = self.plan.pieces[piece].cut.len();
+        match self.all[server].ask(Some(Request::Save(there))).wait()? {
+            Reply::State(steps, arrays) if arrays.iter().all(|array| array.values.len() == len) => {
+                Ok((steps, arrays.into_iter().map(|array| array.values).collect()))
+            }
+            _ => Err(violation("a server gave no state")),
+        }
+    }
+
+    /// Undoes [`save`](Self::save).
+    pub(super) fn restore(
+        &mut self,
+        piece: usize,
+        steps: u64,
+        arrays: Vec<Vec<f32>>,
+    ) -> Result<()> {
+        let (server, there) = self.places[piece].ok_or(Error::Closed)?;
+        let request = Request::Restore(there, steps, arrays.into_iter().map(Into::into).collect());
+        self.all[server].ask(Some(request)).wait().map(drop)
     }
 
     /// Sends a piece's gradient once enough have come together. Errors show in the commit.
@@ -168,8 +192,7 @@ impl Servers {
         for (index, server) in self.all.iter_mut().enumerate() {
             let lag = if server.has_rounds { 0 } else { self.staleness.unwrap_or(u64::MAX) };
             let wanted = step.map_or(Stamp::FINAL, |step| Stamp {
-                // Never the same copy twice, unless no step has been taken.
-                version: step.min(1) + server.cached,
+                version: server.cached.map_or(0, |read| read + 1),
                 floor: step.saturating_sub(lag),
             });
             let piece = |there: &usize| &self.plan.pieces[server.pieces[*there]];
@@ -221,7 +244,7 @@ impl Servers {
                 reply => reply,
             }?;
             if let (Reply::Values(_, stamp), true) = (&reply, is_cached) {
-                server.cached = stamp.version;
+                server.cached = Some(stamp.version);
             }
             fresh.extend(wanted.iter().map(|(number, _)| *number).zip(self.check(reply, &wanted)?));
         }

@@ -25,6 +25,16 @@ pub struct Update {
     pub lead: u64,
 }
 
+impl Update {
+    pub(crate) fn of(
+        grad_norm: f64,
+        Tally { workers, loss: [sum, count], .. }: Tally,
+        lead: u64,
+    ) -> Self {
+        Self { grad_norm, loss: (count != 0.0).then(|| sum / count), workers, lead }
+    }
+}
+
 impl Replica {
     /// Adds the summed loss of `count` examples to this step's, for [`Update::loss`].
     pub fn add_loss(&mut self, sum: f64, count: f64) {
@@ -59,7 +69,7 @@ impl Replica {
         self.plan.clone().order.iter().for_each(|&variable| self.ready(variable));
     }
 
-    fn check_turn(&self, call: &str) -> Result<()> {
+    pub(super) fn check_turn(&self, call: &str) -> Result<()> {
         self.check_health()?;
         if self.progress.has_left {
             Err(self.gradients.refuse(call, "it has left"))
@@ -130,12 +140,8 @@ impl Replica {
         self.note_losses(&receipts);
         (self.progress.steps, self.progress.is_announced) = (step, false);
         self.servers.complete();
-        Ok(Update {
-            grad_norm: if own_squares == 0.0 { norm } else { (norm * norm + own_squares).sqrt() },
-            loss: (tally.loss[1] != 0.0).then(|| tally.loss[0] / tally.loss[1]),
-            workers: tally.workers,
-            lead: receipts.iter().map(|(receipt, _)| receipt.lead).max().unwrap_or(0),
-        })
+        let grad_norm = if own_squares == 0.0 { norm } else { (norm * norm + own_squares).sqrt() };
+        Ok(Update::of(grad_norm, tally, receipts.iter().map(|(it, _)| it.lead).max().unwrap_or(0)))
     }
 
     fn gather_figures(&self, step: u64, own: Option<Figures>) -> Result<Tally> {

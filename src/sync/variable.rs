@@ -1,5 +1,6 @@
 //! What a synchronizer knows of a variable.
 
+use rankwise_engine::gradient::add;
 use serde::{Deserialize, Serialize};
 
 /// A named `f32` buffer of a model.
@@ -12,12 +13,14 @@ pub struct Variable {
     pub shape: Vec<usize>,
     /// Whether a step touches few of its rows, so that only those should travel.
     pub is_sparse: bool,
+    /// Whether it is never updated, whatever gradients it is given.
+    pub is_frozen: bool,
 }
 
 impl Variable {
     /// A variable that travels whole.
     pub fn dense(name: impl Into<String>, shape: impl Into<Vec<usize>>) -> Self {
-        Self { name: name.into(), shape: shape.into(), is_sparse: false }
+        Self { name: name.into(), shape: shape.into(), is_sparse: false, is_frozen: false }
     }
 
     /// One that travels by rows, such as an embedding.
@@ -25,17 +28,57 @@ impl Variable {
         Self { is_sparse: true, ..Self::dense(name, shape) }
     }
 
+    /// The same variable, frozen.
+    #[must_use]
+    pub fn frozen(self) -> Self {
+        Self { is_frozen: true, ..self }
+    }
+
     /// The number of its values.
     pub fn size(&self) -> usize {
         self.rows().saturating_mul(self.width())
     }
 
-    pub(super) fn rows(&self) -> usize {
+    pub(crate) fn rows(&self) -> usize {
         self.shape.first().copied().unwrap_or(1)
     }
 
+    /// Whether a buffer could hold it.
+    pub(crate) fn is_possible(&self) -> bool {
+        self.size().max(self.rows()).max(self.width()) <= isize::MAX as usize / 64
+    }
+
+    /// Says which of `rows` it does not have.
+    pub(crate) fn check_rows(&self, rows: &[usize]) -> Result<(), String> {
+        let lacking = rows.iter().find(|&&row| row >= self.rows());
+        lacking.map_or(Ok(()), |row| {
+            Err(format!("{:?} has {} rows, and no row {row}", self.name, self.rows()))
+        })
+    }
+
+    /// Those rows of its `values`, end to end.
+    pub(crate) fn take_rows(&self, values: &[f32], rows: &[usize]) -> Vec<f32> {
+        let width = self.width();
+        Vec::from_iter(rows.iter().map(|row| &values[row * width..][..width])).concat()
+    }
+
+    /// Adds some rows to a dense gradient, which is first made zero unless it `has_value`.
+    pub(crate) fn add_rows(
+        &self,
+        sum: &mut [f32],
+        has_value: bool,
+        rows: &[usize],
+        values: &[f32],
+    ) {
+        if !has_value {
+            sum.fill(0.0);
+        }
+        let rows = rows.iter().zip(values.chunks(self.width().max(1)));
+        rows.for_each(|(row, values)| add(&mut sum[row * self.width()..], values));
+    }
+
     /// The length of a row.
-    pub(super) fn width(&self) -> usize {
+    pub(crate) fn width(&self) -> usize {
         self.shape.iter().skip(1).fold(1, |width, &size| width.saturating_mul(size))
     }
 }

@@ -17,6 +17,13 @@ impl RowOrder {
         Self { seed, rows, passes: 0, left: Vec::new().into_iter() }
     }
 
+    /// The same order without its first `count` rows.
+    pub(super) fn skipping(mut self, count: u64) -> Self {
+        self.passes = count / self.rows as u64;
+        self.left = self.next_pass().split_off((count % self.rows as u64) as usize).into_iter();
+        self
+    }
+
     fn next_pass(&mut self) -> Vec<usize> {
         let mut order: Vec<_> = (0..self.rows).collect();
         if let Some(seed) = self.seed {
@@ -55,6 +62,7 @@ mod tests {
         for pass in order.chunks(50) {
             assert!((0..50).all(|row| pass.contains(&row)));
         }
+        assert!(RowOrder::new(50, Some(1)).skipping(57).take(43).eq(order[57..].iter().copied()));
         assert!(RowOrder::new(3, None).take(7).eq([0, 1, 2, 0, 1, 2, 0]));
     }
 }

@@ -1,18 +1,16 @@
 //! Saves a model as a folder that `transformers` loads.
 
-use std::borrow::Cow;
 use std::fs;
 use std::io::{self, Write};
 use std::path::Path;
-use std::sync::Arc;
 
-use safetensors::{Dtype, View};
 use serde_json::{Value, json};
 
 use super::source::{CONFIG_FILE, GENERATION_FILE, Source, TOKENIZER_COMPANIONS, TOKENIZER_FILE};
 use super::weights::{INDEX_FILE, WEIGHTS_FILE};
 use super::{Error, Result};
-use crate::nn::{Parameter, Parameters};
+use crate::checkpoint::tensors::Writer;
+use crate::nn::Parameters;
 
 /// Makes sure, before any training, that the model can be saved and replaces nothing unasked.
 pub(super) fn check(folder: &Path, overwrite: bool) -> Result<()> {
@@ -28,31 +26,26 @@ pub(super) fn check(folder: &Path, overwrite: bool) -> Result<()> {
 
 /// Writes every file under a temporary name first, so a failure leaves an earlier model whole.
 pub(super) fn save(folder: &Path, source: &Source, parameters: &Parameters) -> Result<()> {
-    let mut tensors = Vec::new();
-    for parameter in parameters.iter() {
-        let (name, values) = (parameter.name().to_owned(), parameter.values()?);
+    let failed = |error: io::Error| Error::output(folder, error);
+    let staging = tempfile::Builder::new().prefix(".saving-").tempdir_in(folder).map_err(failed)?;
+    let all = Vec::from_iter(parameters.iter());
+    let shapes = all.iter().map(|parameter| (parameter.name(), parameter.shape().to_vec()));
+    let (mut writer, _) =
+        Writer::create(&staging.path().join(WEIGHTS_FILE), shapes).map_err(failed)?;
+    for (index, parameter) in all.iter().enumerate() {
+        let values = parameters.keeper().master_weights(index)?;
         if !values.iter().all(|value| value.is_finite()) {
-            return Err(Error::output(folder, format!("{name} is not finite")));
+            return Err(Error::output(folder, format!("{} is not finite", parameter.name())));
         }
-        tensors.push((name, Saved(parameter, values)));
+        writer.tensor(&values).map_err(failed)?;
     }
     let write = || -> io::Result<()> {
-        let staging = tempfile::Builder::new().prefix(".saving-").tempdir_in(folder)?;
+        writer.finish()?;
         let mut files = small_files(source)?;
         for (name, bytes) in &files {
             let mut file = fs::File::create(staging.path().join(name))?;
             file.write_all(bytes).and_then(|()| file.sync_all())?;
         }
-        let weights = staging.path().join(WEIGHTS_FILE);
-        let format = [("format".to_owned(), "pt".to_owned())].into();
-        safetensors::serialize_to_file(tensors, Some(format), &weights)
-            .map_err(io::Error::other)?;
-        // The library may make its file private, unlike the others.
-        fs::set_permissions(
-            &weights,
-            fs::metadata(staging.path().join(CONFIG_FILE))?.permissions(),
-        )?;
-        fs::File::open(&weights)?.sync_all()?;
         files.push((WEIGHTS_FILE, Vec::new()));
         for (name, _) in &files {
             fs::rename(staging.path().join(name), folder.join(name))?;
@@ -66,7 +59,16 @@ pub(super) fn save(folder: &Path, source: &Source, parameters: &Parameters) -> R
             .filter(|path| path.exists())
             .try_for_each(fs::remove_file)
     };
-    write().map_err(|error| Error::output(folder, error))
+    write().map_err(failed)
+}
+
+/// What the other ranks do meanwhile: they give rank 0 their shards, if they have any.
+pub(super) fn assist(parameters: &Parameters) -> Result<()> {
+    let (count, mut keeper) = (parameters.iter().count(), parameters.keeper());
+    if keeper.replica().is_none() {
+        (0..count).try_for_each(|index| keeper.master_weights(index).map(drop))?;
+    }
+    Ok(())
 }
 
 fn small_files(source: &Source) -> io::Result<Vec<(&'static str, Vec<u8>)>> {
@@ -91,24 +93,4 @@ fn small_files(source: &Source) -> io::Result<Vec<(&'static str, Vec<u8>)>> {
         }
     }
     Ok(files)
-}
-
-struct Saved(Parameter, Arc<Vec<f32>>);
-
-impl View for Saved {
-    fn dtype(&self) -> Dtype {
-        Dtype::F32
-    }
-
-    fn shape(&self) -> &[usize] {
-        self.0.shape()
-    }
-
-    fn data(&self) -> Cow<'_, [u8]> {
-        bytemuck::cast_slice(&self.1).into()
-    }
-
-    fn data_len(&self) -> usize {
-        size_of_val(&self.1[..])
-    }
 }

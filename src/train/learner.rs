@@ -10,14 +10,15 @@ use crate::nn::{Form, Parameters, Pass, Resident};
 use crate::{Config, Group, ReduceOp, Session};
 
 pub(super) enum Learner {
-    Replica(Parameters, Form),
+    Kept(Parameters, Form),
     Resident(Box<Resident>, Group),
 }
 
-/// Whether the weights and the optimizer stay on a GPU. A strategy keeps them on the host.
+/// Whether the weights and the optimizer stay on a GPU. Strategies, shards and checkpoints need them on the host.
 pub(super) fn is_resident(session: &Session, config: &Config) -> bool {
     let has_gpu = cfg!(feature = "candle-cuda") && session.runtime().gpu().is_some();
-    has_gpu && config.sync == SyncConfig::default()
+    let has_checkpoints = config.train.checkpoint_every.is_some() || config.train.resume.is_some();
+    has_gpu && config.sync == SyncConfig::default() && !config.is_sharded() && !has_checkpoints
 }
 
 impl Learner {
@@ -44,20 +45,20 @@ impl Learner {
             ),
             _ => {}
         }
-        Ok(Self::Replica(parameters.clone(), form))
+        Ok(Self::Kept(parameters.clone(), form))
     }
 
     pub(super) fn pass(&self) -> Result<Pass> {
         Ok(match self {
-            Self::Replica(parameters, form) => parameters.pass(form.clone()),
+            Self::Kept(parameters, form) => parameters.pass(form.clone()),
             Self::Resident(resident, _) => resident.pass(),
         }?)
     }
 
     pub(super) fn add_gradients(&mut self, pass: Pass, loss: &Tensor, is_last: bool) -> Result<()> {
         Ok(match self {
-            Self::Replica(..) if is_last => pass.backward(loss),
-            Self::Replica(..) => pass.accumulate(loss),
+            Self::Kept(..) if is_last => pass.backward(loss),
+            Self::Kept(..) => pass.accumulate(loss),
             Self::Resident(resident, _) => resident.accumulate(loss),
         }?)
     }
@@ -65,7 +66,9 @@ impl Learner {
     /// Waits for the all-reduces, so that the optimizer's span does not count that time.
     pub(super) fn finish_gradients(&self) -> Result<()> {
         match self {
-            Self::Replica(parameters, _) => Ok(parameters.replica().finish_gradients()?),
+            Self::Kept(parameters, _) => {
+                Ok(parameters.keeper().replica().map_or(Ok(()), |it| it.finish_gradients())?)
+            }
             Self::Resident(..) => Ok(()),
         }
     }
@@ -74,10 +77,10 @@ impl Learner {
     /// gradient's norm.
     pub(super) fn step(&mut self, lr: f64, mut loss: [f64; 2]) -> Result<[f64; 2]> {
         match self {
-            Self::Replica(parameters, _) => {
-                let mut replica = parameters.replica();
-                replica.add_loss(loss[0], loss[1]);
-                let update = replica.step(lr)?;
+            Self::Kept(parameters, _) => {
+                let mut keeper = parameters.keeper();
+                keeper.add_loss(loss[0], loss[1]);
+                let update = keeper.step(lr)?;
                 Ok([update.loss.unwrap_or(0.0), update.grad_norm])
             }
             Self::Resident(resident, world) => {
@@ -87,17 +90,13 @@ impl Learner {
         }
     }
 
-    /// Waits until all ranks have taken their last step.
-    pub(super) fn leave(&self) -> Result<()> {
-        match self {
-            Self::Replica(parameters, _) => Ok(parameters.replica().leave()?),
-            Self::Resident(..) => Ok(()),
-        }
+    pub(super) fn reduces_each_pass(&self) -> bool {
+        matches!(self, Self::Kept(parameters, _) if parameters.keeper().reduces_each_pass())
     }
 
     pub(super) fn abort(&self, reason: impl Display) {
         match self {
-            Self::Replica(parameters, _) => parameters.replica().abort(reason),
+            Self::Kept(parameters, _) => parameters.keeper().abort(reason),
             Self::Resident(resident, _) => resident.abort(reason),
         }
     }
@@ -105,7 +104,7 @@ impl Learner {
     /// Brings the parameters on the host up to date.
     pub(super) fn store(&self) -> Result<()> {
         match self {
-            Self::Replica(..) => Ok(()),
+            Self::Kept(..) => Ok(()),
             Self::Resident(resident, _) => Ok(resident.store()?),
         }
     }

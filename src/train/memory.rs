@@ -1,44 +1,142 @@
-//! Refuses a run that cannot fit in memory, before anything large is allocated.
+//! The memory that a run will need, worked out before anything large is allocated.
+
+use std::fmt;
 
 use bytesize::ByteSize;
 use rankwise_engine::host;
+use serde::Serialize;
 
 use super::architecture::Architecture;
 use super::{Error, Result};
 use crate::Config;
+use crate::offload::Tier;
+use crate::sync::Strategy;
+use crate::zero::Footprint;
 
-/// `ranks` share this machine, and compute on `tokens` at once between them. The estimate is a
-/// lower bound, so a run that fits is never refused. With a GPU, the host holds only the weights.
-pub(super) fn check(
-    model: &Architecture,
-    config: &Config,
-    ranks: usize,
-    tokens: usize,
-    is_on_gpu: bool,
-) -> Result<()> {
-    let Some(limit) = host::memory_limit() else { return Ok(()) };
-    // A server may keep the optimizer's state, and on another machine.
-    let may_serve =
-        config.sync.strategy.is_some() || config.sync.builder.is_some_and(|it| it.serves());
-    let moments = if may_serve { 0 } else { config.optimizer.method().moments() };
-    let state = model.parameter_count() as f64
-        * if is_on_gpu { 1 } else { 2 + moments } as f64
-        * ranks as f64;
-    let tokens = if is_on_gpu { 0 } else { tokens };
-    let heads = (2 * model.heads + 2 * model.key_value_heads) * model.head_width;
-    let kept_by_layer = 6 * model.hidden + heads + 3 * model.intermediate;
-    let activations = tokens as f64 * (model.layers * kept_by_layer + model.vocabulary) as f64;
+/// The bytes that each rank is expected to need. It prints as a table.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct MemoryPlan {
+    /// In rank order.
+    pub ranks: Vec<RankMemory>,
+    /// The smaller of this machine's memory and its cgroup's limit, if either is known.
+    pub limit: Option<u64>,
+}
 
-    let refuse_over = |values: f64, key: &str, advice: &str| {
-        let bytes = values * size_of::<f32>() as f64;
-        if bytes <= limit as f64 {
-            return Ok(());
+/// One rank's bytes. The first three are on its device, which without a GPU is the host's memory too.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct RankMemory {
+    /// Weights, gradients and optimizer state, with those that are on their way.
+    pub device: u64,
+    /// What the layers keep for the backward pass, for rows of the data's mean length.
+    pub activations: u64,
+    /// The output layer's result for those rows.
+    pub logits: u64,
+    /// What is offloaded to the host, and what passes through it.
+    pub cpu: u64,
+    /// What is offloaded to the disk.
+    pub disk: u64,
+}
+
+impl MemoryPlan {
+    /// `hosts` has the number of each rank's host, and a row predicts `row_len` tokens.
+    pub(super) fn new(
+        model: &Architecture,
+        config: &Config,
+        hosts: &[usize],
+        row_len: usize,
+    ) -> Result<Self> {
+        let (ranks, variables) = (hosts.len(), model.trained_variables(&config.sync));
+        let rows = config.train.global_batch.div_ceil(ranks);
+        let tokens =
+            rows.min(config.train.micro_batch.unwrap_or(usize::MAX)).saturating_mul(row_len);
+        let states = if config.is_sharded() {
+            let Footprint { device, cpu, disk, .. } = Footprint::new(&variables, ranks, config)?;
+            vec![RankMemory { device, cpu, disk, ..RankMemory::default() }; ranks]
+        } else {
+            let strategy = Strategy::for_hosts(&config.sync, &model.variables(), hosts)?;
+            let overview = strategy.overview(&variables, ranks, &config.optimizer, tokens)?;
+            let devices = overview.ranks.iter().map(|rank| rank.worker.saturating_add(rank.server));
+            devices.map(|device| RankMemory { device, ..RankMemory::default() }).collect()
+        };
+        let heads = (2 * model.heads + 2 * model.key_value_heads) * model.head_width;
+        let kept_by_layer = 6 * model.hidden + heads + 3 * model.intermediate;
+        let bytes = |per_token: usize| {
+            (tokens as u64).saturating_mul((per_token * size_of::<f32>()) as u64)
+        };
+        let (activations, logits) = (bytes(model.layers * kept_by_layer), bytes(model.vocabulary));
+        let ranks =
+            states.into_iter().map(|state| RankMemory { activations, logits, ..state }).collect();
+        Ok(Self { ranks, limit: host::memory_limit() })
+    }
+
+    /// Refuses a run whose `local` ranks do not fit this machine. If the state stays on GPUs, the host
+    /// holds only the `weights`.
+    pub(super) fn check(
+        &self,
+        config: &Config,
+        local: &[usize],
+        weights: Option<u64>,
+    ) -> Result<()> {
+        let Some(limit) = self.limit else { return Ok(()) };
+        let sum = |bytes: &dyn Fn(&RankMemory) -> u64| {
+            local.iter().map(|&rank| bytes(&self.ranks[rank])).fold(0, u64::saturating_add)
+        };
+        let state = sum(&|rank| weights.unwrap_or(rank.device.saturating_add(rank.cpu)));
+        let passes = weights
+            .map_or_else(|| sum(&|rank| rank.activations.saturating_add(rank.logits)), |_| 0);
+        let Config { zero, offload, .. } = config;
+        let in_memory = [
+            ("offload.optimizer", offload.optimizer),
+            ("offload.grads", offload.grads),
+            ("offload.params", offload.params),
+        ];
+        let in_memory = in_memory.into_iter().find(|(_, tier)| *tier != Tier::Disk);
+        let (key, advice) = match in_memory {
+            _ if state.saturating_add(passes) <= limit => return Ok(()),
+            _ if passes > state || state <= limit && config.train.micro_batch != Some(1) => {
+                ("train.micro_batch", "lower it or train.seq_len")
+            }
+            _ if zero.stage < 3 && self.ranks.len() > 1 => {
+                ("zero.stage", "raise it, or choose a smaller model")
+            }
+            _ if zero.stage < 2 && offload.optimizer == Tier::Disk => {
+                ("zero.stage", "raise it to 2, or choose a smaller model")
+            }
+            Some((key, _)) => (key, "set it to \"disk\", or choose a smaller model"),
+            None => ("model", "choose a smaller model or fewer ranks"),
+        };
+        let (needed, ranks) = (ByteSize(state.saturating_add(passes)), local.len());
+        Err(Error::setting(
+            key,
+            format!(
+                "{ranks} ranks need {needed} of memory, and there are {}; {advice}",
+                ByteSize(limit)
+            ),
+        ))
+    }
+}
+
+impl fmt::Display for MemoryPlan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:12}", "memory plan")?;
+        ["device", "activations", "logits", "cpu", "disk"]
+            .iter()
+            .try_for_each(|name| write!(f, "{name:>13}"))?;
+        let mut first = 0;
+        for alike in self.ranks.chunk_by(PartialEq::eq) {
+            let label = match alike.len() {
+                1 => format!("rank {first}"),
+                count => format!("ranks {first}-{}", first + count - 1),
+            };
+            write!(f, "\n{label:12}")?;
+            let RankMemory { device, activations, logits, cpu, disk } = alike[0];
+            for bytes in [device, activations, logits, cpu, disk] {
+                write!(f, "{:>13}", ByteSize(bytes).to_string())?;
+            }
+            first += alike.len();
         }
-        let (needed, limit) = (ByteSize(bytes as u64), ByteSize(limit));
-        let problem =
-            format!("{ranks} ranks need at least {needed}, and there are {limit}; {advice}");
-        Err(Error::setting(key, problem))
-    };
-    refuse_over(state, "model", "choose a smaller model or fewer ranks")?;
-    refuse_over(state + activations, "train.micro_batch", "lower it or train.seq_len")
+        Ok(())
+    }
 }

@@ -23,6 +23,8 @@ mod learner;
 mod llama;
 mod memory;
 mod preview;
+mod resume;
+mod setup;
 mod source;
 mod tokenizer;
 mod trainer;
@@ -31,7 +33,9 @@ mod weights;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
+pub use memory::{MemoryPlan, RankMemory};
 pub use preview::Preview;
+pub use setup::Setup;
 pub use trainer::{Step, Trainer};
 
 /// The result of a training operation.

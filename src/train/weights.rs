@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use half::{bf16, f16};
@@ -13,23 +14,51 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Deserialize;
 
 use super::architecture::{Architecture, HEAD};
-use super::source::read_json;
+use super::source::{Source, read_json};
 use super::{Error, Result};
 
 pub(super) const WEIGHTS_FILE: &str = "model.safetensors";
 pub(super) const INDEX_FILE: &str = "model.safetensors.index.json";
 
-/// Norms start at one, and matrices as normal values with a deviation of 0.02. Each parameter has
-/// a stream of its own.
-pub(super) fn fresh(architecture: &Architecture, seed: u64) -> Vec<Vec<f32>> {
-    let draw = |(stream, (_, shape)): (u64, (String, Vec<usize>))| {
-        let mut random = ChaCha8Rng::seed_from_u64(seed);
-        random.set_stream(stream);
-        let mut normal = move || 0.02 * random.sample::<f32, _>(rand_distr::StandardNormal);
-        let len = shape.iter().product();
-        if shape.len() == 1 { vec![1.0; len] } else { (0..len).map(|_| normal()).collect() }
-    };
-    (0..).zip(architecture.parameters()).map(draw).collect()
+/// Where the first values come from. Parameters go by their place in the architecture's order.
+pub(super) enum First {
+    /// Their shapes, and the seed.
+    Fresh(Vec<(String, Vec<usize>)>, u64),
+    Stored(Vec<(String, Stored)>),
+    /// A checkpoint is about to replace them.
+    Zeros,
+}
+
+impl First {
+    /// Checks the files' headers. The comparison of a tied head is for one rank to make.
+    pub(super) fn open(source: &Source, seed: u64, compares: bool) -> Result<Self> {
+        match &source.folder {
+            Some(folder) => find(&source.architecture, folder, compares).map(Self::Stored),
+            None => Ok(Self::Fresh(source.architecture.parameters(), seed)),
+        }
+    }
+
+    /// Fresh norms are one, and matrices normal with a deviation of 0.02. Each has a stream of its own.
+    pub(super) fn read(&self, parameter: usize, range: Range<usize>) -> Result<Vec<f32>> {
+        match self {
+            Self::Zeros => Ok(vec![0.0; range.len()]),
+            Self::Stored(tensors) => read_range(&tensors[parameter], range),
+            Self::Fresh(shapes, _) if shapes[parameter].1.len() == 1 => Ok(vec![1.0; range.len()]),
+            Self::Fresh(_, seed) => {
+                let mut random = ChaCha8Rng::seed_from_u64(*seed);
+                random.set_stream(parameter as u64);
+                let normals = random.sample_iter::<f32, _>(rand_distr::StandardNormal);
+                let mut values = Vec::with_capacity(range.len());
+                values
+                    .extend(normals.take(range.end).skip(range.start).map(|normal| 0.02 * normal));
+                Ok(values)
+            }
+        }
+    }
+}
+
+fn read_range((name, tensor): &(String, Stored), range: Range<usize>) -> Result<Vec<f32>> {
+    tensor.read(range).map_err(|error| Error::model(&tensor.file, format!("{name}: {error}")))
 }
 
 /// The names of the files that an index spreads the weights over.
@@ -47,14 +76,17 @@ pub(super) fn shard_names(index: &Path) -> Result<BTreeSet<String>> {
 }
 
 /// Where a tensor is stored.
-struct Stored {
+pub(super) struct Stored {
     file: PathBuf,
     data_start: u64,
     info: TensorInfo,
 }
 
-/// The values of each parameter, in the architecture's order.
-pub(super) fn load(architecture: &Architecture, folder: &Path) -> Result<Vec<Vec<f32>>> {
+fn find(
+    architecture: &Architecture,
+    folder: &Path,
+    compares: bool,
+) -> Result<Vec<(String, Stored)>> {
     let files = if folder.join(WEIGHTS_FILE).exists() {
         [WEIGHTS_FILE.to_owned()].into()
     } else if folder.join(INDEX_FILE).exists() {
@@ -89,17 +121,19 @@ pub(super) fn load(architecture: &Architecture, folder: &Path) -> Result<Vec<Vec
     if let Some(name) = stored.keys().find(|name| !name.ends_with("rotary_emb.inv_freq")) {
         return Err(Error::model(folder, format!("the weight {name} has no place in a Llama")));
     }
-    let read = |(name, tensor): &(String, Stored)| {
-        tensor.read().map_err(|error| Error::model(&tensor.file, format!("{name}: {error}")))
-    };
-    let values = needed.iter().map(read).collect::<Result<Vec<_>>>()?;
-    if tied_head.as_ref().map(read).transpose()?.is_some_and(|head| head != values[0]) {
-        return Err(Error::model(
-            folder,
-            format!("{HEAD} is tied to the embedding, but differs from it"),
-        ));
+    let Some(head) = tied_head.filter(|_| compares) else { return Ok(needed) };
+    let len = needed[0].1.info.shape.iter().product();
+    for range in (0..len).step_by(1 << 20).map(|start| start..(start + (1 << 20)).min(len)) {
+        if head.1.info.shape != needed[0].1.info.shape
+            || read_range(&head, range.clone())? != read_range(&needed[0], range)?
+        {
+            return Err(Error::model(
+                folder,
+                format!("{HEAD} is tied to the embedding, but differs from it"),
+            ));
+        }
     }
-    Ok(values)
+    Ok(needed)
 }
 
 fn read_header(path: &Path) -> io::Result<(u64, Metadata)> {
@@ -122,20 +156,20 @@ fn read_header(path: &Path) -> io::Result<(u64, Metadata)> {
 }
 
 impl Stored {
-    fn read(&self) -> io::Result<Vec<f32>> {
+    fn read(&self, range: Range<usize>) -> io::Result<Vec<f32>> {
         match self.info.dtype {
-            Dtype::F32 => self.read_as(),
-            Dtype::F16 => Ok(self.read_as()?.into_iter().map(f16::to_f32).collect()),
-            Dtype::BF16 => Ok(self.read_as()?.into_iter().map(bf16::to_f32).collect()),
+            Dtype::F32 => self.read_as(range),
+            Dtype::F16 => Ok(self.read_as(range)?.into_iter().map(f16::to_f32).collect()),
+            Dtype::BF16 => Ok(self.read_as(range)?.into_iter().map(bf16::to_f32).collect()),
             other => Err(io::Error::other(format!("its type {other} is not f32, f16 or bf16"))),
         }
     }
 
-    fn read_as<T: bytemuck::Pod>(&self) -> io::Result<Vec<T>> {
-        let (start, end) = self.info.data_offsets;
+    fn read_as<T: bytemuck::Pod>(&self, range: Range<usize>) -> io::Result<Vec<T>> {
+        let start = self.info.data_offsets.0 + range.start * size_of::<T>();
         let mut file = File::open(&self.file)?;
         file.seek(SeekFrom::Start(self.data_start + start as u64))?;
-        let mut values = vec![T::zeroed(); (end - start) / size_of::<T>()];
+        let mut values = vec![T::zeroed(); range.len()];
         file.read_exact(bytemuck::cast_slice_mut(&mut values))?;
         Ok(values)
     }

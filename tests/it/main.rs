@@ -22,3 +22,4 @@ mod support;
 mod sync;
 #[cfg(feature = "train")]
 mod training;
+mod zero;

@@ -90,6 +90,10 @@ impl Tally {
 pub enum Request {
     /// A piece's first values.
     Load(usize, Payload),
+    /// Replaces a piece's state with one that [`Save`](Self::Save) gave.
+    Restore(usize, u64, Vec<Payload>),
+    /// The reply is the piece's [`Reply::State`].
+    Save(usize),
     /// This step's gradient for a piece.
     Push(Selection, Payload),
     /// Ends a step's pushes. The reply is a [`Receipt`], once the worker may go on.
@@ -123,7 +127,7 @@ impl Request {
     }
 
     pub(super) fn has_reply(&self) -> bool {
-        matches!(self, Self::Load(..) | Self::Commit { .. } | Self::Pull(..) | Self::Leave)
+        !matches!(self, Self::Push(..) | Self::Apply { .. } | Self::Complete | Self::Goodbye)
     }
 }
 
@@ -149,6 +153,8 @@ pub enum Reply {
     Receipt(Receipt),
     /// To [`Request::Pull`], in the order asked for.
     Values(Vec<Payload>, Stamp),
+    /// A piece's count of updates, and its values followed by its moments.
+    State(u64, Vec<Payload>),
 }
 
 /// A message whose payloads are sent apart from it.
@@ -158,9 +164,10 @@ pub(super) trait Parcel: Serialize + DeserializeOwned {
 
 impl Parcel for Vec<Request> {
     fn payloads(&mut self) -> Vec<&mut Payload> {
-        let payloads = self.iter_mut().filter_map(|request| match request {
-            Request::Load(_, payload) | Request::Push(_, payload) => Some(payload),
-            _ => None,
+        let payloads = self.iter_mut().flat_map(|request| match request {
+            Request::Load(_, payload) | Request::Push(_, payload) => std::slice::from_mut(payload),
+            Request::Restore(_, _, payloads) => payloads,
+            _ => &mut [],
         });
         payloads.collect()
     }
@@ -168,7 +175,7 @@ impl Parcel for Vec<Request> {
 
 impl Parcel for Reply {
     fn payloads(&mut self) -> Vec<&mut Payload> {
-        if let Self::Values(payloads, _) = self {
+        if let Self::Values(payloads, _) | Self::State(_, payloads) = self {
             payloads.iter_mut().collect()
         } else {
             Vec::new()

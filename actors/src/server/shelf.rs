@@ -5,7 +5,7 @@ use rankwise_engine::gradient::{Gradient, TreeSum};
 use rankwise_engine::update::{Rates, Task, squares};
 
 use super::Holding;
-use super::protocol::{Payload, Selection, violation};
+use super::protocol::{Payload, Reply, Selection, violation};
 
 struct Piece {
     holding: Holding,
@@ -39,6 +39,28 @@ impl Shelf {
         let fits = |piece: &&mut Piece| piece.holding.rows * piece.holding.width == values.len();
         let piece = self.0.get_mut(piece).filter(fits);
         piece.ok_or_else(|| violation("first values fit no variable"))?.values = values;
+        Ok(())
+    }
+
+    pub(super) fn save(&self, piece: usize) -> Result<Reply> {
+        let Piece { values, holding, .. } = self.find(piece, None)?;
+        let (steps, moments) = holding.optimizer.state();
+        let arrays = [values].into_iter().chain(moments).map(|array| match array.is_empty() {
+            true => vec![0.0; values.len()].into(),
+            false => array.clone().into(),
+        });
+        Ok(Reply::State(steps, arrays.collect()))
+    }
+
+    pub(super) fn restore(&mut self, piece: usize, steps: u64, arrays: Vec<Payload>) -> Result<()> {
+        let Piece { values, holding, .. } = self.find(piece, None)?;
+        let lens = vec![values.len(); 1 + holding.optimizer.state().1.len()];
+        if !arrays.iter().map(|array| array.values.len()).eq(lens) {
+            return Err(violation("a state does not fit its variable"));
+        }
+        let mut arrays = arrays.into_iter().map(|array| array.values);
+        self.0[piece].values = arrays.next().unwrap_or_default();
+        self.0[piece].holding.optimizer.restore(steps, arrays);
         Ok(())
     }
 

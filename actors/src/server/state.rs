@@ -29,6 +29,7 @@ pub(super) enum Wish {
     /// Leave to go on from this step.
     Step(u64),
     Values(Vec<Selection>, Stamp),
+    State(usize),
     AllLeft,
 }
 
@@ -85,6 +86,11 @@ impl State {
                 return Err(violation("a request came out of turn"));
             }
             (Request::Load(piece, first), _) => self.shelf.load(piece, first.values)?,
+            (Request::Save(piece), _) => return Ok(Wish::State(piece)),
+            (Request::Restore(piece, steps, arrays), _) => {
+                self.shelf.restore(piece, steps, arrays)?;
+                self.version += 1;
+            }
             (Request::Push((piece, rows), payload), Some(worker)) => {
                 let gradient = Gradient { rows, values: payload.values };
                 let kept = self.shelf.accept(sender, piece, gradient)?;
@@ -198,6 +204,7 @@ impl State {
                 Some(Reply::Values(values.collect::<Result<_>>()?, self.stamp(slowest)))
             }
             (Wish::Values(..), _) => None,
+            (Wish::State(piece), _) => Some(self.shelf.save(*piece)?),
             (Wish::AllLeft, _) => {
                 (slowest.committed == u64::MAX).then(|| receipt(Receipt::default()))
             }
@@ -210,7 +217,9 @@ impl State {
             Wish::Step(step) | Wish::Values(_, Stamp { floor: step, .. }) => {
                 (format!("the parameter server's step {step}"), step)
             }
-            Wish::Nothing | Wish::AllLeft => ("leaving the parameter server".to_owned(), u64::MAX),
+            Wish::Nothing | Wish::State(_) | Wish::AllLeft => {
+                ("leaving the parameter server".to_owned(), u64::MAX)
+            }
         };
         let is_behind = |worker: &Worker| match self.staleness.filter(|_| self.rounds.is_none()) {
             Some(bound) => worker.completed + bound < step,

@@ -163,9 +163,32 @@ impl Ledger {
                 book.rest.transfers.entry(direction).or_default().add(&one);
                 (Track::Transfers, direction.name(), Some(bytes))
             }
+            &Activity::DiskRead(bytes) | &Activity::DiskWrite(bytes) => {
+                let (name, moved) = match activity {
+                    Activity::DiskRead(_) => ("disk-read", &mut book.rest.offload.disk_reads),
+                    _ => ("disk-write", &mut book.rest.offload.disk_writes),
+                };
+                moved.add(&TransferStats { transfers: 1, bytes: bytes as u64, time });
+                (Track::Transfers, name, Some(bytes))
+            }
         };
         let event = Event { bytes, ..Event::new(track, name.to_owned(), start, time) };
         keep(&mut book.spans, event, self.retention.trace_events);
+    }
+
+    /// Counts a wait for weights, which may have been asked for ahead of their use.
+    pub fn count_fetch(&self, was_prefetched: bool, stall: Duration) {
+        let Some(mut book) = self.writable() else { return };
+        let offload = &mut book.rest.offload;
+        *if was_prefetched { &mut offload.prefetch_hits } else { &mut offload.prefetch_misses } +=
+            1;
+        offload.stall_time += stall;
+    }
+
+    pub(crate) fn raise_peak(&self, tier: crate::offload::Tier, bytes: usize) {
+        let Some(mut book) = self.writable() else { return };
+        let peak = book.rest.offload.peak_bytes.entry(tier).or_default();
+        *peak = (*peak).max(bytes as u64);
     }
 
     /// The counts so far.

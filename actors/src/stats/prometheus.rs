@@ -70,18 +70,38 @@ impl Page<'_> {
 
     fn spans(&mut self) {
         let counters = [
-            ("transfers_total", "Transfers between host and device."),
+            ("transfers_total", "Transfers between host and device, or host and disk."),
             ("transfer_bytes_total", "Bytes of those transfers."),
             ("transfer_seconds_total", "Time of those transfers."),
         ];
         for (index, (name, help)) in counters.into_iter().enumerate() {
             self.family(name, help, |rank| {
-                Vec::from_iter(rank.transfers.iter().map(|(direction, t)| {
+                Vec::from_iter(rank.all_transfers().map(|(direction, t)| {
                     let values = [t.transfers as f64, t.bytes as f64, t.time.as_secs_f64()];
-                    (format!(",direction=\"{}\"", direction.name()), values[index])
+                    (format!(",direction=\"{direction}\""), values[index])
                 }))
             });
         }
+        self.family(
+            "prefetches_total",
+            "Fetches of weights, by whether they began ahead.",
+            |rank| {
+                let counts =
+                    [("hit", rank.offload.prefetch_hits), ("miss", rank.offload.prefetch_misses)];
+                counts
+                    .map(|(outcome, count)| (format!(",outcome=\"{outcome}\""), count as f64))
+                    .into()
+            },
+        );
+        self.family("stall_seconds_total", "Time spent waiting for those fetches.", |rank| {
+            vec![(String::new(), rank.offload.stall_time.as_secs_f64())]
+        });
+        self.family("peak_bytes", "The most that an offload actor has held.", |rank| {
+            let peaks = rank.offload.peak_bytes.iter();
+            Vec::from_iter(
+                peaks.map(|(tier, &peak)| (format!(",tier=\"{}\"", tier.name()), peak as f64)),
+            )
+        });
         self.family("compute_seconds_total", "Time in spans of compute.", |rank| {
             Vec::from_iter(rank.compute.iter().map(|(name, compute)| {
                 (format!(",span={}", Quoted(name)), compute.time.as_secs_f64())

@@ -6,6 +6,7 @@ use std::time::Duration;
 use rankwise_engine::call::CallKind;
 use serde::{Deserialize, Serialize};
 
+use super::OffloadStats;
 use super::{Histogram, TransferDirection};
 
 /// The calls of one kind that have ended.
@@ -59,6 +60,11 @@ pub struct TransferStats {
 }
 
 impl TransferStats {
+    /// Bytes a second while they ran, or 0 if they took no time.
+    pub fn bandwidth(&self) -> f64 {
+        if self.time.is_zero() { 0.0 } else { self.bytes as f64 / self.time.as_secs_f64() }
+    }
+
     pub(super) fn add(&mut self, other: &Self) {
         self.transfers = self.transfers.saturating_add(other.transfers);
         self.bytes = self.bytes.saturating_add(other.bytes);
@@ -92,6 +98,8 @@ pub struct RankStats {
     pub groups: BTreeMap<String, BTreeMap<CallKind, CallStats>>,
     /// By direction.
     pub transfers: BTreeMap<TransferDirection, TransferStats>,
+    /// What its offload actors have done beside those transfers.
+    pub offload: OffloadStats,
     /// By the span's name.
     pub compute: BTreeMap<String, ComputeStats>,
     /// How long it has waited for each rank of the job. A wait for several is divided among them.
@@ -129,6 +137,7 @@ impl RankStats {
         for (&direction, transfers) in &other.transfers {
             self.transfers.entry(direction).or_default().add(transfers);
         }
+        self.offload.add(&other.offload);
         for (name, compute) in &other.compute {
             self.compute.entry(name.clone()).or_default().add(compute);
         }

@@ -15,6 +15,10 @@ pub enum Activity {
     Compute(String),
     /// A transfer of this many bytes.
     Transfer(TransferDirection, usize),
+    /// A read of this many bytes from the disk.
+    DiskRead(usize),
+    /// A write of this many.
+    DiskWrite(usize),
 }
 
 /// Counts the time until it is dropped, in the stats and in the trace.

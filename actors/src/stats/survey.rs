@@ -40,7 +40,7 @@ pub enum Note {
 
 #[derive(Serialize, Deserialize)]
 enum Answer {
-    Stats(RankStats),
+    Stats(Box<RankStats>),
     Calls(Vec<CallRecord>),
     Trace(Vec<Event>),
 }
@@ -48,7 +48,7 @@ enum Answer {
 impl Answer {
     fn of(ledger: &Ledger, topic: Topic) -> Self {
         match topic {
-            Topic::Stats => Self::Stats(ledger.stats()),
+            Topic::Stats => Self::Stats(Box::new(ledger.stats())),
             Topic::Calls => Self::Calls(ledger.recent_calls()),
             Topic::Trace => Self::Trace(ledger.events()),
         }
@@ -79,7 +79,7 @@ impl Answers {
     /// Those to [`Topic::Stats`].
     pub fn into_stats(self) -> Stats {
         let ranks = self.given.into_iter().filter_map(|(rank, answer)| match answer {
-            Answer::Stats(stats) => Some((rank, stats)),
+            Answer::Stats(stats) => Some((rank, *stats)),
             _ => None,
         });
         Stats { ranks: ranks.collect(), missing: self.missing }

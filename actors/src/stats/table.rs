@@ -19,11 +19,30 @@ impl fmt::Display for Stats {
             [name.escape_debug().to_string(), compute.spans.to_string(), mean(compute.time)]
         });
         write_table(f, ["compute", "spans", "time"], 1, compute)?;
-        let transfers = total.transfers.iter().map(|(direction, moved)| {
-            let name = direction.name().to_owned();
-            [name, moved.transfers.to_string(), size(moved.bytes), mean(moved.time)]
+        let transfers = total.all_transfers().map(|(name, moved)| {
+            let rate = format!("{}/s", size(moved.bandwidth() as u64));
+            [
+                name.to_owned(),
+                moved.transfers.to_string(),
+                size(moved.bytes),
+                mean(moved.time),
+                rate,
+            ]
         });
-        write_table(f, ["direction", "transfers", "bytes", "time"], 1, transfers)?;
+        write_table(f, ["direction", "transfers", "bytes", "time", "bandwidth"], 1, transfers)?;
+        let offload = &total.offload;
+        let peaks =
+            offload.peak_bytes.iter().map(|(tier, &peak)| [tier.name().to_owned(), size(peak)]);
+        write_table(f, ["tier", "peak"], 1, peaks)?;
+        if let (hits, misses) = (offload.prefetch_hits, offload.prefetch_misses)
+            && (hits, misses) != (0, 0)
+        {
+            writeln!(
+                f,
+                "prefetch: {hits} hits, {misses} misses, stalled for {}",
+                mean(offload.stall_time)
+            )?;
+        }
 
         let counted = Vec::from_iter(self.ranks.keys().copied());
         write!(f, "counts are sums and times are means over {}", Ranks(&counted))?;

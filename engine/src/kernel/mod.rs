@@ -3,6 +3,7 @@
 
 pub mod compress;
 mod lanes;
+pub mod narrow;
 pub mod optimizer;
 mod reduce;
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use rankwise::train::Trainer;
+use rankwise::train::{Setup, Trainer};
 use rankwise::{Config, Session};
 use serde_json::json;
 
@@ -20,21 +20,41 @@ pub(crate) struct Arguments {
     /// Write all ranks' timeline to this file, as a Chrome trace
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// Check the inputs and print the memory plan, and stop there
+    #[arg(long, conflicts_with = "trace")]
+    dry_run: bool,
 }
 
 pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<()> {
     let defaults = TraceFile::defaults(arguments.trace.is_some())?;
     let config = arguments.common.load(defaults, Some(&arguments.config))?;
     let train_rank = |session: Session| {
+        let setup = Setup::new(&session, &config)?;
         if session.rank() == 0 {
-            return lead(&session, &config, arguments);
+            state_plan(&setup, arguments)?;
         }
-        let mut trainer = Trainer::new(&session, &config)?;
+        let mut trainer = match session.rank() {
+            _ if arguments.dry_run => return Ok(()),
+            0 => return lead(&session, setup, &config, arguments),
+            _ => setup.start()?,
+        };
         while trainer.step()?.is_some() {}
         trainer.save()?;
         Ok(stats_are_read(&trainer)?)
     };
     rankwise::run(&config, train_rank).map(drop)
+}
+
+fn state_plan(setup: &Setup, arguments: &Arguments) -> anyhow::Result<()> {
+    match (arguments.common.json, arguments.dry_run) {
+        (false, _) => print_line(setup.plan()),
+        (true, true) => print_line(json!({"plan": setup.plan()})),
+        // Standard output has only the steps and the summary.
+        (true, false) => {
+            setup.plan().to_string().lines().for_each(|line| tracing::info!("{line}"));
+            Ok(())
+        }
+    }
 }
 
 /// Keeps the ranks in the job until rank 0 has asked them all.
@@ -43,10 +63,15 @@ fn stats_are_read(trainer: &Trainer) -> rankwise::train::Result<()> {
 }
 
 /// Trains like every other rank, and reports.
-fn lead(session: &Session, config: &Config, arguments: &Arguments) -> anyhow::Result<()> {
+fn lead(
+    session: &Session,
+    setup: Setup,
+    config: &Config,
+    arguments: &Arguments,
+) -> anyhow::Result<()> {
     let trace_file = arguments.trace.as_deref().map(TraceFile::check).transpose();
     let trace_file = trace_file.inspect_err(|error| session.abort(format!("{error:#}")))?;
-    let (mut trainer, json) = (Trainer::new(session, config)?, arguments.common.json);
+    let (mut trainer, json) = (setup.start()?, arguments.common.json);
     let (ranks, steps) = (session.world_size(), config.train.steps);
     let sizes = trainer.parameters().iter().map(|p| p.shape().iter().product::<usize>());
     let parameters: usize = sizes.sum();
@@ -56,7 +81,7 @@ fn lead(session: &Session, config: &Config, arguments: &Arguments) -> anyhow::Re
     }
     let style = ProgressStyle::with_template("{bar:30} step {pos}/{len}  {msg}  {eta} left")?;
     let bar = if json { ProgressBar::hidden() } else { ProgressBar::new(steps as u64) };
-    let bar = bar.with_style(style);
+    let bar = bar.with_style(style).with_position(trainer.steps_done() as u64);
     bar.tick();
 
     let (start, mut tokens, mut losses) = (Instant::now(), 0, None);
@@ -82,21 +107,25 @@ fn lead(session: &Session, config: &Config, arguments: &Arguments) -> anyhow::Re
     stats_are_read(&trainer)?;
     trace_file.zip(trace).map_or(Ok(()), |(file, trace)| file.write(&trace))?;
 
+    // A run that went on from its last step has no losses.
     let ([first_loss, final_loss], tokens_per_s) =
-        (losses.unwrap_or_default(), tokens as f64 / seconds);
+        (losses.unwrap_or([f64::NAN; 2]), tokens as f64 / seconds);
     let output = trainer.output().map(|folder| folder.display().to_string());
     if json {
         return print_line(json!({"summary": {
             "steps": steps, "world_size": ranks, "parameters": parameters,
             "first_loss": first_loss, "final_loss": final_loss,
             "tokens": tokens, "seconds": seconds, "tokens_per_s": tokens_per_s, "output": output,
-            "straggler": stats.straggler(), "stats": stats,
+            "plan": trainer.plan(), "straggler": stats.straggler(), "stats": stats,
         }}));
     }
     print_line(stats)?;
-    print_line(format!(
-        "loss {first_loss:.4} -> {final_loss:.4} in {seconds:.1} s, {tokens_per_s:.0} tokens/s"
-    ))?;
+    print_line(match losses {
+        Some(_) => format!(
+            "loss {first_loss:.4} -> {final_loss:.4} in {seconds:.1} s, {tokens_per_s:.0} tokens/s"
+        ),
+        None => "all steps were done already".to_owned(),
+    })?;
     print_line(
         output.map_or("not saved, since train.output is not set".to_owned(), |o| {
             format!("saved in {o}")

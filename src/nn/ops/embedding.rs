@@ -15,7 +15,7 @@ impl Pass {
         check_ids(tokens, table.rows_of_width(width)?)?;
         let numbers = Vec::from_iter(tokens.iter().map(|&token| token as usize));
         let rows = match self.form {
-            Form::Fused => table.store.replica.lock().rows(table.index, &numbers)?,
+            Form::Fused => table.store.keeper.lock().rows(table.index, &numbers)?,
             Form::Plain(_) => Vec::new(),
         };
         let (table, tokens) = ([table.clone()], tokens.to_vec());
@@ -59,7 +59,7 @@ impl Op for Embedding {
         let (numbers, rows): (Vec<_>, Vec<_>) =
             rows.map(|(&token, row)| (token as usize, row)).unzip();
         let [table] = &self.table;
-        tape.close_use(table, |replica| replica.add_rows(table.index, &numbers, &rows.concat()))
+        tape.close_use(table, |keeper| keeper.add_rows(table.index, &numbers, &rows.concat()))
     }
 
     fn plain(&self, _: &Tensor, weights: &[Tensor]) -> Result<Tensor> {

@@ -36,7 +36,7 @@ impl Op for RmsNorm {
 
     fn forward(&self, pool: &Pool, input: &[f32], width: usize, output: &mut [f32]) -> Result<()> {
         let weight = self.weight[0].values()?;
-        let weight = weight.as_slice();
+        let weight = &weight[..];
         pool.map(output.chunks_mut(width).zip(input.chunks(width)), |(output, row)| {
             let scale = self.scale_of(row);
             for ((output, value), weight) in output.iter_mut().zip(row).zip(weight) {
@@ -55,7 +55,7 @@ impl Op for RmsNorm {
         input_gradient: &mut [f32],
     ) -> Result<()> {
         let weight = self.weight[0].values()?;
-        let weight = weight.as_slice();
+        let weight = &weight[..];
         let rows = || input.chunks(width).zip(output_gradient.chunks(width));
         let tasks = input_gradient.chunks_mut(width).zip(rows());
         let scales = tape.pool().map(tasks, |(gradient, (row, upstream))| {

@@ -81,6 +81,8 @@ pub(super) fn suite(session: &Session) {
     let halves = world.blocking().split(session.rank() as u64 % 2, 0).unwrap().unwrap();
     compare(&halves, &device, 100, ReduceOp::Min, i64::from);
 
+    crate::zero::offload::round_trips(session);
+
     // The zeros are still being written when the call is made.
     let mut zeros = device.zeros::<u32>(1000).unwrap();
     let tail = world.all_reduce(zeros.split_off(400).unwrap(), SUM);

@@ -45,9 +45,10 @@ pub(super) fn play(backend: &'static str) -> bool {
         match role.as_str() {
             "conform" => crate::conformance::suite_in(&session, any_order),
             "devices" => super::devices::suite(&session),
-            "synchronize" => {
-                (0..12).for_each(|seed| drop(crate::sync::oracle::check(&session, seed)))
-            }
+            "synchronize" => (0..12).for_each(|seed| {
+                crate::sync::oracle::check(&session, seed);
+                crate::zero::shards::check(&session, seed);
+            }),
             "mismatch" => mismatch(&session),
             "overlap" => overlap(&session),
             "killed" => lose_the_last_rank(&session, Signal::KILL),

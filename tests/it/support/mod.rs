@@ -1,9 +1,11 @@
 //! Ways to run a test's ranks, each with a deadline.
 
 pub(crate) mod processes;
+pub(crate) mod random;
 #[cfg(feature = "train")]
 pub(crate) mod training;
 
+use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
@@ -13,6 +15,16 @@ use rankwise::{CommunicationBackend, Config, Session};
 
 /// No test needs this long. It turns a hang into a failure.
 pub(crate) const DEADLINE: Duration = Duration::from_secs(120);
+
+pub(crate) fn data(file: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(file)
+}
+
+/// The defaults, with these `KEY=VALUE`s, which spaces separate.
+pub(crate) fn settings(overrides: &str) -> Config {
+    let loader = Loader::new().set("cluster.timeout=60");
+    loader.and_then(|it| overrides.split_whitespace().try_fold(it, Loader::set)?.load()).unwrap()
+}
 
 pub(crate) fn config(ranks: usize) -> Config {
     let mut config = Config::with_ranks(ranks);

@@ -20,7 +20,8 @@ pub(crate) fn train(overrides: &[&str]) -> Result<Vec<Step>> {
             trainer.save().map(|()| steps)
         })
     })?;
-    assert!(by_rank.iter().all(|steps| figures(steps) == figures(&by_rank[0])));
+    let bits = |steps| Vec::from_iter(figures(steps).as_flattened().iter().map(|it| it.to_bits()));
+    assert!(by_rank.iter().all(|steps| bits(steps) == bits(&by_rank[0])));
     Ok(by_rank[0].clone())
 }
 

@@ -9,20 +9,20 @@ use rankwise::sync::{
 use super::Random;
 use crate::support::{cluster, config, in_time, over_tcp, with_config};
 
-const LR: f64 = 0.05;
+pub(crate) const LR: f64 = 0.05;
 
-struct Case {
-    seed: u64,
-    variables: Vec<Variable>,
-    first: Vec<Vec<f32>>,
-    strategy: Strategy,
-    optimizer: OptimizerConfig,
+pub(crate) struct Case {
+    pub(crate) seed: u64,
+    pub(crate) variables: Vec<Variable>,
+    pub(crate) first: Vec<Vec<f32>>,
+    pub(crate) strategy: Strategy,
+    pub(crate) optimizer: OptimizerConfig,
     /// How many steps each rank takes before it leaves.
-    steps: Vec<usize>,
+    pub(crate) steps: Vec<usize>,
 }
 
 impl Case {
-    fn new(seed: u64, ranks: usize) -> Self {
+    pub(crate) fn new(seed: u64, ranks: usize) -> Self {
         let (mut random, mut variables, mut nodes) = (Random(seed), Vec::new(), Vec::new());
         let share_served = random.below(3);
         for name in ["a", "b", "c", "d", "e"] {
@@ -70,7 +70,7 @@ impl Case {
     }
 
     /// Some rows with repeats and their gradient, unless the rank does not use the variable.
-    fn gradient(
+    pub(crate) fn gradient(
         &self,
         step: usize,
         rank: usize,
@@ -85,7 +85,7 @@ impl Case {
     }
 
     /// For each step its norm and the weights after it.
-    fn expected(&self) -> Vec<(f64, Vec<Vec<f64>>)> {
+    pub(crate) fn expected(&self) -> Vec<(f64, Vec<Vec<f64>>)> {
         let OptimizerConfig { kind, betas, eps, momentum, weight_decay, clip_norm, .. } =
             self.optimizer;
         let mut weights = Vec::from_iter(
@@ -143,18 +143,20 @@ impl Case {
     }
 }
 
+pub(crate) fn assert_near(seed: u64, actual: &[f32], expected: &[f64]) {
+    assert_eq!(actual.len(), expected.len());
+    let is_near = actual
+        .iter()
+        .zip(expected)
+        .all(|(&a, e)| (f64::from(a) - e).abs() < 2e-5 * (1.0 + e.abs()));
+    assert!(is_near, "seed {seed}: {actual:?} is not {expected:?}");
+}
+
 /// Trains one case on this rank, checks each step, and returns the bits of the final weights.
 pub(crate) fn check(session: &Session, seed: u64) -> Vec<u32> {
     let (rank, case) = (session.rank(), Case::new(seed, session.world_size()));
     let expected = case.expected();
-    let near = |actual: &[f32], expected: &[f64]| {
-        assert_eq!(actual.len(), expected.len());
-        let is_near = actual
-            .iter()
-            .zip(expected)
-            .all(|(&a, e)| (f64::from(a) - e).abs() < 2e-5 * (1.0 + e.abs()));
-        assert!(is_near, "seed {seed}, rank {rank}: {actual:?} is not {expected:?}");
-    };
+    let near = |actual: &[f32], expected: &[f64]| assert_near(seed, actual, expected);
     // Each rank lists the variables in its own order, and has its own first values.
     let listed = Vec::from_iter((0..5).map(|index| (index + rank) % 5));
     let own = |&index: &usize| {

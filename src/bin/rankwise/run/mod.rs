@@ -95,6 +95,8 @@ struct Job<'a> {
     events: &'a Sender<Event>,
     variables: [(&'static str, String); 5],
     running: Vec<Option<Pid>>,
+    /// It stays the same through restarts.
+    run_name: String,
     restarts: u32,
     /// Whether someone has asked the launcher to end the job.
     was_told_to_end: bool,
@@ -114,6 +116,7 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         events: &sender,
         variables: arguments.variables(),
         running,
+        run_name: format!("{:032x}", rand::random::<u128>()),
         restarts: 0,
         was_told_to_end: false,
     };
@@ -134,7 +137,9 @@ impl Job<'_> {
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]).envs(self.variables.clone()).process_group(0);
         command.env("RANKWISE_RANK", (self.arguments.first_rank()? + rank).to_string());
-        command.env("RANKWISE_RESTARTS", self.restarts.to_string());
+        command
+            .env("RANKWISE_RESTARTS", self.restarts.to_string())
+            .env("RANKWISE_RUN", &self.run_name);
         // A terminal stops a process of another group that reads from it.
         if rank > 0 || std::io::stdin().is_terminal() {
             command.stdin(Stdio::null());

@@ -1,0 +1,87 @@
+//! Buffers that count in their tier for as long as they live.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+
+use rankwise_engine::device::{DeviceBuffer, PinnedBuffer};
+
+use super::usage::Lease;
+
+/// `f32` values on the device. They count against its budget until they are dropped.
+pub struct OnDevice {
+    /// Empty on a GPU.
+    pub(super) arena: Vec<f32>,
+    pub(super) gpu: Option<DeviceBuffer<f32>>,
+    pub(super) lease: Lease,
+}
+
+impl OnDevice {
+    /// The number of values.
+    pub fn len(&self) -> usize {
+        self.lease.len
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The values, unless they are on a GPU.
+    pub fn as_slice(&self) -> Option<&[f32]> {
+        self.gpu.is_none().then_some(&self.arena)
+    }
+
+    /// The same to change them.
+    pub fn as_mut_slice(&mut self) -> Option<&mut [f32]> {
+        self.gpu.is_none().then_some(&mut self.arena)
+    }
+
+    /// The memory on a GPU, for your own kernels, if that is where they are.
+    pub fn on_gpu(&self) -> Option<&DeviceBuffer<f32>> {
+        self.gpu.as_ref()
+    }
+}
+
+/// The values of a buffer that is known to be in an arena.
+pub fn arena(buffer: &OnDevice) -> &[f32] {
+    &buffer.arena
+}
+
+/// Their vector, to lend to a collective.
+pub fn arena_mut(buffer: &mut OnDevice) -> &mut Vec<f32> {
+    &mut buffer.arena
+}
+
+impl fmt::Debug for OnDevice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "OnDevice({})", self.len())
+    }
+}
+
+/// `f32` values in the host's memory, which is pinned if there is a GPU.
+pub struct HostBuffer {
+    /// Empty if they are pinned.
+    pub(super) plain: Vec<f32>,
+    pub(super) pinned: Option<PinnedBuffer<f32>>,
+    pub(super) _lease: Lease,
+}
+
+impl Deref for HostBuffer {
+    type Target = [f32];
+
+    fn deref(&self) -> &[f32] {
+        self.pinned.as_deref().unwrap_or(&self.plain)
+    }
+}
+
+impl DerefMut for HostBuffer {
+    fn deref_mut(&mut self) -> &mut [f32] {
+        self.pinned.as_deref_mut().unwrap_or(&mut self.plain)
+    }
+}
+
+impl fmt::Debug for HostBuffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "HostBuffer({})", self.len())
+    }
+}

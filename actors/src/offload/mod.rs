@@ -1,0 +1,219 @@
+//! The offload actor, which moves `f32` buffers between a device, the host and a disk, and its handle.
+
+mod actor;
+mod buffers;
+mod channel;
+mod mover;
+mod usage;
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use actix::Addr;
+use actor::{OffloadActor, Order};
+pub use buffers::{HostBuffer, OnDevice, arena, arena_mut};
+pub use channel::Urgency;
+use mover::Mover;
+use rankwise_engine::device::Device;
+use rankwise_engine::pending::{Pending, Promise};
+use rankwise_engine::wait::Waiting;
+use rankwise_engine::{Result, error};
+use serde::{Deserialize, Serialize};
+use usage::Usage;
+
+use crate::rank::Rank;
+use crate::worker::mailbox;
+
+/// Where a buffer lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Tier {
+    /// A GPU, or with none an arena in the host's memory. It has a budget.
+    Device,
+    /// The host's memory, which is pinned if there is a GPU.
+    Cpu,
+    /// A file.
+    Disk,
+}
+
+impl Tier {
+    /// Its name in lower case.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Device => "device",
+            Self::Cpu => "cpu",
+            Self::Disk => "disk",
+        }
+    }
+}
+
+/// What an offload actor works with.
+pub struct Settings {
+    /// With `None`, the device is an arena.
+    pub gpu: Option<Device>,
+    /// The most bytes on the device.
+    pub budget: Option<usize>,
+    /// The folder of the disk tier's file.
+    pub dir: PathBuf,
+    /// In a simulation, the bits a second of a copy and of the disk.
+    pub simulated_rates: [u64; 2],
+}
+
+/// A place for one buffer, off the device. It holds zeros at first, and is freed when dropped.
+pub struct Stored {
+    id: u64,
+    len: usize,
+    tier: Tier,
+    actor: Addr<OffloadActor>,
+}
+
+impl Stored {
+    /// The number of its values.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Where it is.
+    pub fn tier(&self) -> Tier {
+        self.tier
+    }
+}
+
+impl Drop for Stored {
+    fn drop(&mut self) {
+        self.actor.do_send(Order::Free(self.id));
+    }
+}
+
+impl fmt::Debug for Stored {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stored({} on {})", self.len, self.tier.name())
+    }
+}
+
+/// A handle to an offload actor. Orders for one [`Stored`] take effect in the order of the calls.
+#[derive(Clone)]
+pub struct Handle {
+    actor: Addr<OffloadActor>,
+    mover: Arc<Mover>,
+    waiting: Waiting,
+    next_id: Arc<AtomicU64>,
+}
+
+impl Handle {
+    /// Starts an actor on the rank's arbiter. It stops with its last handle and buffer.
+    pub fn start(rank: &Rank, settings: Settings) -> Self {
+        let usage = Usage::new(rank.fabric().rank, settings.budget, rank.ledger().clone());
+        let mover = Arc::new(Mover::new(settings, usage, rank.machine().clone()));
+        let ((actor, mailbox), own) = (mailbox(), mover.clone());
+        rank.arbiter.start_actor(mailbox, || OffloadActor::new(own));
+        Self { actor, mover, waiting: rank.waiting().asleep(), next_id: Arc::default() }
+    }
+
+    fn order<T>(&self, check: Result<()>, order: impl FnOnce(Promise<T>) -> Order) -> Pending<T> {
+        let (promise, pending) = Promise::new(self.waiting);
+        match check {
+            Ok(()) => self.actor.do_send(order(promise)),
+            Err(error) => promise.resolve(Err(error)),
+        }
+        pending
+    }
+
+    fn refuse(&self, reason: impl fmt::Display) -> rankwise_engine::Error {
+        error::refused(self.mover.usage.rank, "a transfer", reason)
+    }
+
+    fn check(&self, stored: &Stored, len: usize) -> Result<()> {
+        match stored.actor == self.actor {
+            false => Err(self.refuse("the place belongs to another offload actor")),
+            true if len != stored.len => {
+                Err(self.refuse(format!("{len} values do not fit {stored:?}")))
+            }
+            true => Ok(()),
+        }
+    }
+
+    /// A place on the host or the disk. It takes up room once it is written.
+    pub fn reserve(&self, len: usize, tier: Tier) -> Result<Stored> {
+        if tier == Tier::Device || len > isize::MAX as usize / 8 {
+            return Err(
+                self.refuse(format!("there is no place for {len} values on the {}", tier.name()))
+            );
+        }
+        if tier == Tier::Disk {
+            self.mover.file()?;
+        }
+        let id = self.next_id.fetch_add(1, Ordering::Relaxed);
+        Ok(Stored { id, len, tier, actor: self.actor.clone() })
+    }
+
+    /// Zeros on the device, if the budget has room now.
+    pub fn allocate(&self, len: usize) -> Result<OnDevice> {
+        self.mover.on_device(self.mover.usage.take(Tier::Device, len)?)
+    }
+
+    /// Zeros on the host.
+    pub fn host_buffer(&self, len: usize) -> Result<HostBuffer> {
+        self.mover.on_host(len)
+    }
+
+    /// Copies a place to the device. With no room it waits for the stores that were ordered before.
+    pub fn fetch(&self, stored: &Stored) -> Pending<OnDevice> {
+        let room = self.mover.usage.take(Tier::Device, stored.len).ok();
+        self.order(self.check(stored, stored.len), |reply| {
+            Order::Fetch(stored.into(), room, Urgency::needed(), reply)
+        })
+    }
+
+    /// The same if there is room now. Needed transfers overtake it until `urgency` is raised.
+    pub fn prefetch(&self, stored: &Stored, urgency: Urgency) -> Result<Pending<OnDevice>> {
+        self.check(stored, stored.len)?;
+        let room = Some(self.mover.usage.take(Tier::Device, stored.len)?);
+        Ok(self.order(Ok(()), |reply| Order::Fetch(stored.into(), room, urgency, reply)))
+    }
+
+    /// Moves a buffer from the device to a place.
+    pub fn store(&self, stored: &Stored, buffer: OnDevice) -> Pending<()> {
+        self.order(self.check(stored, buffer.len()), |reply| {
+            Order::Store(stored.into(), buffer, reply)
+        })
+    }
+
+    /// A place's values on the host. If they are `taken`, the place holds zeros afterwards.
+    pub fn read(&self, stored: &Stored, are_taken: bool) -> Pending<HostBuffer> {
+        self.order(self.check(stored, stored.len), |reply| {
+            Order::Read(stored.into(), are_taken, reply)
+        })
+    }
+
+    /// Moves a buffer from the host to a place.
+    pub fn write(&self, stored: &Stored, buffer: HostBuffer) -> Pending<()> {
+        self.order(self.check(stored, buffer.len()), |reply| {
+            Order::Write(stored.into(), buffer, reply)
+        })
+    }
+
+    /// Moves a buffer from the device to the host.
+    pub fn download(&self, buffer: OnDevice) -> Pending<HostBuffer> {
+        self.order(Ok(()), |reply| Order::Download(buffer, reply))
+    }
+
+    /// Moves a buffer from the host to the device, if there is room now.
+    pub fn upload(&self, buffer: HostBuffer) -> Result<Pending<OnDevice>> {
+        let room = self.mover.usage.take(Tier::Device, buffer.len())?;
+        Ok(self.order(Ok(()), |reply| Order::Upload(buffer, room, reply)))
+    }
+
+    /// The bytes that the budget has left.
+    pub fn room(&self) -> usize {
+        self.mover.usage.room()
+    }
+}

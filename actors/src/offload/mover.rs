@@ -1,0 +1,100 @@
+//! The blocking work of transfers: allocating, copying, reading and writing.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, OnceLock};
+
+use rankwise_engine::machine::Machine;
+use rankwise_engine::{Result, error};
+
+use super::usage::{Lease, Usage};
+use super::{HostBuffer, OnDevice, Settings, Tier};
+
+pub(super) struct Mover {
+    pub(super) settings: Settings,
+    pub(super) usage: Arc<Usage>,
+    pub(super) machine: Machine,
+    /// It has no name, so nothing is left behind however the process ends.
+    file: OnceLock<Result<File>>,
+}
+
+fn zeros(len: usize) -> Result<Vec<f32>> {
+    let failed = |()| error::system(format!("allocate {len} values"), "there is not enough memory");
+    bytemuck::allocation::try_zeroed_vec(len).map_err(failed)
+}
+
+impl Mover {
+    pub(super) fn new(settings: Settings, usage: Arc<Usage>, machine: Machine) -> Self {
+        Self { settings, usage, machine, file: OnceLock::new() }
+    }
+
+    pub(super) fn file(&self) -> Result<&File> {
+        let dir = &self.settings.dir;
+        let open = || std::fs::create_dir_all(dir).and_then(|()| tempfile::tempfile_in(dir));
+        let file = self.file.get_or_init(|| open().map_err(|cause| self.disk_error("make", cause)));
+        file.as_ref().map_err(Clone::clone)
+    }
+
+    fn disk_error(&self, verb: &str, cause: std::io::Error) -> rankwise_engine::Error {
+        error::system(
+            format!("{verb} the file in offload.dir ({})", self.settings.dir.display()),
+            cause,
+        )
+    }
+
+    pub(super) fn on_device(&self, lease: Lease) -> Result<OnDevice> {
+        Ok(match &self.settings.gpu {
+            Some(gpu) => OnDevice { arena: Vec::new(), gpu: Some(gpu.zeros(lease.len)?), lease },
+            None => OnDevice { arena: zeros(lease.len)?, gpu: None, lease },
+        })
+    }
+
+    pub(super) fn on_host(&self, len: usize) -> Result<HostBuffer> {
+        let _lease = self.usage.take(Tier::Cpu, len)?;
+        Ok(match &self.settings.gpu {
+            Some(gpu) => HostBuffer { plain: Vec::new(), pinned: Some(gpu.pinned(len)?), _lease },
+            None => HostBuffer { plain: zeros(len)?, pinned: None, _lease },
+        })
+    }
+
+    /// If the GPU fails during the copy, `from` is left empty.
+    pub(super) fn upload(&self, from: &mut HostBuffer, lease: Lease) -> Result<OnDevice> {
+        let mut to = self.on_device(lease)?;
+        match (to.gpu.take(), from.pinned.take()) {
+            (Some(there), Some(here)) => {
+                let (here, there) = there.device().clone().copy(here, there).wait()?;
+                (from.pinned, to.gpu) = (Some(here), Some(there));
+            }
+            (None, None) => to.arena.copy_from_slice(&from.plain),
+            _ => return Err(foreign()),
+        }
+        Ok(to)
+    }
+
+    pub(super) fn download(&self, mut from: OnDevice) -> Result<HostBuffer> {
+        let mut to = self.on_host(from.len())?;
+        match (from.gpu.take(), to.pinned.take()) {
+            (Some(there), Some(here)) => {
+                to.pinned = Some(there.device().clone().copy(there, here).wait()?.1)
+            }
+            (None, None) => to.plain.copy_from_slice(&from.arena),
+            _ => return Err(foreign()),
+        }
+        Ok(to)
+    }
+
+    pub(super) fn read(&self, offset: u64, len: usize) -> Result<HostBuffer> {
+        let mut buffer = self.on_host(len)?;
+        let read = self.file()?.read_exact_at(bytemuck::cast_slice_mut(&mut buffer), offset);
+        read.map(|()| buffer).map_err(|cause| self.disk_error("read", cause))
+    }
+
+    pub(super) fn write(&self, offset: u64, buffer: &HostBuffer) -> Result<()> {
+        let written = self.file()?.write_all_at(bytemuck::cast_slice(buffer), offset);
+        written.map_err(|cause| self.disk_error("write", cause))
+    }
+}
+
+fn foreign() -> rankwise_engine::Error {
+    error::system("copy a buffer", "it comes from an offload actor with another kind of device")
+}

@@ -1,0 +1,72 @@
+//! The checkpoints in a folder. One gets its name only once it is whole, and loses it before it goes.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use rankwise_engine::error;
+
+use crate::Result;
+
+const PREFIX: &str = "checkpoint-";
+const DRAFT: &str = "partial";
+
+/// Each entry whose name is the prefix, a number and `suffix`, by that number.
+fn numbered(folder: &Path, suffix: &str) -> io::Result<Vec<(u64, PathBuf)>> {
+    let entries = match fs::read_dir(folder) {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries?.collect::<io::Result<Vec<_>>>()?,
+    };
+    let number = |entry: &fs::DirEntry| {
+        let number =
+            entry.file_name().to_str()?.strip_prefix(PREFIX)?.strip_suffix(suffix)?.parse();
+        Some((number.ok()?, entry.path()))
+    };
+    let mut found = Vec::from_iter(entries.iter().filter_map(number));
+    found.sort();
+    Ok(found)
+}
+
+/// The whole ones, oldest first.
+pub(super) fn list(folder: &Path) -> Result<Vec<(u64, PathBuf)>> {
+    numbered(folder, "").map_err(|cause| error::checkpoint(folder, cause))
+}
+
+pub(super) fn name(number: u64) -> String {
+    format!("{PREFIX}{number:06}")
+}
+
+pub(super) fn draft_of(checkpoint: &Path) -> PathBuf {
+    checkpoint.with_extension(DRAFT)
+}
+
+/// Clears away what interrupted saves have left, makes the next one's draft, and gives its number.
+pub(super) fn begin(folder: &Path) -> Result<u64> {
+    let number = list(folder)?.last().map_or(1, |(last, _)| last.saturating_add(1));
+    let make = || {
+        let drafts = numbered(folder, &format!(".{DRAFT}"))?;
+        drafts.into_iter().try_for_each(|(_, draft)| fs::remove_dir_all(draft))?;
+        fs::create_dir_all(draft_of(&folder.join(name(number))))
+    };
+    make().map(|()| number).map_err(|cause| error::checkpoint(folder, cause))
+}
+
+/// Gives a draft its name, and then removes all but the newest `kept`.
+pub(super) fn commit(checkpoint: &Path, folder: &Path, kept: usize) -> Result<()> {
+    let rename = || {
+        File::open(draft_of(checkpoint))?.sync_all()?;
+        fs::rename(draft_of(checkpoint), checkpoint)?;
+        // The folder itself may be new.
+        let parent = folder.parent().filter(|parent| parent.is_dir());
+        [folder].into_iter().chain(parent).try_for_each(|it| File::open(it)?.sync_all())
+    };
+    rename().map_err(|cause: io::Error| error::checkpoint(checkpoint, cause))?;
+    for (_, old) in list(folder)?.into_iter().rev().skip(kept) {
+        if let Err(cause) =
+            fs::rename(&old, draft_of(&old)).and_then(|()| fs::remove_dir_all(draft_of(&old)))
+        {
+            tracing::warn!("could not remove {}: {cause}", old.display());
+        }
+    }
+    Ok(())
+}

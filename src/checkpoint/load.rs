@@ -1,0 +1,224 @@
+//! Each rank reads the ranges that it now owns, whoever wrote them.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use rankwise_engine::error;
+
+use super::manifest::{self, FileRecord, Manifest, RESIDUALS, RangeRecord, USER, file_name, roles};
+use super::tensors::Extent;
+use super::{Holder, Part, Progress, share};
+use crate::sync::agreement::agree_on;
+use crate::sync::{Residuals, Variable};
+use crate::{Group, Result};
+
+/// A file is checked in pieces of this size.
+const PIECE: u64 = 1 << 20;
+
+pub(super) fn load(folder: &Path, holder: &mut dyn Holder) -> Result<Vec<Progress>> {
+    let group = holder.begin("a checkpoint")?;
+    let variables = holder.variables();
+    let checked = Manifest::read(folder).and_then(|manifest| {
+        check_fit(&manifest, holder, &variables)
+            .map_err(|problem| error::checkpoint(folder, problem))?;
+        manifest.check_files(folder)?;
+        check_sums(folder, &manifest, &group)?;
+        Ok((progress(folder, &manifest)?, manifest))
+    });
+    let outcome = checked.as_ref().map(drop).map_err(Clone::clone);
+    share(&group, "a checkpoint is checked", outcome)?;
+    let (progress, manifest) = checked?;
+
+    let mut replace = || {
+        agree_on(&group, "their checkpoints", "checksum", Ok(manifest.checksum().to_string()))?;
+        let source = Source { folder, manifest: &manifest };
+        for (index, variable) in &variables {
+            holder.import(*index, source.part(variable, holder.loaded_range(*index))?)?;
+            if holder.has_residuals(*index) {
+                holder.set_residuals(*index, &source.residuals(variable, &group)?)?;
+            }
+        }
+        share(&group, "a checkpoint is read", Ok(()))?;
+        holder.imported()?;
+        // No worker may change the values before all have them.
+        group.blocking().barrier()
+    };
+    let replaced = replace();
+    replaced.inspect_err(|error| holder.fail(error.clone()))?;
+    let owed = manifest.ranks[0].files.get(RESIDUALS[0]).map(|file| &file.tensors);
+    let is_dropped = |(index, it): &&(usize, Variable)| {
+        owed.is_some_and(|owed| owed.contains_key(&it.name)) && !holder.has_residuals(*index)
+    };
+    if let (dropped @ 1.., 0) = (variables.iter().filter(is_dropped).count(), group.rank()) {
+        tracing::warn!(
+            "{dropped} variables no longer have error feedback, so their residuals are dropped"
+        );
+    }
+    Ok(progress)
+}
+
+fn check_fit(
+    manifest: &Manifest,
+    holder: &dyn Holder,
+    variables: &[(usize, Variable)],
+) -> Result<(), String> {
+    let ((name, moments), Manifest { optimizer, shapes, .. }) = (holder.optimizer(), manifest);
+    if (name, moments) != (optimizer, manifest.moments) {
+        let saved = manifest.moments;
+        return Err(format!(
+            "its optimizer is {optimizer:.20} with {saved} moments, and this one is {name} with {moments}"
+        ));
+    }
+    for (_, variable @ Variable { name, shape, .. }) in variables {
+        match shapes.get(name) {
+            None => return Err(format!("it has no variable {name:?}")),
+            Some(saved) if saved != shape => {
+                return Err(format!("{name:?} has the shape {saved:?} there, and {shape:?} here"));
+            }
+            Some(_) => {}
+        }
+        let mut ranges = manifest.ranks.iter().filter_map(|rank| rank.ranges.get(name));
+        let end =
+            ranges.try_fold(0_usize, |end, it| end.checked_add(it.len).filter(|_| it.start == end));
+        if end != Some(variable.size()) {
+            return Err(format!("its ranks' parts do not make up {name:?}"));
+        }
+    }
+    let extra = shapes.keys().find(|saved| variables.iter().all(|(_, it)| it.name != **saved));
+    extra.map_or(Ok(()), |name| Err(format!("the model has no variable {name:?}")))
+}
+
+/// Reads an extent piece by piece, and then checks its sum.
+fn read(
+    path: &Path,
+    Extent { offset, bytes, crc32 }: Extent,
+    mut take: impl FnMut(&[u8]),
+) -> Result<()> {
+    let mut read = || {
+        let (file, mut sum) = (File::open(path)?, crc32fast::Hasher::new());
+        let mut buffer = vec![0; bytes.min(PIECE) as usize];
+        for start in (0..bytes).step_by(PIECE as usize) {
+            let piece = &mut buffer[..(bytes - start).min(PIECE) as usize];
+            file.read_exact_at(piece, offset.saturating_add(start))?;
+            sum.update(piece);
+            take(piece);
+        }
+        match sum.finalize() == crc32 {
+            true => Ok(()),
+            false => Err(std::io::Error::other("it is damaged: a checksum is wrong")),
+        }
+    };
+    read().map_err(|cause| error::checkpoint(path, cause))
+}
+
+/// The ranks take turns at the files.
+fn check_sums(folder: &Path, manifest: &Manifest, group: &Group) -> Result<()> {
+    let files = (0..)
+        .zip(&manifest.ranks)
+        .flat_map(|(rank, it)| it.files.iter().map(move |file| (rank, file)));
+    for (rank, (role, FileRecord { header, tensors, .. })) in
+        files.skip(group.rank()).step_by(group.size())
+    {
+        let path = folder.join(file_name(role, rank));
+        [header]
+            .into_iter()
+            .chain(tensors.values())
+            .try_for_each(|&extent| read(&path, extent, |_| ()))?;
+    }
+    Ok(())
+}
+
+pub(super) fn progress(folder: &Path, manifest: &Manifest) -> Result<Vec<Progress>> {
+    let of_rank = |(rank, record): (usize, &manifest::RankRecord)| {
+        let mut progress = Progress::new(record.step, record.data_position);
+        if let Some(file) = record.files.get(USER) {
+            read(&folder.join(file_name(USER, rank)), file.header, |it| {
+                progress.user_bytes.extend(it)
+            })?;
+        }
+        Ok(progress)
+    };
+    manifest.ranks.iter().enumerate().map(of_rank).collect()
+}
+
+struct Source<'a> {
+    folder: &'a Path,
+    manifest: &'a Manifest,
+}
+
+impl Source<'_> {
+    /// Calls `take` with the index and the value of each element of one rank's tensor of `len`.
+    fn scan(
+        &self,
+        rank: usize,
+        role: &str,
+        name: &str,
+        len: usize,
+        mut take: impl FnMut(usize, f32),
+    ) -> Result<()> {
+        let path = self.folder.join(file_name(role, rank));
+        let extent =
+            self.manifest.ranks[rank].files.get(role).and_then(|file| file.tensors.get(name));
+        let extent = extent.filter(|extent| extent.bytes == (len * size_of::<f32>()) as u64);
+        let extent = extent.ok_or_else(|| {
+            error::checkpoint(&path, format!("the manifest gives it no {name:?}"))
+        })?;
+        let mut index = 0;
+        read(&path, *extent, |bytes| {
+            for &word in bytes.as_chunks().0 {
+                take(index, f32::from_le_bytes(word));
+                index += 1;
+            }
+        })
+    }
+
+    fn part(&self, Variable { name, .. }: &Variable, wanted: Range<usize>) -> Result<Part> {
+        let saved = self
+            .manifest
+            .ranks
+            .iter()
+            .enumerate()
+            .filter_map(|(rank, it)| Some((rank, *it.ranges.get(name)?)));
+        let overlaps = |(_, it): &(usize, RangeRecord)| {
+            it.start < wanted.end && wanted.start < it.start + it.len
+        };
+        let array = |role: &String| {
+            let mut values = vec![0.0; wanted.len()];
+            for (rank, RangeRecord { start, len, .. }) in saved.clone().filter(overlaps) {
+                self.scan(rank, role, name, len, |index, value| {
+                    if let Some(place) = values.get_mut((start + index).wrapping_sub(wanted.start))
+                    {
+                        *place = value;
+                    }
+                })?;
+            }
+            Ok(values)
+        };
+        let mut moments =
+            roles(self.manifest.moments).iter().map(array).collect::<Result<Vec<_>>>()?;
+        let steps = saved.map(|(_, range)| range.updates).max().unwrap_or(0);
+        Ok(Part { steps, weights: moments.remove(0), moments })
+    }
+
+    /// The old ranks' residuals are dealt out to the new ones. They belong to the sum over ranks, so they
+    /// grow with that number.
+    fn residuals(&self, variable: &Variable, group: &Group) -> Result<Residuals> {
+        let (saved, Variable { name, .. }) = (&self.manifest.ranks, variable);
+        let scale = group.size() as f32 / saved.len() as f32;
+        let [own, summed] = RESIDUALS.map(|role| {
+            let mut sums = vec![0.0; variable.size()];
+            let has_them = |&rank: &usize| {
+                saved[rank].files.get(role).is_some_and(|it| it.tensors.contains_key(name))
+            };
+            for rank in (group.rank()..saved.len()).step_by(group.size()).filter(has_them) {
+                self.scan(rank, role, name, variable.size(), |index, value| {
+                    sums[index] += value * scale
+                })?;
+            }
+            Ok::<_, crate::Error>(sums)
+        });
+        Ok(Residuals { own: own?, summed: summed? })
+    }
+}

@@ -1,0 +1,171 @@
+//! Checkpoints that load on any world size, stage or strategy. `docs/checkpoints.md` has the format.
+
+mod folder;
+mod load;
+mod manifest;
+mod save;
+pub(crate) mod tensors;
+
+use std::fmt;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use rankwise_engine::error;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::sync::{Residuals, Variable};
+use crate::{Error, Group, Result};
+
+/// A folder of checkpoints, which all ranks must see.
+#[derive(Clone, Debug)]
+pub struct Checkpoints {
+    folder: PathBuf,
+    kept: usize,
+}
+
+/// How far a run has come.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The steps that are done.
+    pub step: u64,
+    /// How much of the data they have used, in any unit.
+    pub data_position: u64,
+    /// Anything else, up to 1 GiB.
+    pub user_bytes: Vec<u8>,
+}
+
+impl Progress {
+    /// With no bytes of the user's.
+    pub fn new(step: u64, data_position: u64) -> Self {
+        Self { step, data_position, user_bytes: Vec::new() }
+    }
+}
+
+/// What can be saved and loaded: `&mut` a [`Replica`](crate::sync::Replica) or a
+/// [`Sharded`](crate::zero::Sharded).
+pub struct State<'a>(pub(crate) &'a mut dyn Holder);
+
+impl fmt::Debug for State<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("State").finish_non_exhaustive()
+    }
+}
+
+/// A range of one variable.
+pub(crate) struct Part {
+    /// How often it has been updated.
+    pub(crate) steps: u64,
+    pub(crate) weights: Vec<f32>,
+    pub(crate) moments: Vec<Vec<f32>>,
+}
+
+/// One rank's side of a model's state. Variables go by this rank's indices.
+pub(crate) trait Holder {
+    /// Checks that no step has begun, and gives a group that is idle.
+    fn begin(&mut self, call: &str) -> Result<Group>;
+
+    /// In an order that all ranks share.
+    fn variables(&self) -> Vec<(usize, Variable)>;
+
+    /// Its name, and its number of moments.
+    fn optimizer(&self) -> (&'static str, usize);
+
+    /// What this rank writes. The ranks' ranges make up the variable.
+    fn saved_range(&self, variable: usize) -> Option<Range<usize>>;
+
+    fn loaded_range(&self, variable: usize) -> Range<usize>;
+
+    fn export(&mut self, variable: usize) -> Result<Part>;
+
+    /// All ranks import each variable, in the shared order.
+    fn import(&mut self, variable: usize, part: Part) -> Result<()>;
+
+    /// Comes once all ranks have imported everything.
+    fn imported(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn has_residuals(&self, _variable: usize) -> bool {
+        false
+    }
+
+    fn residuals(&self, _variable: usize) -> Option<Residuals> {
+        None
+    }
+
+    fn set_residuals(&mut self, _variable: usize, _residuals: &Residuals) -> Result<()> {
+        Ok(())
+    }
+
+    /// Ends the training on all ranks.
+    fn fail(&self, error: Error);
+}
+
+impl Checkpoints {
+    /// The folder is made by the first save. The newest two checkpoints are kept.
+    pub fn new(folder: impl Into<PathBuf>) -> Self {
+        Self { folder: folder.into(), kept: 2 }
+    }
+
+    /// Keeps the newest `count`, and at least one.
+    #[must_use]
+    pub fn keep(self, count: usize) -> Self {
+        Self { kept: count.max(1), ..self }
+    }
+
+    /// The folder of the newest whole checkpoint, if there is one.
+    pub fn latest(&self) -> Result<Option<PathBuf>> {
+        Ok(folder::list(&self.folder)?.pop().map(|(_, path)| path))
+    }
+
+    /// Saves `state` between two steps, with each rank's `progress`, and returns the new folder. This
+    /// is a collective, and it blocks. If any rank cannot write its part, all get that error, the
+    /// earlier checkpoints stay as they are, and training can go on.
+    pub fn save<'a>(&self, state: impl Into<State<'a>>, progress: &Progress) -> Result<PathBuf> {
+        save::save(self, state.into().0, progress)
+    }
+}
+
+/// Whether this folder is itself one checkpoint.
+pub fn is_checkpoint(folder: impl AsRef<Path>) -> bool {
+    folder.as_ref().join(manifest::FILE).exists()
+}
+
+/// What each rank gave with the checkpoint in this folder, in rank order. It needs no job.
+pub fn progress(checkpoint: impl AsRef<Path>) -> Result<Vec<Progress>> {
+    load::progress(checkpoint.as_ref(), &manifest::Manifest::read(checkpoint.as_ref())?)
+}
+
+/// Replaces `state` with the checkpoint in this folder, and returns its [`progress`]. This is a
+/// collective, and it blocks. A checkpoint that is damaged or does not fit is refused on all ranks
+/// before anything is replaced.
+pub fn load<'a>(
+    checkpoint: impl AsRef<Path>,
+    state: impl Into<State<'a>>,
+) -> Result<Vec<Progress>> {
+    load::load(checkpoint.as_ref(), state.into().0)
+}
+
+/// All ranks' values, or else the first rank's error. A disk may be slow, so it has no deadline.
+pub(crate) fn share<T: Serialize + DeserializeOwned>(
+    group: &Group,
+    what: &str,
+    own: Result<T>,
+) -> Result<Vec<T>> {
+    let garbled =
+        |cause: &dyn fmt::Display| error::system(format!("tell the ranks that {what}"), cause);
+    let own = rmp_serde::to_vec(&own).map_err(|cause| garbled(&cause))?;
+    let (group, mut lens) = (group.with_timeout(None).named(what), vec![0; group.size()]);
+    group.blocking().all_gather(&[own.len() as u64], &mut lens)?;
+    let lens = Vec::from_iter(lens.into_iter().map(|len| len as usize));
+    let mut all = vec![0; lens.iter().sum()];
+    group.blocking().all_gather_uneven(&own, &mut all, &lens)?;
+    let mut rest = &all[..];
+    let next = |len| {
+        let bytes = rest.split_off(..len).unwrap_or_default();
+        rmp_serde::from_slice::<Result<T>>(bytes).map_err(|cause| garbled(&cause))?
+    };
+    lens.into_iter().map(next).collect()
+}

@@ -1,0 +1,100 @@
+//! The `[zero]` and `[offload]` sections.
+
+use std::path::PathBuf;
+
+use super::paths::OnePath;
+use super::reader::Reader;
+use super::rules::{Choice, OrNone, Size, Whole};
+use super::{Config, SyncConfig};
+use crate::DType;
+use crate::offload::Tier;
+
+const DTYPES: Choice<DType> = Choice(&[
+    ("f32", DType::F32),
+    ("bf16", DType::BF16),
+    ("f16", DType::F16),
+    ("float32", DType::F32),
+    ("bfloat16", DType::BF16),
+    ("float16", DType::F16),
+]);
+const TIERS: Choice<Tier> =
+    Choice(&[("none", Tier::Device), ("cpu", Tier::Cpu), ("disk", Tier::Disk)]);
+
+/// The `[zero]` section.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ZeroConfig {
+    /// What the ranks divide among them: from 1 the optimizer's state, from 2 the gradients too, and
+    /// at 3 the parameters too.
+    pub stage: usize,
+    /// The type in which working copies of the parameters are stored and sent: `f32`, `bf16` or `f16`.
+    pub param_dtype: DType,
+    /// A parameter of up to this many bytes as `f32` stays whole, on the device.
+    pub keep_whole: usize,
+    /// The most bytes of parameters that are fetched ahead of their use; a few layers by default.
+    pub prefetch: Option<usize>,
+}
+
+impl Default for ZeroConfig {
+    fn default() -> Self {
+        Self { stage: 0, param_dtype: DType::F32, keep_whole: 4 << 10, prefetch: None }
+    }
+}
+
+/// The `[offload]` section.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OffloadConfig {
+    /// Where the parameters live between their uses.
+    pub params: Tier,
+    /// Where the reduced gradients wait for the step.
+    pub grads: Tier,
+    /// Where the optimizer's state lives.
+    pub optimizer: Tier,
+    /// The folder for the disk tier; the system's temporary one by default.
+    pub dir: Option<PathBuf>,
+    /// The most bytes that a rank may hold on its device.
+    pub device_budget: Option<usize>,
+}
+
+impl Default for OffloadConfig {
+    fn default() -> Self {
+        let [params, grads, optimizer] = [Tier::Device; 3];
+        Self { params, grads, optimizer, dir: None, device_budget: None }
+    }
+}
+
+impl Config {
+    /// Whether `[zero]` or `[offload]` asks for anything, so that training needs a
+    /// [`Sharded`](crate::zero::Sharded).
+    pub fn is_sharded(&self) -> bool {
+        let Self { zero, offload, .. } = self;
+        zero.stage > 0
+            || zero.param_dtype != DType::F32
+            || offload.device_budget.is_some()
+            || [offload.params, offload.grads, offload.optimizer] != [Tier::Device; 3]
+    }
+}
+
+pub(super) fn read(reader: &mut Reader, config: &mut Config) {
+    let Config { zero, offload, .. } = config;
+    reader.read("zero.stage", &mut zero.stage, Whole(0..=3));
+    reader.read("zero.param_dtype", &mut zero.param_dtype, DTYPES);
+    reader.read("zero.keep_whole", &mut zero.keep_whole, Size(0..=1 << 44));
+    reader.read("zero.prefetch", &mut zero.prefetch, OrNone(Size(0..=1 << 44)));
+    reader.read("offload.params", &mut offload.params, TIERS);
+    reader.read("offload.grads", &mut offload.grads, TIERS);
+    reader.read("offload.optimizer", &mut offload.optimizer, TIERS);
+    reader.read("offload.dir", &mut offload.dir, OrNone(OnePath));
+    reader.read("offload.device_budget", &mut offload.device_budget, OrNone(Size(0..=1 << 50)));
+
+    if !matches!(zero.param_dtype, DType::F32 | DType::BF16 | DType::F16) {
+        reader.refuse("zero.param_dtype", "expected f32, bf16 or f16");
+    }
+    if config.is_sharded() && config.sync != SyncConfig::default() {
+        reader.refuse(
+            "sync",
+            "a strategy keeps whole replicas, so it cannot go with [zero] or [offload]",
+        );
+    }
+}

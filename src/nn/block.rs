@@ -1,0 +1,106 @@
+//! Any of candle's ops as a block that keeps no weights and no activations, and runs again backward.
+
+use std::sync::Arc;
+
+use candle_core::{CpuStorage, CustomOp2, DType, Device, Layout, Shape, Storage, Tensor, Var};
+
+use super::data_parallel::to_host;
+use super::pass::Tape;
+use super::{Form, Parameter, Pass, Result};
+
+impl Pass {
+    /// Runs `compute` on the weights of `parameters` and on `input`, which may have any shape. The
+    /// weights are fetched for this call and dropped after it. The backward pass fetches them again and
+    /// runs `compute` again, so it must give the same result: a dropout needs a mask from outside.
+    /// Gradients reach only `parameters` and `input`, and no tensor that `compute` has captured.
+    pub fn block<F>(&self, parameters: &[Parameter], input: &Tensor, compute: F) -> Result<Tensor>
+    where
+        F: Fn(&[Tensor], &Tensor) -> candle_core::Result<Tensor> + Send + Sync + 'static,
+    {
+        self.open_uses(parameters)?;
+        if let Form::Plain(device) = &self.form {
+            let weights = parameters.iter().map(|parameter| self.variable(parameter, device));
+            return Ok(compute(&weights.collect::<Result<Vec<_>>>()?, &input.to_device(device)?)?);
+        }
+        let block = Block { tape: self.tape.clone(), parameters: parameters.to_vec(), compute };
+        Ok(input.contiguous()?.apply_op2(&self.anchor, block)?)
+    }
+}
+
+struct Block<F> {
+    tape: Arc<Tape>,
+    parameters: Vec<Parameter>,
+    compute: F,
+}
+
+impl<F> Block<F> {
+    fn weights(&self) -> Result<Vec<Tensor>> {
+        self.parameters.iter().map(|parameter| parameter.to_tensor(&Device::Cpu)).collect()
+    }
+}
+
+impl<F: Fn(&[Tensor], &Tensor) -> candle_core::Result<Tensor>> CustomOp2 for Block<F> {
+    fn name(&self) -> &'static str {
+        "block"
+    }
+
+    fn cpu_fwd(
+        &self,
+        input: &CpuStorage,
+        layout: &Layout,
+        _: &CpuStorage,
+        _: &Layout,
+    ) -> candle_core::Result<(CpuStorage, Shape)> {
+        let Some((start, end)) = layout.contiguous_offsets() else {
+            candle_core::bail!("a block needs a contiguous input")
+        };
+        let input = match input {
+            CpuStorage::F32(all) => {
+                Tensor::from_slice(&all[start..end], layout.shape(), &Device::Cpu)
+            }
+            CpuStorage::U32(all) => {
+                Tensor::from_slice(&all[start..end], layout.shape(), &Device::Cpu)
+            }
+            CpuStorage::I64(all) => {
+                Tensor::from_slice(&all[start..end], layout.shape(), &Device::Cpu)
+            }
+            _ => candle_core::bail!("a block takes f32 values, or u32 or i64 ids"),
+        }?;
+        let output = (self.compute)(&self.weights()?, &input)?.force_contiguous()?;
+        let Storage::Cpu(values) = &*output.storage_and_layout().0 else {
+            candle_core::bail!("a block must give a tensor on the processor")
+        };
+        Ok((values.clone(), output.shape().clone()))
+    }
+
+    fn bwd(
+        &self,
+        input: &Tensor,
+        _: &Tensor,
+        _: &Tensor,
+        output_gradient: &Tensor,
+    ) -> candle_core::Result<(Option<Tensor>, Option<Tensor>)> {
+        let weights = self
+            .parameters
+            .iter()
+            .map(|it| Var::from_slice(&it.values()?, it.shape(), &Device::Cpu));
+        let weights = weights
+            .map(|weight| weight.map(Var::into_inner))
+            .collect::<candle_core::Result<Vec<_>>>()?;
+        let own = match input.dtype() {
+            DType::F32 => Var::from_tensor(&input.detach())?.into_inner(),
+            _ => input.detach(),
+        };
+        let output = (self.compute)(&weights, &own)?;
+        let mut gradients = (output * output_gradient.detach())?.sum_all()?.backward()?;
+        for (parameter, weight) in self.parameters.iter().zip(&weights).rev() {
+            let gradient = gradients.remove(weight).as_ref().map(to_host).transpose()?;
+            self.tape.close_use(parameter, |keeper| {
+                gradient.map_or(Ok(()), |it| keeper.add(parameter.index, &it))
+            })?;
+        }
+        // Autograd wants a gradient for every input that it tracks.
+        let gradient = gradients.remove(&own).map_or_else(|| own.zeros_like(), Ok)?;
+        Ok((Some(gradient.detach()), None))
+    }
+}

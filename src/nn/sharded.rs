@@ -1,0 +1,127 @@
+//! ZeRO's stages 1 and 2, for a user's own candle model.
+
+use std::sync::Arc;
+
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Tensor, Var};
+use candle_nn::VarMap;
+
+use super::Result;
+use super::data_parallel::{shaped_like, share_first_values, to_host};
+use super::synchronized::by_name;
+use crate::config::refuse;
+use crate::sync::{Update, Variable};
+use crate::zero::{ElementWise, Sharded};
+use crate::{Config, Group};
+
+/// The optimizer of a model in a `VarMap`, with its state divided among the ranks and placed as
+/// `[zero]` and `[offload]` say. It sets the model's variables after each step.
+#[derive(Debug)]
+pub struct ShardedOptimizer {
+    sharded: Sharded,
+    /// In the order of their names, each with the gradient that has not been handed over.
+    variables: Vec<(Var, Option<Tensor>)>,
+    reduces_each_batch: bool,
+    has_reduced: bool,
+}
+
+impl ShardedOptimizer {
+    /// Matches the ranks' variables by name, and gives all ranks the values of rank 0. Those named in
+    /// `frozen` are never updated. With no `optimizer` of your own, it is that of `config`. This is a
+    /// collective, and it blocks. Call it after the model is built.
+    pub fn new(
+        group: &Group,
+        variables: &VarMap,
+        frozen: &[&str],
+        config: &Config,
+        optimizer: Option<Arc<dyn ElementWise>>,
+    ) -> Result<Self> {
+        if config.zero.stage == 3 {
+            let problem =
+                "a VarMap holds whole weights; for stage 3, use `Parameters` with `Pass::block`";
+            return Err(refuse("zero.stage", problem).into());
+        }
+        let marked = super::variables(variables, frozen).inspect_err(|error| group.abort(error))?;
+        let freeze = |it: Variable| Variable { is_frozen: it.is_sparse, is_sparse: false, ..it };
+        let (listed, named) = (Vec::from_iter(marked.into_iter().map(freeze)), by_name(variables));
+        share_first_values(group, &named)?;
+
+        // The model's own variables are the whole copy, so no second one is kept.
+        let mut settings = config.clone();
+        settings.zero.stage = if config.zero.stage == 0 { 0 } else { 3 };
+        let load = |index: usize, range: std::ops::Range<usize>| -> Result<_> {
+            Ok(to_host(&named[index].1.flatten_all()?.narrow(0, range.start, range.len())?)?)
+        };
+        let sharded = match optimizer {
+            Some(own) => Sharded::with_optimizer(group, &listed, &settings, own, load),
+            None => Sharded::new(group, &listed, &settings, load),
+        }?;
+        let variables = named.into_iter().map(|(_, variable)| (variable, None)).collect();
+        let mut optimizer = Self {
+            sharded,
+            variables,
+            reduces_each_batch: config.zero.stage == 2,
+            has_reduced: false,
+        };
+        optimizer.set_variables().map(|()| optimizer)
+    }
+
+    /// Sets the model's variables from the shards. Call it after loading a checkpoint. This is a
+    /// collective, and it blocks.
+    pub fn set_variables(&mut self) -> Result<()> {
+        for (index, (variable, _)) in self.variables.iter().enumerate() {
+            variable.set(&shaped_like(variable, self.sharded.values(index)?.to_vec())?)?;
+        }
+        Ok(())
+    }
+
+    /// Takes a step with the gradients of `loss`, at the rate `lr`. [`Update::loss`] is the mean of
+    /// the ranks' losses.
+    pub fn backward_step(&mut self, loss: &Tensor, lr: f64) -> Result<Update> {
+        self.add(loss.backward()?)?;
+        self.sharded.add_loss(to_host::<f64>(loss)?.iter().sum(), 1.0);
+        self.step(lr)
+    }
+
+    /// Adds a micro-batch's gradients to this step's. At stage 2 this reduces them to their shards, and
+    /// so is a collective.
+    pub fn add(&mut self, mut gradients: GradStore) -> Result<()> {
+        for (variable, sum) in &mut self.variables {
+            if let Some(gradient) = gradients.remove(variable) {
+                let gradient = gradient.to_dtype(DType::F32)?;
+                *sum =
+                    Some(sum.take().map_or(Ok(gradient.clone()), |sum| sum + gradient)?.detach());
+            }
+        }
+        drop(gradients);
+        if self.reduces_each_batch { self.hand_over() } else { Ok(()) }
+    }
+
+    fn hand_over(&mut self) -> Result<()> {
+        if std::mem::replace(&mut self.has_reduced, true) {
+            self.sharded.next_micro_batch()?;
+        }
+        for (index, (_, gradient)) in self.variables.iter_mut().enumerate().rev() {
+            if let Some(gradient) = gradient.take() {
+                self.sharded.add(index, &to_host(&gradient)?)?;
+            }
+            self.sharded.ready(index)?;
+        }
+        Ok(())
+    }
+
+    /// Does as [`Sharded::step`], and sets the model's variables.
+    pub fn step(&mut self, lr: f64) -> Result<Update> {
+        if !self.has_reduced || self.variables.iter().any(|(_, gradient)| gradient.is_some()) {
+            self.hand_over()?;
+        }
+        let update = self.sharded.step(lr)?;
+        self.has_reduced = false;
+        self.set_variables().map(|()| update)
+    }
+
+    /// The shards, for a checkpoint. Their variables are in the order of their names.
+    pub fn sharded(&mut self) -> &mut Sharded {
+        &mut self.sharded
+    }
+}
