@@ -70,5 +70,9 @@ struct SimulationPage;
 struct SynchronizersPage;
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/zero.md")]
+struct ZeroPage;
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/backends.md")]
 struct BackendsPage;

@@ -42,7 +42,7 @@ pub(crate) fn start(
     sim: &SimConfig,
     gpu: Option<Device>,
 ) -> Handle {
-    let dir = config.dir.clone().unwrap_or_else(std::env::temp_dir);
+    let dir = config.folder();
     let simulated_rates = [sim.copy_bandwidth, sim.disk_bandwidth];
     Handle::start(rank, Settings { gpu, budget: config.device_budget, dir, simulated_rates })
 }

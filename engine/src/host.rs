@@ -72,6 +72,13 @@ fn cgroup_files(controller: &str, file: &str) -> Vec<String> {
     groups.filter_map(|group| std::fs::read_to_string(root.join(group).join(file)).ok()).collect()
 }
 
+/// The bytes that may still be written in `folder`, or where it would be made, if that is known.
+pub fn free_space(folder: &Path) -> Option<u64> {
+    let folder = std::path::absolute(folder).ok()?;
+    let system = rustix::fs::statvfs(folder.ancestors().find(|folder| folder.exists())?).ok()?;
+    Some(system.f_bavail.saturating_mul(system.f_frsize))
+}
+
 /// This machine's name.
 pub fn name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()

@@ -61,6 +61,10 @@ pub(super) fn commit(checkpoint: &Path, folder: &Path, kept: usize) -> Result<()
         [folder].into_iter().chain(parent).try_for_each(|it| File::open(it)?.sync_all())
     };
     rename().map_err(|cause: io::Error| error::checkpoint(checkpoint, cause))?;
+    prune(folder, kept)
+}
+
+pub(super) fn prune(folder: &Path, kept: usize) -> Result<()> {
     for (_, old) in list(folder)?.into_iter().rev().skip(kept) {
         if let Err(cause) =
             fs::rename(&old, draft_of(&old)).and_then(|()| fs::remove_dir_all(draft_of(&old)))

@@ -120,6 +120,11 @@ impl Checkpoints {
         Ok(folder::list(&self.folder)?.pop().map(|(_, path)| path))
     }
 
+    /// Removes them all. One rank calls it.
+    pub fn clear(&self) -> Result<()> {
+        folder::prune(&self.folder, 0)
+    }
+
     /// Saves `state` between two steps, with each rank's `progress`, and returns the new folder. This
     /// is a collective, and it blocks. If any rank cannot write its part, all get that error, the
     /// earlier checkpoints stay as they are, and training can go on.

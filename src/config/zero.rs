@@ -64,6 +64,12 @@ impl Default for OffloadConfig {
     }
 }
 
+impl OffloadConfig {
+    pub(crate) fn folder(&self) -> PathBuf {
+        self.dir.clone().unwrap_or_else(std::env::temp_dir)
+    }
+}
+
 impl Config {
     /// Whether `[zero]` or `[offload]` asks for anything, so that training needs a
     /// [`Sharded`](crate::zero::Sharded).

@@ -12,7 +12,7 @@ impl Pass {
     /// Runs `compute` on the weights of `parameters` and on `input`, which may have any shape. The
     /// weights are fetched for this call and dropped after it. The backward pass fetches them again and
     /// runs `compute` again, so it must give the same result: a dropout needs a mask from outside.
-    /// Gradients reach only `parameters` and `input`, and no tensor that `compute` has captured.
+    /// Gradients reach only `parameters` and `input`, so any tensor that it captures must be detached.
     pub fn block<F>(&self, parameters: &[Parameter], input: &Tensor, compute: F) -> Result<Tensor>
     where
         F: Fn(&[Tensor], &Tensor) -> candle_core::Result<Tensor> + Send + Sync + 'static,
@@ -92,6 +92,13 @@ impl<F: Fn(&[Tensor], &Tensor) -> candle_core::Result<Tensor>> CustomOp2 for Blo
             _ => input.detach(),
         };
         let output = (self.compute)(&weights, &own)?;
+        let is_foreign =
+            |node: &Tensor| weights.iter().chain([&own]).all(|it| it.id() != node.id());
+        if output.sorted_nodes().into_iter().any(|node| node.is_variable() && is_foreign(node)) {
+            candle_core::bail!(
+                "a block has captured a tensor with a gradient; detach it, or make it part of the input"
+            );
+        }
         let mut gradients = (output * output_gradient.detach())?.sum_all()?.backward()?;
         for (parameter, weight) in self.parameters.iter().zip(&weights).rev() {
             let gradient = gradients.remove(weight).as_ref().map(to_host).transpose()?;

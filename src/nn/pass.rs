@@ -96,7 +96,8 @@ impl Pass {
     }
 
     /// Adds the step's last gradients. In the fused form, each travels as soon as the backward
-    /// pass has left it behind.
+    /// pass has left it behind. At stage 3 all ranks must run it, and candle skips it for `loss * 0.0`:
+    /// multiply by a tensor of zeros instead.
     pub fn backward(self, loss: &Tensor) -> Result<()> {
         self.run_backward(loss, true)
     }

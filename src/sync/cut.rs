@@ -89,6 +89,16 @@ impl Cut {
         self.each_run(|there, here| variable[there].copy_from_slice(&piece[here]));
     }
 
+    /// Scatters `piece` into a variable of `size` that may still be empty, with no copy if it is all of it.
+    pub(super) fn place(&self, piece: Vec<f32>, variable: &mut Vec<f32>, size: usize) {
+        if self.is_whole {
+            *variable = piece;
+        } else {
+            variable.resize(size, 0.0);
+            self.scatter(&piece, variable);
+        }
+    }
+
     /// The piece's number for a row of the variable, if it has that row.
     pub(super) fn own_row(&self, row: usize) -> Option<usize> {
         let (rows, before) =

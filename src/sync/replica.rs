@@ -175,13 +175,7 @@ impl Replica {
         let wanted = Vec::from_iter(served.map(|(number, _)| (number, None)));
         let mut whole = self.values[variable].to_vec();
         for ((number, _), values) in wanted.iter().zip(self.pull(variable, &wanted)?) {
-            let cut = &self.plan.pieces[*number].cut;
-            if cut.is_whole {
-                whole = values;
-            } else {
-                whole.resize(size, 0.0);
-                cut.scatter(&values, &mut whole);
-            }
+            self.plan.pieces[*number].cut.place(values, &mut whole, size);
         }
         Ok(self.pulled[variable].get_or_init(|| Arc::new(whole)))
     }

@@ -52,27 +52,25 @@ impl Holder for Replica {
     }
 
     fn export(&mut self, variable: usize) -> Result<Part> {
-        let size = self.plan.variables[variable].size();
-        let mut part = Part {
-            steps: 0,
-            weights: vec![0.0; size],
-            moments: vec![vec![0.0; size]; self.optimizer().1],
-        };
+        let (size, mut updates) = (self.plan.variables[variable].size(), 0);
+        let mut wholes = vec![Vec::new(); 1 + self.optimizer().1];
         for (number, piece) in self.plan.pieces_of(variable) {
             let (steps, arrays) = match piece.serving() {
                 Some(_) => self.servers.save(number)?,
                 None => {
                     let (steps, moments) = self.states[number].state();
-                    (steps, [&[piece.cut.gathered(&self.values[variable])], moments].concat())
+                    let weights = piece.cut.gathered(&self.values[variable]);
+                    (steps, [weights].into_iter().chain(moments.iter().cloned()).collect())
                 }
             };
-            part.steps = part.steps.max(steps);
-            let wholes = [&mut part.weights].into_iter().chain(&mut part.moments);
-            for (whole, array) in wholes.zip(arrays).filter(|(_, array)| !array.is_empty()) {
-                piece.cut.scatter(&array, whole);
+            updates = steps.max(updates);
+            for (whole, mut array) in wholes.iter_mut().zip(arrays) {
+                // Moments are empty before the first step.
+                array.resize(piece.cut.len(), 0.0);
+                piece.cut.place(array, whole, size);
             }
         }
-        Ok(part)
+        Ok(Part { steps: updates, weights: wholes.remove(0), moments: wholes })
     }
 
     fn import(&mut self, variable: usize, Part { steps, weights, moments }: Part) -> Result<()> {
@@ -94,7 +92,9 @@ impl Holder for Replica {
 
     fn imported(&mut self) -> Result<()> {
         self.pulled.fill_with(OnceLock::new);
-        self.refresh(Some(self.progress.steps))
+        let fresh = self.servers.reload()?;
+        self.store(fresh);
+        Ok(())
     }
 
     fn has_residuals(&self, variable: usize) -> bool {

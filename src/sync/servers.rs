@@ -243,12 +243,24 @@ impl Servers {
                 }
                 reply => reply,
             }?;
-            if let (Reply::Values(_, stamp), true) = (&reply, is_cached) {
+            if let Reply::Values(_, stamp) = &reply
+                && (is_cached || server.connection.cache.is_none())
+            {
                 server.cached = Some(stamp.version);
             }
             fresh.extend(wanted.iter().map(|(number, _)| *number).zip(self.check(reply, &wanted)?));
         }
         Ok(fresh)
+    }
+
+    /// Pulls every dense piece past the caches, whose copies are too old from then on.
+    pub(super) fn reload(&mut self) -> Result<Vec<(usize, Vec<f32>)>> {
+        let caches =
+            Vec::from_iter(self.all.iter_mut().map(|server| server.connection.cache.take()));
+        let pulls = self.refresh(Some(0));
+        let fresh = self.refreshed(pulls);
+        self.all.iter_mut().zip(caches).for_each(|(server, cache)| server.connection.cache = cache);
+        fresh
     }
 
     /// The values of served pieces, straight from their servers.

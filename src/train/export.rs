@@ -12,6 +12,8 @@ use super::{Error, Result};
 use crate::checkpoint::tensors::Writer;
 use crate::nn::Parameters;
 
+const STAGING: &str = ".saving-";
+
 /// Makes sure, before any training, that the model can be saved and replaces nothing unasked.
 pub(super) fn check(folder: &Path, overwrite: bool) -> Result<()> {
     let ours = [WEIGHTS_FILE, INDEX_FILE, CONFIG_FILE, TOKENIZER_FILE];
@@ -20,14 +22,21 @@ pub(super) fn check(folder: &Path, overwrite: bool) -> Result<()> {
             format!("it has a {file}; choose another train.output, or set train.overwrite = true");
         return Err(Error::output(folder, problem));
     }
-    let probe = fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
-    probe.map(drop).map_err(|error| Error::output(folder, error))
+    let prepare = || {
+        // A run that was killed while it saved has left these.
+        let mut left = fs::read_dir(folder)?
+            .flatten()
+            .filter(|it| it.file_name().to_string_lossy().starts_with(STAGING));
+        left.try_for_each(|entry| fs::remove_dir_all(entry.path()))?;
+        tempfile::tempfile_in(folder)
+    };
+    prepare().map(drop).map_err(|error| Error::output(folder, error))
 }
 
 /// Writes every file under a temporary name first, so a failure leaves an earlier model whole.
 pub(super) fn save(folder: &Path, source: &Source, parameters: &Parameters) -> Result<()> {
     let failed = |error: io::Error| Error::output(folder, error);
-    let staging = tempfile::Builder::new().prefix(".saving-").tempdir_in(folder).map_err(failed)?;
+    let staging = tempfile::Builder::new().prefix(STAGING).tempdir_in(folder).map_err(failed)?;
     let all = Vec::from_iter(parameters.iter());
     let shapes = all.iter().map(|parameter| (parameter.name(), parameter.shape().to_vec()));
     let (mut writer, _) =

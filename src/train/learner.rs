@@ -14,11 +14,18 @@ pub(super) enum Learner {
     Resident(Box<Resident>, Group),
 }
 
+/// Whether the passes run on a GPU.
+pub(super) fn has_gpu(session: &Session) -> bool {
+    cfg!(feature = "candle-cuda") && session.runtime().gpu().is_some()
+}
+
 /// Whether the weights and the optimizer stay on a GPU. Strategies, shards and checkpoints need them on the host.
 pub(super) fn is_resident(session: &Session, config: &Config) -> bool {
-    let has_gpu = cfg!(feature = "candle-cuda") && session.runtime().gpu().is_some();
     let has_checkpoints = config.train.checkpoint_every.is_some() || config.train.resume.is_some();
-    has_gpu && config.sync == SyncConfig::default() && !config.is_sharded() && !has_checkpoints
+    has_gpu(session)
+        && config.sync == SyncConfig::default()
+        && !config.is_sharded()
+        && !has_checkpoints
 }
 
 impl Learner {

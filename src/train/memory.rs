@@ -9,6 +9,7 @@ use serde::Serialize;
 use super::architecture::Architecture;
 use super::{Error, Result};
 use crate::Config;
+use crate::config::SyncConfig;
 use crate::offload::Tier;
 use crate::sync::Strategy;
 use crate::zero::Footprint;
@@ -29,7 +30,7 @@ pub struct MemoryPlan {
 pub struct RankMemory {
     /// Weights, gradients and optimizer state, with those that are on their way.
     pub device: u64,
-    /// What the layers keep for the backward pass, for rows of the data's mean length.
+    /// What the layers keep for the backward pass, for rows of the data's mean length or its longest.
     pub activations: u64,
     /// The output layer's result for those rows.
     pub logits: u64,
@@ -40,17 +41,19 @@ pub struct RankMemory {
 }
 
 impl MemoryPlan {
-    /// `hosts` has the number of each rank's host, and a row predicts `row_len` tokens.
+    /// `hosts` has the number of each rank's host, and rows predict `mean` tokens and at most `longest`.
     pub(super) fn new(
         model: &Architecture,
         config: &Config,
         hosts: &[usize],
-        row_len: usize,
+        [mean, longest]: [usize; 2],
     ) -> Result<Self> {
         let (ranks, variables) = (hosts.len(), model.trained_variables(&config.sync));
         let rows = config.train.global_batch.div_ceil(ranks);
-        let tokens =
-            rows.min(config.train.micro_batch.unwrap_or(usize::MAX)).saturating_mul(row_len);
+        let tokens = rows
+            .min(config.train.micro_batch.unwrap_or(usize::MAX))
+            .saturating_mul(mean)
+            .max(longest);
         let states = if config.is_sharded() {
             let Footprint { device, cpu, disk, .. } = Footprint::new(&variables, ranks, config)?;
             vec![RankMemory { device, cpu, disk, ..RankMemory::default() }; ranks]
@@ -66,8 +69,19 @@ impl MemoryPlan {
             (tokens as u64).saturating_mul((per_token * size_of::<f32>()) as u64)
         };
         let (activations, logits) = (bytes(model.layers * kept_by_layer), bytes(model.vocabulary));
-        let ranks =
-            states.into_iter().map(|state| RankMemory { activations, logits, ..state }).collect();
+        // A checkpoint copies one variable's weights and moments at a time.
+        let largest = variables.iter().map(|variable| variable.size()).max().unwrap_or(0);
+        let largest = largest.div_ceil(if config.zero.stage > 0 { ranks } else { 1 }) as u64;
+        let arrays =
+            config.train.checkpoint_every.map_or(0, |_| 1 + config.optimizer.method().moments());
+        let saving = largest * (arrays * size_of::<f32>()) as u64;
+        let whole = |state: RankMemory| RankMemory {
+            activations,
+            logits,
+            cpu: state.cpu + saving,
+            ..state
+        };
+        let ranks = states.into_iter().map(whole).collect();
         Ok(Self { ranks, limit: host::memory_limit() })
     }
 
@@ -78,43 +92,72 @@ impl MemoryPlan {
         config: &Config,
         local: &[usize],
         weights: Option<u64>,
+        passes_on_gpu: bool,
     ) -> Result<()> {
-        let Some(limit) = self.limit else { return Ok(()) };
         let sum = |bytes: &dyn Fn(&RankMemory) -> u64| {
             local.iter().map(|&rank| bytes(&self.ranks[rank])).fold(0, u64::saturating_add)
         };
+        let refuse = |key: &str, [needed, limit]: [u64; 2], of: &str, advice: &str| {
+            let (needed, limit, ranks) = (ByteSize(needed), ByteSize(limit), local.len());
+            Err(Error::setting(
+                key,
+                format!(
+                    "{ranks} ranks need {needed} of {of}, and there are {limit}; {advice}\n{self}"
+                ),
+            ))
+        };
         let state = sum(&|rank| weights.unwrap_or(rank.device.saturating_add(rank.cpu)));
-        let passes = weights
-            .map_or_else(|| sum(&|rank| rank.activations.saturating_add(rank.logits)), |_| 0);
-        let Config { zero, offload, .. } = config;
-        let in_memory = [
+        let passes = if passes_on_gpu {
+            0
+        } else {
+            sum(&|rank| rank.activations.saturating_add(rank.logits))
+        };
+        if let Some(limit) = self.limit.filter(|&limit| state.saturating_add(passes) > limit) {
+            let (key, advice) = self.advice(config, state <= limit, passes > state);
+            return refuse(key, [state.saturating_add(passes), limit], "memory", advice);
+        }
+        let disk = sum(&|rank| rank.disk);
+        match host::free_space(&config.offload.folder()).filter(|&free| disk > free) {
+            Some(free) => {
+                refuse("offload.dir", [disk, free], "disk", "choose a folder with more room")
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The setting to change, and how.
+    fn advice(
+        &self,
+        config: &Config,
+        state_fits: bool,
+        passes_are_larger: bool,
+    ) -> (&'static str, &'static str) {
+        let Config { zero, offload, train, sync, .. } = config;
+        let rows = train
+            .global_batch
+            .div_ceil(self.ranks.len())
+            .min(train.micro_batch.unwrap_or(usize::MAX));
+        let tiers = [
             ("offload.optimizer", offload.optimizer),
             ("offload.grads", offload.grads),
             ("offload.params", offload.params),
         ];
-        let in_memory = in_memory.into_iter().find(|(_, tier)| *tier != Tier::Disk);
-        let (key, advice) = match in_memory {
-            _ if state.saturating_add(passes) <= limit => return Ok(()),
-            _ if passes > state || state <= limit && config.train.micro_batch != Some(1) => {
-                ("train.micro_batch", "lower it or train.seq_len")
+        match tiers.into_iter().find(|(_, tier)| *tier != Tier::Disk) {
+            _ if state_fits && rows > 1 => ("train.micro_batch", "lower it or train.seq_len"),
+            in_memory if state_fits && (passes_are_larger || in_memory.is_none()) => {
+                ("train.seq_len", "lower it")
             }
-            _ if zero.stage < 3 && self.ranks.len() > 1 => {
+            _ if *sync != SyncConfig::default() => {
+                ("sync", "set zero.stage in its place, or choose a smaller model")
+            }
+            _ if zero.stage < 3 && self.ranks.len() > 1
+                || zero.stage < 2 && offload.optimizer == Tier::Disk =>
+            {
                 ("zero.stage", "raise it, or choose a smaller model")
-            }
-            _ if zero.stage < 2 && offload.optimizer == Tier::Disk => {
-                ("zero.stage", "raise it to 2, or choose a smaller model")
             }
             Some((key, _)) => (key, "set it to \"disk\", or choose a smaller model"),
             None => ("model", "choose a smaller model or fewer ranks"),
-        };
-        let (needed, ranks) = (ByteSize(state.saturating_add(passes)), local.len());
-        Err(Error::setting(
-            key,
-            format!(
-                "{ranks} ranks need {needed} of memory, and there are {}; {advice}",
-                ByteSize(limit)
-            ),
-        ))
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Which checkpoint a run goes on from, and whether it may write where it is told to.
 
+use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use super::{Error, Result, export};
@@ -44,16 +45,43 @@ pub(super) fn find(train: &TrainConfig) -> Result<Option<PathBuf>> {
     }
 }
 
-/// A run may replace what is in its output folder if it goes on from the newest checkpoint there.
-pub(super) fn check_output(train: &TrainConfig, resumed: Option<&Path>) -> Result<()> {
-    let Some(output) = &train.output else { return Ok(()) };
+/// An output folder that no other run can use while this is held.
+pub(super) struct Claim(File);
+
+impl Drop for Claim {
+    /// A child process that is just being started may share the file.
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
+/// Makes the output folder, and takes it. A file system that has no locks gives no protection.
+pub(super) fn claim(output: &Path) -> Result<Claim> {
+    let folder = std::fs::create_dir_all(output).and_then(|()| File::open(output));
+    let folder = folder.map_err(|cause| Error::output(output, cause))?;
+    match folder.try_lock() {
+        Err(TryLockError::WouldBlock) => {
+            return Err(Error::output(output, "another run is using it"));
+        }
+        Err(TryLockError::Error(cause)) => {
+            tracing::warn!("could not lock {}: {cause}", output.display())
+        }
+        Ok(()) => {}
+    }
+    Ok(Claim(folder))
+}
+
+/// A run may replace what is in its output folder if it goes on from the newest checkpoint there. It
+/// says whether this one does.
+pub(super) fn check_output(train: &TrainConfig, resumed: Option<&Path>) -> Result<bool> {
+    let Some(output) = &train.output else { return Ok(false) };
     let own = checkpoints(output).latest()?;
     let [own_place, resumed] = [own.as_deref(), resumed].map(|path| path?.canonicalize().ok());
-    let may_replace = train.overwrite || (own_place.is_some() && own_place == resumed);
-    if own.is_some() && !may_replace {
-        let problem = "it has checkpoints; set train.resume = \"auto\" to go on from them, choose another \
-                       train.output, or set train.overwrite = true";
+    let continues = own_place.is_some() && own_place == resumed;
+    if own.is_some() && !continues && !train.overwrite {
+        let problem = "it has checkpoints; set train.resume = \"auto\" to go on from the newest, choose \
+                       another train.output, or set train.overwrite = true";
         return Err(Error::output(output, problem));
     }
-    export::check(output, may_replace)
+    export::check(output, continues || train.overwrite).map(|()| continues)
 }

@@ -7,7 +7,7 @@ use rankwise_engine::call::digest;
 use rankwise_engine::error;
 
 use super::data::Rows;
-use super::learner::is_resident;
+use super::learner::{has_gpu, is_resident};
 use super::source::Source;
 use super::weights::First;
 use super::{Error, MemoryPlan, Result, Trainer, resume};
@@ -25,6 +25,9 @@ pub struct Setup {
     pub(super) source: Source,
     pub(super) rows: Rows,
     plan: MemoryPlan,
+    /// Whether the checkpoints in the output folder are this run's, so that its last step adds one.
+    pub(super) has_checkpoints: bool,
+    claim: Option<resume::Claim>,
 }
 
 impl Setup {
@@ -33,7 +36,16 @@ impl Setup {
     pub fn new(session: &Session, config: &Config) -> Result<Self> {
         let (source, rows, plan) = tell_others(session.world(), read_inputs(session, config))?;
         agree_on_inputs(session.world(), config, &source, &rows)?;
-        Ok(Self { session: session.clone(), config: config.clone(), source, rows, plan })
+        let has_checkpoints = config.train.checkpoint_every.is_some();
+        Ok(Self {
+            session: session.clone(),
+            config: config.clone(),
+            source,
+            rows,
+            plan,
+            has_checkpoints,
+            claim: None,
+        })
     }
 
     /// The memory that the run will need.
@@ -43,10 +55,10 @@ impl Setup {
 
     /// Checks that the run can be saved, and loads the model or the checkpoint. This is a collective
     /// on the world, and it blocks.
-    pub fn start(self) -> Result<Trainer> {
+    pub fn start(mut self) -> Result<Trainer> {
+        let resumed = self.checkpoint_to_resume()?;
         let Self { session, config, source, .. } = &self;
         let (world, train) = (session.world(), &config.train);
-        let resumed = self.checkpoint_to_resume()?;
         let first = match resumed {
             None if config.is_sharded() || world.rank() == 0 => {
                 First::open(source, train.seed, world.rank() == 0)
@@ -71,16 +83,18 @@ impl Setup {
     }
 
     /// Rank 0 decides for all.
-    fn checkpoint_to_resume(&self) -> Result<Option<PathBuf>> {
+    fn checkpoint_to_resume(&mut self) -> Result<Option<PathBuf>> {
         let (world, train) = (self.session.world(), &self.config.train);
-        let find = || {
-            resume::find(train)
-                .and_then(|it| resume::check_output(train, it.as_deref()).map(|()| it))
+        let mut find = || {
+            self.claim = train.output.as_deref().map(resume::claim).transpose()?;
+            let found = resume::find(train)?;
+            Ok((resume::check_output(train, found.as_deref())?, found.map(PathBuf::into_os_string)))
         };
-        let own = if world.rank() == 0 { tell_others(world, find())? } else { None };
-        let found =
-            checkpoint::share(world, "a run may start", Ok(own.map(PathBuf::into_os_string)))?;
-        Ok(found.into_iter().flatten().next().map(PathBuf::from))
+        let own = if world.rank() == 0 { tell_others(world, find())? } else { (false, None) };
+        let (continues, found) =
+            checkpoint::share(world, "a run may start", Ok(own))?.swap_remove(0);
+        self.has_checkpoints |= continues;
+        Ok(found.map(PathBuf::from))
     }
 
     fn keeper(&self, first: &First) -> Result<Keeper> {
@@ -110,15 +124,20 @@ fn read_inputs(session: &Session, config: &Config) -> Result<(Source, Rows, Memo
     let (source, hosts) = (Source::open(config)?, session.world().hosts());
     let local =
         Vec::from_iter((0..hosts.len()).filter(|&rank| hosts[rank] == hosts[session.rank()]));
-    let weights = is_resident(session, config).then(|| source.architecture.parameter_count() * 4);
-    let plan = |row_len| {
-        let plan = MemoryPlan::new(&source.architecture, config, &hosts, row_len)?;
-        plan.check(config, &local, weights).map(|()| plan)
+    let check = |plan: &MemoryPlan| {
+        let weights =
+            is_resident(session, config).then(|| source.architecture.parameter_count() * 4);
+        plan.check(config, &local, weights, has_gpu(session))
+    };
+    let plan = |row_lens| {
+        let plan = MemoryPlan::new(&source.architecture, config, &hosts, row_lens)?;
+        check(&plan).map(|()| plan)
     };
     // The data may take long to read.
-    plan(0)?;
+    plan([0; 2])?;
     let rows = Rows::read(&config.data.path, &source, config.train.seq_len)?;
-    let plan = plan(rows.mean_len().saturating_sub(1))?;
+    let longest = (0..rows.len()).map(|row| rows.get(row).len()).max().unwrap_or(0);
+    let plan = plan([rows.mean_len(), longest].map(|len| len.saturating_sub(1)))?;
     if rows.cut > 0 && session.rank() == 0 {
         let (cut, all, seq_len) = (rows.cut, rows.len(), config.train.seq_len);
         tracing::warn!("{cut} of {all} rows were cut to train.seq_len = {seq_len}");

@@ -124,16 +124,38 @@ impl Trainer {
         // A simulated rank that is alone takes no time at all.
         let tokens_per_s = tokens as f64 / (session.elapsed() - start).as_secs_f64().max(1e-9);
 
-        let is_due = |every| step.is_multiple_of(every) || step == config.train.steps;
-        if let Some(output) =
-            self.output().filter(|_| config.train.checkpoint_every.is_some_and(is_due))
+        let is_last = step == config.train.steps && self.setup.has_checkpoints;
+        if is_last || config.train.checkpoint_every.is_some_and(|every| step.is_multiple_of(every))
         {
-            let _span = session.span("checkpoint");
-            let checkpoints = resume::checkpoints(output).keep(config.train.keep_checkpoints);
-            checkpoints.save(&mut *self.parameters.keeper(), &self.progress)?;
+            self.checkpoint()?;
         }
         self.leave_if_done()?;
         Ok(Some(Step { step, loss, grad_norm, lr, tokens, tokens_per_s, skipped }))
+    }
+
+    fn checkpoint(&self) -> Result<()> {
+        let Some(output) = self.output() else { return Ok(()) };
+        let _span = self.setup.session.span("checkpoint");
+        let checkpoints =
+            resume::checkpoints(output).keep(self.setup.config.train.keep_checkpoints);
+        let saved = checkpoints.save(&mut *self.parameters.keeper(), &self.progress);
+        if let Err(error) = &saved {
+            if !self.outlives(error) {
+                return Err(error.clone().into());
+            }
+            tracing::warn!(
+                "step {} has no checkpoint, since that needs all ranks: {error}",
+                self.progress.step
+            );
+        }
+        Ok(())
+    }
+
+    /// Asynchronous training goes on without any rank but 0.
+    fn outlives(&self, error: &crate::Error) -> bool {
+        let is_asynchronous =
+            self.parameters.keeper().replica().is_some_and(|it| it.is_asynchronous());
+        is_asynchronous && matches!(error, crate::Error::RankLost { rank: 1.., .. })
     }
 
     fn leave_if_done(&self) -> Result<()> {
@@ -145,10 +167,8 @@ impl Trainer {
     /// Waits for all ranks to make a call of this name, however long that takes. Asynchronous
     /// training outlives any rank but 0, and after such a loss this does not wait.
     pub fn barrier(&self, name: &str) -> Result<()> {
-        let is_asynchronous =
-            self.parameters.keeper().replica().is_some_and(|it| it.is_asynchronous());
         match self.setup.session.world().with_timeout(None).named(name).blocking().barrier() {
-            Err(crate::Error::RankLost { rank: 1.., .. }) if is_asynchronous => Ok(()),
+            Err(error) if self.outlives(&error) => Ok(()),
             outcome => Ok(outcome?),
         }
     }
@@ -156,13 +176,17 @@ impl Trainer {
     /// Has rank 0 save the model in `train.output`, if that is set, and waits for it.
     pub fn save(&self) -> Result<()> {
         let Some(folder) = self.output() else { return Ok(()) };
-        let saved = match self.setup.session.rank() {
-            0 => self
-                .learner
-                .store()
-                .and_then(|()| export::save(folder, &self.setup.source, &self.parameters)),
-            _ => export::assist(&self.parameters),
+        let save = || {
+            self.learner.store()?;
+            export::save(folder, &self.setup.source, &self.parameters)?;
+            if !self.setup.has_checkpoints {
+                // They are of the model that has just been replaced.
+                resume::checkpoints(folder).clear()?;
+            }
+            Ok(())
         };
+        let saved =
+            if self.setup.session.rank() == 0 { save() } else { export::assist(&self.parameters) };
         tell_others(
             self.setup.session.world(),
             saved.inspect_err(|error| self.learner.abort(error)),

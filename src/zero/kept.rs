@@ -27,10 +27,10 @@ pub(super) enum Opening {
 }
 
 impl Opening {
-    pub(super) fn wait(self) -> Result<Open> {
+    pub(super) fn wait(self, offload: &Handle) -> Result<Open> {
         match self {
             Self::Done(open) => Ok(open),
-            Self::Coming(pending) => pending.wait().map(Open::Host),
+            Self::Coming(pending) => offload.wait(pending).map(Open::Host),
         }
     }
 }
@@ -47,7 +47,7 @@ impl Open {
     pub(super) fn on_device(self, offload: &Handle) -> Result<OnDevice> {
         match self {
             Self::Device(values) => Ok(values),
-            Self::Host(values) => offload.upload(values)?.wait(),
+            Self::Host(values) => offload.wait(offload.upload(values)?),
         }
     }
 }

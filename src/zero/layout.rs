@@ -31,6 +31,9 @@ pub(super) struct Split {
     /// Where the working copy lives.
     pub(super) tier: Tier,
     pub(super) is_frozen: bool,
+    /// Whether its gradient waits for the end of the pass. Ranks may use a whole variable at different
+    /// points between their gathers, and one that waited for its reduction there could block them.
+    pub(super) is_reduced_last: bool,
 }
 
 impl Split {
@@ -47,6 +50,7 @@ impl Split {
             tier: if is_small { Tier::Device } else { offload.params },
             dtype: zero.param_dtype,
             is_frozen: variable.is_frozen,
+            is_reduced_last: zero.stage == 3 && parts > 1 && is_small,
             size,
             parts,
         }
@@ -141,6 +145,8 @@ impl Footprint {
             trained().map(Split::padded),
             if zero.stage < 2 { usize::MAX } else { OPEN_GRADIENTS },
         );
+        let open = open
+            + largest(trained().filter(|it| it.is_reduced_last).map(Split::padded), usize::MAX);
         if zero.stage >= 2 || offload.grads != Tier::Device {
             lasting[offload.grads as usize] +=
                 largest(trained().map(|split| split.shard), usize::MAX);

@@ -9,7 +9,7 @@ use rankwise_engine::update::squares;
 
 use super::Sharded;
 use super::kept::Open;
-use super::layout::WINDOW;
+use super::layout::{Split, WINDOW};
 use crate::offload::OnDevice;
 use crate::{Pending, ReduceOp, Result};
 
@@ -100,7 +100,8 @@ impl Sharded {
 
     /// Says that this rank has nothing more to add to a variable's gradient: from stage 2 in this
     /// micro-batch, and otherwise in this step. Gradients are reduced from the model's end, each once it
-    /// and those behind it are ready, and leave the device then.
+    /// and those behind it are ready, and leave the device then. At stage 3, all ranks must mark the
+    /// variables that are gathered at the same points, whether they have a gradient or not.
     pub fn ready(&mut self, variable: usize) -> Result<()> {
         self.variable(variable, "a gradient")?;
         self.reductions.own[variable].is_ready = true;
@@ -120,6 +121,13 @@ impl Sharded {
     pub(super) fn reduce_the_rest(&mut self) -> Result<()> {
         self.reductions.own.iter_mut().for_each(|own| own.is_ready = true);
         self.start_reductions()?;
+        for &variable in self.order.clone().iter() {
+            if let Split { is_frozen: false, is_reduced_last: true, .. } =
+                self.units[variable].split
+            {
+                self.start_reduction(variable)?;
+            }
+        }
         self.reductions.started = 0;
         self.reductions.own.iter_mut().for_each(|own| own.is_ready = false);
         Ok(())
@@ -127,10 +135,11 @@ impl Sharded {
 
     fn start_reductions(&mut self) -> Result<()> {
         while let Some(&variable) = self.order.iter().nth_back(self.reductions.started)
-            && (self.reductions.own[variable].is_ready || self.units[variable].split.is_frozen)
+            && let Split { is_frozen, is_reduced_last, .. } = self.units[variable].split
+            && (self.reductions.own[variable].is_ready || is_frozen || is_reduced_last)
         {
             self.reductions.started += 1;
-            if !self.units[variable].split.is_frozen {
+            if !is_frozen && !is_reduced_last {
                 self.start_reduction(variable)?;
             }
         }
@@ -168,29 +177,35 @@ impl Sharded {
         fn take<T>(
             queue: &mut VecDeque<(usize, Pending<T>)>,
             waits: bool,
+            wait: impl FnOnce(Pending<T>) -> Result<T>,
         ) -> Option<(usize, Result<T>)> {
             let ended = (&mut queue.front_mut()?.1).now_or_never();
             let (key, pending) = queue.pop_front_if(|_| ended.is_some() || waits)?;
-            Some((key, ended.unwrap_or_else(|| pending.wait())))
+            Some((key, ended.unwrap_or_else(|| wait(pending))))
         }
-        if let Some((len, left)) = take(&mut self.reductions.leaving, waits) {
+        if let Some((len, left)) =
+            take(&mut self.reductions.leaving, waits, |it| self.offload.wait(it))
+        {
             self.reductions.in_flight -= len;
             return left.map(|()| true);
         }
-        let Some((variable, reduced)) = take(&mut self.reductions.running, waits) else {
+        let Some((variable, reduced)) = take(&mut self.reductions.running, waits, Pending::wait)
+        else {
             return Ok(false);
         };
         let (unit, reduced) = (&mut self.units[variable], reduced?);
         let sum = match unit
             .squares
-            .map(|_| unit.gradient.take(&self.offload, false)?.wait())
+            .map(|_| unit.gradient.take(&self.offload, false)?.wait(&self.offload))
             .transpose()?
         {
             None => Open::Device(reduced),
             Some(mut earlier) => {
                 match earlier {
                     Open::Device(_) => add(&mut earlier, &Open::Device(reduced)),
-                    Open::Host(_) => add(&mut earlier, &self.offload.download(reduced).wait()?),
+                    Open::Host(_) => {
+                        add(&mut earlier, &self.offload.wait(self.offload.download(reduced))?)
+                    }
                 }
                 earlier
             }

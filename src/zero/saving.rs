@@ -78,7 +78,8 @@ impl Holder for Sharded {
     fn import(&mut self, variable: usize, Part { steps, weights, moments }: Part) -> Result<()> {
         self.set_weights(variable, &weights)?;
         let unit = &mut self.units[variable];
-        unit.steps = steps;
+        // A frozen variable has no room for moments, and a count of steps without them would mislead.
+        unit.steps = if unit.split.is_frozen { 0 } else { steps };
         if unit.split.is_frozen {
             return Ok(());
         }

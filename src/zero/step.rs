@@ -80,7 +80,7 @@ impl Sharded {
         for (place, &variable) in variables.iter().enumerate() {
             let opening = next.take().map_or_else(|| self.open(variable), Ok)?;
             next = variables.get(place + 1).map(|&next| self.open(next)).transpose()?;
-            let [weights, gradient, moments] = opening.map(Opening::wait);
+            let [weights, gradient, moments] = opening.map(|it| it.wait(&self.offload));
             let (mut weights, gradient, mut moments) = (weights?, gradient?, moments?);
 
             let unit = &mut self.units[variable];
@@ -141,7 +141,7 @@ impl Sharded {
                 self.units[variable].working.put(&self.offload, Open::Device(whole.wait()?))?,
             );
         }
-        transfers.into_iter().try_for_each(Pending::wait)
+        transfers.into_iter().try_for_each(|transfer| self.offload.wait(transfer))
     }
 
     /// Replaces this rank's shard of a variable. All ranks must do so together.

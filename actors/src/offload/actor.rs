@@ -191,6 +191,8 @@ pub(super) struct OffloadActor {
     /// Each ends when its store has left the device.
     stores: Vec<Shared<oneshot::Receiver<()>>>,
     fetches: u64,
+    /// Each with its place.
+    prefetches: Vec<(u64, Urgency)>,
 }
 
 impl OffloadActor {
@@ -200,7 +202,13 @@ impl OffloadActor {
             .map(|(name, rate)| Channel::new(name, mover.machine.clone(), rate));
         let (file_end, holes) = Default::default();
         let plant = Rc::new(Plant { mover, uploads, downloads, disk, file_end, holes });
-        Self { plant, homes: BTreeMap::new(), stores: Vec::new(), fetches: 0 }
+        Self {
+            plant,
+            homes: BTreeMap::new(),
+            stores: Vec::new(),
+            fetches: 0,
+            prefetches: Vec::new(),
+        }
     }
 
     /// Runs `work` once the place's earlier orders have ended.
@@ -234,6 +242,23 @@ impl Handler<Order> for OffloadActor {
 
     fn handle(&mut self, order: Order, context: &mut Context<Self>) {
         self.stores.retain(|store| store.clone().now_or_never().is_none());
+        self.prefetches.retain(|(_, urgency)| urgency.is_alive());
+        match &order {
+            Order::Fetch(place, _, urgency, _) if !urgency.is_needed() => {
+                self.prefetches.push((place.id, urgency.clone()))
+            }
+            // It has to wait for the prefetches of its place, so they are needed too.
+            Order::Fetch(place, ..)
+            | Order::Store(place, ..)
+            | Order::Read(place, ..)
+            | Order::Write(place, ..) => {
+                self.prefetches
+                    .iter()
+                    .filter(|(id, _)| *id == place.id)
+                    .for_each(|(_, it)| it.raise());
+            }
+            _ => {}
+        }
         let plant = self.plant.clone();
         match order {
             Order::Fetch(place, room, mut urgency, reply) => {

@@ -23,6 +23,15 @@ impl Urgency {
         Self { is_needed: Arc::new(true.into()), number: 0 }
     }
 
+    pub(super) fn is_needed(&self) -> bool {
+        self.is_needed.load(Ordering::Relaxed)
+    }
+
+    /// Whether its transfer or its caller still holds it.
+    pub(super) fn is_alive(&self) -> bool {
+        Arc::strong_count(&self.is_needed) > 1
+    }
+
     /// Somebody does from now on.
     pub fn raise(&self) {
         self.is_needed.store(true, Ordering::Relaxed);
@@ -101,7 +110,7 @@ impl Drop for Turn<'_> {
         let state = &mut *self.0.state.borrow_mut();
         state.is_busy = !state.waiting.is_empty();
         if state.is_busy {
-            let key = |(it, _): &(Urgency, _)| (!it.is_needed.load(Ordering::Relaxed), it.number);
+            let key = |(it, _): &(Urgency, _)| (!it.is_needed(), it.number);
             let next = (0..state.waiting.len()).min_by_key(|&index| key(&state.waiting[index]));
             let _ = state.waiting.remove(next.unwrap_or(0)).1.send(());
         }

@@ -212,6 +212,13 @@ impl Handle {
         Ok(self.order(Ok(()), |reply| Order::Upload(buffer, room, reply)))
     }
 
+    /// Blocks until a transfer has ended, and counts that time as a stall.
+    pub fn wait<T>(&self, transfer: Pending<T>) -> Result<T> {
+        let (start, outcome) = (self.mover.machine.now(), transfer.wait());
+        self.mover.usage.ledger.count_stall(self.mover.machine.now().saturating_sub(start));
+        outcome
+    }
+
     /// The bytes that the budget has left.
     pub fn room(&self) -> usize {
         self.mover.usage.room()

@@ -185,6 +185,11 @@ impl Ledger {
         offload.stall_time += stall;
     }
 
+    /// Counts a wait for any other transfer.
+    pub fn count_stall(&self, stall: Duration) {
+        self.writable().into_iter().for_each(|mut book| book.rest.offload.stall_time += stall);
+    }
+
     pub(crate) fn raise_peak(&self, tier: crate::offload::Tier, bytes: usize) {
         let Some(mut book) = self.writable() else { return };
         let peak = book.rest.offload.peak_bytes.entry(tier).or_default();

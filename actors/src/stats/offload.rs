@@ -20,7 +20,7 @@ pub struct OffloadStats {
     pub prefetch_hits: u64,
     /// Those that had not.
     pub prefetch_misses: u64,
-    /// How long both kinds were waited for.
+    /// How long those, and the transfers of gradients and optimizer state, were waited for.
     #[serde(with = "super::seconds")]
     pub stall_time: Duration,
     /// The most that one offload actor has held in each tier.

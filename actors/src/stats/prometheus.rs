@@ -93,9 +93,11 @@ impl Page<'_> {
                     .into()
             },
         );
-        self.family("stall_seconds_total", "Time spent waiting for those fetches.", |rank| {
-            vec![(String::new(), rank.offload.stall_time.as_secs_f64())]
-        });
+        self.family(
+            "stall_seconds_total",
+            "Time spent waiting for offloaded or sharded state.",
+            |rank| vec![(String::new(), rank.offload.stall_time.as_secs_f64())],
+        );
         self.family("peak_bytes", "The most that an offload actor has held.", |rank| {
             let peaks = rank.offload.peak_bytes.iter();
             Vec::from_iter(

@@ -151,8 +151,12 @@ fn compression_halves_the_bytes_and_the_overview_foretells_them() {
 #[test]
 fn asynchronous_training_outlives_a_worker_and_saves() {
     let folder = tempfile::tempdir().unwrap();
-    let config =
-        settings(&[FOUR, &file("ps-async"), &format!("train.output={}", folder.path().display())]);
+    let config = settings(&[
+        FOUR,
+        &file("ps-async"),
+        "train.checkpoint_every=7",
+        &format!("train.output={}", folder.path().display()),
+    ]);
     let simulation = Simulation::from_config(&config).fault(Fault::crash(2).at_call(150));
     let body = move |session: Session| {
         let mut trainer = Trainer::new(&session, &config).unwrap();

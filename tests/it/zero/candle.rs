@@ -134,6 +134,10 @@ fn stage_3_trains_wrapped_convolutions_and_frees_their_weights() {
             }
             parameters.keeper().step(lr(step)).unwrap();
         }
+        let (pass, captured) = (parameters.pass(Form::Fused).unwrap(), model().remove(1));
+        let output =
+            pass.block(&[], &images(0, 0..1), move |_, x| x.broadcast_add(&captured.sum_all()?));
+        assert_says(pass.backward(&loss(&output.unwrap())).unwrap_err(), &["captured", "detach"]);
         assert_same(
             &Vec::from_iter(all.iter().flat_map(|it| it.values().unwrap().to_vec())),
             &expected,

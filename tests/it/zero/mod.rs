@@ -30,3 +30,30 @@ fn ones(session: &Session, variables: &[Variable], overrides: &str) -> rankwise:
         Ok::<_, Error>(vec![1.0; range.len()])
     })
 }
+
+#[test]
+fn version_1_of_the_settings_still_loads() {
+    use rankwise::config::{Loader, Resume};
+    use rankwise::offload::Tier;
+
+    let file = crate::support::data("config-v1-zero.toml");
+    let rankwise::Config { zero, offload, train, sim, .. } =
+        Loader::new().file(&file).unwrap().load().unwrap();
+    assert_eq!(
+        (zero.stage, zero.param_dtype, zero.keep_whole, zero.prefetch),
+        (2, rankwise::DType::BF16, 1024, Some(1 << 20))
+    );
+    assert_eq!(
+        [offload.params, offload.grads, offload.optimizer],
+        [Tier::Device, Tier::Cpu, Tier::Disk]
+    );
+    assert_eq!(
+        (offload.dir, offload.device_budget),
+        (Some(file.with_file_name("scratch")), Some(1 << 30))
+    );
+    assert_eq!(
+        (train.checkpoint_every, train.keep_checkpoints, train.resume),
+        (Some(7), 3, Some(Resume::Auto))
+    );
+    assert_eq!([sim.copy_bandwidth, sim.disk_bandwidth], [8_000_000_000, 1_000_000_000]);
+}

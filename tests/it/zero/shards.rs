@@ -6,7 +6,7 @@ use std::time::Duration;
 use rankwise::offload::Tier;
 use rankwise::sync::Variable;
 use rankwise::zero::{ElementWise, Footprint, Sharded, StepOf};
-use rankwise::{CallKind, Error, Session, TransferDirection, bf16, f16};
+use rankwise::{CallKind, Error, Session, bf16, f16};
 
 use super::{PLACEMENTS, ones};
 use crate::support::random::Random;
@@ -125,6 +125,33 @@ fn a_layer_that_one_rank_runs_more_often_is_a_named_error() {
         let error = step().unwrap_err();
         assert!(matches!(error, Error::Mismatch { .. }), "{error}");
         session.world().blocking().barrier().unwrap();
+    });
+}
+
+#[test]
+fn a_whole_variable_that_one_rank_uses_holds_up_no_gather_on_the_least_budget() {
+    on_ranks(2, |session| {
+        let variables = [layers(12, 100), vec![Variable::dense("rare", [1])]].concat();
+        let overrides = "zero.stage=3 zero.keep_whole=4";
+        let least =
+            Footprint::new(&variables, 2, &settings(&format!("optimizer.kind=sgd {overrides}")))
+                .unwrap()
+                .least_budget;
+        let mut sharded =
+            ones(&session, &variables, &format!("{overrides} offload.device_budget={least}"))
+                .unwrap();
+        if session.rank() == 0 {
+            sharded.ready(12).unwrap();
+        }
+        for layer in (0..12).rev() {
+            sharded.values(layer).unwrap();
+            sharded.add(layer, &[1.0; 100]).and_then(|()| sharded.ready(layer)).unwrap();
+        }
+        if session.rank() == 1 {
+            sharded.add(12, &[8.0]).unwrap();
+        }
+        sharded.step(1.0).unwrap();
+        assert_eq!(*sharded.values(12).unwrap(), [-3.0]);
     });
 }
 
@@ -274,16 +301,19 @@ fn prefetching_hides_copies_that_are_as_slow_as_compute() {
             let times = [(); 3].map(|()| {
                 run_step(&session, &mut sharded, Duration::from_millis(1));
                 let stats = session.stats().wait().unwrap().total();
-                (stats.offload.stall_time, stats.transfers[&TransferDirection::CpuToGpu].time)
+                (
+                    stats.offload.stall_time,
+                    stats.transfers.values().map(|it| it.time).sum::<Duration>(),
+                )
             });
             let (stalled, copying) = (times[2].0 - times[0].0, times[2].1 - times[0].1);
-            assert_eq!(copying, Duration::from_millis(48));
+            assert_eq!(copying, Duration::from_millis(2 * (24 + 12)));
             1.0 - stalled.as_secs_f64() / copying.as_secs_f64()
         };
         let report = in_time(move || cluster("cluster.world_size = 2").run_blocking(body)).unwrap();
         report.results().map(|(_, hidden)| *hidden).fold(1.0, f64::min)
     };
-    assert!(hidden("none") > 0.9 && hidden("0") < 0.01, "{} and {}", hidden("none"), hidden("0"));
+    assert!(hidden("none") > 0.85 && hidden("0") < 0.35, "{} and {}", hidden("none"), hidden("0"));
 }
 
 #[test]

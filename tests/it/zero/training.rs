@@ -113,7 +113,19 @@ fn an_earlier_run_is_replaced_only_by_going_on_from_it_or_when_asked() {
     // The data has eight batches, so the ninth step sees the first one again.
     let exported = train(&format!("model.path={} train.steps=1", folder.path().display())).unwrap();
     assert_close(&figures(&exported), &figures(&train("train.steps=9").unwrap())[8..], 2e-5);
-    assert_eq!(run("train.overwrite=true").unwrap().len(), 8);
+
+    // The newest checkpoint is always that of the model beside it.
+    assert_eq!(
+        run("train.resume=auto train.checkpoint_every=none train.steps=9").unwrap().len(),
+        1
+    );
+    assert_says(run("train.resume=auto").unwrap_err(), &["step 9"]);
+    assert_eq!(run("train.overwrite=true train.checkpoint_every=none").unwrap().len(), 8);
+    assert_says(run("train.resume=auto").unwrap_err(), &["model.safetensors", "train.overwrite"]);
+
+    let held = std::fs::File::open(folder.path()).unwrap();
+    held.lock().unwrap();
+    assert_says(run("train.overwrite=true").unwrap_err(), &["another run is using it"]);
 }
 
 #[test]
@@ -123,6 +135,7 @@ fn a_run_that_cannot_fit_names_the_setting_to_change() {
         (huge.to_owned(), "zero.stage"),
         (format!("{huge} zero.stage=3"), "offload.optimizer"),
         (format!("{huge} zero.stage=3 offload.optimizer=disk"), "offload.grads"),
+        (format!("{huge} sync.builder=ps"), "sync"),
         ("train.global_batch=16000000".to_owned(), "train.micro_batch"),
         ("zero.stage=3 offload.device_budget=1KiB".to_owned(), "offload.device_budget"),
     ] {
