@@ -95,7 +95,7 @@ fn a_model_that_cannot_be_computed_exactly_is_refused_by_name() {
         (json!({"tie_word_embeddings": false}), "lm_head.weight is missing"),
         (json!({"intermediate_size": 100}), "[101, 48]"),
         (json!({"vocab_size": -1}), "vocab_size"),
-        (json!({"hidden_size": 262_144, "vocab_size": 16_000_000}), "need at least"),
+        (json!({"hidden_size": 262_144, "vocab_size": 16_000_000}), "TiB of memory"),
     ] {
         assert_says(train_model(&variant(&keys, |_| ())).unwrap_err(), &[said]);
     }

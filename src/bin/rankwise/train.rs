@@ -29,13 +29,17 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<()> {
     let defaults = TraceFile::defaults(arguments.trace.is_some())?;
     let config = arguments.common.load(defaults, Some(&arguments.config))?;
     let train_rank = |session: Session| {
+        let trace_file =
+            arguments.trace.as_deref().filter(|_| session.rank() == 0).map(TraceFile::check);
+        let trace_file =
+            trace_file.transpose().inspect_err(|error| session.abort(format!("{error:#}")))?;
         let setup = Setup::new(&session, &config)?;
         if session.rank() == 0 {
             state_plan(&setup, arguments)?;
         }
         let mut trainer = match session.rank() {
             _ if arguments.dry_run => return Ok(()),
-            0 => return lead(&session, setup, &config, arguments),
+            0 => return lead(&session, setup, &config, arguments.common.json, trace_file),
             _ => setup.start()?,
         };
         while trainer.step()?.is_some() {}
@@ -67,11 +71,10 @@ fn lead(
     session: &Session,
     setup: Setup,
     config: &Config,
-    arguments: &Arguments,
+    json: bool,
+    trace_file: Option<TraceFile>,
 ) -> anyhow::Result<()> {
-    let trace_file = arguments.trace.as_deref().map(TraceFile::check).transpose();
-    let trace_file = trace_file.inspect_err(|error| session.abort(format!("{error:#}")))?;
-    let (mut trainer, json) = (setup.start()?, arguments.common.json);
+    let mut trainer = setup.start()?;
     let (ranks, steps) = (session.world_size(), config.train.steps);
     let sizes = trainer.parameters().iter().map(|p| p.shape().iter().product::<usize>());
     let parameters: usize = sizes.sum();

@@ -123,11 +123,11 @@ fn a_restart_goes_on_from_its_own_checkpoints_and_from_no_others() {
         RANKWISE,
     ];
     let launch =
-        || Process::start(rankwise(&launch).args(with(&folder, &["--set=train.steps=60"]))).end();
+        || Process::start(rankwise(&launch).args(with(&folder, &["--set=train.steps=150"]))).end();
     let ended = launch();
     assert_says(&ended.stderr, &["going on after step"]);
     let lines = json_lines(&ended);
-    assert_eq!(json_figures(&lines[lines.len() - 2..][..1]), uninterrupted(60)[59..]);
+    assert_eq!(json_figures(&lines[lines.len() - 2..][..1]), uninterrupted(150)[149..]);
     assert!(lines.iter().filter(|line| line["step"] == 1).count() <= 1);
 
     let again = launch();
