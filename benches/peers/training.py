@@ -1,0 +1,129 @@
+"""Training beside PyTorch and DeepSpeed."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from statistics import median
+
+from harness import (
+    HERE,
+    MANIFEST,
+    PEERS,
+    RANKWISE,
+    ROOT,
+    Command,
+    Contender,
+    Ratio,
+    alternate,
+    figures,
+    in_python,
+    launch,
+    over,
+    print_row,
+)
+
+MODEL, STEPS, WARM_UP_STEPS, RANKS, ROWS, SEQ_LEN = "HuggingFaceTB/SmolLM2-135M", 5, 2, 2, 2, 256
+COLUMNS = ["tokens/s", "peak MiB"]
+
+
+def trainer(command: Command) -> Contender:
+    """Gives the tokens a second, and the peak resident MiB of the job's largest process."""
+
+    def contend() -> list[float]:
+        with tempfile.TemporaryFile("w+") as output:
+            variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+            job = subprocess.Popen(command, env=variables, stdout=output, stderr=output)
+            _, status, usage = os.wait4(job.pid, 0)
+            output.seek(0)
+            lines = output.readlines()
+        if status != 0:
+            sys.exit(f"{' '.join(map(str, command))} failed:\n{''.join(lines)}")
+        rates = [json.loads(line).get("tokens_per_s") for line in lines if line.startswith("{")]
+        return [median(rates[WARM_UP_STEPS:STEPS]), usage.ru_maxrss / 1024]
+
+    return contend
+
+
+def train_ours(*changes: str, launcher: Command = tuple(launch())) -> Contender:
+    # Random tokens in full rows, as the peer has them.
+    data, draw = PEERS / "tokens.jsonl", random.Random(0)
+    rows = ({"input_ids": draw.choices(range(49152), k=SEQ_LEN)} for _ in range(100))
+    data.write_text("\n".join(map(json.dumps, rows)))
+    settings = {"model.path": MODEL, "data.path": data, "train.output": "none"}
+    settings |= {"train.steps": STEPS, "train.threads": 1, "train.seq_len": SEQ_LEN}
+    settings |= {"train.global_batch": ROWS * RANKS}
+    flags = [f"--set={it}" for it in [*(f"{k}={v}" for k, v in settings.items()), *changes]]
+    return trainer([*launcher, RANKWISE, "train", ROOT / "config" / "smollm2.toml", "--json", *flags])
+
+
+def train_torch(kind: str) -> Contender:
+    torchrun = in_python("torch", "transformers") / "torchrun"
+    launcher: Command = [torchrun, f"--nproc-per-node={RANKS}", "--master-addr=127.0.0.1"]
+    sizes = map(str, [STEPS, ROWS, SEQ_LEN])
+    return trainer([*launcher, HERE / "torch_train.py", kind, MODEL, *sizes])
+
+
+def data_parallel(rounds: int) -> list[Ratio]:
+    contenders = {
+        "rankwise": train_ours(),
+        "  horovod-ef": train_ours("sync.compressor=horovod-ef"),
+        "  partitioned-ps": train_ours("sync.builder=partitioned-ps", "sync.servers=[0,1]"),
+        "PyTorch DDP": train_torch("ddp"),
+    }
+    results = alternate("SmolLM2-135M", COLUMNS, contenders, rounds)
+    plain, compressed, served = (over(results, [it], "PyTorch DDP")[0] for it in [*contenders][:3])
+    return [
+        Ratio("data-parallel: tokens/s over DDP", plain, 1.0),
+        Ratio("  with horovod-ef", compressed),
+        Ratio("  with partitioned-ps", served),
+    ]
+
+
+def sharding(rounds: int) -> list[Ratio]:
+    contenders = {"rankwise": train_ours("zero.stage=3"), "PyTorch FSDP2": train_torch("fsdp")}
+    results = alternate("stage 3", COLUMNS, contenders, rounds)
+    on_disk = [f"offload.{what}=disk" for what in ["params", "grads", "optimizer"]]
+    on_disk += ["zero.stage=3", f"offload.dir={PEERS}", "cluster.world_size=1"]
+    alone = train_ours(*on_disk, "train.global_batch=1", "train.seq_len=128", launcher=[])
+    print_row("one rank, all on disk", alone())
+    speed, memory = over(results, ["rankwise"], "PyTorch FSDP2")
+    return [
+        Ratio("stage 3: tokens/s over FSDP2", speed, 1.3),
+        Ratio("stage 3: peak memory over FSDP2", memory, most=0.6),
+    ]
+
+
+def tensor_parallel(rounds: int) -> list[Ratio]:
+    """SmolLM2-135M's sizes, with heads that two ranks can halve."""
+    sizes = {"path": "none", "hidden_size": 576, "intermediate_size": 1536, "vocab_size": 49152}
+    sizes |= {"num_hidden_layers": 30, "num_attention_heads": 8, "num_key_value_heads": 4}
+    model = [f"train.global_batch={ROWS}", *(f"model.{k}={v}" for k, v in sizes.items())]
+    divided = [*model, f"tensor_parallel.tp_size={RANKS}"]
+    one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+    contenders = {
+        "tp_size = 2": train_ours(*divided),
+        "one rank on one core": train_ours(*model, "cluster.world_size=1", launcher=one_core),
+        "sequence_parallel": train_ours(*divided, "tensor_parallel.sequence_parallel=true"),
+    }
+    results = alternate("8 heads", COLUMNS, contenders, rounds)
+    plain, _, by_sequence = (over(results, [it], "one rank on one core")[0] for it in contenders)
+    return [
+        Ratio("tp_size = 2: tokens/s over one rank", plain, 1.7),
+        Ratio("  with sequence_parallel", by_sequence),
+    ]
+
+
+def adamw(rounds: int) -> list[Ratio]:
+    programs = in_python("torch", "deepspeed", "ninja")
+    path = f"{programs}{os.pathsep}{os.environ['PATH']}"
+    theirs: Command = [programs / "python", HERE / "torch_adamw.py"]
+    contenders: dict[str, Contender] = {
+        "rankwise": lambda: figures(["cargo", "bench", "--bench=adamw", *MANIFEST], "median_ms"),
+        "DeepSpeed": lambda: figures([*theirs, "deepspeed"], "median_ms", PATH=path),
+        "PyTorch fused": lambda: figures([*theirs, "fused"], "median_ms"),
+    }
+    results = alternate("AdamW", ["ms"], contenders, rounds)
+    return [Ratio("AdamW: speed", over(results, [*contenders][1:], "rankwise")[0])]
