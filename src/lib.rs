@@ -26,6 +26,8 @@
 //! | `candle-cuda` | candle's tensors, and `train`, on a GPU |
 //! | `cli` (default) | the `rankwise` program |
 
+#![warn(missing_debug_implementations, unnameable_types)]
+
 pub mod checkpoint;
 pub mod config;
 mod group;

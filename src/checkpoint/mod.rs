@@ -138,7 +138,8 @@ impl Checkpoints {
 }
 
 /// Whether this folder is itself one checkpoint.
-pub fn is_checkpoint(folder: impl AsRef<Path>) -> bool {
+#[cfg(feature = "train")]
+pub(crate) fn is_checkpoint(folder: impl AsRef<Path>) -> bool {
     folder.as_ref().join(manifest::FILE).exists()
 }
 

@@ -264,7 +264,7 @@ impl Rule for Secret {
     }
 
     fn accepts(&self, value: &Token) -> bool {
-        !value.is_empty()
+        *value != Token::from("")
     }
 
     fn allowed(&self) -> String {

@@ -86,10 +86,6 @@ impl TensorFiles {
         Ok(Self { path: path.to_owned(), stored })
     }
 
-    pub(crate) fn shape(&self, name: &str) -> Option<&[usize]> {
-        self.stored.get(name).map(|stored| &stored.info.shape[..])
-    }
-
     fn find(&self, variable: &Variable) -> Result<&Stored> {
         let (name, shape) = (&variable.name, variable.whole_shape());
         match self.stored.get(name) {
@@ -118,6 +114,10 @@ impl TensorFiles {
 
 #[cfg(feature = "train")]
 impl TensorFiles {
+    pub(crate) fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.stored.get(name).map(|stored| &stored.info.shape[..])
+    }
+
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
         self.stored.keys().map(String::as_str)
     }

@@ -103,7 +103,7 @@ impl Keeper {
     }
 
     /// Whether all ranks must run as many passes as each other, since each pass has collectives.
-    pub fn reduces_each_pass(&self) -> bool {
+    pub(crate) fn reduces_each_pass(&self) -> bool {
         matches!(self, Self::Sharded(sharded) if sharded.stage() >= 2)
     }
 

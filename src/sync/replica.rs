@@ -275,7 +275,8 @@ impl Replica {
     }
 
     /// Whether no variable makes the workers wait for each other, so that they outlive a lost one.
-    pub fn is_asynchronous(&self) -> bool {
+    #[cfg(feature = "train")]
+    pub(crate) fn is_asynchronous(&self) -> bool {
         self.servers.outlives_workers && !self.plan.has_collectives()
     }
 

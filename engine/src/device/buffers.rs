@@ -129,6 +129,7 @@ impl<T: Element> DeviceBuffer<T> {
 
     /// Moves it to the device's own stream, behind the work that is queued on its present one. That makes
     /// a buffer on a thread's default stream safe to use from other threads.
+    #[doc(hidden)]
     pub fn handed_over(self) -> Result<Self> {
         let (driver, stream) = (self.device.driver(), self.device.core.work);
         driver.hold(stream, &Event::record(driver, self.stream)?)?;

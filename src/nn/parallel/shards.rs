@@ -90,15 +90,6 @@ impl Shards {
         &self.mesh
     }
 
-    /// Whether the source has a weight of this name.
-    pub fn contains(&self, name: &str) -> bool {
-        let name = format!("{}{name}", self.prefix);
-        match &*self.source {
-            Source::Files(files, ..) => files.shape(&name).is_some(),
-            Source::Builder(builder) => builder.contains_tensor(&name),
-        }
-    }
-
     /// A weight for a layer of your own: all of it, or a range of one axis. `first` is for a source
     /// that draws fresh ones. Asking again gives the same tensor. If ranks use a whole weight on
     /// different values, as with `sequence_parallel`, pass it through [`copy`](mappings::copy) each time.

@@ -53,6 +53,7 @@ impl Default for AllReduceSynchronizer {
 
 /// How an all-reduce sends gradients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Compressor {
     /// As `f32`.
     NoneCompressor,

@@ -31,13 +31,6 @@ impl<T: Into<Arc<str>>> From<T> for Token {
     }
 }
 
-impl Token {
-    /// Whether it is no secret at all.
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-}
-
 impl fmt::Debug for Token {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Token(hidden)")
