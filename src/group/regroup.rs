@@ -32,7 +32,7 @@ impl Regroup {
     /// How long to wait for a member that is alive but has not asked to regroup, before going on
     /// without it. It is the group's time-out by default. Lost members are not waited for.
     #[must_use]
-    pub fn wait(self, wait: Duration) -> Self {
+    pub fn max_wait(self, wait: Duration) -> Self {
         Self { wait: Some(wait), ..self }
     }
 }

@@ -141,8 +141,10 @@ fn a_member_that_never_regroups_is_left_out_after_the_wait() {
         if session.rank() == 0 {
             eventually("the group fails", || group.failure().is_some());
         } else {
-            let regrouped =
-                group.regroup(Regroup::default().wait(Duration::from_millis(10))).wait().unwrap();
+            let regrouped = group
+                .regroup(Regroup::default().max_wait(Duration::from_millis(10)))
+                .wait()
+                .unwrap();
             assert_eq!((regrouped.group.members(), regrouped.completed_calls), (&[1, 2][..], 0));
             assert!(group.regroup(Regroup::default()).wait().is_err());
         }
