@@ -16,6 +16,7 @@ pub mod kernel;
 pub mod library;
 pub mod machine;
 pub mod mix;
+pub mod pack;
 pub mod pending;
 pub mod schedule;
 pub mod sim;

@@ -3,6 +3,7 @@
 #[cfg(feature = "candle-cuda")]
 use candle_core::cuda::cudarc::driver::{self, DevicePtr};
 use candle_core::{DType, Tensor, Var, WithDType};
+use rankwise_engine::pack::first_pack;
 
 use super::Result;
 use super::data_parallel::{fits_f32, to_host};
@@ -108,11 +109,8 @@ pub fn all_reduce<T: TensorElement>(
     let (limit, mut rest, mut calls) =
         (group.config().bytes_per_pack / size_of::<T>(), tensors, Vec::new());
     while !rest.is_empty() {
-        let ends = rest.iter().scan(0, |end, tensor| {
-            Some(std::mem::replace(end, *end + tensor.elem_count()) + tensor.elem_count())
-        });
         let pack;
-        (pack, rest) = rest.split_at(ends.take_while(|&end| end <= limit).count().max(1));
+        (pack, rest) = rest.split_at(first_pack(rest.iter().map(Tensor::elem_count), limit));
         calls.push((pack, Call::<T>::all_reduce(group, join(pack, <T as WithDType>::DTYPE)?, op)?));
     }
     let mut results = Vec::new();

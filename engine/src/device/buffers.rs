@@ -43,13 +43,6 @@ impl Placed {
             ready: ready.collect::<Result<_>>().map_err(|e| e.to_string())?,
         })
     }
-
-    pub(crate) async fn until_ready(&self) -> Result<()> {
-        for event in &self.ready {
-            event.done().await?;
-        }
-        Ok(())
-    }
 }
 
 /// Elements in a device's memory. Any async call of a group takes it.

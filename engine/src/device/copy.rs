@@ -73,9 +73,7 @@ impl Device {
         let device = self.clone();
         self.owner().spawn(async move || {
             let copied = async {
-                for event in &ready {
-                    event.done().await?;
-                }
+                Event::all_done(&ready).await?;
                 // SAFETY: this task owns both buffers, and is never dropped before its end.
                 unsafe { device.transfer(direction, from.region(), to.region()) }.await
             };

@@ -92,6 +92,13 @@ impl Event {
         }
         Ok(())
     }
+
+    pub(crate) async fn all_done(events: &[Self]) -> Result<()> {
+        for event in events {
+            event.done().await?;
+        }
+        Ok(())
+    }
 }
 
 impl Drop for Event {

@@ -1,7 +1,7 @@
 //! A copy in pinned memory of a call's device buffers, for whatever works only on the host.
 
 use super::TransferDirection::{CpuToGpu, GpuToCpu};
-use super::{Block, Placed};
+use super::{Block, Event, Placed};
 use crate::Result;
 use crate::buffer::Regions;
 use crate::call::{CallKind, Signature};
@@ -49,7 +49,7 @@ impl Staged {
         regions: &Regions,
         access: Access,
     ) -> Result<Self> {
-        placed.until_ready().await?;
+        Event::all_done(&placed.ready).await?;
         let mut blocks = Vec::new();
         let outputs = regions.outputs.iter().map(|&output| (output, access.reads));
         for (region, is_read) in [(regions.input, true)].into_iter().chain(outputs) {

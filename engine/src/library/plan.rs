@@ -3,9 +3,10 @@
 use super::{Communicator, MAX_BYTES, Op, Setting};
 use crate::buffer::{Region, Regions, Scratch};
 use crate::call::{CallKind, CollectiveCommunication, Layout};
-use crate::device::{Access, Placed, Staged};
+use crate::device::{Access, Event, Placed, Staged};
 use crate::errand::{Trouble, note_progress};
 use crate::executor::Collective;
+use crate::pack::first_pack;
 use crate::transport::Traffic;
 
 /// One call's ops. Its `unsafe` methods all need the regions that they are given to be alive, unused
@@ -115,11 +116,8 @@ impl Plan<'_> {
     ) -> Result<(), Trouble> {
         let (mut rest, mut on_host) = (&regions.outputs[..], Scratch::default());
         while !rest.is_empty() {
-            let ends = rest.iter().scan(0, |end, output| {
-                Some(std::mem::replace(end, *end + output.len()) + output.len())
-            });
             let pack;
-            (pack, rest) = rest.split_at(ends.take_while(|&end| end <= limit).count().max(1));
+            (pack, rest) = rest.split_at(first_pack(rest.iter().map(|it| it.len()), limit));
             let bytes = pack.iter().map(|output| output.len()).sum();
             let device = self
                 .communicator
@@ -215,9 +213,7 @@ impl Plan<'_> {
             unsafe { to.bytes_mut().copy_from_slice(from.bytes()) };
             return Ok(());
         };
-        for event in ready {
-            event.done().await?;
-        }
+        Event::all_done(ready).await?;
         // SAFETY: the caller's promise.
         Ok(unsafe { device.transfer(None, from, to) }.await?)
     }

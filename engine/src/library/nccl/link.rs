@@ -103,12 +103,7 @@ impl Link {
         // SAFETY: the communicator is alive and idle.
         let is_closing = !comm.is_null() && self.call(|| unsafe { (api.finalize)(comm) }).is_ok();
         if is_closing && self.settle(|| start.elapsed() > CLOSE_LIMIT).await.is_ok() {
-            let ending = self.end(api.destroy);
-            while ending.as_ref().is_some_and(|thread| !thread.is_finished())
-                && start.elapsed() < DRAIN_LIMIT
-            {
-                give_way().await;
-            }
+            until_finished(self.end(api.destroy).as_ref(), start).await;
         }
     }
 
@@ -154,11 +149,7 @@ impl Link {
     /// Aborts, and returns once NCCL has let go of all memory. If it does not, the errand is given up.
     async fn fail(&mut self, trouble: Trouble, estate: &Estate) -> Trouble {
         let (start, aborting) = (Instant::now(), self.end(self.api.abort));
-        while aborting.as_ref().is_some_and(|thread| !thread.is_finished())
-            && start.elapsed() < DRAIN_LIMIT
-        {
-            give_way().await;
-        }
+        until_finished(aborting.as_ref(), start).await;
         let drained = Event::record(self.device.driver(), self.stream);
         let is_drained = || drained.as_ref().ok().and_then(|event| event.is_done().ok());
         while is_drained() == Some(false) && start.elapsed() < DRAIN_LIMIT {
@@ -168,6 +159,13 @@ impl Link {
             estate.give_up(trouble.clone()).await;
         }
         trouble
+    }
+}
+
+/// Waits for the thread that ends a communicator, up to the limit from `start`.
+async fn until_finished(thread: Option<&JoinHandle<()>>, start: Instant) {
+    while thread.is_some_and(|it| !it.is_finished()) && start.elapsed() < DRAIN_LIMIT {
+        give_way().await;
     }
 }
 
