@@ -42,21 +42,22 @@ pub struct RankMemory {
 }
 
 impl MemoryPlan {
-    /// `hosts` has the number of each rank's host, and `row_lens` the mean and the most tokens that a row predicts.
+    /// `strategies` has one for each tensor-parallel place, or none for shards. `row_lens` has the mean
+    /// and the most tokens that a row predicts.
     pub(super) fn new(
         model: &Architecture,
         config: &Config,
-        hosts: &[usize],
+        (world_size, strategies): (usize, &[Strategy]),
         row_lens: [usize; 2],
         has_gpu: bool,
     ) -> Result<Self> {
         let tp_size = config.tensor_parallel.tp_size;
         let of_place = |place| {
-            let hosts = Vec::from_iter(hosts.iter().copied().skip(place).step_by(tp_size));
-            Self::of_data_group(model, config, (tp_size, place), &hosts, row_lens, has_gpu)
+            let group = (world_size / tp_size, strategies.get(place));
+            Self::of_data_group(model, config, (tp_size, place), group, row_lens, has_gpu)
         };
         let places = (0..tp_size).map(of_place).collect::<Result<Vec<_>>>()?;
-        let ranks = (0..hosts.len()).map(|rank| places[rank % tp_size][rank / tp_size]).collect();
+        let ranks = (0..world_size).map(|rank| places[rank % tp_size][rank / tp_size]).collect();
         Ok(Self { ranks, limit: host::memory_limit() })
     }
 
@@ -64,24 +65,23 @@ impl MemoryPlan {
         model: &Architecture,
         config: &Config,
         place: Place,
-        hosts: &[usize],
+        (ranks, strategy): (usize, Option<&Strategy>),
         [mean, longest]: [usize; 2],
         has_gpu: bool,
     ) -> Result<Vec<RankMemory>> {
-        let (ranks, variables) = (hosts.len(), model.trained_variables(place, &config.sync)?);
+        let variables = model.trained_variables(place, &config.sync)?;
         let rows = config.train.global_batch.div_ceil(ranks);
         let tokens = rows
             .min(config.train.micro_batch.unwrap_or(usize::MAX))
             .saturating_mul(mean)
             .max(longest);
-        let states = if config.is_sharded() {
-            let Footprint { device, cpu, disk, .. } = Footprint::new(&variables, ranks, config)?;
-            vec![RankMemory { device, cpu, disk, ..RankMemory::default() }; ranks]
-        } else {
-            let strategy = Strategy::for_hosts(&config.sync, &model.variables(place)?, hosts)?;
+        let states = if let Some(strategy) = strategy {
             let overview = strategy.overview(&variables, ranks, &config.optimizer, tokens)?;
             let devices = overview.ranks.iter().map(|rank| rank.worker.saturating_add(rank.server));
             devices.map(|device| RankMemory { device, ..RankMemory::default() }).collect()
+        } else {
+            let Footprint { device, cpu, disk, .. } = Footprint::new(&variables, ranks, config)?;
+            vec![RankMemory { device, cpu, disk, ..RankMemory::default() }; ranks]
         };
         let passes = of_passes(model, config, place, [tokens, longest], has_gpu)?;
         // A checkpoint copies one variable's weights and moments at a time.

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use super::architecture::Architecture;
 use super::bookmark::Bookmark;
 use super::data::{Position, Stream};
 use super::inputs::{Inputs, order_seed};
@@ -29,6 +30,8 @@ pub struct Setup {
     /// Counted only if `train.epochs` is set.
     rows_of_an_epoch: u64,
     plan: MemoryPlan,
+    /// That of this rank's data group. Shards follow none.
+    strategy: Option<Strategy>,
     /// Whether the checkpoints in the output folder are this run's, so that its last step adds one.
     pub(super) has_checkpoints: bool,
     claim: Option<resume::Claim>,
@@ -40,7 +43,7 @@ impl Setup {
     pub fn new(session: &Session, config: &Config) -> Result<Self> {
         let mesh = Mesh::new(session, config)?;
         let (world, train) = (session.world(), &config.train);
-        let (inputs, plan) = tell_others(world, read_inputs(session, config))?;
+        let (inputs, plan, strategies) = tell_others(world, read_inputs(session, config))?;
         tell_others(world, inputs.agree(world, config))?;
         let rows = train.epochs.map_or(Ok(0), |_| inputs.data.count_rows(&inputs.source, world));
         // A requeued job must find that it is done.
@@ -48,6 +51,7 @@ impl Setup {
             train.checkpoint_every.is_some() || train.resume == Some(Resume::Auto);
         Ok(Self {
             session: session.clone(),
+            strategy: strategies.into_iter().nth(mesh.tensor_rank()),
             mesh,
             config: config.clone(),
             rows_of_an_epoch: tell_others(world, rows)?,
@@ -145,18 +149,16 @@ impl Setup {
         let variables = architecture.trained_variables(place, &config.sync)?;
         let read = |index: usize, range| first.read(index, &variables[index], range);
         let threads = config.train.threads.unwrap_or(session.cores());
-        if config.is_sharded() {
+        let Some(strategy) = &self.strategy else {
             return Ok(Sharded::new(mesh, &variables, config, read)?.with_threads(threads)?.into());
-        }
+        };
         // Only the first rank with each slice reads, and sends it to the others.
         let lens = variables.iter().map(|it| if mesh.data().rank() == 0 { it.size() } else { 0 });
         let values =
             lens.enumerate().map(|(index, len)| read(index, 0..len)).collect::<Result<Vec<_>>>()?;
         session.world().with_timeout(None).named("weights are read").blocking().barrier()?;
-        let strategy =
-            Strategy::for_group(&config.sync, &architecture.variables(place)?, mesh.data())?;
         let replica =
-            Replica::new(mesh, variables.into_iter().zip(values), &strategy, &config.optimizer)?;
+            Replica::new(mesh, variables.into_iter().zip(values), strategy, &config.optimizer)?;
         Ok(replica.with_threads(threads)?.into())
     }
 
@@ -166,19 +168,31 @@ impl Setup {
     }
 }
 
-fn read_inputs(session: &Session, config: &Config) -> Result<(Inputs, MemoryPlan)> {
+/// The strategy of the data group at each tensor-parallel place, or none for shards.
+fn strategies(model: &Architecture, config: &Config, hosts: &[usize]) -> Result<Vec<Strategy>> {
+    let tp_size = config.tensor_parallel.tp_size;
+    let of_place = |place| {
+        let hosts = Vec::from_iter(hosts.iter().copied().skip(place).step_by(tp_size));
+        Ok(Strategy::for_hosts(&config.sync, &model.variables((tp_size, place))?, &hosts)?)
+    };
+    if config.is_sharded() { Ok(Vec::new()) } else { (0..tp_size).map(of_place).collect() }
+}
+
+fn read_inputs(session: &Session, config: &Config) -> Result<(Inputs, MemoryPlan, Vec<Strategy>)> {
     let (source, hosts) = (Source::open(config)?.with_weights()?, session.world().hosts());
     let local =
         Vec::from_iter((0..hosts.len()).filter(|&rank| hosts[rank] == hosts[session.rank()]));
     let whole = source.architecture.parameters((1, 0))?;
+    let strategies = strategies(&source.architecture, config, &hosts)?;
     let check = |plan: &MemoryPlan| {
         let weights =
             is_resident(session, config).then(|| whole.iter().map(|it| it.size() as u64 * 4).sum());
         plan.check(config, &local, weights, has_gpu(session))
     };
     let plan = |source: &Source, row_lens| {
+        let ranks = (hosts.len(), &strategies[..]);
         let plan =
-            MemoryPlan::new(&source.architecture, config, &hosts, row_lens, has_gpu(session))?;
+            MemoryPlan::new(&source.architecture, config, ranks, row_lens, has_gpu(session))?;
         check(&plan).map(|()| plan)
     };
     // The data may take long to read.
@@ -188,7 +202,7 @@ fn read_inputs(session: &Session, config: &Config) -> Result<(Inputs, MemoryPlan
     let lens = [0, 1]
         .map(|which| all().map(|it| it.row_lens()[which].saturating_sub(1)).max().unwrap_or(0));
     all().filter(|_| session.rank() == 0).for_each(|data| data.warn_of_cut_rows());
-    plan(&inputs.source, lens).map(|plan| (inputs, plan))
+    plan(&inputs.source, lens).map(|plan| (inputs, plan, strategies))
 }
 
 /// Gives the other ranks the cause of a failure that only this one may have met.

@@ -62,6 +62,8 @@ pub struct Trainer {
     /// If there is an output to save in.
     stop: Option<Stop>,
     is_stopped: bool,
+    /// Whether no rank can be a step ahead of another.
+    is_lockstep: bool,
 }
 
 impl Trainer {
@@ -87,6 +89,7 @@ impl Trainer {
             steps: setup.steps(progress.step, position),
             stop: stop.transpose()?.map(|group| Stop::new(group, lead)),
             is_stopped: false,
+            is_lockstep: lead == Some(0),
             progress,
             parameters,
             setup,
@@ -182,10 +185,8 @@ impl Trainer {
     /// The others may be waiting in any of the run's groups. They find a divergence themselves, unless
     /// they go at their own pace.
     fn tell_others<T>(&self, outcome: Result<T>) -> Result<T> {
-        let is_lockstep =
-            || self.parameters.keeper().replica().is_none_or(|it| it.most_lead() == Some(0));
         let error = match outcome {
-            Err(Error::Diverged { .. }) if is_lockstep() => return outcome,
+            Err(Error::Diverged { .. }) if self.is_lockstep => return outcome,
             // candle keeps only the text of an error that it passes on.
             Err(error @ Error::Tensor(_)) => {
                 self.setup.mesh.tensor().and_then(Group::failure).map_or(error, Error::from)
