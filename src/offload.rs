@@ -30,6 +30,18 @@ use crate::{Device, Pending, Result, Session};
 ///
 /// Each call is one message, queued when it is made. Those for one [`Stored`] take effect in that
 /// order. Each direction of the device, and the disk, runs one transfer at a time.
+///
+/// ```
+/// use rankwise::offload::{Offload, Tier};
+///
+/// let session = rankwise::Session::start(&Default::default())?;
+/// let offload = Offload::new(&session, &Default::default())?;
+/// let (mut values, place) = (offload.allocate(2)?, offload.reserve(2, Tier::Cpu)?);
+/// values.as_mut_slice().expect("there is no GPU").fill(3.0);
+/// offload.store(&place, values).wait()?;
+/// assert_eq!(offload.read(&place).wait()?[..], [3.0, 3.0]);
+/// # Ok::<_, rankwise::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Offload {
     handle: Handle,

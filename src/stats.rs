@@ -33,6 +33,19 @@ impl Session {
     }
 
     /// What every rank has done so far.
+    ///
+    /// ```
+    /// use rankwise::{CallKind, Config, Session};
+    ///
+    /// let sessions = Session::start_all(&Config::with_ranks(2))?;
+    /// for barrier in Vec::from_iter(sessions.iter().map(|it| it.world().barrier())) {
+    ///     barrier.wait()?;
+    /// }
+    /// let stats = sessions[0].all_stats().wait()?;
+    /// assert_eq!(stats.ranks[&1].calls(CallKind::Barrier).calls, 1);
+    /// assert!(stats.missing.is_empty());
+    /// # Ok::<_, rankwise::Error>(())
+    /// ```
     pub fn all_stats(&self) -> Pending<Stats> {
         self.runtime().survey(Topic::Stats, true, Answers::into_stats)
     }

@@ -20,6 +20,33 @@ use crate::sync::{Residuals, Variable};
 use crate::{Error, Group, Result};
 
 /// A folder of checkpoints, which all ranks must see.
+///
+/// ```
+/// use rankwise::checkpoint::{self, Checkpoints, Progress};
+/// use rankwise::sync::{Replica, Strategy, Variable};
+/// use rankwise::{Config, Session};
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// let checkpoints = Checkpoints::new(folder.path());
+/// let model = |session: &Session, first: f32| {
+///     let variables = [(Variable::dense("bias", [2]), vec![first; 2])];
+///     Replica::new(session.world(), variables, &Strategy::default(), &Default::default())
+/// };
+/// rankwise::run(&Config::with_ranks(2), |session| {
+///     let mut replica = model(&session, 7.0)?;
+///     checkpoints.save(&mut replica, &Progress::new(100, 0))?;
+///     replica.leave()
+/// })?;
+///
+/// let latest = checkpoints.latest()?.expect("one was saved");
+/// rankwise::run(&Config::with_ranks(3), |session| {
+///     let mut replica = model(&session, 0.0)?;
+///     assert_eq!(checkpoint::load(&latest, &mut replica)?[0].step, 100);
+///     assert_eq!(replica.values(0)?, [7.0, 7.0]);
+///     replica.leave()
+/// })?;
+/// # Ok::<_, rankwise::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Checkpoints {
     folder: PathBuf,

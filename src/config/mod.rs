@@ -35,6 +35,15 @@ use crate::{CollectiveCommunication, Result};
 
 /// All settings. It can also be a field of the host's own settings, since it deserializes from a
 /// table with the same checks as from a file.
+///
+/// ```
+/// let mut config = rankwise::Config::with_ranks(4);
+/// config.zero.stage = 3;
+/// assert!(config.validate().is_ok());
+///
+/// config.zero.stage = 4;
+/// assert!(config.validate().unwrap_err().to_string().contains("zero.stage"));
+/// ```
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Config {

@@ -16,6 +16,16 @@ use crate::{Element, ReduceOp, Result};
 /// for room if the group's queue is full.
 ///
 /// On the rank's own arbiter, they fail with [`BlockingOnArbiter`](crate::Error::BlockingOnArbiter).
+///
+/// ```
+/// let all = rankwise::run(&rankwise::Config::with_ranks(2), |session| {
+///     let mut values = [session.rank() as i32; 3];
+///     session.world().blocking().broadcast(&mut values[1..], 1)?;
+///     Ok::<_, rankwise::Error>(values)
+/// })?;
+/// assert_eq!(all, [[0, 1, 1], [1, 1, 1]]);
+/// # Ok::<_, rankwise::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Blocking<'a> {
     pub(super) group: &'a Group,

@@ -35,6 +35,23 @@ use crate::{
 ///
 /// A collective that is refused, mismatched or late on one member fails the group on all. Other
 /// groups go on, and [`Session::group`](crate::Session::group) makes this one again.
+///
+/// Each call gives a [`Pending`], which gives the buffers back:
+///
+/// ```
+/// use rankwise::{Config, ReduceOp};
+///
+/// rankwise::run(&Config::with_ranks(3), |session| {
+///     let (world, own) = (session.world(), session.rank() as u32);
+///     let sum = world.all_reduce(vec![own], ReduceOp::Sum);
+///     let gathered = world.all_gather(vec![own], vec![0; world.size()]);
+///     // Both are under way. Async code would `.await` them.
+///     assert_eq!(gathered.wait()?.1, [0, 1, 2]);
+///     assert_eq!(sum.wait()?, [3]);
+///     Ok::<_, rankwise::Error>(())
+/// })?;
+/// # Ok::<_, rankwise::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Group {
     handle: Arc<GroupHandle>,

@@ -14,6 +14,23 @@ use crate::{Element, Group, ReduceOp};
 ///
 /// Call [`backward`](Self::backward) in place of `loss.backward()`, and pass its result to any
 /// candle optimizer. `examples/data_parallel.rs` shows a whole training loop.
+///
+/// ```
+/// use rankwise::nn::candle_core::{DType, Device};
+/// use rankwise::nn::candle_nn::{Init, VarMap};
+/// use rankwise::nn::{DataParallel, Result};
+///
+/// rankwise::run(&rankwise::Config::with_ranks(2), |session| -> Result<()> {
+///     let variables = VarMap::new();
+///     let weight = variables.get((), "weight", Init::Const(1.0), DType::F32, &Device::Cpu)?;
+///     let mut parallel = DataParallel::new(session.world(), &variables)?;
+///     let loss = (&weight * (1.0 + session.rank() as f64))?;
+///     let gradients = parallel.backward(&loss)?;
+///     assert_eq!(gradients.get(&weight).unwrap().to_scalar::<f32>()?, 1.5);
+///     Ok(())
+/// })?;
+/// # Ok::<_, rankwise::nn::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct DataParallel {
     group: Group,

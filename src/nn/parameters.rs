@@ -34,6 +34,29 @@ pub(super) struct Store {
 /// model of our ops.
 ///
 /// A step is one or more [`pass`](Self::pass)es, and then a step of the [`keeper`](Self::keeper).
+///
+/// ```
+/// use rankwise::nn::{Form, Parameters, Result};
+/// use rankwise::sync::{Replica, Strategy, Variable};
+///
+/// rankwise::run(&rankwise::Config::with_ranks(2), |session| -> Result<()> {
+///     let table = [(Variable::dense("table", [2, 2]), vec![0.1, 0.2, 0.3, 0.4])];
+///     let replica = Replica::new(session.world(), table, &Strategy::default(), &Default::default())?;
+///     let parameters = Parameters::new(replica);
+///     let (table, mut losses) = (parameters.get("table")?, Vec::new());
+///     for _ in 0..2 {
+///         // It learns that token 1 follows token 0.
+///         let pass = parameters.pass(Form::Fused)?;
+///         let loss = pass.cross_entropy(&pass.embed(&table, &[0], None)?, &table, &[1])?;
+///         losses.push(loss.to_scalar::<f32>()?);
+///         pass.backward(&loss)?;
+///         parameters.keeper().step(0.1)?;
+///     }
+///     assert!(losses[1] < losses[0]);
+///     Ok(parameters.keeper().replica().unwrap().leave()?)
+/// })?;
+/// # Ok::<_, rankwise::nn::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Parameters(pub(super) Arc<Store>);
 

@@ -17,6 +17,24 @@ use crate::{Config, Group, Mesh};
 
 /// The optimizer of a model in a `VarMap`, with its state divided among the ranks and placed as
 /// `[zero]` and `[offload]` say. It sets the model's variables after each step.
+///
+/// ```
+/// use rankwise::nn::candle_core::{DType, Device};
+/// use rankwise::nn::candle_nn::{Init, VarMap};
+/// use rankwise::nn::{Result, ShardedOptimizer};
+///
+/// let mut config = rankwise::Config::with_ranks(2);
+/// config.zero.stage = 2;
+/// rankwise::run(&config, |session| -> Result<()> {
+///     let variables = VarMap::new();
+///     let weight = variables.get((), "weight", Init::Const(1.0), DType::F32, &Device::Cpu)?;
+///     let mut optimizer = ShardedOptimizer::new(session.world(), &variables, &[], &config, None)?;
+///     assert_eq!(optimizer.backward_step(&weight.sqr()?, 0.1)?.grad_norm, 2.0);
+///     assert!(weight.to_scalar::<f32>()? < 1.0);
+///     Ok(())
+/// })?;
+/// # Ok::<_, rankwise::nn::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct ShardedOptimizer {
     sharded: Sharded,

@@ -40,6 +40,25 @@ pub fn variables(variables: &VarMap, sparse: &[&str]) -> Result<Vec<Variable>> {
 
 /// The optimizer of a model in a `VarMap`, by any [`Strategy`]. It keeps `f32` weights in a
 /// [`Replica`], and sets the model's variables from them.
+///
+/// ```
+/// use rankwise::nn::candle_core::{DType, Device};
+/// use rankwise::nn::candle_nn::{Init, VarMap};
+/// use rankwise::nn::{Result, Synchronized};
+/// use rankwise::sync::{PSSynchronizer, Strategy};
+///
+/// let strategy = Strategy::uniform(PSSynchronizer::on_rank(0));
+/// rankwise::run(&rankwise::Config::with_ranks(2), |session| -> Result<()> {
+///     let variables = VarMap::new();
+///     let weight = variables.get((), "weight", Init::Const(1.0), DType::F32, &Device::Cpu)?;
+///     let mut optimizer =
+///         Synchronized::new(session.world(), &variables, &[], &strategy, &Default::default())?;
+///     assert_eq!(optimizer.backward_step(&weight.sqr()?, 0.1)?.loss, Some(1.0));
+///     assert!(weight.to_scalar::<f32>()? < 1.0);
+///     optimizer.leave()
+/// })?;
+/// # Ok::<_, rankwise::nn::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Synchronized {
     replica: Replica,

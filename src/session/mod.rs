@@ -32,6 +32,18 @@ use crate::{Config, Departure, Device, Group, Pending, Result, Route};
 ///
 /// The rank shuts down when [`shutdown`](Self::shutdown) is called, or when its last `Session` and
 /// [`Group`] are dropped.
+///
+/// ```
+/// use rankwise::{Config, ReduceOp, Session};
+///
+/// // Calls are queued as they are made, so one thread can drive both ranks.
+/// let sessions = Session::start_all(&Config::with_ranks(2))?;
+/// let call = |session: &Session| session.world().all_reduce(vec![1_u32], ReduceOp::Sum);
+/// for sum in Vec::from_iter(sessions.iter().map(call)) {
+///     assert_eq!(sum.wait()?, [2]);
+/// }
+/// # Ok::<_, rankwise::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Session {
     world: Group,

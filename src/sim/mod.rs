@@ -44,6 +44,22 @@ const MAX_RANKS: usize = 2048;
 const MAX_ESTIMATED_BYTES: usize = 64 << 30;
 
 /// A cluster, its faults and a seed. Each run of it starts afresh, and does the same.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let simulation = rankwise::sim::Simulation::new(3, 7);
+/// let run = || {
+///     simulation.run_blocking(|session| {
+///         session.charge(Duration::from_secs(session.rank() as u64)).wait()?;
+///         session.world().blocking().barrier()
+///     })
+/// };
+/// let report = run()?;
+/// assert_eq!(report.time.as_secs(), 2); // All wait for the slowest, in virtual time.
+/// assert_eq!(report.digest, run()?.digest);
+/// # Ok::<_, rankwise::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Simulation {

@@ -29,6 +29,21 @@ struct State {
 /// In each step, [`add`](Self::add) each gradient and mark it [`ready`](Self::ready), then
 /// [`finish`](Self::finish), [`get`](Self::get) the results, and [`clear`](Self::clear). Buckets
 /// start in one fixed order, so ranks may finish their gradients in any order, or have none.
+///
+/// ```
+/// use rankwise::sync::{Gradients, Strategy, Variable};
+///
+/// let variables = [Variable::dense("used", [2]), Variable::dense("unused", [2])];
+/// rankwise::run(&rankwise::Config::with_ranks(2), |session| {
+///     let mut gradients = Gradients::new(session.world(), &variables, &Strategy::default())?;
+///     gradients.add(0, &[session.rank() as f32, 1.0])?;
+///     gradients.finish()?;
+///     assert_eq!(gradients.get(0), Some(&[0.5, 1.0][..]));
+///     assert_eq!(gradients.get(1), None);
+///     gradients.clear()
+/// })?;
+/// # Ok::<_, rankwise::Error>(())
+/// ```
 pub struct Gradients {
     pub(super) plan: Arc<Plan>,
     pub(super) buckets: Buckets,

@@ -27,6 +27,24 @@ const DROP_GRACE: Duration = Duration::from_millis(100);
 /// [`add`](Self::add) the gradients, and take a [`step`](Self::step). At the end,
 /// [`leave`](Self::leave): a replica that is only dropped counts as a lost worker and stops serving.
 /// Calls name a variable by its index in the list that was given to [`new`](Self::new).
+///
+/// ```
+/// use rankwise::config::{OptimizerConfig, OptimizerKind};
+/// use rankwise::sync::{PSSynchronizer, Replica, Strategy, Variable};
+///
+/// let mut sgd = OptimizerConfig::default();
+/// sgd.kind = OptimizerKind::Sgd;
+/// let strategy = Strategy::uniform(PSSynchronizer::on_rank(0));
+/// rankwise::run(&rankwise::Config::with_ranks(2), |session| {
+///     let variables = [(Variable::dense("bias", [1]), vec![1.0])];
+///     let mut replica = Replica::new(session.world(), variables, &strategy, &sgd)?;
+///     replica.add(0, &[session.rank() as f32])?;
+///     replica.step(0.5)?;
+///     assert_eq!(replica.values(0)?, [0.75]); // The mean gradient was 0.5.
+///     replica.leave()
+/// })?;
+/// # Ok::<_, rankwise::Error>(())
+/// ```
 pub struct Replica {
     pub(super) plan: Arc<Plan>,
     /// They are sums over the ranks, since the number of workers may change.

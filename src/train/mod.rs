@@ -1,18 +1,4 @@
-//! Training of a Llama or Qwen model, as `rankwise train` does it.
-//!
-//! ```no_run
-//! use rankwise::train::Trainer;
-//!
-//! let config = rankwise::Config::from_file("config/quickstart.toml")?;
-//! rankwise::run(&config, |session| {
-//!     let mut trainer = Trainer::new(&session, &config)?;
-//!     while let Some(step) = trainer.step()? {
-//!         println!("rank {}: loss {}", session.rank(), step.loss);
-//!     }
-//!     trainer.save()
-//! })?;
-//! # Ok::<_, rankwise::train::Error>(())
-//! ```
+//! Training of a Llama or Qwen model, as `rankwise train` does it. Start from [`Trainer`].
 
 mod architecture;
 mod bookmark;

@@ -56,6 +56,24 @@ impl Line {
 /// [`step`](Self::step). All ranks must have as many micro-batches, and at stage 3 must ask for the
 /// same values in the same order. Calls name a variable by its index in the list given to
 /// [`new`](Self::new).
+///
+/// ```
+/// use rankwise::{Config, Error, config::OptimizerKind, sync::Variable, zero::Sharded};
+///
+/// let mut config = Config::with_ranks(2);
+/// (config.zero.stage, config.optimizer.kind) = (3, OptimizerKind::Sgd);
+/// rankwise::run(&config, |session| {
+///     let variables = [Variable::dense("bias", [4])];
+///     let ones = |_, range: std::ops::Range<usize>| Ok::<_, Error>(vec![1.0; range.len()]);
+///     let mut model = Sharded::new(session.world(), &variables, &config, ones)?;
+///     model.add(0, &[0.5, 0.0, 0.0, -0.5])?;
+///     model.ready(0)?;
+///     model.step(0.5)?;
+///     assert_eq!(model.values(0)?[..], [0.75, 1.0, 1.0, 1.25]);
+///     Ok::<_, Error>(())
+/// })?;
+/// # Ok::<_, rankwise::Error>(())
+/// ```
 pub struct Sharded {
     pub(super) variables: Arc<[Variable]>,
     /// Their indices in rank 0's order.

@@ -8,6 +8,15 @@ use crate::element::Element;
 
 /// An owned range of a `Vec`. Ranges of one vector never overlap, so each can go into a call of
 /// its own with no copy. The vector is freed with its last range.
+///
+/// ```
+/// # use rankwise_engine::buffer::OwnedSlice;
+/// let mut front = OwnedSlice::from(vec![1, 2, 3, 4]);
+/// let mut back = front.split_off(2).unwrap();
+/// back.fill(0);
+/// front.join(back).unwrap();
+/// assert_eq!(front.into_vec(), [1, 2, 0, 0]);
+/// ```
 pub struct OwnedSlice<T> {
     /// Never read or written through: the elements are reached only through `start`.
     owner: Arc<Vec<T>>,

@@ -55,6 +55,15 @@ pub type Observer = Arc<dyn Fn(TransferDirection, usize) -> Box<dyn Send> + Send
 /// A GPU, or the host in the role of one. It can be cloned and used from any thread.
 ///
 /// A device is opened once in a process, and keeps its thread and its streams from then on.
+///
+/// ```
+/// # use rankwise_engine::device::Device;
+/// let device = Device::host()?; // Or `Device::cuda(0)`.
+/// let buffer = device.upload(vec![1_f32, 2.0]).wait()?;
+/// let (_, values) = buffer.download().wait()?;
+/// assert_eq!(values, [1.0, 2.0]);
+/// # Ok::<_, rankwise_engine::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Device {
     core: &'static Core,

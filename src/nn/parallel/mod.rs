@@ -1,5 +1,5 @@
 //! Layers that stand in for those of `candle_nn`, divided among the tensor-parallel ranks of a
-//! [`Mesh`]. `docs/tensor-parallel.md` has a whole model.
+//! [`Mesh`]. [`Shards`] has an example, and `docs/tensor-parallel.md` a whole model.
 //!
 //! All those ranks must call the same layers with the same inputs, forward and backward. With
 //! `sequence_parallel`, the values between layers are a rank's [`share`](Mesh::share) of the tokens,

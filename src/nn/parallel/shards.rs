@@ -17,6 +17,29 @@ use crate::nn::files::TensorFiles;
 use crate::sync::Variable;
 
 /// Stands in for a `VarBuilder`. Its clones share the list of weights that they have made.
+///
+/// ```
+/// use rankwise::nn::candle_core::{DType, Device, Module, Tensor};
+/// use rankwise::nn::candle_nn::VarBuilder;
+/// use rankwise::nn::parallel::{ColumnLinear, RowLinear, Shards};
+///
+/// let mut config = rankwise::Config::with_ranks(2);
+/// config.tensor_parallel.tp_size = 2;
+/// rankwise::run(&config, |session| -> rankwise::nn::Result<()> {
+///     let ones = |rows, columns| Tensor::ones((rows, columns), DType::F32, &Device::Cpu);
+///     let weights = [("up.weight".into(), ones(6, 2)?), ("down.weight".into(), ones(1, 6)?)];
+///     let builder = VarBuilder::from_tensors(weights.into(), DType::F32, &Device::Cpu);
+///     let shards = Shards::from_var_builder(&rankwise::Mesh::new(&session, &config)?, builder);
+///     let up = ColumnLinear::new(2, 6, false, &shards.pp("up"))?;
+///     let down = RowLinear::new(6, 1, false, &shards.pp("down"))?;
+///
+///     let inner = up.forward(&ones(1, 2)?)?;
+///     assert_eq!(inner.dims(), [1, 3]); // This rank's half.
+///     assert_eq!(down.forward(&inner)?.to_vec2::<f32>()?, [[12.0]]);
+///     Ok(())
+/// })?;
+/// # Ok::<_, rankwise::nn::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Shards {
     mesh: Mesh,

@@ -22,6 +22,17 @@ const MAX_PARTS: usize = 1 << 18;
 const MAX_NAME: usize = 512;
 
 /// Which synchronizer each variable has. The default all-reduces them all.
+///
+/// ```
+/// use rankwise::sync::{Builder, Strategy, Synchronizer, Variable};
+///
+/// let variables = [Variable::sparse("table", [1000, 8]), Variable::dense("bias", [8])];
+/// let strategy = Strategy::for_hosts(&Builder::Parallax.into(), &variables, &[0, 0, 1, 1])?;
+/// assert!(matches!(strategy.node_config[0].synchronizer, Some(Synchronizer::PS(_))));
+/// assert!(matches!(strategy.node_config[1].synchronizer, Some(Synchronizer::AllReduce(_))));
+/// assert_eq!(Strategy::decode(&strategy.encode()?)?, strategy);
+/// # Ok::<_, rankwise::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Strategy {

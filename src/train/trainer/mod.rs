@@ -50,6 +50,32 @@ pub struct Step {
 
 /// One rank's part in training the model that a [`Config`] describes. Its methods are collectives
 /// on the world, and they block.
+///
+/// ```
+/// use rankwise::train::{Result, Trainer};
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// let text = folder.path().join("text.txt");
+/// std::fs::write(&text, "to be or not to be ".repeat(20)).unwrap();
+/// let mut config = rankwise::Config::with_ranks(2); // Or `Config::from_file`.
+/// config.data.path = vec![text];
+/// config.model.hidden_size = Some(16);
+/// config.model.num_hidden_layers = Some(1);
+/// config.model.num_attention_heads = Some(2);
+/// (config.train.steps, config.train.seq_len, config.optimizer.lr) = (Some(5), 16, 0.01);
+/// config.train.output = Some(folder.path().join("model"));
+///
+/// rankwise::run(&config, |session| -> Result<()> {
+///     let (mut trainer, mut losses) = (Trainer::new(&session, &config)?, Vec::new());
+///     while let Some(step) = trainer.step()? {
+///         losses.push(step.loss);
+///     }
+///     assert!(losses[4] < losses[0]);
+///     trainer.save()
+/// })?;
+/// assert!(folder.path().join("model/model.safetensors").exists());
+/// # Ok::<_, rankwise::train::Error>(())
+/// ```
 pub struct Trainer {
     setup: Setup,
     stream: Stream,
