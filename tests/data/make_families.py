@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 import transformers
+from reference_loop import groups, take_steps
 
 HERE = Path(__file__).parent
-STEPS, BATCH = 5, 12
+STEPS = 5
 SOURCE = f"torch {torch.__version__}, transformers {transformers.__version__}"
 SIZES: dict[str, Any] = {"vocab_size": 251, "hidden_size": 24, "intermediate_size": 29}
 SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.15}
@@ -56,23 +57,8 @@ CHATS: list[dict[str, Any]] = [
 
 def train(folder: Path) -> list[dict[str, float]]:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    lines = (HERE / "tiny-llama" / "data.jsonl").read_text().splitlines()
-    rows = [torch.tensor([json.loads(line)["input_ids"]]) for line in lines]
-    groups = [
-        {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.1},
-        {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
-    ]
-    optimizer, figures = torch.optim.AdamW(groups, lr=0.003, betas=(0.9, 0.95)), []
-    for step in range(STEPS):
-        batch = rows[step * BATCH :][:BATCH]
-        losses = [model(input_ids=row, labels=row).loss * (row.numel() - 1) for row in batch]
-        loss = torch.stack(losses).sum() / sum(row.numel() - 1 for row in batch)
-        optimizer.zero_grad()
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        figures.append({"loss": loss.item(), "grad_norm": norm.item()})
-    return figures
+    optimizer = torch.optim.AdamW(groups(model), lr=0.003, betas=(0.9, 0.95))
+    return list(take_steps(model, optimizer, STEPS))
 
 
 def make_models() -> None:
