@@ -4,7 +4,8 @@ use std::fmt;
 
 use bytesize::ByteSize;
 use rankwise_engine::kernel::compress::packed_len;
-use serde::Serialize;
+use serde::ser::SerializeMap;
+use serde::{Serialize, Serializer};
 
 use super::plan::{Method, Piece, Plan, cache_readers};
 use super::strategy::first_ranks;
@@ -32,10 +33,19 @@ pub struct Overview {
 #[non_exhaustive]
 pub struct VariablePlaces {
     /// Which it is.
-    #[serde(flatten)]
+    #[serde(flatten, serialize_with = "documented_fields")]
     pub variable: Variable,
     /// Each place in words, and the number of its parts that go there.
     pub places: Vec<(String, usize)>,
+}
+
+/// A variable's own form has private fields, which must not become part of the program's output.
+fn documented_fields<S: Serializer>(variable: &Variable, to: S) -> Result<S::Ok, S::Error> {
+    let mut fields = to.serialize_map(Some(3))?;
+    fields.serialize_entry("name", &variable.name)?;
+    fields.serialize_entry("shape", &variable.shape)?;
+    fields.serialize_entry("is_sparse", &variable.is_sparse)?;
+    fields.end()
 }
 
 /// The bytes that one rank holds, and moves in a step. Messages' headers are left out.
