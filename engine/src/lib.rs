@@ -11,6 +11,7 @@ pub mod errand;
 pub mod error;
 pub mod executor;
 pub mod gradient;
+pub mod helping;
 pub mod host;
 pub mod kernel;
 pub mod library;

@@ -4,8 +4,10 @@ use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use futures_channel::oneshot;
+use tokio::sync::oneshot::{self, error::TryRecvError};
+use tokio::task::coop::unconstrained;
 
+use crate::helping::{TaskKey, help};
 use crate::wait::{self, Waiting};
 use crate::{Error, Result};
 
@@ -18,6 +20,8 @@ type Reply<T> = Result<T, Box<Failed<T>>>;
 pub struct Pending<T> {
     reply: oneshot::Receiver<Reply<T>>,
     waiting: Waiting,
+    /// The task that will answer, until it has been helped once.
+    answerer: Option<TaskKey>,
 }
 
 /// A call's error together with its buffers, from [`Pending::recover`].
@@ -60,8 +64,16 @@ impl<T> Pending<T> {
     }
 
     fn poll_reply(&mut self, context: &mut Context<'_>) -> Poll<Reply<T>> {
-        let unanswered = |_| Err(Box::new(Failed { error: Error::Closed, buffers: None }));
-        Pin::new(&mut self.reply).poll(context).map(|reply| reply.unwrap_or_else(unanswered))
+        self.answerer.take().into_iter().for_each(help);
+        let unanswered = || Err(Box::new(Failed { error: Error::Closed, buffers: None }));
+        match self.reply.try_recv() {
+            Ok(reply) => Poll::Ready(reply),
+            Err(TryRecvError::Closed) => Poll::Ready(unanswered()),
+            // A thread that blocks within a tokio task never gets a new budget.
+            Err(TryRecvError::Empty) => Pin::new(&mut unconstrained(&mut self.reply))
+                .poll(context)
+                .map(|reply| reply.unwrap_or_else(|_| unanswered())),
+        }
     }
 }
 
@@ -80,7 +92,7 @@ impl<T> Promise<T> {
     /// A promise and its future.
     pub fn new(waiting: Waiting) -> (Self, Pending<T>) {
         let (sender, reply) = oneshot::channel();
-        (Self(sender), Pending { reply, waiting })
+        (Self(sender), Pending { reply, waiting, answerer: None })
     }
 
     /// Answers with a result that has no buffers to give back on failure.
@@ -91,7 +103,7 @@ impl<T> Promise<T> {
 
     /// Resolves if the caller drops its future.
     pub async fn abandoned(&mut self) {
-        self.0.cancellation().await
+        unconstrained(self.0.closed()).await
     }
 
     /// Gives `buffers` back with the outcome of their call.
@@ -103,4 +115,9 @@ impl<T> Promise<T> {
             }
         });
     }
+}
+
+/// Has whoever awaits `pending` on the thread of the task `answerer` [help](crate::helping) that task.
+pub fn expect_answer_from<T>(pending: &mut Pending<T>, answerer: TaskKey) {
+    pending.answerer = Some(answerer);
 }

@@ -218,8 +218,9 @@ impl Group {
         buffers: Buffers<B>,
         admission: Admission,
     ) -> Pending<B> {
-        let (promise, pending) = self.runtime().promise();
+        let (promise, mut pending) = self.runtime().promise();
         let job = Job::owned(buffers, |buffers, outcome| promise.give_back(buffers, outcome));
+        self.handle.hasten(&job, &mut pending);
         self.submit(call, job, admission);
         pending
     }

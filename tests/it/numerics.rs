@@ -1,6 +1,6 @@
 //! Values and sizes that other libraries have got wrong.
 
-use rankwise::{Error, OwnedSlice, ReduceOp, Session, f16};
+use rankwise::{Error, OwnedSlice, ReduceOp, Session, bf16, f16};
 
 use crate::support::processes::{Process, role, start_job};
 use crate::support::{assert_says, config, on_ranks, over_tcp, with_config};
@@ -12,6 +12,32 @@ fn the_average_of_equal_halves_neither_overflows_nor_underflows() {
             for len in [1, 100_000] {
                 let average = session.world().all_reduce(vec![value; len], ReduceOp::Average);
                 assert_eq!(average.wait().unwrap(), vec![value; len]);
+            }
+        }
+    });
+}
+
+#[test]
+fn two_ranks_round_every_bf16_value_once_in_either_half_of_a_word() {
+    type Combine = fn(f32, f32) -> f32;
+    let of_rank =
+        |rank: usize, index: usize| bf16::from_bits((index + rank * (index >> 16) * 131) as u16);
+    // The buffer starts between two words, and has an odd length.
+    let indices = (0..=4 << 16).map(|index| index ^ (index >> 16 & 1));
+    on_ranks(2, move |session| {
+        let ops: [(_, Combine); 3] = [
+            (ReduceOp::Sum, |a, b| a + b),
+            (ReduceOp::Product, |a, b| a * b),
+            (ReduceOp::Average, |a, b| (a + b) / 2.0),
+        ];
+        for (op, combine) in ops {
+            let own = [0].into_iter().chain(indices.clone()).map(|it| of_rank(session.rank(), it));
+            let mut values = Vec::from_iter(own);
+            session.world().blocking().all_reduce(&mut values[1..], op).unwrap();
+            for (value, index) in values[1..].iter().zip(indices.clone()) {
+                let exact = combine(of_rank(0, index).to_f32(), of_rank(1, index).to_f32());
+                let expected = if exact.is_nan() { bf16::NAN } else { bf16::from_f32(exact) };
+                assert_eq!(value.to_bits(), expected.to_bits(), "{op} at {index}");
             }
         }
     });

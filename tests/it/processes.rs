@@ -30,11 +30,12 @@ fn a_peer_that_wakes_after_a_time_out_gets_an_error_and_not_stale_data() {
     on_ranks(1, |session| {
         let (world, group) = (session.world(), session.group(&[0, 1]).unwrap());
         let pids = world.all_gather(vec![std::process::id() as i32], vec![0; 2]).wait().unwrap().1;
-        let mut buffer = vec![1_u8; 8 << 20];
+        // A broadcast between two would go through the ring, and make no offer.
+        let (mut buffer, mut part) = (vec![1_u8; 8 << 20], vec![1; 4 << 20]);
         if session.rank() == 1 {
             group.barrier().wait().unwrap();
             kill_process(getpid(), Signal::STOP).unwrap();
-            let error = group.blocking().broadcast(&mut buffer, 0).unwrap_err();
+            let error = group.blocking().scatter(&[], &mut part, 0).unwrap_err();
             assert!(matches!(error, Error::Timeout { rank: 0, .. }), "{error}");
         } else {
             group.barrier().wait().unwrap();
@@ -42,14 +43,14 @@ fn a_peer_that_wakes_after_a_time_out_gets_an_error_and_not_stale_data() {
             crate::support::eventually("rank 1 stops", || state().contains(") T "));
             let impatient = group.with_timeout(Duration::from_millis(100));
             assert_says(
-                impatient.blocking().broadcast(&mut buffer, 0).unwrap_err(),
+                impatient.blocking().scatter(&buffer, &mut part, 0).unwrap_err(),
                 &["rank 1 does not answer"],
             );
             buffer.fill(0xdd);
             kill_process(rustix::process::Pid::from_raw(pids[1]).unwrap(), Signal::CONT).unwrap();
         }
         world.barrier().wait().unwrap();
-        assert_eq!(buffer[0], [0xdd, 1][session.rank()]);
+        assert!(!part.contains(&0xdd));
     });
 }
 

@@ -43,6 +43,23 @@ fn calls_run_in_the_order_made_and_not_the_order_awaited() {
     });
 }
 
+#[test]
+fn calls_that_end_at_once_still_let_the_arbiters_other_tasks_run() {
+    on_ranks(1, |session| {
+        let (world, (started, has_started)) = (session.world().clone(), std::sync::mpsc::channel());
+        let (stop, mut stopped) = futures_channel::oneshot::channel();
+        let calls = session.spawn(async move || {
+            started.send(()).unwrap();
+            while stopped.try_recv() == Ok(None) {
+                assert_eq!(world.all_reduce(vec![7], SUM).await.unwrap(), [7]);
+            }
+        });
+        has_started.recv().unwrap();
+        session.spawn(async || stop.send(())).wait().unwrap().unwrap();
+        calls.wait().unwrap();
+    });
+}
+
 fn small_queue(ranks: usize) -> rankwise::Config {
     let mut config = config(ranks);
     config.collective.max_queued_bytes = 1 << 20;

@@ -8,23 +8,23 @@ use actix::{Actor, AsyncContext, Context, Handler};
 use rankwise_engine::buffer::Job;
 use rankwise_engine::call::CallKind;
 use rankwise_engine::error::{self, Departure};
-use rankwise_engine::executor::{Collective, Collectives, Direction, Transfer, Transfers};
+use rankwise_engine::executor::{Collectives, Direction, Transfer, Transfers};
 use rankwise_engine::transport::Traffic;
 use rankwise_engine::{Error, Result};
 
 use super::deadlines::Deadlines;
 use super::drive::Drive;
 use super::meter::Meter;
+use super::patience::Courtesy;
 use super::watch::Watch;
-use super::{GroupMessage, Shared, Ticket};
+use super::{GroupMessage, Posted, Shared, Ticket};
 use crate::rank::protocol::Failure;
 use crate::rank::{RankMessage, RegroupRequest, Services};
 use crate::stats::Ending;
 
 /// A place in the order of collectives.
-#[expect(clippy::large_enum_variant, reason = "nearly all are calls, and a box would cost each")]
 pub(super) enum Turn {
-    Call(Collective, Job, Ticket),
+    Call(Box<Posted>),
     Refused(Error),
 }
 
@@ -46,6 +46,7 @@ pub(crate) struct GroupActor {
     pub(super) is_closing: bool,
     /// Whether the last poll ended in the middle of its work, to give other tasks a turn.
     pub(super) has_yielded: bool,
+    pub(super) courtesy: Courtesy,
 }
 
 impl GroupActor {
@@ -65,6 +66,7 @@ impl GroupActor {
             failed: None,
             is_closing: false,
             has_yielded: false,
+            courtesy: Courtesy::default(),
             services,
             shared,
             meter: Meter::default(),
@@ -72,6 +74,7 @@ impl GroupActor {
     }
 
     /// Whether any call is unanswered.
+    #[inline]
     pub(super) fn is_busy(&self) -> bool {
         self.running.is_some()
             || !self.queue.is_empty()
@@ -87,12 +90,13 @@ impl GroupActor {
         match self.queue.pop_front() {
             None => return false,
             Some(Turn::Refused(error)) => self.fail(error, true),
-            Some(Turn::Call(call, job, ticket)) => self.start_call(call, job, ticket),
+            Some(Turn::Call(posted)) => self.start_call(*posted),
         }
         true
     }
 
-    fn start_call(&mut self, call: Collective, job: Job, mut ticket: Ticket) {
+    #[inline(always)]
+    fn start_call(&mut self, Posted { call, job, mut ticket }: Posted) {
         self.mark_start(&mut ticket);
         self.collectives.start(call, job, self.sequence);
         self.running = Some(ticket);
@@ -116,6 +120,7 @@ impl GroupActor {
         answered
     }
 
+    #[inline(always)]
     fn answer(&mut self, job: Job, ticket: Ticket, outcome: Result<()>) {
         self.on_answer();
         let Ticket { kind, permit, span, entry, started, waited_before, .. } = ticket;
@@ -163,7 +168,7 @@ impl GroupActor {
         let tagged =
             self.tagged.abandon(true).into_iter().map(|Transfer { job, ticket }| (job, ticket));
         let queued = std::mem::take(&mut self.queue).into_iter().filter_map(|turn| match turn {
-            Turn::Call(_, job, ticket) => Some((job, ticket)),
+            Turn::Call(posted) => Some((posted.job, posted.ticket)),
             Turn::Refused(_) => None,
         });
         for (job, ticket) in running.into_iter().chain(queued).chain(tagged) {
@@ -206,6 +211,22 @@ impl Actor for GroupActor {
 }
 
 /// Handlers only take note. [`Drive`] is polled right after them, and does the work.
+impl Handler<Box<Posted>> for GroupActor {
+    type Result = ();
+
+    fn handle(&mut self, posted: Box<Posted>, _: &mut Context<Self>) {
+        if let Some(error) = &self.failed {
+            return self.answer(posted.job, posted.ticket, Err(error.clone()));
+        }
+        self.note_new_call(&posted.ticket);
+        if self.running.is_none() && self.queue.is_empty() {
+            self.start_call(*posted);
+        } else {
+            self.queue.push_back(Turn::Call(posted));
+        }
+    }
+}
+
 impl Handler<GroupMessage> for GroupActor {
     type Result = ();
 
@@ -213,19 +234,10 @@ impl Handler<GroupMessage> for GroupActor {
         match (message, self.failed.clone()) {
             (GroupMessage::Regroup(request), _) => self.regroup(request),
             (GroupMessage::Close(grace), _) => self.close(grace),
-            (
-                GroupMessage::Collective(_, job, ticket) | GroupMessage::Tagged { job, ticket, .. },
-                Some(error),
-            ) => self.answer(job, ticket, Err(error)),
-            (_, Some(_)) => {}
-            (GroupMessage::Collective(call, job, ticket), None) => {
-                self.note_new_call(&ticket);
-                if self.running.is_none() && self.queue.is_empty() {
-                    self.start_call(call, job, ticket);
-                } else {
-                    self.queue.push_back(Turn::Call(call, job, ticket));
-                }
+            (GroupMessage::Tagged { job, ticket, .. }, Some(error)) => {
+                self.answer(job, ticket, Err(error))
             }
+            (_, Some(_)) => {}
             (GroupMessage::Tagged { direction, peer, tag, job, mut ticket }, None) => {
                 self.mark_start(&mut ticket);
                 self.note_new_call(&ticket);

@@ -65,7 +65,7 @@ impl GroupActor {
             return self.fail(Error::Closed, true);
         }
         let queued = self.queue.iter().filter_map(|turn| match turn {
-            Turn::Call(.., ticket) => Some(ticket),
+            Turn::Call(posted) => Some(&posted.ticket),
             Turn::Refused(_) => None,
         });
         let tickets = self.running.iter().chain(queued).chain(self.tagged.tickets());

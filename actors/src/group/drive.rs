@@ -2,7 +2,6 @@
 
 use std::pin::Pin;
 use std::task::{self, Poll};
-use std::time::Duration;
 
 use actix::{ActorContext, ActorFuture, Context};
 
@@ -10,11 +9,6 @@ use super::GroupActor;
 
 /// Steps in one poll. Each moves a chunk, so other tasks get a turn every few milliseconds.
 const STEPS_PER_POLL: u32 = 64;
-/// Reading the clock costs more than looking at a link, so it is done once in this many looks.
-const LOOKS_PER_READING: u32 = 32;
-
-/// Counting shorter waits in the stats would slow the smallest calls by a tenth.
-const SHORTEST_WAIT: Duration = Duration::from_micros(3);
 
 /// Runs for as long as its actor, which polls it after each batch of messages.
 pub(super) struct Drive;
@@ -46,7 +40,7 @@ impl GroupActor {
             if !self.is_busy() {
                 return self.apply_doom();
             }
-            if self.step() || (may_spin && self.spin()) {
+            if self.step() || (may_spin && self.linger()) {
                 may_spin = !self.answer_finished();
                 continue;
             }
@@ -66,7 +60,7 @@ impl GroupActor {
     }
 
     /// Moves both lanes on, and says whether anything happened.
-    fn step(&mut self) -> bool {
+    pub(super) fn step(&mut self) -> bool {
         let mut moved =
             self.start_next() || self.collectives.is_finished() || !self.tagged.finished.is_empty();
         if self.failed.is_none() && !self.watch.collective_is_blocked {
@@ -92,35 +86,6 @@ impl GroupActor {
             self.end_wait();
         }
         moved
-    }
-
-    /// Steps until something happens or the spin is used up.
-    fn spin(&mut self) -> bool {
-        let spin = self.services.fabric.spin;
-        let mut first_reading = None;
-        while !spin.is_zero() && self.failed.is_none() {
-            // The thread that has the call may share this core.
-            let is_away = self.collectives.is_away() || self.tagged.is_away();
-            for _ in 0..if is_away { 1 } else { LOOKS_PER_READING } {
-                if is_away {
-                    std::thread::yield_now()
-                } else {
-                    std::hint::spin_loop()
-                }
-                if self.step() {
-                    return true;
-                }
-            }
-            let now = self.services.machine.now();
-            let since = *first_reading.get_or_insert(now);
-            if now >= since + SHORTEST_WAIT {
-                self.begin_wait(since);
-            }
-            if now >= since + spin {
-                break;
-            }
-        }
-        false
     }
 
     fn wake_on_progress(&mut self, task: &mut task::Context<'_>) {

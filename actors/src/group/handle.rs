@@ -10,17 +10,20 @@ use rankwise_engine::buffer::Job;
 use rankwise_engine::call::{CallKind, CollectiveCommunication};
 use rankwise_engine::error::Ranks;
 use rankwise_engine::executor::{Direction, Membership, Request};
+use rankwise_engine::pending::{Pending, expect_answer_from};
 use rankwise_engine::{Error, Result, error, wait};
 use tokio::sync::Notify;
 
 use super::budget::{Budget, Permit};
-use super::{GroupActor, GroupMessage, Shared, Ticket};
+use super::{GroupActor, GroupMessage, Posted, Shared, Ticket};
 use crate::rank::{Carrier, Rank, RankMessage, RegroupRequest};
 use crate::stats::{Account, NewCall, Place};
 use crate::worker::mailbox;
 
 /// A group takes an account only when it needs one, since their number is limited.
 const NO_ACCOUNT: usize = usize::MAX;
+/// Longer calls gain nothing from help, and would keep the arbiter from its sockets and timers.
+const HELPED_BYTES: usize = 64 << 10;
 
 /// A call's arguments other than its buffers.
 #[derive(Clone, Copy)]
@@ -96,13 +99,15 @@ impl GroupHandle {
         if !rank.is_closing() {
             rank.services.rank.do_send(RankMessage::Opened(shared.clone(), actor.clone()));
             rank.services.ledger.count_groups(1);
-            rank.arbiter.start_actor(mailbox, || GroupActor::new(services, own));
+            rank.arbiter
+                .start_helped_actor(shared.task(), mailbox, || GroupActor::new(services, own));
         }
         let budget = Budget::new(rank.limits.max_queued_bytes);
         Self { shared, actor, budget, account: NO_ACCOUNT.into(), rank }
     }
 
     /// Where the stats count this group's calls. Unless it is set, the members are the label.
+    #[inline]
     pub fn account(&self) -> Account {
         if self.account.load(Ordering::Relaxed) == NO_ACCOUNT {
             self.set_account(
@@ -127,7 +132,16 @@ impl GroupHandle {
         &self.shared.membership
     }
 
+    /// Has a task that awaits a small `job` on the arbiter drive the actor itself.
+    #[inline]
+    pub fn hasten<T>(&self, job: &Job, pending: &mut Pending<T>) {
+        if job.bytes() <= HELPED_BYTES {
+            expect_answer_from(pending, self.shared.task());
+        }
+    }
+
     /// Why the group takes no more calls, if it does not.
+    #[inline]
     pub fn failure(&self) -> Option<Error> {
         let failure = self.shared.failure.get().cloned();
         failure.or_else(|| self.rank.is_closing().then_some(Error::Closed))
@@ -205,7 +219,7 @@ impl GroupHandle {
                 match checked.map_err(refuse).and_then(|checked| Ok((checked, admit()?))) {
                     Ok((checked, permit)) => {
                         let ticket = ticket(permit, Place::Number(self.shared.count_call(kind)));
-                        return self.actor.do_send(GroupMessage::Collective(checked, job, ticket));
+                        return self.actor.do_send(Box::new(Posted { call: checked, job, ticket }));
                     }
                     Err(error) => error,
                 }

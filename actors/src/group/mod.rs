@@ -6,8 +6,10 @@ mod deadlines;
 mod drive;
 mod handle;
 mod meter;
+mod patience;
 mod watch;
 
+use std::ptr::NonNull;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -21,6 +23,7 @@ use rankwise_engine::buffer::Job;
 use rankwise_engine::call::CallKind;
 use rankwise_engine::error::Departure;
 use rankwise_engine::executor::{Collective, Direction, Membership};
+use rankwise_engine::helping::TaskKey;
 
 use tokio::sync::Notify;
 
@@ -39,6 +42,11 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
+    /// Names the actor's task.
+    fn task(&self) -> TaskKey {
+        NonNull::from(self).addr()
+    }
+
     /// Gives the call's number.
     fn count_call(&self, kind: CallKind) -> u64 {
         let count = |made: u64| Some(((made >> 8) + 1) << 8 | kind as u64);
@@ -77,8 +85,19 @@ impl Ticket {
     }
 }
 
+/// The message for a collective. It is boxed, since a mailbox moves its messages several times.
+pub(crate) struct Posted {
+    call: Collective,
+    job: Job,
+    ticket: Ticket,
+}
+
+impl Message for Posted {
+    type Result = ();
+}
+
+/// All other messages. They share the mailbox, and so keep their order with the collectives.
 pub(crate) enum GroupMessage {
-    Collective(Collective, Job, Ticket),
     Tagged {
         direction: Direction,
         peer: usize,

@@ -129,7 +129,9 @@ impl GroupActor {
     }
 
     pub(super) fn on_start(&mut self) {
-        self.watch.have_claim.clear();
+        if !self.watch.have_claim.is_empty() {
+            self.watch.have_claim.clear();
+        }
         if !self.watch.claims.is_empty() {
             self.compare_claims();
         }

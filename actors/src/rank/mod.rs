@@ -24,7 +24,7 @@ use rankwise_engine::error::{self, Departure};
 use rankwise_engine::library::{Backend, Board};
 use rankwise_engine::machine::Machine;
 use rankwise_engine::pending::{Pending, Promise};
-use rankwise_engine::transport::{Endpoint, Fabric};
+use rankwise_engine::transport::{Endpoint, Fabric, Patience, SPIN};
 use rankwise_engine::wait::Waiting;
 use rankwise_engine::{Result, host};
 pub use recovery::RegroupRequest;
@@ -99,13 +99,15 @@ impl Rank {
         let Limits { heartbeat_timeout, .. } = limits;
         let world_size = endpoints.first().map_or(0, |endpoint| endpoint.fabric.world_size);
         for Endpoint { fabric, control, events } in endpoints {
-            let (Fabric { rank, cores, spin, .. }, (actor, mailbox)) = (&*fabric, mailbox());
+            let (Fabric { rank, cores, patience, .. }, (actor, mailbox)) = (&*fabric, mailbox());
             let arbiter = Arc::new(Worker::start(&machine, format!("rankwise-{rank}"))?);
             let waiting = match &machine {
                 Machine::Simulated(node) => Waiting::Simulated(node.id()),
+                Machine::Real if *patience == Patience::Spins && *cores.min(&host::cores()) > 1 => {
+                    Waiting::Real(SPIN)
+                }
                 // A caller that shares its core with the arbiter would only hold that up.
-                Machine::Real if *cores.min(&host::cores()) == 1 => Waiting::Real(Duration::ZERO),
-                Machine::Real => Waiting::Real(*spin),
+                Machine::Real => Waiting::Real(Duration::ZERO),
             };
             let (board, posts) = Board::new();
             let Equipment { ledger, backend, second_backend, device } =

@@ -88,7 +88,9 @@ impl OpenCall {
 
 impl Drop for OpenCall {
     fn drop(&mut self) {
-        self.refuse(&Error::Closed);
+        if self.key.is_some() {
+            self.refuse(&Error::Closed);
+        }
     }
 }
 

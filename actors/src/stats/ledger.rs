@@ -41,9 +41,10 @@ struct Book {
     /// All counts but those of calls.
     rest: RankStats,
     next_serial: u64,
-    /// Each with its serial, which gives their order.
-    open: Slab<(u64, Entry)>,
-    ended: VecDeque<Entry>,
+    /// Each with its serial, which gives their order. One that ends stays in its place.
+    entries: Slab<(u64, Entry)>,
+    /// The keys of those that have ended, the oldest first.
+    ended: VecDeque<usize>,
     spans: VecDeque<Event>,
 }
 
@@ -81,13 +82,14 @@ impl Ledger {
     }
 
     /// Enters a call.
+    #[inline(always)]
     pub fn open(self: &Arc<Self>, call: NewCall) -> OpenCall {
         // Sends and receives have no turn to wait for.
         let started = matches!(call.place, Place::Tagged(..)).then_some(call.made);
         let entry = Entry { call, started, ended: None, waiting_for: Vec::new(), error: None };
         let book = &mut *self.book.lock();
         book.next_serial += 1;
-        let key = book.open.insert((book.next_serial, entry));
+        let key = book.entries.insert((book.next_serial, entry));
         OpenCall { ledger: self.clone(), key: Some(key) }
     }
 
@@ -97,9 +99,14 @@ impl Ledger {
         Ending { started, ended, waited, traffic, error }: Ending<'_>,
     ) {
         let Some(mut book) = self.writable() else { return };
-        let Some((_, mut entry)) = book.open.try_remove(key) else { return };
+        let Book { entries, counts, ended: keys, .. } = &mut *book;
+        // A long queue that fails must not push the cause out of the record.
+        let never_ran = |last: &Entry| last.started.is_none() && last.error.as_deref() == error;
+        let is_repeat =
+            started.is_none() && keys.back().is_some_and(|&it| never_ran(&entries[it].1));
+        let Some((_, entry)) = entries.get_mut(key) else { return };
         let NewCall { account, kind, bytes, made, is_idle, .. } = entry.call;
-        let counts = book.counts[account.0][kind as usize].get_or_insert_default();
+        let counts = counts[account.0][kind as usize].get_or_insert_default();
         counts.sent_bytes += traffic.sent;
         counts.received_bytes += traffic.received;
         if error.is_some() {
@@ -117,19 +124,19 @@ impl Ledger {
                 counts.latency.record(ended.saturating_sub(made));
             }
         }
-        // A long queue that fails must not push the cause out of the record.
-        let never_ran = |last: &Entry| last.started.is_none() && last.error.as_deref() == error;
-        if started.is_none() && book.ended.back().is_some_and(never_ran) {
-            return;
-        }
         (entry.started, entry.ended, entry.error) =
             (started, Some(ended), error.cloned().map(Box::new));
         let Retention { recent_calls, trace_events, .. } = self.retention;
-        keep(&mut book.ended, entry, recent_calls.max(trace_events));
+        let limit = recent_calls.max(trace_events);
+        if let Some(forgotten) = if is_repeat { Some(key) } else { keep(keys, key, limit) } {
+            entries.remove(forgotten);
+        }
     }
 
     pub(super) fn show_running(&self, key: usize, started: Option<Duration>, awaited: &[usize]) {
-        if let Some((_, entry)) = self.writable().as_mut().and_then(|book| book.open.get_mut(key)) {
+        if let Some((_, entry)) =
+            self.writable().as_mut().and_then(|book| book.entries.get_mut(key))
+        {
             entry.started = started;
             awaited.clone_into(&mut entry.waiting_for);
         }
@@ -199,7 +206,8 @@ impl Ledger {
     /// The counts so far.
     pub fn stats(&self) -> RankStats {
         let book = self.book.lock();
-        let mut stats = RankStats { open_calls: book.open.len(), ..book.rest.clone() };
+        let mut stats =
+            RankStats { open_calls: book.entries.len() - book.ended.len(), ..book.rest.clone() };
         for (label, counts) in book.labels.iter().zip(&book.counts) {
             for (&kind, calls) in CallKind::ALL.iter().zip(counts) {
                 if let Some(calls) = calls {
@@ -214,7 +222,7 @@ impl Ledger {
     pub fn recent_calls(&self) -> Vec<CallRecord> {
         let (book, limit) = (self.book.lock(), self.retention.recent_calls);
         let now = self.machine.now();
-        let ended = book.ended.iter().skip(book.ended.len().saturating_sub(limit));
+        let ended = book.last_ended(limit);
         // One group's long queue must not hide what another is stuck in.
         let (running, queued) =
             (|e: &&Entry| e.started.is_some(), |e: &&Entry| e.started.is_none());
@@ -226,7 +234,7 @@ impl Ledger {
     pub(super) fn events(&self) -> Vec<Event> {
         let (book, limit) = (self.book.lock(), self.retention.trace_events);
         let now = self.machine.now();
-        let ended = book.ended.iter().skip(book.ended.len().saturating_sub(limit));
+        let ended = book.last_ended(limit);
         let calls = ended.chain(book.open_calls().take(limit)).filter_map(|entry| {
             let (record, started) = (entry.record(self.rank, &book.labels, now), entry.started?);
             Some(Event::of_call(record, started, started.saturating_sub(entry.call.made)))
@@ -241,19 +249,28 @@ impl Ledger {
 }
 
 impl Book {
+    fn last_ended(&self, limit: usize) -> impl Iterator<Item = &Entry> {
+        self.ended
+            .iter()
+            .skip(self.ended.len().saturating_sub(limit))
+            .map(|&it| &self.entries[it].1)
+    }
+
     /// The oldest first.
     fn open_calls(&self) -> impl Iterator<Item = &Entry> {
-        let mut open = Vec::from_iter(self.open.iter().map(|(_, open)| open));
+        let mut open =
+            Vec::from_iter(self.entries.iter().map(|(_, it)| it).filter(|it| it.1.ended.is_none()));
         open.sort_unstable_by_key(|(serial, _)| serial);
         open.into_iter().map(|(_, entry)| entry)
     }
 }
 
-fn keep<T>(ring: &mut VecDeque<T>, item: T, limit: usize) {
-    if ring.len() >= limit {
-        ring.pop_front();
+/// Gives the item that no longer fits.
+fn keep<T>(ring: &mut VecDeque<T>, item: T, limit: usize) -> Option<T> {
+    if limit == 0 {
+        return Some(item);
     }
-    if limit > 0 {
-        ring.push_back(item);
-    }
+    let oldest = if ring.len() >= limit { ring.pop_front() } else { None };
+    ring.push_back(item);
+    oldest
 }

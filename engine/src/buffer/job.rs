@@ -58,6 +58,7 @@ pub struct Job {
 
 impl Job {
     /// A job that owns `buffers`. It passes them to `reply` at its end, unless a library still has them.
+    #[inline(always)]
     pub fn owned<B: Send + 'static>(
         buffers: Buffers<B>,
         reply: impl FnOnce(Option<B>, Result<()>) + Send + 'static,
@@ -95,6 +96,7 @@ impl Job {
     }
 
     /// Why its buffers cannot be used together, if they cannot.
+    #[inline]
     pub fn problem(&self) -> Option<&str> {
         self.placing.as_ref()?.as_ref().err().map(|problem| &**problem)
     }
@@ -138,26 +140,31 @@ impl Job {
     }
 
     /// The type of the elements.
+    #[inline]
     pub fn dtype(&self) -> DType {
         self.regions.dtype
     }
 
     /// The number of elements in the input.
+    #[inline]
     pub fn input_len(&self) -> usize {
         self.regions.input.len() / self.dtype().size()
     }
 
     /// The number of elements in each output.
+    #[inline]
     pub fn output_lens(&self) -> impl Iterator<Item = usize> {
         self.regions.outputs.iter().map(|output| output.len() / self.dtype().size())
     }
 
     /// The bytes of all its buffers.
+    #[inline]
     pub fn bytes(&self) -> usize {
         self.regions.input.len() + self.regions.outputs.iter().map(|r| r.len()).sum::<usize>()
     }
 
     /// Answers the call.
+    #[inline]
     pub fn finish(mut self, outcome: Result<()>) {
         self.answer(outcome);
     }
@@ -181,7 +188,10 @@ impl Job {
 }
 
 impl Drop for Job {
+    #[inline]
     fn drop(&mut self) {
-        self.answer(Err(Error::Closed));
+        if self.reply.is_some() {
+            self.answer(Err(Error::Closed));
+        }
     }
 }

@@ -17,9 +17,11 @@ use crate::element::Element;
 pub(crate) mod sealed {
     /// Implemented only for owners whose elements stay in place when the owner moves.
     pub trait Stable {
+        #[doc(hidden)]
         fn region(&mut self) -> super::Region;
 
         /// `None` in the host's memory.
+        #[doc(hidden)]
         fn residence(&self) -> Option<crate::device::Residence<'_>> {
             None
         }

@@ -18,7 +18,7 @@ pub struct Buffers<B> {
 }
 
 /// Empty buffers may lie anywhere.
-#[inline]
+#[inline(always)]
 fn place<'a>(buffers: impl Iterator<Item = (Region, Option<Residence<'a>>)> + Clone) -> Placing {
     let used = buffers.filter(|(region, _)| !region.is_empty()).map(|(_, residence)| residence);
     let first = used.clone().flatten().next()?;

@@ -34,6 +34,7 @@ impl Collectives {
     }
 
     /// Starts the group's call number `sequence`. No other may be running.
+    #[inline]
     pub fn start(&mut self, call: Collective, job: Job, sequence: u64) {
         let label = self.means.rounds.label(&call.signature, sequence);
         if self.means.backend.is_none() && !job.is_on_device() {
@@ -60,11 +61,13 @@ impl Collectives {
     }
 
     /// Whether another thread has the running call, and may need this one's core.
+    #[inline]
     pub fn is_away(&self) -> bool {
         self.detour.is_some() && self.means.rounds.signature().is_none()
     }
 
     /// Takes the running call's job if the call is complete.
+    #[inline]
     pub fn take_finished(&mut self) -> Option<Job> {
         if self.detour.is_none() {
             return self.means.rounds.take_finished();
@@ -89,9 +92,15 @@ impl Collectives {
     }
 
     /// Takes what the links have carried, or the library was given, since it was last taken.
+    #[inline]
     pub fn take_traffic(&mut self) -> Traffic {
         let own = self.means.rounds.take_traffic();
         if self.means.backend.is_some() { std::mem::take(&mut self.means.traffic) } else { own }
+    }
+
+    /// Whether a peer has had to be woken since this was last asked.
+    pub fn take_has_woken_peer(&mut self) -> bool {
+        self.means.rounds.take_has_woken_peer()
     }
 
     /// What the running call is waiting for. A library does not say, so the neighbours stand for all.

@@ -79,6 +79,7 @@ impl Collective {
 
 impl Request<'_> {
     /// Fails with the reason if this is no valid call for `job` on `rank` of `ranks`.
+    #[inline]
     pub fn check(
         self,
         job: &Job,

@@ -4,9 +4,9 @@ use smallvec::SmallVec;
 
 use super::{Fault, Wait};
 use crate::buffer::Region;
-use crate::kernel::{Operand, Reducer, Stage};
+use crate::kernel::{self, Operand, Reducer, Stage};
 use crate::schedule::{Place, Round, Source, Span};
-use crate::transport::{Header, Links, Outgoing};
+use crate::transport::{Header, Links, Outgoing, Usage};
 
 /// The most bytes that one step copies or reduces for one peer.
 const CHUNK: usize = 256 << 10;
@@ -114,7 +114,7 @@ impl Progress {
         }
     }
 
-    pub(super) fn start(&mut self, round: &Round, memory: Memory, label: [u64; 2]) {
+    pub(super) fn start(&mut self, round: &Round, memory: Memory, label: [u64; 2], reduces: bool) {
         let target = round.fold.map(|(_, target)| target);
         (self.memory, self.label, self.folded, self.starved_by) = (memory, label, 0, None);
         self.unfolded = target.map_or(Region::EMPTY, |target| memory.at(target));
@@ -122,7 +122,12 @@ impl Progress {
         self.copy = copy.unwrap_or((Region::EMPTY, Region::EMPTY));
         self.sends.clear();
         self.sends.extend(round.sends.iter().map(|send| {
-            (send.peer, Outgoing::new(label, memory.at(send.span), target == Some(send.span)))
+            let usage = match target {
+                Some(target) if target == send.span => Usage::Overwritten,
+                _ if reduces || round.only_sends_one() => Usage::Streamed,
+                _ => Usage::Kept,
+            };
+            (send.peer, Outgoing::new(label, memory.at(send.span), usage))
         }));
         self.receives.clear();
         self.receives
@@ -166,7 +171,8 @@ impl Progress {
         if !self.copy.1.is_empty() {
             let (from, to) = self.copy;
             // SAFETY: the memory is alive, and a round's other steps do not use what it copies to.
-            unsafe { to.part(0, CHUNK).bytes_mut().copy_from_slice(from.part(0, CHUNK).bytes()) };
+            let piece = unsafe { (from.part(0, CHUNK).bytes(), to.part(0, CHUNK).bytes_mut()) };
+            kernel::copy_piece(piece.0, piece.1, to.len());
             self.copy = (from.part(CHUNK, usize::MAX), to.part(CHUNK, usize::MAX));
             moved = true;
         }

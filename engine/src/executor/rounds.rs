@@ -8,6 +8,7 @@ use super::round::{Halt, Memory, Progress};
 use super::{Cause, Collective, Fault, Membership, Wait};
 use crate::buffer::{Job, Region, Scratch};
 use crate::call::{Difference, Layout, Signature, digest};
+use crate::pack::first_pack;
 use crate::schedule::{Schedule, Tuning, host_block};
 use crate::transport::{Fabric, Lane, LinkError, Links, Traffic};
 
@@ -69,6 +70,7 @@ impl Rounds {
     }
 
     /// Starts a call on the host's memory. One that is still running is abandoned.
+    #[inline(always)]
     pub(super) fn start(&mut self, call: Collective, mut job: Job, label: [u64; 2]) {
         if self.running.is_some() {
             drop(self.abandon());
@@ -96,6 +98,7 @@ impl Rounds {
     }
 
     /// Whether the running call is complete.
+    #[inline]
     pub(super) fn is_finished(&self) -> bool {
         self.running
             .as_ref()
@@ -103,6 +106,7 @@ impl Rounds {
     }
 
     /// Takes the running call's job if the call is complete.
+    #[inline]
     pub(super) fn take_finished(&mut self) -> Option<Job> {
         if self.is_finished() { self.running.take().map(|running| running.job) } else { None }
     }
@@ -114,8 +118,13 @@ impl Rounds {
     }
 
     /// Takes what the links have carried since it was last taken.
+    #[inline]
     pub(super) fn take_traffic(&mut self) -> Traffic {
         std::mem::take(&mut self.links.traffic)
+    }
+
+    pub(super) fn take_has_woken_peer(&mut self) -> bool {
+        std::mem::take(&mut self.links.has_woken_peer)
     }
 
     /// What the running call is waiting for.
@@ -141,7 +150,12 @@ impl Rounds {
             let next = self.schedule.rounds().get(running.rounds_started);
             running.rounds_started += 1;
             if let Some(round) = next {
-                self.progress.start(round, self.memory, running.label);
+                self.progress.start(
+                    round,
+                    self.memory,
+                    running.label,
+                    running.call.reducer.is_some(),
+                );
                 return true;
             }
             if running.segment + 1 < self.schedule.segments {
@@ -173,18 +187,12 @@ impl Rounds {
             Layout::List { bytes_per_pack, .. } => bytes_per_pack,
             _ => 0,
         };
-        let mut bytes = rest.first().map_or(0, |first| first.len());
-        let fused = rest.iter().skip(1).take_while(|output| {
-            let fits = bytes + output.len() <= limit;
-            bytes += if fits { output.len() } else { 0 };
-            fits
-        });
-        let pack = &rest[..rest.len().min(1 + fused.count())];
+        let pack = &rest[..first_pack(rest.iter().map(|output| output.len()), limit)];
         self.memory.input = running.job.regions.input;
         self.memory.output = if let [single] = pack {
             *single
         } else {
-            let staged = self.staging.bytes(bytes);
+            let staged = self.staging.bytes(pack.iter().map(|output| output.len()).sum());
             // SAFETY: the job owns its outputs, and no round is running.
             unsafe { each_part(pack, staged, |output, staged| staged.copy_from_slice(output)) };
             Region::of_mut(staged)

@@ -11,7 +11,7 @@ use super::{Cause, Fault, Membership, Wait};
 use crate::buffer::{Job, Region};
 use crate::call::Difference;
 use crate::element::DType;
-use crate::transport::{Fabric, Header, Lane, LinkError, Links, Outgoing, Traffic};
+use crate::transport::{Fabric, Header, Lane, LinkError, Links, Outgoing, Traffic, Usage};
 
 /// Which way a tagged message goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -134,7 +134,7 @@ impl<T> Peer<T> {
 
     fn queue_match(&mut self, peer: usize, tag: u64) -> Result<(), Fault> {
         if let Some(send) = self.take_match(peer, tag)? {
-            let payload = Outgoing::new([tag, PAYLOAD], send.job.regions.input, false);
+            let payload = Outgoing::new([tag, PAYLOAD], send.job.regions.input, Usage::Kept);
             self.outbox.push_back((payload, Some(send)));
         }
         Ok(())
@@ -232,7 +232,7 @@ impl<T> Tagged<T> {
             } else {
                 state
                     .outbox
-                    .push_back((Outgoing::new([tag, wanted.0], Region::EMPTY, false), None));
+                    .push_back((Outgoing::new([tag, wanted.0], Region::EMPTY, Usage::Kept), None));
             }
         }
         if peer != self.rank {

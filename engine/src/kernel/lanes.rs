@@ -19,6 +19,9 @@ pub(super) trait Accumulator: Pod + Default {
 
 /// An element that is accumulated as `A`.
 pub(super) trait Widens<A>: Pod {
+    /// Whether it is bf16, the upper half of an `f32`.
+    const IS_UPPER_HALF: bool = false;
+
     fn widen(from: &[Self], into: &mut [A]);
     fn narrow(from: &[A], into: &mut [Self]);
 }
@@ -149,19 +152,25 @@ impl Widens<f32> for f16 {
 
 // `half` tests each value for NaN with a branch, which keeps its loops from vectorizing.
 impl Widens<f32> for bf16 {
+    const IS_UPPER_HALF: bool = true;
+
     #[inline(always)]
     fn widen(from: &[Self], into: &mut [f32]) {
         convert(from, into, |value| f32::from_bits(u32::from(value.to_bits()) << 16));
     }
 
-    /// Rounds to nearest, ties to even. NaNs are canonical by now, and that one survives.
     #[inline(always)]
     fn narrow(from: &[f32], into: &mut [Self]) {
         convert(from, into, |value| {
-            let bits = value.to_bits();
-            Self::from_bits((bits.wrapping_add(0x7fff + ((bits >> 16) & 1)) >> 16) as u16)
+            Self::from_bits((round_to_upper_half(value.to_bits()) >> 16) as u16)
         });
     }
+}
+
+/// Rounds to nearest, ties to even. NaNs are canonical by now, and that one survives.
+#[inline(always)]
+pub(super) fn round_to_upper_half(bits: u32) -> u32 {
+    bits.wrapping_add(0x7fff + ((bits >> 16) & 1))
 }
 
 /// Marks types that are accumulated as they are.

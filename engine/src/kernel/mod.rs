@@ -2,23 +2,14 @@
 //! chosen at run time, so vector and tail code round alike.
 
 pub mod compress;
+mod copy;
 mod lanes;
 pub mod narrow;
 pub mod optimizer;
 mod reduce;
 
+pub(crate) use copy::{copy, copy_past_caches, copy_piece};
 pub use reduce::{Operand, Reducer, Stage};
-
-/// Copies between slices of one length.
-///
-/// For long copies the C library uses `rep movsb`, which on AMD's Zen is several times slower when
-/// the target lies a few bytes past the source within its page, as a large `Vec` does past a window.
-pub(crate) fn copy(from: &[u8], into: &mut [u8]) {
-    const BELOW_REP_MOVSB: usize = 2048;
-    for (from, into) in from.chunks(BELOW_REP_MOVSB).zip(into.chunks_mut(BELOW_REP_MOVSB)) {
-        into.copy_from_slice(from);
-    }
-}
 
 /// Runs `body` compiled for the widest vectors that this processor has.
 ///

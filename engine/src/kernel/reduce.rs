@@ -1,17 +1,23 @@
 //! Reduction of several operands in the fixed order: split them at the largest power of two below
 //! their number, reduce each side, and combine left with right.
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use std::ops::Range;
+
+use bytemuck::{Pod, cast, cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 
+use super::copy::prefetch_after;
 use super::lanes::{
     Accumulator, And, Average, Combine, Max, Min, Native, Or, Product, Sum, Widens, Xor,
+    round_to_upper_half,
 };
 use super::vectorized;
 use crate::element::{DType, ReduceOp};
 
 /// Elements reduced at a time, so that partial results stay in the first-level cache.
 const BLOCK: usize = 512;
+/// Bytes of an operand that are asked for at a time.
+const PREFETCH_BYTES: usize = 512;
 
 /// One input of a reduction.
 #[derive(Clone, Copy)]
@@ -20,6 +26,16 @@ pub enum Operand<'a> {
     Target,
     /// Other memory, with as many elements as the target.
     Bytes(&'a [u8]),
+}
+
+impl<'a> Operand<'a> {
+    fn part(self, bytes: Range<usize>) -> Self {
+        if let Self::Bytes(all) = self { Self::Bytes(&all[bytes]) } else { self }
+    }
+
+    fn or(self, target: &'a [u8]) -> &'a [u8] {
+        if let Self::Bytes(bytes) = self { bytes } else { target }
+    }
 }
 
 /// Which part of a reduction a fold does. Accumulators are wider than elements for f16, bf16 and
@@ -126,20 +142,32 @@ fn fold<T: Widens<A>, A: Native + Widens<A>, O: Combine<A>>(
     let from_elements = matches!(stage, Stage::Whole | Stage::Widen);
     let finishes = matches!(stage, Stage::Whole | Stage::Finish);
     let divisor = (O::AVERAGES && finishes).then_some(ranks);
-    if size_of::<T>() == size_of::<A>() {
-        match *operands {
-            [Operand::Target, Operand::Bytes(right)] => {
-                return in_place::<A>(target, right, divisor, O::combine);
+    let mut done = 0;
+    if let [left, right] = *operands {
+        let combine = |left, right| O::combine(left, right).canonical();
+        let average = |left, right| O::combine(left, right).divide(ranks).canonical();
+        // Separate loops, or the compiler divides in both cases and throws one result away.
+        if const { size_of::<T>() == size_of::<A>() } {
+            if O::AVERAGES && finishes {
+                return pair(target, [left, right], average);
             }
-            [Operand::Bytes(left), Operand::Target] => {
-                return in_place::<A>(target, left, divisor, |own, left| O::combine(left, own));
+            return combine_pair::<A, O>(target, [left, right]);
+        }
+        if T::IS_UPPER_HALF && stage == Stage::Whole {
+            let words = target.len() / 4 * 4;
+            let (target, operands) =
+                (&mut target[..words], [left, right].map(|it| it.part(0..words)));
+            if O::AVERAGES {
+                pair(target, operands, upper_halves(average));
+            } else {
+                pair(target, operands, upper_halves(combine));
             }
-            _ => {}
+            done = words / size_of::<T>();
         }
     }
     let count = target.len() / if finishes { size_of::<T>() } else { size_of::<A>() };
     let mut block = [A::default(); BLOCK];
-    for start in (0..count).step_by(BLOCK) {
+    for start in (done..count).step_by(BLOCK) {
         let block = &mut block[..BLOCK.min(count - start)];
         let range = start..start + block.len();
         if from_elements {
@@ -164,29 +192,60 @@ fn fold<T: Widens<A>, A: Native + Widens<A>, O: Combine<A>>(
     }
 }
 
+fn combine_pair<A: Accumulator, O: Combine<A>>(target: &mut [u8], operands: [Operand<'_>; 2]) {
+    pair(target, operands, |left, right| O::combine(left, right).canonical());
+}
+
 /// The common case of two operands, in one pass.
-fn in_place<A: Accumulator>(
-    target: &mut [u8],
-    other: &[u8],
-    divisor: Option<usize>,
-    combine: impl Fn(A, A) -> A,
-) {
-    let pairs = cast_slice_mut::<u8, A>(target).iter_mut().zip(cast_slice::<u8, A>(other));
+fn pair<A: Pod>(target: &mut [u8], operands: [Operand<'_>; 2], combine: impl Fn(A, A) -> A) {
+    let step = PREFETCH_BYTES / size_of::<A>();
+    let target = cast_slice_mut::<u8, A>(target);
+    let pieces = |bytes| cast_slice::<u8, A>(bytes).chunks(step).inspect(|it| prefetch_after(it));
     vectorized(
         #[inline(always)]
-        || {
-            // Two loops, or the compiler divides in both cases and throws one result away.
-            if let Some(ranks) = divisor {
-                for (own, &other) in pairs {
-                    *own = combine(*own, other).divide(ranks).canonical();
+        || match operands {
+            [Operand::Target, Operand::Bytes(right)] => {
+                for (own, right) in target.chunks_mut(step).zip(pieces(right)) {
+                    for (own, &right) in own.iter_mut().zip(right) {
+                        *own = combine(*own, right);
+                    }
                 }
-            } else {
-                for (own, &other) in pairs {
-                    *own = combine(*own, other).canonical();
+            }
+            [Operand::Bytes(left), Operand::Target] => {
+                for (own, left) in target.chunks_mut(step).zip(pieces(left)) {
+                    for (own, &left) in own.iter_mut().zip(left) {
+                        *own = combine(left, *own);
+                    }
                 }
+            }
+            [Operand::Bytes(left), Operand::Bytes(right)] => {
+                for (own, (left, right)) in
+                    target.chunks_mut(step).zip(pieces(left).zip(pieces(right)))
+                {
+                    for (own, (&left, &right)) in own.iter_mut().zip(left.iter().zip(right)) {
+                        *own = combine(left, right);
+                    }
+                }
+            }
+            [Operand::Target, Operand::Target] => {
+                target.iter_mut().for_each(|own| *own = combine(*own, *own))
             }
         },
     );
+}
+
+/// Combines two bf16 values in each word of four bytes, so that vectors need no shuffles.
+#[inline(always)]
+fn upper_halves<A: Pod>(combine: impl Fn(A, A) -> A) -> impl Fn([u8; 4], [u8; 4]) -> [u8; 4] {
+    const UPPER: u32 = 0xffff_0000;
+    #[inline(always)]
+    move |left, right| {
+        let (left, right) = (u32::from_ne_bytes(left), u32::from_ne_bytes(right));
+        let rounded =
+            |left: u32, right: u32| round_to_upper_half(cast(combine(cast(left), cast(right))));
+        (rounded(left << 16, right << 16) >> 16 | rounded(left & UPPER, right & UPPER) & UPPER)
+            .to_ne_bytes()
+    }
 }
 
 /// Reduces the operands' elements from `start` on into `block`.
@@ -196,16 +255,17 @@ fn tree<T: Widens<A>, A: Accumulator, O: Combine<A>>(
     target: &[u8],
     operands: &[Operand<'_>],
 ) {
-    if let [operand] = *operands {
-        let bytes = match operand {
-            Operand::Target => target,
-            Operand::Bytes(bytes) => bytes,
-        };
-        let elements = &cast_slice::<u8, T>(bytes)[start..start + block.len()];
+    let bytes = start * size_of::<T>()..(start + block.len()) * size_of::<T>();
+    let elements = |operand: usize| &operands[operand].or(target)[bytes.clone()];
+    if operands.len() == 1 {
         return vectorized(
             #[inline(always)]
-            || T::widen(elements, block),
+            || T::widen(cast_slice(elements(0)), block),
         );
+    }
+    if const { size_of::<T>() == size_of::<A>() } && operands.len() == 2 {
+        let leaves = [0, 1].map(|operand| Operand::Bytes(elements(operand)));
+        return combine_pair::<A, O>(cast_slice_mut(block), leaves);
     }
     let (left, right) = operands.split_at(operands.len().next_power_of_two() / 2);
     let mut other = [A::default(); BLOCK];

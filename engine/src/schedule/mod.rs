@@ -85,6 +85,15 @@ pub struct Round {
 }
 
 impl Round {
+    /// Whether one send is all that moves any bytes.
+    pub fn only_sends_one(&self) -> bool {
+        let filled = |transfers: &[Transfer]| transfers.iter().filter(|it| it.span.len > 0).count();
+        self.copy.is_none()
+            && self.fold.is_none()
+            && filled(&self.receives) == 0
+            && filled(&self.sends) == 1
+    }
+
     fn send(&mut self, peer: usize, span: Span) -> &mut Self {
         self.sends.push(Transfer { peer, span });
         self

@@ -26,7 +26,9 @@ impl Slices {
 impl Shape<'_> {
     /// Whether one rank can take everybody's whole buffer.
     pub(super) fn is_small(&self) -> bool {
-        let limit = if self.ranks == 2 { self.tuning.pair_bytes } else { self.tuning.small_bytes };
+        // Where elements must be widened, the arithmetic is worth dividing.
+        let is_plain_pair = self.ranks == 2 && self.accumulator_size == self.element_size;
+        let limit = if is_plain_pair { self.tuning.pair_bytes } else { self.tuning.small_bytes };
         self.buffer().len.saturating_mul(self.ranks - 1) <= limit
     }
 }

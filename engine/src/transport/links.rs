@@ -25,6 +25,8 @@ pub struct Links {
     group: GroupId,
     lane: Lane,
     pub(crate) traffic: Traffic,
+    /// Whether a send has had to wake its peer since this was cleared.
+    pub(crate) has_woken_peer: bool,
 }
 
 impl Links {
@@ -35,9 +37,19 @@ impl Links {
         lane: Lane,
     ) -> Self {
         let traffic = Traffic::default();
-        Self { receivers: Vec::new(), senders: Vec::new(), fabric, members, group, lane, traffic }
+        Self {
+            receivers: Vec::new(),
+            senders: Vec::new(),
+            fabric,
+            members,
+            group,
+            lane,
+            traffic,
+            has_woken_peer: false,
+        }
     }
 
+    #[inline]
     pub(crate) fn sender(&mut self, peer: usize) -> Result<&mut dyn Sender, LinkError> {
         let link = LinkId { group: self.group, lane: self.lane, from: self.fabric.rank };
         Ok(match slot(&mut self.senders, peer) {
@@ -57,6 +69,7 @@ impl Links {
         // SAFETY: the caller's promise.
         let moved = unsafe { self.sender(peer)?.send(message) };
         self.traffic.sent += (message.released - before) as u64;
+        self.has_woken_peer |= std::mem::take(&mut message.has_woken_peer);
         moved
     }
 
@@ -74,13 +87,18 @@ impl Links {
     }
 
     /// `None` until the peer has opened its link.
+    #[inline]
     pub(crate) fn receiver(&mut self, peer: usize) -> Option<&mut Box<dyn Receiver>> {
-        let receiver = slot(&mut self.receivers, peer);
-        if receiver.is_none() {
-            let link = LinkId { group: self.group, lane: self.lane, from: self.members[peer] };
-            *receiver = self.fabric.inbox.take(link);
+        if !self.has_receiver(peer) {
+            self.look_for_receiver(peer);
         }
-        receiver.as_mut()
+        self.receivers.get_mut(peer)?.as_mut()
+    }
+
+    #[cold]
+    fn look_for_receiver(&mut self, peer: usize) {
+        let link = LinkId { group: self.group, lane: self.lane, from: self.members[peer] };
+        *slot(&mut self.receivers, peer) = self.fabric.inbox.take(link);
     }
 
     pub(crate) fn has_receiver(&self, peer: usize) -> bool {

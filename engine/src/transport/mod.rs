@@ -24,13 +24,28 @@ use serde::{Deserialize, Serialize};
 use crate::buffer::Region;
 use crate::schedule::Tuning;
 
-/// How long a waiter polls before it sleeps, when every rank has a core. Waking a thread takes
-/// about as long.
-const SPIN: Duration = Duration::from_micros(50);
+/// How a rank waits for a peer before it sleeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Patience {
+    /// Every rank has a core, so it polls for [`SPIN`].
+    Spins,
+    /// Ranks outnumber cores, so it offers its core to the others a few times.
+    Yields,
+    /// It sleeps at once: it is simulated, or polling would use up a quota that the ranks exceed.
+    None,
+}
 
-/// The spin for `ranks` ranks that share `cores` cores.
-fn spin_for(ranks: usize, cores: usize) -> Duration {
-    if ranks <= cores { SPIN } else { Duration::ZERO }
+/// Waking a thread takes about as long.
+pub const SPIN: Duration = Duration::from_micros(50);
+
+impl Patience {
+    fn of(ranks: usize, cpus: usize) -> Self {
+        match crate::host::within_quota(cpus) {
+            cores if ranks <= cores => Self::Spins,
+            cores if cores == cpus => Self::Yields,
+            _ => Self::None,
+        }
+    }
 }
 
 /// A group's two independent streams of messages.
@@ -62,22 +77,34 @@ pub struct Header {
     pub len: u64,
 }
 
+/// What a sender does while its payload travels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Usage {
+    /// It leaves the payload as it is.
+    Kept,
+    /// The same, but between processes two copies beat the kernel's one: the sender has no other
+    /// work, or the payload is reduced on arrival or is still in the cache.
+    Streamed,
+    /// It overwrites what the link has released, so the payload cannot be read in place.
+    Overwritten,
+}
+
 /// A message on its way out.
 #[derive(Debug)]
 pub struct Outgoing {
     label: [u64; 2],
     payload: Region,
-    /// The payload is about to be overwritten, so it must be copied and not read in place.
-    volatile: bool,
+    usage: Usage,
     /// Whether all that the link adds to the payload is out.
     is_framed: bool,
     /// How many leading bytes of the payload the link no longer needs.
     released: usize,
+    has_woken_peer: bool,
 }
 
 impl Outgoing {
-    pub(crate) fn new(label: [u64; 2], payload: Region, volatile: bool) -> Self {
-        Self { label, payload, volatile, is_framed: false, released: 0 }
+    pub(crate) fn new(label: [u64; 2], payload: Region, usage: Usage) -> Self {
+        Self { label, payload, usage, is_framed: false, released: 0, has_woken_peer: false }
     }
 
     fn header(&self) -> Header {
@@ -90,7 +117,7 @@ impl Outgoing {
 
     /// How far the payload may be overwritten, if that is limited.
     pub(crate) fn overwritable(&self) -> Option<usize> {
-        self.volatile.then_some(self.released)
+        (self.usage == Usage::Overwritten).then_some(self.released)
     }
 }
 
@@ -239,8 +266,8 @@ pub struct Fabric {
     pub address: String,
     /// The cores that each rank of this machine can have to itself, at least one.
     pub cores: usize,
-    /// How long a waiter polls before it sleeps.
-    pub spin: Duration,
+    /// How it waits for a peer.
+    pub patience: Patience,
     /// Sizes that suit the transport.
     pub tuning: Tuning,
     /// The fast paths that are not used, each with the reason.

@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 
 use super::window::{Doorbell, Reach, WINDOW_BYTES, Window, WindowReceiver, WindowSender};
 use super::{
-    Connector, Control, ControlEvent, Endpoint, Fabric, Inbox, LinkError, LinkId, Route, Sender,
-    spin_for,
+    Connector, Control, ControlEvent, Endpoint, Fabric, Inbox, LinkError, LinkId, Patience, Route,
+    Sender,
 };
 use crate::error::Departure;
 use crate::host;
@@ -29,7 +29,7 @@ pub fn endpoints(ranks: usize) -> Vec<Endpoint> {
     let (senders, receivers): (Vec<_>, Vec<_>) = (0..ranks).map(|_| unbounded()).unzip();
     let member = |events| Member { inbox: Arc::default(), events, watchers: Mutex::default() };
     let members: Arc<[Member]> = senders.into_iter().map(member).collect();
-    let cores = host::cores();
+    let (cores, patience) = (host::cores(), Patience::of(ranks, host::allowed_cpus().len()));
     let endpoint = |(rank, events)| Endpoint {
         fabric: Arc::new(Fabric {
             rank,
@@ -39,7 +39,7 @@ pub fn endpoints(ranks: usize) -> Vec<Endpoint> {
             address: std::net::Ipv4Addr::LOCALHOST.to_string(),
             fallbacks: Vec::new(),
             cores: (cores / ranks).max(1),
-            spin: spin_for(ranks, cores),
+            patience,
             tuning: TUNING,
             inbox: Arc::clone(&members[rank].inbox),
             connector: Box::new(Members(members.clone())),

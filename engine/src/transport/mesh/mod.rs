@@ -31,7 +31,7 @@ pub use handshake::Token;
 pub use roster::{Applicant, Roster, neighbourhood};
 
 use self::directory::Directory;
-use super::{Endpoint, Fabric, Inbox, spin_for};
+use super::{Endpoint, Fabric, Inbox, Patience};
 use crate::machine::Machine;
 use crate::schedule::Tuning;
 use crate::{Result, host};
@@ -39,7 +39,7 @@ use crate::{Result, host};
 /// A pair always streams its whole buffers through the window. That reads and writes each byte of
 /// main memory once, and beats the kernel's copy, which pins every page.
 const ONE_MACHINE: Tuning =
-    Tuning { small_bytes: 256 << 10, pair_bytes: usize::MAX, slice_bytes: 256 << 10 };
+    Tuning { small_bytes: 64 << 10, pair_bytes: usize::MAX, slice_bytes: 128 << 10 };
 /// Each segment waits twice for the wire, so segments are long.
 pub(crate) const NETWORK: Tuning =
     Tuning { small_bytes: 64 << 10, pair_bytes: usize::MAX, slice_bytes: 8 << 20 };
@@ -94,12 +94,12 @@ pub async fn endpoint(placement: Placement) -> Result<Endpoint> {
         rendezvous::join(&placement).await?;
     let Placement { rank, world_size, .. } = placement;
     let (local_ranks, cpus) = roster.machine_of(rank);
-    let (cores, spin) = match placement.machine {
+    let (cores, patience) = match placement.machine {
         Machine::Real => {
             let cores = host::within_quota(cpus);
-            ((cores / local_ranks).clamp(1, host::cores()), spin_for(local_ranks, cores))
+            ((cores / local_ranks).clamp(1, host::cores()), Patience::of(local_ranks, cpus))
         }
-        Machine::Simulated(_) => (1, Duration::ZERO),
+        Machine::Simulated(_) => (1, Patience::None),
     };
     let local_rank = roster.local_rank(rank);
     let address = placement
@@ -126,7 +126,7 @@ pub async fn endpoint(placement: Placement) -> Result<Endpoint> {
         local_rank,
         address,
         cores,
-        spin,
+        patience,
         tuning,
         fallbacks: fallbacks.reasons().collect(),
         inbox,

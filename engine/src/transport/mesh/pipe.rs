@@ -1,9 +1,11 @@
 //! A socket of the operating system as a data link's pipe.
 
+use std::cell::Cell;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::task::{Context, Poll};
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
 use tokio::io::Interest;
@@ -24,6 +26,8 @@ pub(super) struct SocketPipe {
     plain: Option<OwnedFd>,
     /// Only its readiness is used, which is alike for any stream socket.
     watched: Option<TcpStream>,
+    /// Whether the last read found nothing.
+    is_drained: Cell<bool>,
 }
 
 impl SocketPipe {
@@ -33,7 +37,7 @@ impl SocketPipe {
             Socket::Tcp(stream) => stream.into_std()?.into(),
             Socket::Simulated(_) => return Err(io::ErrorKind::Unsupported.into()),
         };
-        Ok(Self { plain: Some(plain), watched: None })
+        Ok(Self { plain: Some(plain), watched: None, is_drained: Cell::new(false) })
     }
 
     fn socket(&self) -> Result<BorrowedFd<'_>, LinkError> {
@@ -62,7 +66,15 @@ impl Pipe for SocketPipe {
     }
 
     fn read(&self, into: &mut [u8]) -> Result<usize, LinkError> {
-        moved(rustix::net::recv(self.socket()?, into, RecvFlags::empty()).map(|(bytes, _)| bytes))
+        let socket = self.socket()?;
+        // A read takes the socket's lock, so spinning on it would hold up the delivery that it awaits.
+        let asked = &mut [PollFd::from_borrowed_fd(socket, PollFlags::IN)];
+        if self.is_drained.get() && poll(asked, Some(&Timespec::default())) == Ok(0) {
+            return Ok(0);
+        }
+        let len = moved(rustix::net::recv(socket, into, RecvFlags::empty()).map(|(len, _)| len))?;
+        self.is_drained.set(len == 0);
+        Ok(len)
     }
 
     fn wake_when(

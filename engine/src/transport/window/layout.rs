@@ -52,14 +52,17 @@ pub(super) struct End {
 }
 
 impl End {
-    /// Rings `doorbell` if this end is asleep. Call it after publishing something.
-    pub(super) fn wake(&self, doorbell: &impl Doorbell) {
+    /// Rings `doorbell` if this end is asleep, and says whether it was. Call it after publishing something.
+    pub(super) fn wake(&self, doorbell: &impl Doorbell) -> bool {
         // Pairs with the fence in `prepare_to_sleep`: either we see the flag, or the sleeper sees
         // what we published.
         fence(Ordering::SeqCst);
-        if self.asleep.load(Ordering::Relaxed) != 0 && self.asleep.swap(0, Ordering::AcqRel) != 0 {
+        let sleeps =
+            self.asleep.load(Ordering::Relaxed) != 0 && self.asleep.swap(0, Ordering::AcqRel) != 0;
+        if sleeps {
             doorbell.ring();
         }
+        sleeps
     }
 
     pub(super) fn prepare_to_sleep(&self) {
@@ -67,6 +70,7 @@ impl End {
         fence(Ordering::SeqCst);
     }
 
+    #[inline]
     pub(super) fn is_closed(&self) -> bool {
         self.closed.load(Ordering::SeqCst) != 0
     }

@@ -4,6 +4,7 @@
 //! middling one is copied through the data ring. A large one is offered: the slot gives its
 //! address, the receiver reads it from there, and freeing the slot tells the sender so.
 
+mod filler;
 mod layout;
 mod receiver;
 mod sender;

@@ -178,7 +178,8 @@ impl<D: Doorbell> Receiver for WindowReceiver<D> {
         }
         let piece = self.peek(into.len())?;
         // SAFETY: what `peek` gives is valid and unchanging until `consume`.
-        kernel::copy(unsafe { piece.bytes() }, &mut into[..piece.len()]);
+        let (bytes, left) = (unsafe { piece.bytes() }, into.len());
+        kernel::copy_piece(bytes, &mut into[..piece.len()], left);
         self.consume(piece.len());
         Ok(piece.len())
     }

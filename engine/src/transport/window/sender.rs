@@ -4,9 +4,9 @@ use std::sync::atomic::Ordering;
 use std::task::Context;
 
 use super::Doorbell;
+use super::filler::Filler;
 use super::layout::{DATA_BYTES, FRAME_ALIGNMENT, INLINE_BYTES, OFFER, SLOTS, Window};
-use crate::kernel;
-use crate::transport::{LinkError, Outgoing, Sender};
+use crate::transport::{LinkError, Outgoing, Sender, Usage};
 
 /// The receiver starts on a long payload after this many bytes.
 const FRAME_BYTES: usize = 32 << 10;
@@ -24,6 +24,7 @@ pub(in crate::transport) struct WindowSender<D: Doorbell> {
     slots_consumed: u64,
     data_consumed: u64,
     offer_is_out: bool,
+    filler: Filler,
 }
 
 impl<D: Doorbell> WindowSender<D> {
@@ -43,6 +44,7 @@ impl<D: Doorbell> WindowSender<D> {
             slots_consumed: 0,
             data_consumed: 0,
             offer_is_out: false,
+            filler: Filler::default(),
         }
     }
 
@@ -72,7 +74,7 @@ impl<D: Doorbell> WindowSender<D> {
         slot.frame.store(frame, Ordering::Relaxed);
         self.slots_written += 1;
         slot.stamp.store(self.slots_written as u32, Ordering::Release);
-        shared.receiver.wake(&self.doorbell);
+        message.has_woken_peer |= shared.receiver.wake(&self.doorbell);
         shared.slot(self.slots_written).prefetch_for_writing();
         message.is_framed = true;
     }
@@ -89,7 +91,12 @@ impl<D: Doorbell> Sender for WindowSender<D> {
             message.released = message.payload.len();
             return Ok(true);
         }
-        if message.payload.len() >= self.offer_bytes && !message.volatile {
+        let is_offered = match message.usage {
+            Usage::Kept => true,
+            Usage::Streamed => self.leased,
+            Usage::Overwritten => false,
+        };
+        if is_offered && message.payload.len() >= self.offer_bytes {
             if !self.has_drained_to(SLOTS - 1, DATA_BYTES)? {
                 return Ok(false);
             }
@@ -113,7 +120,7 @@ impl<D: Doorbell> Sender for WindowSender<D> {
         } else {
             // SAFETY: the receiver has finished with this part of the ring, and does not look at
             // it again before the slot is published.
-            kernel::copy(bytes, unsafe { frame.bytes_mut() });
+            self.filler.fill(bytes, unsafe { frame.bytes_mut() });
         }
         self.data_written += ring_bytes as u64;
         message.released += bytes.len();

@@ -44,7 +44,7 @@ pub(crate) struct Arguments {
     /// Leave the other ranks running when one fails; --max-restarts then restarts that rank alone
     #[arg(long)]
     keep_going: bool,
-    /// Do not bind each rank to cores of its own
+    /// Do not bind ranks to cores
     #[arg(long)]
     no_bind: bool,
     /// The program and its arguments

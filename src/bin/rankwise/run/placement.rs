@@ -4,16 +4,18 @@ use std::process::Command;
 
 use rankwise_engine::host;
 
-/// An equal share of the allowed processors for each rank, or `None` if there are too few.
+/// An equal share of the allowed processors for each rank, or `None` if there is none. Where ranks
+/// outnumber processors, each processor gets as many: the kernel does not spread ranks that yield.
 pub(super) fn core_shares(ranks: usize) -> Option<Vec<Vec<usize>>> {
     let mut cpus: Vec<_> = host::allowed_cpus().into_iter().collect();
     // A quota smaller than the mask means that other jobs use the same processors.
-    if host::cores() < cpus.len() || cpus.len() < ranks {
+    if host::cores() < cpus.len() || (cpus.len() < ranks && !ranks.is_multiple_of(cpus.len())) {
         return None;
     }
     // The hardware threads of one core go to one rank.
     cpus.sort_by_cached_key(|&cpu| first_sibling(cpu).unwrap_or(cpu));
-    Some(cpus.chunks(cpus.len() / ranks).map(<[usize]>::to_vec).collect())
+    let (width, sharers) = ((cpus.len() / ranks).max(1), (ranks / cpus.len()).max(1));
+    Some(cpus.chunks(width).flat_map(|share| vec![share.to_vec(); sharers]).collect())
 }
 
 fn first_sibling(cpu: usize) -> Option<usize> {
