@@ -79,8 +79,8 @@ impl Source<'_> {
         let (saved, data) = (&self.manifest.ranks, mesh.data());
         let tp_size = self.manifest.tp_size.unwrap_or(1).clamp(1, saved.len());
         let (groups, slice) = (saved.len() / tp_size, |place| self.slice(place, variable));
-        let places = match mesh.tensor_rank() {
-            own if tp_size == mesh.tensor_size() && slice(own) == variable.slice() => vec![own],
+        let places = match mesh.tp_rank() {
+            own if tp_size == mesh.tp_size() && slice(own) == variable.slice() => vec![own],
             _ => {
                 (0..tp_size).filter(|&it| (0..it).all(|first| slice(first) != slice(it))).collect()
             }

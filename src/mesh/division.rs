@@ -46,12 +46,12 @@ impl Division {
 
     fn holders(&self, variable: usize) -> impl Iterator<Item = usize> {
         let slices = &self.slices[variable];
-        (0..slices.len()).filter(|&rank| slices[rank] == slices[self.mesh.tensor_rank()])
+        (0..slices.len()).filter(|&rank| slices[rank] == slices[self.mesh.tp_rank()])
     }
 
     /// A copy counts for nothing in a norm or a checkpoint.
     pub(crate) fn is_copy(&self, variable: usize) -> bool {
-        self.holders(variable).next() != Some(self.mesh.tensor_rank())
+        self.holders(variable).next() != Some(self.mesh.tp_rank())
     }
 
     /// Whether any rank has a copy.

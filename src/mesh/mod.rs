@@ -107,12 +107,12 @@ impl Mesh {
     }
 
     /// This rank's place among those.
-    pub fn tensor_rank(&self) -> usize {
+    pub fn tp_rank(&self) -> usize {
         self.tensor().map_or(0, Group::rank)
     }
 
     /// Their number, `tp_size`.
-    pub fn tensor_size(&self) -> usize {
+    pub fn tp_size(&self) -> usize {
         self.0.config.tp_size
     }
 
@@ -123,7 +123,7 @@ impl Mesh {
 
     /// This rank's share of `len` things that those ranks divide. The first ranks have one more.
     pub fn share(&self, len: usize) -> Range<usize> {
-        share(len, self.tensor_size(), self.tensor_rank())
+        share(len, self.tp_size(), self.tp_rank())
     }
 
     /// Fails its groups on all their members, with an error that gives `reason`.
@@ -135,7 +135,7 @@ impl Mesh {
 #[cfg(feature = "candle")]
 impl Mesh {
     pub(crate) fn divides_tokens(&self) -> bool {
-        self.config().sequence_parallel && self.tensor_size() > 1
+        self.config().sequence_parallel && self.tp_size() > 1
     }
 
     pub(crate) fn level(&self) -> u8 {

@@ -69,7 +69,7 @@ impl Exchange {
 
     /// For `step` on this rank's `rows`. Before a gather, the ranks tell each other how many they have.
     pub(super) fn before(step: Step, mesh: &Mesh, rows: usize) -> Result<Self> {
-        let (size, mut exchange) = (mesh.tensor_size(), Self::undivided(mesh));
+        let (size, mut exchange) = (mesh.tp_size(), Self::undivided(mesh));
         exchange.lens = match (step, mesh.tensor()) {
             (Step::Keep | Step::Sum, _) => return Ok(exchange),
             (Step::Gather, Some(group)) => {
@@ -92,7 +92,7 @@ impl Exchange {
     }
 
     pub(super) fn own(&self) -> Range<usize> {
-        let rank = self.mesh.tensor_rank();
+        let rank = self.mesh.tp_rank();
         let start = self.lens.iter().take(rank).sum();
         start..start + self.lens.get(rank).unwrap_or(&0)
     }

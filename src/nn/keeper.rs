@@ -73,7 +73,7 @@ impl Keeper {
     /// collective of those ranks, and for shards also of those that divide the data.
     pub fn whole_weights(&mut self, variable: usize) -> Result<Option<Weights>> {
         let (own, division) = (self.master_weights(variable)?, self.division());
-        let (found, is_first) = (&self.variables()[variable], division.mesh.tensor_rank() == 0);
+        let (found, is_first) = (&self.variables()[variable], division.mesh.tp_rank() == 0);
         let Some(group) = division.mesh.tensor().filter(|_| found.slice().is_some()) else {
             return Ok(is_first.then_some(own));
         };

@@ -1,17 +1,19 @@
-//! One forward and backward pass, and the bridge from our ops to candle's autograd.
+//! One forward and backward pass.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::fmt;
 use std::sync::Arc;
 
-use candle_core::{CpuStorage, CustomOp2, DType, Device, Layout, Shape, Storage, Tensor, Var};
+use candle_core::{DType, Device, Tensor, Var};
 use parking_lot::Mutex;
 
 use super::data_parallel::to_host;
+use super::fused::Fused;
 use super::ops::Op;
 use super::parameters::Store;
 use super::recompute::{self, Run};
+use super::residual::Link;
 use super::tape::Tape;
 use super::{Form, Parameter, Result};
 use crate::Mesh;
@@ -30,19 +32,33 @@ pub struct Pass {
     variables: Arc<Mutex<BTreeMap<usize, Var>>>,
     /// Whether it runs a block again, whose uses have been counted.
     is_again: bool,
+    /// Within a [`residual`](Self::residual), the fused ops that have run.
+    pub(super) branch: Option<Mutex<Vec<Link>>>,
 }
 
 impl Pass {
     pub(super) fn new(store: Arc<Store>, form: Form) -> Result<Self> {
         let tape = Arc::new(Tape::new(store));
         let anchor = Var::zeros((1, 1), DType::F32, &Device::Cpu)?;
-        Ok(Self { tape, form, anchor, variables: Arc::default(), is_again: false })
+        Ok(Self { tape, form, anchor, variables: Arc::default(), is_again: false, branch: None })
     }
 
     /// Has the plain form use these, by the parameter's index, in place of copies of its own.
     pub(super) fn with_variables(self, variables: &[Var]) -> Self {
         *self.variables.lock() = variables.iter().cloned().enumerate().collect();
         self
+    }
+
+    /// A handle to the same pass, outside any branch.
+    pub(super) fn twin(&self) -> Self {
+        Self {
+            tape: self.tape.clone(),
+            form: self.form.clone(),
+            anchor: self.anchor.clone(),
+            variables: self.variables.clone(),
+            is_again: self.is_again,
+            branch: None,
+        }
     }
 
     /// The mesh of its parameters' keeper.
@@ -57,13 +73,7 @@ impl Pass {
     where
         F: Fn(&Self, usize, &Tensor) -> Result<Tensor> + Send + Sync + 'static,
     {
-        let passes = [self.is_again, true].map(|is_again| Self {
-            tape: self.tape.clone(),
-            form: self.form.clone(),
-            anchor: self.anchor.clone(),
-            variables: self.variables.clone(),
-            is_again,
-        });
+        let passes = [self.is_again, true].map(|is_again| Self { is_again, ..self.twin() });
         let run = move |Run { index, is_again }, input: &Tensor| {
             Ok(block(&passes[usize::from(is_again)], index, input)?)
         };
@@ -142,8 +152,12 @@ impl Pass {
                 op.plain(self.mesh(), &input.to_device(device)?, &weights)?
             }
             Form::Fused => {
-                let fused = Fused { op, tape: self.tape.clone(), shape };
-                input.contiguous()?.apply_op2(&self.anchor, fused)?
+                let (op, input) = (Fused::new(op, self.tape.clone(), shape), input.contiguous()?);
+                let output = input.apply_op2(&self.anchor, op.clone())?;
+                if let Some(branch) = &self.branch {
+                    branch.lock().push(Link { op, input, output: output.id() });
+                }
+                output
             }
         })
     }
@@ -161,62 +175,5 @@ impl Pass {
 impl fmt::Debug for Pass {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pass").field("form", &self.form).finish_non_exhaustive()
-    }
-}
-
-struct Fused<O> {
-    op: O,
-    tape: Arc<Tape>,
-    shape: Shape,
-}
-
-fn values<'a>(storage: &'a CpuStorage, layout: &Layout) -> candle_core::Result<&'a [f32]> {
-    let Some((start, end)) = layout.contiguous_offsets() else {
-        candle_core::bail!("a fused op needs contiguous tensors")
-    };
-    Ok(&storage.as_slice()?[start..end])
-}
-
-fn with_values<R>(
-    tensor: &Tensor,
-    read: impl FnOnce(&[f32]) -> candle_core::Result<R>,
-) -> candle_core::Result<R> {
-    let tensor = tensor.contiguous()?;
-    let (storage, layout) = tensor.storage_and_layout();
-    let Storage::Cpu(storage) = &*storage else { candle_core::bail!("fused ops run on the CPU") };
-    read(values(storage, layout)?)
-}
-
-impl<O: Op> CustomOp2 for Fused<O> {
-    fn name(&self) -> &'static str {
-        std::any::type_name::<O>()
-    }
-
-    fn cpu_fwd(
-        &self,
-        input: &CpuStorage,
-        layout: &Layout,
-        _: &CpuStorage,
-        _: &Layout,
-    ) -> candle_core::Result<(CpuStorage, Shape)> {
-        let width = layout.shape().dims2()?.1;
-        let output = self.op.forward(&self.tape, values(input, layout)?, width)?;
-        Ok((CpuStorage::F32(output), self.shape.clone()))
-    }
-
-    fn bwd(
-        &self,
-        input: &Tensor,
-        _: &Tensor,
-        _: &Tensor,
-        output_gradient: &Tensor,
-    ) -> candle_core::Result<(Option<Tensor>, Option<Tensor>)> {
-        let width = input.dims2()?.1;
-        let gradient = with_values(input, |input| {
-            with_values(output_gradient, |upstream| {
-                self.tape.settling(|| self.op.backward(&self.tape, input, width, upstream))
-            })
-        })?;
-        Ok((Some(Tensor::from_vec(gradient, input.shape(), &Device::Cpu)?), None))
     }
 }

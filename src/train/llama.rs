@@ -67,13 +67,13 @@ impl Llama {
         let inputs = rows.iter().zip(&lengths).flat_map(|(row, &len)| &row.tokens[..len]);
         let mut inputs: Vec<_> = inputs.copied().collect();
         let mut targets: Vec<_> = rows.iter().flat_map(|row| row.targets()).collect();
-        if mesh.config().sequence_parallel && inputs.len() < mesh.tensor_size() {
+        if mesh.config().sequence_parallel && inputs.len() < mesh.tp_size() {
             // Each rank needs a token.
-            lengths.push(mesh.tensor_size() - inputs.len());
-            inputs.resize(mesh.tensor_size(), 0);
-            targets.resize(mesh.tensor_size(), NO_TARGET);
+            lengths.push(mesh.tp_size() - inputs.len());
+            inputs.resize(mesh.tp_size(), 0);
+            targets.resize(mesh.tp_size(), NO_TARGET);
         }
-        let heads = heads.share(mesh.tensor_size(), mesh.tensor_rank())?.heads;
+        let heads = heads.share(mesh.tp_size(), mesh.tp_rank())?.heads;
         let (attention, blocks) = (Attention::new(heads, rotary, &lengths)?, self.blocks.clone());
 
         let stream = pass.embed(&self.embedding, &inputs, padding)?;
@@ -93,16 +93,18 @@ impl Block {
         (attention, heads): (&Attention, Heads),
         eps: f64,
     ) -> Result<Tensor> {
-        let normed = pass.rms_norm(stream, &self.attention_norm, eps)?;
-        let mut projected = pass.column_linear(&normed, &self.query_key_value, &self.biases)?;
-        if let Some(norms) = &self.head_norms {
-            projected = pass.head_norm(&projected, heads, norms, eps)?;
-        }
-        let attended = pass.attention(&projected, attention)?;
-        let stream = (stream + pass.row_linear(&attended, &self.attention_output)?)?;
-
-        let normed = pass.rms_norm(&stream, &self.mlp_norm, eps)?;
-        let gated = pass.swiglu(&pass.column_linear(&normed, &self.gate_and_up, &[])?)?;
-        Ok((stream + pass.row_linear(&gated, &self.down)?)?)
+        let stream = pass.residual(stream, |pass, stream| {
+            let normed = pass.rms_norm(stream, &self.attention_norm, eps)?;
+            let mut projected = pass.column_linear(&normed, &self.query_key_value, &self.biases)?;
+            if let Some(norms) = &self.head_norms {
+                projected = pass.head_norm(&projected, heads, norms, eps)?;
+            }
+            pass.row_linear(&pass.attention(&projected, attention)?, &self.attention_output)
+        })?;
+        pass.residual(&stream, |pass, stream| {
+            let normed = pass.rms_norm(stream, &self.mlp_norm, eps)?;
+            let gated = pass.swiglu(&pass.column_linear(&normed, &self.gate_and_up, &[])?)?;
+            pass.row_linear(&gated, &self.down)
+        })
     }
 }

@@ -51,7 +51,7 @@ impl Setup {
             train.checkpoint_every.is_some() || train.resume == Some(Resume::Auto);
         Ok(Self {
             session: session.clone(),
-            strategy: strategies.into_iter().nth(mesh.tensor_rank()),
+            strategy: strategies.into_iter().nth(mesh.tp_rank()),
             mesh,
             config: config.clone(),
             rows_of_an_epoch: tell_others(world, rows)?,
@@ -145,7 +145,7 @@ impl Setup {
     fn keeper(&self, first: &First<'_>) -> Result<Keeper> {
         let (Self { session, mesh, config, .. }, architecture) =
             (self, &self.inputs.source.architecture);
-        let place = (mesh.tensor_size(), mesh.tensor_rank());
+        let place = (mesh.tp_size(), mesh.tp_rank());
         let variables = architecture.trained_variables(place, &config.sync)?;
         let read = |index: usize, range| first.read(index, &variables[index], range);
         let threads = config.train.threads.unwrap_or(session.cores());

@@ -55,11 +55,22 @@ const SHAPES: [(&str, &[usize]); 4] = [
 
 type Op = fn(&Pass, &Parameters, &Tensor) -> Result<Tensor>;
 
-const OPS: [(&str, Op); 6] = [
+fn norm(pass: &Pass, parameters: &Parameters, input: &Tensor) -> Result<Tensor> {
+    pass.rms_norm(input, &parameters.get("norm")?, 0.1)
+}
+
+const OPS: [(&str, Op); 9] = [
     ("embedding", |pass, p, _| pass.embed(&p.get("table")?, &[3, 0, 3, 79], Some(0))),
     ("linear", |pass, p, x| pass.linear(x, &[p.get("wide")?, p.get("narrow")?, p.get("table")?])),
-    ("norm", |pass, p, x| pass.rms_norm(x, &p.get("norm")?, 0.1)),
+    ("norm", norm),
     ("swiglu", |pass, _, x| pass.swiglu(&(x * 9.0)?)),
+    ("residual", |pass, p, x| pass.residual(x, |pass, x| norm(pass, p, &norm(pass, p, x)?))),
+    ("broken chain", |pass, p, x| {
+        pass.residual(x, |pass, x| norm(pass, p, &(x * norm(pass, p, x)?)?))
+    }),
+    ("nested", |pass, p, x| {
+        pass.residual(x, |pass, x| pass.residual(x, |pass, x| norm(pass, p, x)))
+    }),
     ("attention", |pass, _, x| {
         pass.attention(x, &Attention::new(Heads::new(4, 2, 6)?, 100.0, &LENGTHS)?)
     }),
@@ -293,5 +304,18 @@ fn fused_ops_mix_with_candles_own_variables() {
         let output = pass.linear(&input, std::slice::from_ref(&narrow)).unwrap();
         let gradient = values(output.backward().unwrap().get(&input).unwrap());
         assert_eq!(gradient, *narrow.values().unwrap());
+    });
+}
+
+#[test]
+fn a_tensor_that_leaves_a_residuals_branch_gets_an_error_and_no_wrong_gradient() {
+    on_ranks(1, |session| {
+        let model = parameters(session.world(), &SHAPES, 1);
+        let (pass, mut escaped) = (model.pass(Form::Fused).unwrap(), None);
+        let input = Tensor::ones((1, WIDTH), DType::F32, &Device::Cpu).unwrap();
+        let sum =
+            pass.residual(&input, |pass, x| Ok(escaped.insert(norm(pass, &model, x)?).clone()));
+        let loss = (sum.unwrap() + escaped.unwrap()).unwrap().sum_all().unwrap();
+        assert_says(pass.backward(&loss).unwrap_err(), &["residual", "outside"]);
     });
 }

@@ -51,7 +51,7 @@ impl SelfAttention {
     ) -> Result<Self> {
         let mesh = shards.mesh();
         let HeadShare { heads: own, queries, key_values } =
-            heads.share(mesh.tensor_size(), mesh.tensor_rank())?;
+            heads.share(mesh.tp_size(), mesh.tp_rank())?;
         rotary.iter().try_for_each(|_| heads.check_rotary())?;
         let column = |name, count: usize, own| {
             let shards = shards.pp(name);
@@ -68,7 +68,7 @@ impl SelfAttention {
                 has_biases[1],
                 &output,
             )?,
-            has_copies: heads.key_values < mesh.tensor_size(),
+            has_copies: heads.key_values < mesh.tp_size(),
             own,
             rotary,
         })

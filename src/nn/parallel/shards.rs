@@ -147,12 +147,8 @@ impl Shards {
     }
 
     pub(super) fn share(&self, len: usize) -> Result<Range<usize>> {
-        if len < self.mesh.tensor_size() {
-            bail!(
-                "{}weight: {len} is too few for tp_size = {}",
-                self.prefix,
-                self.mesh.tensor_size()
-            );
+        if len < self.mesh.tp_size() {
+            bail!("{}weight: {len} is too few for tp_size = {}", self.prefix, self.mesh.tp_size());
         }
         Ok(self.mesh.share(len))
     }

@@ -216,7 +216,7 @@ pub fn argmax(mesh: &Mesh, logits: &Tensor) -> Result<Tensor> {
 
 /// All ranks' pairs, end to end.
 pub(in crate::nn) fn gather_pairs(mesh: &Mesh, own: &[[f64; 2]]) -> Result<Vec<[f64; 2]>> {
-    let mut all = own.repeat(mesh.tensor_size());
+    let mut all = own.repeat(mesh.tp_size());
     if let Some(group) = mesh.tensor().map(|group| group.named("the vocabulary's shares")) {
         group
             .blocking()

@@ -135,7 +135,7 @@ const CASES: [Case; 13] = [
         |_, x| x.sqr()?.sqr(),
         |s, x| {
             let (mesh, x) = (s.mesh(), all_tokens(s, Ok(x.clone()))?);
-            let part = |x: Tensor| x.sqr()? / mesh.tensor_size() as f64;
+            let part = |x: Tensor| x.sqr()? / mesh.tp_size() as f64;
             let share =
                 mappings::reduce_scatter(mesh, &part(mappings::copy(mesh, &x)?)?, D::Minus1)?;
             mappings::reduce(mesh, &part(mappings::all_gather(mesh, &share, 2)?)?)

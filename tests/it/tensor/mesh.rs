@@ -77,7 +77,7 @@ fn ranks_with_other_settings_are_told_so() {
 #[test]
 fn copies_start_equal_and_count_once_in_the_norm() {
     on_mesh("ranks=2 tp=2", |mesh| {
-        let rank = mesh.tensor_rank();
+        let rank = mesh.tp_rank();
         let variables =
             [Variable::dense("split", [2]).sliced(0, mesh.share(2)), Variable::dense("whole", [1])];
         let first = vec![rank as f32 + 7.0];
@@ -108,7 +108,7 @@ fn slices_that_do_not_make_up_their_variable_are_refused() {
     for (tp, ranges) in [(2, [0..2, 1..4]), (2, [0..1, 2..4]), (2, [0..2, 2..5]), (1, [0..2, 0..2])]
     {
         on_mesh(&format!("ranks=2 tp={tp}"), move |mesh| {
-            let variable = Variable::dense("w", [4]).sliced(0, ranges[mesh.tensor_rank()].clone());
+            let variable = Variable::dense("w", [4]).sliced(0, ranges[mesh.tp_rank()].clone());
             let listed = [(variable.clone(), vec![0.0; variable.size()])];
             let refused =
                 Replica::new(&mesh, listed, &Strategy::default(), &OptimizerConfig::default());

@@ -17,7 +17,7 @@ type Gradients = Vec<(Variable, Vec<f32>)>;
 
 /// The loss, and each variable with its gradient.
 fn run(mesh: &Mesh, form: Form) -> Result<(f32, Gradients)> {
-    let own = Heads::new(4, 2, 4)?.share(mesh.tensor_size(), mesh.tensor_rank())?;
+    let own = Heads::new(4, 2, 4)?.share(mesh.tp_size(), mesh.tp_rank())?;
     let variables = [
         Variable::dense("table", [7, 6]).sliced(0, mesh.share(7)),
         Variable::dense("norm", [6]),
