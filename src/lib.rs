@@ -62,25 +62,31 @@ pub use stats::{Stats, TransferDirection};
 
 /// Runs the manual's code as tests.
 #[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;
+mod manual {
+    #[doc = include_str!("../README.md")]
+    struct Readme;
 
-#[cfg(doctest)]
-#[doc = include_str!("../docs/simulation.md")]
-struct SimulationPage;
+    #[doc = include_str!("../docs/backends.md")]
+    struct Backends;
 
-#[cfg(doctest)]
-#[doc = include_str!("../docs/synchronizers.md")]
-struct SynchronizersPage;
+    #[doc = include_str!("../docs/collectives.md")]
+    struct Collectives;
 
-#[cfg(doctest)]
-#[doc = include_str!("../docs/zero.md")]
-struct ZeroPage;
+    #[doc = include_str!("../docs/equivalents.md")]
+    struct Equivalents;
 
-#[cfg(doctest)]
-#[doc = include_str!("../docs/tensor-parallel.md")]
-struct TensorParallelPage;
+    #[doc = include_str!("../docs/failures.md")]
+    struct Failures;
 
-#[cfg(doctest)]
-#[doc = include_str!("../docs/backends.md")]
-struct BackendsPage;
+    #[doc = include_str!("../docs/simulation.md")]
+    struct Simulation;
+
+    #[doc = include_str!("../docs/synchronizers.md")]
+    struct Synchronizers;
+
+    #[doc = include_str!("../docs/tensor-parallel.md")]
+    struct TensorParallel;
+
+    #[doc = include_str!("../docs/zero.md")]
+    struct Zero;
+}

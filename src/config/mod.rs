@@ -288,6 +288,7 @@ pub fn parse_size(text: &str) -> Option<usize> {
 }
 
 /// Whether two names are the same but for letter case, `-` and `_`, which settings ignore.
+#[doc(hidden)]
 pub fn same_name(one: &str, other: &str) -> bool {
     rules::plain_name(one) == rules::plain_name(other)
 }

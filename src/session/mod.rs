@@ -197,6 +197,11 @@ impl Session {
         self.runtime().fabric().local_ranks
     }
 
+    /// This rank's place among those, from 0.
+    pub fn local_rank(&self) -> usize {
+        self.runtime().fabric().local_rank
+    }
+
     /// This rank's number, from 0.
     pub fn rank(&self) -> usize {
         self.world.rank()

@@ -47,6 +47,35 @@ fn training_gives_the_same_bits_over_threads_shared_memory_and_tcp() {
 }
 
 #[test]
+fn init_writes_settings_that_train_with_any_of_their_suggestions() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = folder.path().join("new/{lr} \"job\".toml");
+    let (name, sample) = (config.to_str().unwrap(), config.with_file_name("sample.txt"));
+    assert_says(&run(&["init", name]).stdout, &["sample.txt", "rankwise train"]);
+    let train = || json_lines(&run(&["train", name, "--json", "--set=train.steps=2"]));
+    assert_eq!(train().len(), 3);
+
+    let text = std::fs::read_to_string(&config).unwrap();
+    let suggestions =
+        text.lines().filter(|line| line.contains(" = ") && !line.contains("overwrite"));
+    let all =
+        suggestions.fold(text.clone(), |text, it| text.replace(it, it.trim_start_matches("# ")));
+    std::fs::write(&config, all.replace("\"trained\"", "\"other\"")).unwrap();
+    assert_eq!(train().len(), 3);
+
+    assert_says(&run(&["init", name]).stderr, &["exists", "--overwrite"]);
+    std::fs::write(&sample, "mine").unwrap();
+    assert!(run(&["init", name, "--overwrite"]).status.success());
+    assert_eq!(std::fs::read_to_string(&sample).unwrap(), "mine");
+    assert!(run(&["init", name, "--overwrite", "--model=.", "--data=data.jsonl"]).status.success());
+    assert!(
+        run(&["train", name, "--dry-run", "--set=train.output=none", "--set=train.seq_len=16"])
+            .status
+            .success()
+    );
+}
+
+#[test]
 fn the_quickstart_learns_and_its_export_trains_on() {
     let output = tempfile::tempdir().unwrap();
     let quickstart = concat!(env!("CARGO_MANIFEST_DIR"), "/config/quickstart.toml");
@@ -218,7 +247,7 @@ fn run_passes_signals_on_and_its_ranks_die_with_it() {
 }
 
 #[test]
-fn run_binds_ranks_only_when_there_are_enough_cores() {
+fn run_binds_ranks_only_when_each_core_gets_as_many() {
     let distinct_masks = |ranks: usize| {
         let script = "grep Cpus_allowed_list /proc/self/status";
         let ended = Process::start(&mut shell_job(&ranks.to_string(), script)).end();
@@ -227,6 +256,7 @@ fn run_binds_ranks_only_when_there_are_enough_cores() {
     let (cores, cpus) =
         (rankwise_engine::host::cores(), rankwise_engine::host::allowed_cpus().len());
     assert_eq!(distinct_masks(cores), if cores == cpus { cores } else { 1 });
+    assert_eq!(distinct_masks(2 * cpus), distinct_masks(cores));
     assert_eq!(distinct_masks(cpus + 1), 1);
 }
 

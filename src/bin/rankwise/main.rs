@@ -2,6 +2,7 @@
 
 mod bench;
 mod doctor;
+mod init;
 mod run;
 mod settings;
 mod sim;
@@ -23,6 +24,8 @@ const PREEMPTED: u8 = 75;
 #[derive(Parser)]
 #[command(version)]
 enum Command {
+    /// Write commented settings to start training from
+    Init(init::Arguments),
     /// Train a Llama or Qwen model
     Train(train::Arguments),
     /// Write or show how each variable of a training run is synchronized
@@ -51,6 +54,7 @@ fn main() -> ExitCode {
     log.with_ansi(io::stderr().is_terminal()).with_target(false).without_time().init();
 
     let outcome = match command {
+        Command::Init(arguments) => init::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Train(arguments) => train::main(&arguments),
         Command::Strategy(action) => strategy::main(&action).map(|()| ExitCode::SUCCESS),
         Command::Bench(arguments) => bench::main(&arguments).map(|()| ExitCode::SUCCESS),

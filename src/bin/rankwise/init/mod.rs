@@ -1,0 +1,82 @@
+//! `rankwise init`: writes settings that train at once, for the user to go on from.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+
+use crate::settings::print_line;
+
+const STARTER: &str = include_str!("starter.toml");
+const SAMPLE_FILE: &str = "sample.txt";
+const SAMPLE: &str = concat!(
+    include_str!("../../../../docs/collectives.md"),
+    include_str!("../../../../docs/training.md"),
+);
+const FRESH_MODEL: &str =
+    "hidden_size = 128\nnum_hidden_layers = 3\nnum_attention_heads = 4\nnum_key_value_heads = 2";
+
+#[derive(clap::Args)]
+pub(crate) struct Arguments {
+    /// The file to write
+    #[arg(default_value = "rankwise.toml")]
+    config: PathBuf,
+    /// A model to fine-tune: a folder, or a name on the Hugging Face hub [default: a small fresh one]
+    #[arg(long)]
+    model: Option<PathBuf>,
+    /// The file or folder to train on [default: sample.txt, which is written beside the settings]
+    #[arg(long)]
+    data: Option<PathBuf>,
+    /// Replace the file if it exists
+    #[arg(long)]
+    overwrite: bool,
+}
+
+pub(crate) fn main(Arguments { config, model, data, overwrite }: &Arguments) -> anyhow::Result<()> {
+    ensure!(*overwrite || !config.exists(), "{} exists; --overwrite replaces it", config.display());
+    let (model, [steps, global_batch, lr]) = match model {
+        Some(model) => (format!("path = {}", quoted(model)?), ["30", "4", "0.0002"]),
+        None => (FRESH_MODEL.to_owned(), ["100", "16", "0.004"]),
+    };
+    if let Some(data) = data {
+        ensure!(data.exists(), "--data: there is no {}", data.display());
+    }
+    let path = data.as_deref().map_or_else(|| Ok(format!("{SAMPLE_FILE:?}")), quoted)?;
+    let values = [
+        ("{model}", &*model),
+        ("{data}", &path),
+        ("{steps}", steps),
+        ("{global_batch}", global_batch),
+        ("{lr}", lr),
+    ];
+    // One value for each line, so that no user's text is taken for a gap.
+    let fill = |line: &str| match values.iter().find(|(gap, _)| line.contains(gap)) {
+        Some((gap, value)) => line.replace(gap, value),
+        None => line.to_owned(),
+    };
+    write(config, &STARTER.split_inclusive('\n').map(fill).collect::<String>(), *overwrite)?;
+    // One that exists may be the user's own by now.
+    let sample = config.with_file_name(SAMPLE_FILE);
+    if data.is_none() && !sample.exists() {
+        write(&sample, SAMPLE, false)?;
+    }
+    print_line(format_args!("next: rankwise train {}", config.display()))
+}
+
+/// As a TOML string. A path that exists is made absolute, since the settings may lie elsewhere.
+fn quoted(path: &Path) -> anyhow::Result<String> {
+    let path = if path.exists() { std::path::absolute(path)? } else { path.to_owned() };
+    let text = path.to_str().with_context(|| format!("{} is not UTF-8", path.display()))?;
+    Ok(toml::Value::from(text).to_string())
+}
+
+fn write(path: &Path, text: &str, overwrite: bool) -> anyhow::Result<()> {
+    let create = || {
+        path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+        if overwrite { File::create(path) } else { File::create_new(path) }?
+            .write_all(text.as_bytes())
+    };
+    create().with_context(|| format!("could not write {}", path.display()))?;
+    print_line(format_args!("wrote {}", path.display()))
+}
