@@ -60,12 +60,12 @@ def compiled(compiler: str, source: str, library: str) -> Path:
     return program
 
 
-def gloo(op: str = "all-reduce", sizes: Sizes = SIZES) -> Contender:
+def gloo(op: str = "all-reduce", sizes: Sizes = SIZES, *flags: str) -> Contender:
     driver = compiled("c++", "gloo_driver.cc", "-lgloo")
 
     def contend() -> list[float]:
         with tempfile.TemporaryDirectory() as store:
-            return timed([*launch(), driver, store, op], sizes)()
+            return timed([*launch(2, *flags), driver, store, op], sizes)()
 
     return contend
 
@@ -141,7 +141,12 @@ def tcp(rounds: int) -> list[Ratio]:
     ours = bench("--set=cluster.backend=tcp", "--set=cluster.shared_memory=false")
     only_tcp = ["--mca", "pml", "ob1", "--mca", "btl", "tcp,self"]
     only_tcp += ["--mca", "btl_tcp_if_include", "lo"]
-    peers = {"Open MPI": mpi("openmpi", ["-n", "2", *BOUND["openmpi"], *only_tcp]), "Gloo": gloo()}
+    peers = {
+        "Open MPI": mpi("openmpi", ["-n", "2", *BOUND["openmpi"], *only_tcp]),
+        "Gloo": gloo(),
+        # It has a thread of its own for its sockets.
+        "Gloo, unbound": gloo("all-reduce", SIZES, "--no-bind"),
+    }
     ratios = speeds("all-reduce over TCP", ours, peers, rounds)
     return [
         Ratio("all-reduce over TCP: speed, geometric mean", geometric_mean(ratios), 1.2),

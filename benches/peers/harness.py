@@ -31,8 +31,8 @@ class Ratio:
     most: float | None = None
 
 
-def launch(ranks: int = 2) -> list[str | Path]:
-    return [RANKWISE, "run", "-n", str(ranks), "--"]
+def launch(ranks: int = 2, *flags: str) -> list[str | Path]:
+    return [RANKWISE, "run", "-n", str(ranks), *flags, "--"]
 
 
 def run(command: Command, **variables: str) -> str:

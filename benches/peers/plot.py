@@ -1,4 +1,4 @@
-"""Draws each contender's all-reduce speed beside the best peer's. Usage: plot.py TIMES.json OUT.svg"""
+"""Draws all-reduce speeds over the best peer's. Usage: plot.py TIMES.json OUT.svg"""
 
 import json
 import sys
@@ -29,7 +29,9 @@ def main() -> None:
         if name == "rankwise":
             axes.bar_label(bars, fmt="%.1f×")
     axes.set_xticks(range(len(sizes)), sizes)
-    axes.set(title="f32 all-reduce, two processes on one machine", ylabel="speed over the best peer")
+    axes.set(
+        title="f32 all-reduce, two processes on one machine", ylabel="speed over the best peer"
+    )
     axes.spines[["top", "right"]].set_visible(False)
     axes.margins(y=0.1)
     axes.legend(frameon=False, loc="upper left", bbox_to_anchor=(1, 1))

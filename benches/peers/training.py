@@ -26,15 +26,16 @@ from harness import (
 )
 
 MODEL, STEPS, WARM_UP_STEPS, RANKS, ROWS, SEQ_LEN = "HuggingFaceTB/SmolLM2-135M", 5, 2, 2, 2, 256
+LAUNCH = launch(RANKS)
 COLUMNS = ["tokens/s", "peak MiB"]
 
 
-def trainer(command: Command) -> Contender:
+def trainer(command: Command, **more: str) -> Contender:
     """Gives the tokens a second, and the peak resident MiB of the job's largest process."""
 
     def contend() -> list[float]:
         with tempfile.TemporaryFile("w+") as output:
-            variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+            variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"} | more
             job = subprocess.Popen(command, env=variables, stdout=output, stderr=output)
             _, status, usage = os.wait4(job.pid, 0)
             output.seek(0)
@@ -47,7 +48,7 @@ def trainer(command: Command) -> Contender:
     return contend
 
 
-def train_ours(*changes: str, launcher: Command = tuple(launch())) -> Contender:
+def train_ours(*changes: str, launcher: Command = LAUNCH) -> Contender:
     # Random tokens in full rows, as the peer has them.
     data, draw = PEERS / "tokens.jsonl", random.Random(0)
     rows = ({"input_ids": draw.choices(range(49152), k=SEQ_LEN)} for _ in range(100))
@@ -56,43 +57,57 @@ def train_ours(*changes: str, launcher: Command = tuple(launch())) -> Contender:
     settings |= {"train.steps": STEPS, "train.threads": 1, "train.seq_len": SEQ_LEN}
     settings |= {"train.global_batch": ROWS * RANKS}
     flags = [f"--set={it}" for it in [*(f"{k}={v}" for k, v in settings.items()), *changes]]
-    return trainer([*launcher, RANKWISE, "train", ROOT / "config" / "smollm2.toml", "--json", *flags])
+    return trainer(
+        [*launcher, RANKWISE, "train", ROOT / "config" / "smollm2.toml", "--json", *flags]
+    )
 
 
-def train_torch(kind: str) -> Contender:
+def torch_contenders(name: str, kind: str) -> dict[str, Contender]:
+    """`rankwise train` has glibc keep freed memory, so the peer also runs that way."""
     torchrun = in_python("torch", "transformers") / "torchrun"
     launcher: Command = [torchrun, f"--nproc-per-node={RANKS}", "--master-addr=127.0.0.1"]
     sizes = map(str, [STEPS, ROWS, SEQ_LEN])
-    return trainer([*launcher, HERE / "torch_train.py", kind, MODEL, *sizes])
+    command: Command = [*launcher, HERE / "torch_train.py", kind, MODEL, *sizes]
+    keeping = trainer(command, MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(1 << 40))
+    return {name: trainer(command), "  keeping freed memory": keeping}
+
+
+def against(
+    title: str, ours: Contender, peers: dict[str, Contender], rounds: int
+) -> tuple[float, float]:
+    """Our speed over the fastest peer's, and our memory over the smallest peer's."""
+    results = alternate(title, COLUMNS, {"rankwise": ours} | peers, rounds)
+    ratios = [over(results, ["rankwise"], peer) for peer in peers]
+    return min(speed for speed, _ in ratios), max(memory for _, memory in ratios)
 
 
 def data_parallel(rounds: int) -> list[Ratio]:
-    contenders = {
-        "rankwise": train_ours(),
-        "  horovod-ef": train_ours("sync.compressor=horovod-ef"),
-        "  partitioned-ps": train_ours("sync.builder=partitioned-ps", "sync.servers=[0,1]"),
-        "PyTorch DDP": train_torch("ddp"),
-    }
-    results = alternate("SmolLM2-135M", COLUMNS, contenders, rounds)
-    plain, compressed, served = (over(results, [it], "PyTorch DDP")[0] for it in [*contenders][:3])
-    return [
-        Ratio("data-parallel: tokens/s over DDP", plain, 1.0),
-        Ratio("  with horovod-ef", compressed),
-        Ratio("  with partitioned-ps", served),
-    ]
+    speed, _ = against("SmolLM2-135M", train_ours(), torch_contenders("PyTorch DDP", "ddp"), rounds)
+    return [Ratio("data-parallel: tokens/s over DDP", speed, 1.0)]
 
 
 def sharding(rounds: int) -> list[Ratio]:
-    contenders = {"rankwise": train_ours("zero.stage=3"), "PyTorch FSDP2": train_torch("fsdp")}
-    results = alternate("stage 3", COLUMNS, contenders, rounds)
+    peers = torch_contenders("PyTorch FSDP2", "fsdp")
+    speed, memory = against("stage 3", train_ours("zero.stage=3"), peers, rounds)
     on_disk = [f"offload.{what}=disk" for what in ["params", "grads", "optimizer"]]
     on_disk += ["zero.stage=3", f"offload.dir={PEERS}", "cluster.world_size=1"]
     alone = train_ours(*on_disk, "train.global_batch=1", "train.seq_len=128", launcher=[])
     print_row("one rank, all on disk", alone())
-    speed, memory = over(results, ["rankwise"], "PyTorch FSDP2")
     return [
         Ratio("stage 3: tokens/s over FSDP2", speed, 1.3),
         Ratio("stage 3: peak memory over FSDP2", memory, most=0.6),
+    ]
+
+
+def synchronizers(rounds: int) -> list[Ratio]:
+    others = {
+        "horovod-ef": train_ours("sync.compressor=horovod-ef"),
+        "partitioned-ps": train_ours("sync.builder=partitioned-ps", "sync.servers=[0,1]"),
+    }
+    results = alternate("synchronizers", COLUMNS, {"all-reduce": train_ours()} | others, rounds)
+    return [
+        Ratio(f"{name}: tokens/s over all-reduce", over(results, [name], "all-reduce")[0])
+        for name in others
     ]
 
 
