@@ -80,7 +80,9 @@ impl Group {
                 order.sort_unstable();
                 let position = order.iter().position(|&(_, rank)| rank == parent.rank);
                 let members = order.iter().map(|&(_, rank)| parent.members[rank]).collect();
-                let (rank, family) = (rank.upgrade().ok_or(Error::Closed)?, Some(parent.id.family));
+                // Other groups of the same members may split at the same time, in another order on each rank.
+                let family = Some(digest(&(parent.id, "split")));
+                let rank = rank.upgrade().ok_or(Error::Closed)?;
                 Ok(position.map(|position| Self::open(rank, family, members, position, settings)))
             }));
         });

@@ -60,6 +60,19 @@ fn calls_that_end_at_once_still_let_the_arbiters_other_tasks_run() {
     });
 }
 
+#[test]
+fn groups_of_the_same_members_split_at_the_same_time() {
+    on_ranks(3, |session| {
+        let parents = [0, 1, 2, 3].map(|_| session.group(&[0, 1, 2]).unwrap());
+        for _ in 0..10 {
+            let splits = parents.each_ref().map(|parent| parent.split(0, 0));
+            let children = splits.map(|split| split.wait().unwrap().unwrap());
+            let sums = Vec::from_iter((0..4).map(|n| children[n].all_reduce(vec![n as u8], SUM)));
+            assert!(sums.into_iter().map(|sum| sum.wait().unwrap()[0]).eq([0, 3, 6, 9]));
+        }
+    });
+}
+
 fn small_queue(ranks: usize) -> rankwise::Config {
     let mut config = config(ranks);
     config.collective.max_queued_bytes = 1 << 20;
