@@ -51,7 +51,7 @@ fn init_writes_settings_that_train_with_any_of_their_suggestions() {
     let folder = tempfile::tempdir().unwrap();
     let config = folder.path().join("new/{lr} \"job\".toml");
     let (name, sample) = (config.to_str().unwrap(), config.with_file_name("sample.txt"));
-    assert_says(&run(&["init", name]).stdout, &["sample.txt", "rankwise train"]);
+    assert_says(&run(&["init", name]).stdout, &["sample.txt", &format!("rankwise train '{name}'")]);
     let train = || json_lines(&run(&["train", name, "--json", "--set=train.steps=2"]));
     assert_eq!(train().len(), 3);
 
@@ -65,6 +65,7 @@ fn init_writes_settings_that_train_with_any_of_their_suggestions() {
 
     assert_says(&run(&["init", name]).stderr, &["exists", "--overwrite"]);
     std::fs::write(&sample, "mine").unwrap();
+    assert_says(&run(&["init", sample.to_str().unwrap(), "--overwrite"]).stderr, &[".toml"]);
     assert!(run(&["init", name, "--overwrite"]).status.success());
     assert_eq!(std::fs::read_to_string(&sample).unwrap(), "mine");
     assert!(run(&["init", name, "--overwrite", "--model=.", "--data=data.jsonl"]).status.success());

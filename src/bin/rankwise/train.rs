@@ -25,7 +25,7 @@ pub(crate) struct Arguments {
     /// Write all ranks' timeline to this file, as a Chrome trace
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
-    /// Check the inputs and print the memory plan, and stop there
+    /// Check the model and the data and print the memory plan, and stop there
     #[arg(long, conflicts_with = "trace")]
     dry_run: bool,
     /// Print the tokens and labels of the first rows as JSON, and stop there

@@ -34,6 +34,19 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn main(Arguments { config, model, data, overwrite }: &Arguments) -> anyhow::Result<()> {
+    ensure!(
+        config.extension().is_some_and(|it| it.eq_ignore_ascii_case("toml")),
+        "{} must name a file that ends in .toml",
+        config.display()
+    );
+    // Training must not be pointed at the folder that it starts from.
+    let same = |one: &Path, other: PathBuf| {
+        one.canonicalize().is_ok_and(|it| other.canonicalize().is_ok_and(|other| it == other))
+    };
+    let output = match model.as_ref().is_some_and(|it| same(it, config.with_file_name("trained"))) {
+        true => r#""trained-again""#,
+        false => r#""trained""#,
+    };
     ensure!(*overwrite || !config.exists(), "{} exists; --overwrite replaces it", config.display());
     let (model, [steps, global_batch, lr]) = match model {
         Some(model) => (format!("path = {}", quoted(model)?), ["30", "4", "0.0002"]),
@@ -49,6 +62,7 @@ pub(crate) fn main(Arguments { config, model, data, overwrite }: &Arguments) -> 
         ("{steps}", steps),
         ("{global_batch}", global_batch),
         ("{lr}", lr),
+        ("{output}", output),
     ];
     // One value for each line, so that no user's text is taken for a gap.
     let fill = |line: &str| match values.iter().find(|(gap, _)| line.contains(gap)) {
@@ -58,10 +72,21 @@ pub(crate) fn main(Arguments { config, model, data, overwrite }: &Arguments) -> 
     write(config, &STARTER.split_inclusive('\n').map(fill).collect::<String>(), *overwrite)?;
     // One that exists may be the user's own by now.
     let sample = config.with_file_name(SAMPLE_FILE);
-    if data.is_none() && !sample.exists() {
-        write(&sample, SAMPLE, false)?;
+    match data {
+        None if sample.exists() => {
+            print_line(format_args!("the data is {}, as it was", sample.display()))?
+        }
+        None => write(&sample, SAMPLE, false)?,
+        Some(_) => {}
     }
-    print_line(format_args!("next: rankwise train {}", config.display()))
+    print_line(format_args!("next: rankwise train {}", shell_word(config)))
+}
+
+fn shell_word(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    let text = if text.starts_with('-') { format!("./{text}") } else { text.into_owned() };
+    let is_plain = text.chars().all(|it| it.is_alphanumeric() || "./_-".contains(it));
+    if is_plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
 /// As a TOML string. A path that exists is made absolute, since the settings may lie elsewhere.
