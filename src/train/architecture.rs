@@ -54,7 +54,7 @@ impl<'a> Keys<'a> {
         let Some(value) = self.get(key) else { return default.ok_or(format!("{key} is missing")) };
         let size = value.as_u64().filter(|size| (1..=limit).contains(size));
         size.map(|size| size as usize)
-            .ok_or(format!("{key} must be from 1 to {limit}, not {value}"))
+            .ok_or(format!("{key} must be a whole number from 1 to {limit}, not {value}"))
     }
 
     fn positive(&self, key: &str, default: Option<f64>) -> Result<f64, String> {
@@ -154,8 +154,13 @@ impl Architecture {
         let vocabulary = keys.size("vocab_size", 1 << 24, None)?;
         // A negative id counts from the end, as in Python.
         let token = |key| {
-            let id = keys.get(key).map(|ids| ids.get(0).unwrap_or(ids))?.as_i64()?;
-            u32::try_from(if id < 0 { id + vocabulary as i64 } else { id }).ok()
+            let Some(id) = keys.get(key).map(|ids| ids.get(0).unwrap_or(ids)) else {
+                return Ok(None);
+            };
+            let id = id
+                .as_i64()
+                .ok_or(format!("{key} must be a whole number or a list of them, not {id}"))?;
+            Ok::<_, String>(u32::try_from(if id < 0 { id + vocabulary as i64 } else { id }).ok())
         };
         Ok(Self {
             vocabulary,
@@ -166,8 +171,8 @@ impl Architecture {
             has_biases: family == "qwen2",
             has_head_norms: family == "qwen3",
             is_tied: tie.ok_or("tie_word_embeddings must be true or false")?,
-            end_of_text: token("eos_token_id"),
-            padding: token("pad_token_id"),
+            end_of_text: token("eos_token_id")?,
+            padding: token("pad_token_id")?,
             hidden,
             heads: Heads::new(heads, key_value_heads, head_width).map_err(|it| it.to_string())?,
         })

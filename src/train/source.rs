@@ -61,7 +61,12 @@ impl Source {
         let folder = match path.to_str().filter(|name| is_hub_name(name)) {
             _ if path.is_dir() => path.clone(),
             Some(name) => hub::fetch(name, |config| read_config(config).map(drop))?,
-            None => return Err(Error::model(path, "there is no such folder")),
+            None => {
+                return Err(Error::model(
+                    path,
+                    "there is no such folder, and a name on the hub has the form owner/model",
+                ));
+            }
         };
         let (config_json, mut architecture) = read_config(&folder.join(CONFIG_FILE))?;
         let own = Some(folder.join(TOKENIZER_FILE)).filter(|own| chosen.is_none() && own.exists());

@@ -33,7 +33,10 @@ impl Template {
             keys.extend(read_json::<Map<_, _>>(&path).map_err(|error| error.to_string())?);
         }
         let text = match (file, keys.get("chat_template")) {
-            (Some(path), _) => String::from_utf8(read_at_most(&path, 1 << 20)?).ok(),
+            (Some(path), _) => {
+                let text = String::from_utf8(read_at_most(&path, 1 << 20)?);
+                Some(text.map_err(|_| format!("{} is not UTF-8", path.display()))?)
+            }
             (_, Some(Json::Array(named))) => {
                 let default = named.iter().find(|it| it["name"] == "default");
                 default.and_then(|it| it["template"].as_str()).map(str::to_owned)
@@ -97,7 +100,7 @@ fn compile(text: &str) -> Result<Environment<'static>, Error> {
         Err(Error::new(ErrorKind::InvalidOperation, message))
     });
     // Python's Jinja reads any line end as a line feed.
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     environment.add_template_owned(NAME, without_generation_tags(&text))?;
     Ok(environment)
 }

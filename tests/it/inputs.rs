@@ -100,6 +100,7 @@ fn a_model_that_cannot_be_computed_exactly_is_refused_by_name() {
         (json!({"num_hidden_layers": 1}), "model.layers.1."),
         (json!({"tie_word_embeddings": false}), "lm_head.weight is missing"),
         (json!({"intermediate_size": 100}), "[101, 48]"),
+        (json!({"eos_token_id": "2"}), "eos_token_id must be a whole number"),
         (json!({"vocab_size": -1}), "vocab_size"),
         (json!({"hidden_size": 262_144, "vocab_size": 16_000_000}), "TiB of memory"),
     ] {

@@ -39,6 +39,12 @@ fn message(given: &Value) -> Result<Value> {
     if !has_content {
         return Err("each message needs a role and a content that are strings".to_owned());
     }
+    // A template would print such a role, but its message would have no loss.
+    let role = field("role").map(|it| it.to_string()).unwrap_or_default();
+    let is_misspelt = |known: &&str| role != *known && role.trim().eq_ignore_ascii_case(known);
+    if let Some(known) = ["system", "user", "assistant", "tool"].into_iter().find(is_misspelt) {
+        return Err(format!("the role {role:?} must be written {known:?}"));
+    }
     let keys = given.try_iter().into_iter().flatten();
     let mut pairs =
         Vec::from_iter(keys.filter_map(|key| field(key.as_str()?).map(|value| (key, value))));

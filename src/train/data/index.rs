@@ -73,7 +73,10 @@ impl Index {
         (0..index.files.len()).try_for_each(|file| index.add_file(file, source, seq_len))?;
         let Measured { rows, has_target, .. } = index.measured;
         if !has_target && rows as u64 == index.rows && index.text_bytes == 0 {
-            let cause = "no row has a target after its first token and within train.seq_len";
+            let cause = match index.rows {
+                0 => "it has no rows and no text",
+                _ => "no row has a target after its first token and within train.seq_len",
+            };
             return Err(problem(first, None, format!("there is nothing to predict: {cause}")));
         }
         Ok(index)
@@ -100,6 +103,12 @@ impl Index {
                 len >= if is_seam { limit } else { 4 * limit }
             }));
             let record = if is_json { Record::parse(line)? } else { None };
+            if !is_json && first_line == 1 && matches!(Record::parse(line), Ok(Some(_))) {
+                tracing::warn!(
+                    "{} is read as plain text; JSON lines need the ending .jsonl",
+                    path.display()
+                );
+            }
             let words = match &record {
                 Some(Record::Text(words)) => words,
                 Some(record) => {

@@ -34,6 +34,8 @@ pub(super) fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
     let list =
         || fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<_>>();
     let mut files: Vec<PathBuf> = list().map_err(|error| problem(path, None, error))?;
+    // Such as the `._` twin that macOS leaves beside each file.
+    files.retain(|it| !it.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(b".")));
     files.sort();
     let is_skipped = |file: &mut PathBuf| !file.is_file() || !has_extension(file, &IN_FOLDERS);
     let skipped: Vec<_> = files.extract_if(.., is_skipped).collect();
@@ -65,7 +67,11 @@ pub(super) fn each_line(
             read => read.map_err(|error| at_line(&error))?,
         };
         let line = str::from_utf8(&bytes).map_err(|_| at_line(&"it is not UTF-8"))?;
-        let line = line.strip_prefix('\u{feff}').filter(|_| number == 1).unwrap_or(line);
+        if bytes.contains(&0) {
+            return Err(at_line(&"it has a zero byte, so it is not UTF-8 text; it may be UTF-16"));
+        }
+        // Files that were joined keep their marks.
+        let line = line.strip_prefix('\u{feff}').unwrap_or(line);
         take(&bytes, line).map_err(|what| at_line(&what))?;
     }
     Ok(())

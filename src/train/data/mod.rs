@@ -161,7 +161,7 @@ impl Data {
             let mut text = String::new();
             self.index.read(extent, |line| {
                 // The same text gives the same tokens, whichever system wrote the file.
-                text.push_str(&line.replace("\r\n", "\n"));
+                text.push_str(&line.replace("\r\n", "\n").replace('\r', "\n"));
                 Ok(())
             })?;
             let ends = [*start == 0, all.get(place + 1).is_none_or(|next| next.file != *file)];

@@ -46,7 +46,7 @@ impl Record {
             let message = error.to_string();
             let cause = message.split(" at line ").next().unwrap_or_default().chars().take(100);
             format!(
-                "it is not a JSON object: {} at column {}",
+                "it is not a JSON object: {} at column {}; each line must be a whole one",
                 String::from_iter(cause),
                 error.column()
             )
@@ -127,9 +127,10 @@ fn ids_row(ids: &Value, labels: Option<&Value>, mask: Option<&Value>) -> Result<
             .transpose()
     });
     let (labels, mask, mut row) = (labels?, mask?, Row::default());
-    for (place, id) in
-        ids.iter().enumerate().filter(|(place, _)| mask.is_none_or(|it| it[*place] != 0))
-    {
+    for (place, id) in ids.iter().enumerate() {
+        if !mask.map_or(Ok(true), |mask| is_attended(&mask[place]))? {
+            continue;
+        }
         let token = id.as_u64().and_then(|id| u32::try_from(id).ok());
         row.tokens.push(token.ok_or("input_ids must hold whole numbers from 0 up")?);
         let label = labels.map_or(id, |labels| &labels[place]);
@@ -139,6 +140,14 @@ fn ids_row(ids: &Value, labels: Option<&Value>, mask: Option<&Value>) -> Result<
         row.is_target.push(label == id);
     }
     Ok(row)
+}
+
+fn is_attended(mark: &Value) -> Result<bool> {
+    match mark.as_bool().map(f64::from).or(mark.as_f64()) {
+        Some(0.0) => Ok(false),
+        Some(1.0) => Ok(true),
+        _ => Err("attention_mask must hold 0 and 1, or false and true".to_owned()),
+    }
 }
 
 pub(super) fn tokenizer(source: &Source) -> Result<&Tokenizer> {

@@ -94,6 +94,29 @@ fn chats_have_the_text_of_transformers_and_a_loss_on_replies_only() {
 }
 
 #[test]
+fn other_spellings_of_data_mean_the_same_or_are_refused() {
+    let masked = |mask| format!("\u{feff}{{\"input_ids\":[65,66,67],\"attention_mask\":{mask}}}\n");
+    let rows = rows_of(
+        "a.jsonl",
+        &["[1,1,0]", "[true,true,false]", "[1.0,1.0,0.0]"].map(masked).concat(),
+        "",
+    );
+    assert_eq!(Vec::from_iter(rows.unwrap().iter().map(|row| row.tokens.clone())), [[65, 66]; 3]);
+    let [lf, cr] =
+        ["a\nb\n", "a\rb\r"].map(|text| rows_of("a.txt", text, FRESH).unwrap().remove(0).tokens);
+    assert_eq!(lf, cr);
+
+    let chat = r#"{"messages":[{"role":"user","content":"a"},{"role":"Assistant","content":"b"}]}"#;
+    for (name, content, said) in [
+        ("a.jsonl", masked(r#"["1","1","0"]"#).as_str(), "attention_mask must hold"),
+        ("a.jsonl", chat, "must be written \"assistant\""),
+        ("a.txt", "H\0i\0", "UTF-16"),
+    ] {
+        assert_says(rows_of(name, content, FRESH).unwrap_err(), &["line 1", said]);
+    }
+}
+
+#[test]
 fn prompts_have_no_loss_and_an_export_keeps_the_template() {
     let (model, output) = (chat_model("plain"), tempfile::tempdir().unwrap());
     let [ask, answer] = ["user", "assistant"].map(|role| json!({"role": role, "content": "x"}));
