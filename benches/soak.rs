@@ -27,6 +27,8 @@ fn main() -> Result<()> {
     if !std::env::args().any(|it| it == "--bench") {
         return Ok(());
     }
+    // Only with one arena can all freed memory be returned.
+    let variables = |job| [(JOB, job), ("MALLOC_ARENA_MAX", "1")];
     let launcher = [env!("CARGO_BIN_EXE_rankwise"), "run", "-n", RANKS, "--"];
     let jobs = [
         ("threads", &["env", &format!("RANKWISE_CLUSTER__WORLD_SIZE={RANKS}")][..]),
@@ -46,7 +48,7 @@ fn main() -> Result<()> {
             .args(&words[1..])
             .arg(std::env::current_exe()?)
             .arg(&minutes)
-            .env(JOB, job)
+            .envs(variables(job))
             .spawn()
     });
     let statuses = jobs.map(|job| job?.wait());
@@ -159,6 +161,7 @@ fn at_rest() -> Result<[usize; 3]> {
     let mut least = [usize::MAX; 3];
     for _ in 0..10 {
         std::thread::sleep(Duration::from_millis(30));
+        return_freed_memory();
         let status = std::fs::read_to_string("/proc/self/status")?;
         let field = |name| {
             status
@@ -171,4 +174,13 @@ fn at_rest() -> Result<[usize; 3]> {
         least = std::array::from_fn(|index| least[index].min(now[index]));
     }
     Ok(least)
+}
+
+/// glibc keeps freed memory, which would hide a leak or look like one.
+fn return_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it only gives free pages back to the kernel.
+    unsafe {
+        libc::malloc_trim(0);
+    }
 }
