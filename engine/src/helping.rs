@@ -45,7 +45,7 @@ impl Drop for Listing {
     }
 }
 
-/// Runs `future`, and lets this thread's other tasks [`help`] it.
+/// Runs `future`, and lets this thread's other tasks help it.
 pub async fn run_helped(key: TaskKey, future: LocalBoxFuture<'static, ()>) {
     let (future, waker) = (Cell::new(Some(future)), RefCell::new(Waker::noop().clone()));
     let (task, _listing) =
