@@ -7,7 +7,6 @@ use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, LocalBoxFuture};
-use rustix::time::{ClockId, clock_gettime};
 
 use crate::sim::Node;
 use crate::{Result, error};
@@ -29,11 +28,7 @@ impl Machine {
     #[inline]
     pub fn now(&self) -> Duration {
         match self {
-            // Every call reads it, and `Instant`'s arithmetic costs more than the reading.
-            Self::Real => {
-                let now = clock_gettime(ClockId::Monotonic);
-                Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
-            }
+            Self::Real => monotonic_time(),
             Self::Simulated(node) => node.now(),
         }
     }
@@ -105,4 +100,17 @@ impl Machine {
     pub fn is_simulated(&self) -> bool {
         matches!(self, Self::Simulated(_))
     }
+}
+
+/// Every call reads it, and `Instant`'s arithmetic costs more than the reading. Rustix's way to the
+/// clock crashes under Valgrind.
+#[inline]
+fn monotonic_time() -> Duration {
+    // SAFETY: a `timespec` is plain numbers, and the call only writes to it.
+    let now = unsafe {
+        let mut now = std::mem::zeroed();
+        libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now);
+        now
+    };
+    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
 }
