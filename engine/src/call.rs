@@ -109,7 +109,7 @@ pub enum Layout {
 }
 
 /// Everything about a collective that must be equal on all ranks.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Signature {
     /// Which collective.
     pub kind: CallKind,
@@ -148,6 +148,25 @@ impl Difference {
 }
 
 impl Signature {
+    /// Its [`digest`] within the group whose members have this one.
+    #[inline(always)]
+    pub(crate) fn digest(&self, members: u64) -> u64 {
+        let Self { kind, dtype, ref layout, op, root, communication, ref name } = *self;
+        let op = op.map_or(u8::MAX, |op| op as u8);
+        // One word, since each costs a round.
+        let small = u32::from_le_bytes([kind as u8, dtype as u8, op, communication as u8]);
+        let word = u64::from(small) | root.map_or(0, |root| root as u64 + 1) << 32;
+        match (layout, name) {
+            (Layout::Even(length), None) => digest(&(members, word, length)),
+            _ => self.long_digest(members, word),
+        }
+    }
+
+    #[inline(never)]
+    fn long_digest(&self, members: u64, word: u64) -> u64 {
+        digest(&(members, word, &self.layout, &self.name))
+    }
+
     /// The first field in which `self` and `other` differ.
     pub fn difference(&self, other: &Self) -> Option<Difference> {
         fn or_none(value: Option<impl ToString>) -> String {
@@ -215,6 +234,7 @@ pub fn digest(value: &impl Hash) -> u64 {
 struct Digest(u64);
 
 impl Hasher for Digest {
+    #[inline]
     fn finish(&self) -> u64 {
         self.0
     }
@@ -228,11 +248,13 @@ impl Hasher for Digest {
     }
 
     // Each step is a bijection, so inputs that differ in one word never collide.
+    #[inline]
     fn write_u64(&mut self, word: u64) {
         let mixed = (self.0 ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         self.0 = mixed ^ (mixed >> 29);
     }
 
+    #[inline]
     fn write_usize(&mut self, word: usize) {
         self.write_u64(word as u64);
     }

@@ -35,6 +35,12 @@ macro_rules! element_types {
                 match self { $(Self::$variant => size_of::<$type>()),* }
             }
 
+            /// How many elements fit in `bytes`. A division would be a dear part of a small call.
+            #[inline]
+            pub(crate) const fn count(self, bytes: usize) -> usize {
+                bytes >> self.size().trailing_zeros()
+            }
+
             /// The Rust name of the type.
             pub const fn name(self) -> &'static str {
                 match self { $(Self::$variant => stringify!($type)),* }

@@ -63,6 +63,7 @@ impl<T> Pending<T> {
         std::future::poll_fn(|context| self.poll_reply(context)).await.map_err(|failed| *failed)
     }
 
+    #[inline]
     fn poll_reply(&mut self, context: &mut Context<'_>) -> Poll<Reply<T>> {
         self.answerer.take().into_iter().for_each(help);
         let unanswered = || Err(Box::new(Failed { error: Error::Closed, buffers: None }));
@@ -107,6 +108,7 @@ impl<T> Promise<T> {
     }
 
     /// Gives `buffers` back with the outcome of their call.
+    #[inline]
     pub fn give_back(self, buffers: Option<T>, outcome: Result<()>) {
         let _ = self.0.send(match (outcome, buffers) {
             (Ok(()), Some(buffers)) => Ok(buffers),

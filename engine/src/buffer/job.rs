@@ -1,5 +1,6 @@
 //! A call's memory, kept alive until the call is answered.
 
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -22,18 +23,22 @@ pub struct Regions {
 }
 
 impl Regions {
+    const NONE: Self =
+        Self { input: Region::EMPTY, outputs: SmallVec::new_const(), dtype: DType::U8 };
+
     pub(crate) fn output(&self) -> Region {
         self.outputs.first().copied().unwrap_or(Region::EMPTY)
     }
 }
 
 trait Reply: Send {
-    fn send(self: Box<Self>, outcome: Result<()>, heir: Option<&Estate>);
+    /// Does nothing the second time.
+    fn send(&mut self, outcome: Result<()>, heir: Option<&Estate>);
 }
 
-impl<B: Send + 'static, F: FnOnce(Option<B>, Result<()>) + Send> Reply for (B, F) {
-    fn send(self: Box<Self>, outcome: Result<()>, heir: Option<&Estate>) {
-        let (owner, reply) = *self;
+impl<B: Send + 'static, F: FnOnce(Option<B>, Result<()>) + Send> Reply for Option<(B, F)> {
+    fn send(&mut self, outcome: Result<()>, heir: Option<&Estate>) {
+        let Some((owner, reply)) = self.take() else { return };
         let Some(heir) = heir else { return reply(Some(owner), outcome) };
         heir.keep(Box::new(owner));
         reply(None, outcome.and(Err(Error::Closed)));
@@ -42,39 +47,66 @@ impl<B: Send + 'static, F: FnOnce(Option<B>, Result<()>) + Send> Reply for (B, F
 
 /// A call's memory and the way to answer it. The memory is valid, and nobody else's, until the job
 /// is finished or dropped. Dropping it answers [`Error::Closed`].
-pub struct Job {
-    /// They must not be read as the host's memory if the job is [`placed`](Self::placed).
+// All of it is in one box, since it is moved many times.
+pub struct Job(Box<Held<dyn Reply>>);
+
+struct Held<R: ?Sized> {
+    facts: JobFacts,
+    reply: R,
+}
+
+/// What a [`Job`] knows of its memory.
+pub struct JobFacts {
+    /// They must not be read as the host's memory if the job is [`placed`](Job::placed).
     pub(crate) regions: Regions,
     placing: Placing,
-    reply: Option<Box<dyn Reply>>,
     /// Gets the buffers in place of the caller, while an errand may be using them.
     heir: Option<Arc<Estate>>,
     is_borrowed: bool,
+    is_answered: bool,
     /// The type and the bytes of the message that this empty one announces, if it does.
     pub(crate) stands_for: Option<(DType, usize)>,
     /// Whether a peer may have written to the outputs.
     pub(crate) started: bool,
 }
 
+impl JobFacts {
+    #[inline(always)]
+    fn new(regions: Regions, placing: Placing, is_borrowed: bool) -> Self {
+        let (heir, stands_for) = (None, None);
+        Self { regions, placing, heir, is_borrowed, is_answered: false, stands_for, started: false }
+    }
+}
+
+impl Deref for Job {
+    type Target = JobFacts;
+
+    #[inline]
+    fn deref(&self) -> &JobFacts {
+        &self.0.facts
+    }
+}
+
+impl DerefMut for Job {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut JobFacts {
+        &mut self.0.facts
+    }
+}
+
 impl Job {
     /// A job that owns `buffers`. It passes them to `reply` at its end, unless a library still has them.
     #[inline(always)]
     pub fn owned<B: Send + 'static>(
-        buffers: Buffers<B>,
+        Buffers { owner, locate }: Buffers<B>,
         reply: impl FnOnce(Option<B>, Result<()>) + Send + 'static,
     ) -> Self {
+        let mut held =
+            Box::new(Held { facts: JobFacts::new(Regions::NONE, None, false), reply: None });
         // Boxed first, so that the owner does not move after its addresses are taken.
-        let mut held = Box::new((buffers.owner, reply));
-        let (regions, placing) = (buffers.locate)(&mut held.0);
-        Self {
-            regions,
-            placing,
-            reply: Some(held),
-            heir: None,
-            stands_for: None,
-            is_borrowed: false,
-            started: false,
-        }
+        let (owner, _) = held.reply.insert((owner, reply));
+        (held.facts.regions, held.facts.placing) = locate(owner);
+        Self(held)
     }
 
     /// # Safety
@@ -83,16 +115,8 @@ impl Job {
         regions: Regions,
         reply: impl FnOnce(Result<()>) + Send + 'static,
     ) -> Self {
-        let reply = Box::new(((), |_, outcome| reply(outcome)));
-        Self {
-            regions,
-            placing: None,
-            reply: Some(reply),
-            heir: None,
-            stands_for: None,
-            is_borrowed: true,
-            started: false,
-        }
+        let reply = Some(((), |_, outcome| reply(outcome)));
+        Self(Box::new(Held { facts: JobFacts::new(regions, None, true), reply }))
     }
 
     /// Why its buffers cannot be used together, if they cannot.
@@ -102,6 +126,7 @@ impl Job {
     }
 
     /// Whether any of its memory may be a device's.
+    #[inline]
     pub(crate) fn is_on_device(&self) -> bool {
         self.placing.is_some()
     }
@@ -148,19 +173,22 @@ impl Job {
     /// The number of elements in the input.
     #[inline]
     pub fn input_len(&self) -> usize {
-        self.regions.input.len() / self.dtype().size()
+        self.dtype().count(self.regions.input.len())
     }
 
     /// The number of elements in each output.
     #[inline]
     pub fn output_lens(&self) -> impl Iterator<Item = usize> {
-        self.regions.outputs.iter().map(|output| output.len() / self.dtype().size())
+        self.regions.outputs.iter().map(|output| self.dtype().count(output.len()))
     }
 
     /// The bytes of all its buffers.
     #[inline]
     pub fn bytes(&self) -> usize {
-        self.regions.input.len() + self.regions.outputs.iter().map(|r| r.len()).sum::<usize>()
+        match self.regions.outputs[..] {
+            [output] => self.regions.input.len() + output.len(),
+            ref all => all.iter().fold(self.regions.input.len(), |sum, output| sum + output.len()),
+        }
     }
 
     /// Answers the call.
@@ -170,7 +198,7 @@ impl Job {
     }
 
     fn answer(&mut self, outcome: Result<()>) {
-        let Some(reply) = self.reply.take() else { return };
+        self.is_answered = true;
         if self.started
             && self.dtype() == DType::Bool
             && self.heir.is_none()
@@ -183,14 +211,15 @@ impl Job {
                 unsafe { output.bytes_mut() }.iter_mut().for_each(|byte| *byte &= 1);
             }
         }
-        reply.send(outcome, self.heir.as_deref());
+        let Held { facts, reply } = &mut *self.0;
+        reply.send(outcome, facts.heir.as_deref());
     }
 }
 
 impl Drop for Job {
     #[inline]
     fn drop(&mut self) {
-        if self.reply.is_some() {
+        if !self.is_answered {
             self.answer(Err(Error::Closed));
         }
     }

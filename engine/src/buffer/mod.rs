@@ -6,7 +6,7 @@ mod owned_slice;
 mod region;
 mod roles;
 
-pub use job::{Job, Regions};
+pub use job::{Job, JobFacts, Regions};
 pub use loan::{lend, lend_copy};
 pub use owned_slice::OwnedSlice;
 pub use region::{Region, Scratch};

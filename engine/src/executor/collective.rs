@@ -34,12 +34,17 @@ impl Collectives {
     }
 
     /// Starts the group's call number `sequence`. No other may be running.
-    #[inline]
+    #[inline(always)]
     pub fn start(&mut self, call: Collective, job: Job, sequence: u64) {
         let label = self.means.rounds.label(&call.signature, sequence);
         if self.means.backend.is_none() && !job.is_on_device() {
             return self.means.rounds.start(call, job, label);
         }
+        self.start_detour(call, job, label);
+    }
+
+    #[inline(never)]
+    fn start_detour(&mut self, call: Collective, job: Job, label: [u64; 2]) {
         self.detour = Some(Box::new(Detour::new(call, job, label)));
     }
 
@@ -67,7 +72,7 @@ impl Collectives {
     }
 
     /// Takes the running call's job if the call is complete.
-    #[inline]
+    #[inline(always)]
     pub fn take_finished(&mut self) -> Option<Job> {
         if self.detour.is_none() {
             return self.means.rounds.take_finished();

@@ -65,7 +65,7 @@ impl Collective {
             root: signature.root.unwrap_or(0),
             ring: signature.communication == CollectiveCommunication::RING,
             accumulator_size: reducer.map_or(element_size, |reducer| reducer.accumulator_size()),
-            len: bytes / element_size,
+            len: signature.dtype.count(bytes),
             input_parts: parts(0),
             output_parts: parts(1),
             rank,
@@ -79,37 +79,38 @@ impl Collective {
 
 impl Request<'_> {
     /// Fails with the reason if this is no valid call for `job` on `rank` of `ranks`.
-    #[inline]
+    #[inline(always)]
     pub fn check(
-        self,
+        &self,
         job: &Job,
         (rank, ranks): (usize, usize),
         communication: CollectiveCommunication,
         name: Option<Arc<str>>,
     ) -> Result<Collective, String> {
-        let Self { kind, op, root, counts } = self;
+        let Self { kind, op, root, counts } = *self;
         let dtype = job.dtype();
         job.problem().map_or(Ok(()), Err)?;
         if let Some(root) = root.filter(|&root| root >= ranks) {
             return Err(format!("root {root} is not in a group of {ranks}"));
         }
-        let undefined = |op| format!("the {op} of {dtype} values is not defined");
-        let reducer =
-            op.map(|op| Reducer::new(dtype, op).ok_or_else(|| undefined(op))).transpose()?;
+        let reducer = op.and_then(|op| Reducer::new(dtype, op));
+        if let (Some(op), None) = (op, reducer) {
+            return Err(format!("the {op} of {dtype} values is not defined"));
+        }
 
         let (input, output) = (job.input_len(), job.output_lens().next().unwrap_or(0));
         let gathers = matches!(kind, CallKind::AllGather | CallKind::Gather);
         let scatters = matches!(kind, CallKind::ReduceScatter | CallKind::Scatter);
         // Of a gather or scatter, only the root has the buffer that holds all parts.
         let holds_all = root.is_none_or(|root| root == rank);
-        let [own, all] = if gathers {
-            [("input", input), ("output", output)]
-        } else {
-            [("output", output), ("input", input)]
+        let sides = move || match gathers {
+            true => [("input", input), ("output", output)],
+            false => [("output", output), ("input", input)],
         };
         let mut offsets = None;
         let layout = match counts {
             Counts::Even if gathers || scatters => {
+                let [own, all] = sides();
                 if holds_all {
                     expect(all, own.1.saturating_mul(ranks), "a part for each rank")?;
                 }
@@ -119,11 +120,12 @@ impl Request<'_> {
                 if input % ranks != 0 {
                     return Err(format!("{input} elements do not divide among {ranks} ranks"));
                 }
-                expect(own, input, "as many as the input")?;
+                expect(("output", output), input, "as many as the input")?;
                 Layout::Even(input / ranks)
             }
             Counts::Even => Layout::Even(output),
             Counts::Uneven(counts) => {
+                let [own, all] = sides();
                 let ends = running_sums(counts, ranks, dtype.size())?;
                 expect(own, counts[rank], "this rank's count")?;
                 if holds_all {

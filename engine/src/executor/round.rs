@@ -65,11 +65,13 @@ impl Arrival {
     }
 
     /// Checks the header once it has come, and says whether it came just now.
+    #[inline(always)]
     fn take_header(&mut self, links: &mut Links, label: [u64; 2]) -> Result<bool, Halt> {
         let (peer, expected) = (self.peer, self.region.len());
-        let Some(receiver) = links.receiver(peer).filter(|_| !self.has_header) else {
+        if self.has_header {
             return Ok(false);
-        };
+        }
+        let Some(receiver) = links.receiver(peer) else { return Ok(false) };
         let Some(header) = receiver.header().map_err(Fault::link(peer))? else { return Ok(false) };
         if header != (Header { label, len: expected as u64 }) {
             return Err(Halt::Unexpected { peer, header, expected });
@@ -97,6 +99,8 @@ pub(super) struct Progress {
     folded: usize,
     /// The operand that the fold last had to wait for.
     starved_by: Option<usize>,
+    /// Whether it has yet to take a step.
+    is_new: bool,
 }
 
 impl Progress {
@@ -111,36 +115,46 @@ impl Progress {
             unfolded: Region::EMPTY,
             folded: 0,
             starved_by: None,
+            is_new: false,
         }
     }
 
     pub(super) fn start(&mut self, round: &Round, memory: Memory, label: [u64; 2], reduces: bool) {
         let target = round.fold.map(|(_, target)| target);
         (self.memory, self.label, self.folded, self.starved_by) = (memory, label, 0, None);
+        self.is_new = true;
         self.unfolded = target.map_or(Region::EMPTY, |target| memory.at(target));
         let copy = round.copy.map(|(from, to)| (memory.at(from), memory.at(to)));
         self.copy = copy.unwrap_or((Region::EMPTY, Region::EMPTY));
         self.sends.clear();
-        self.sends.extend(round.sends.iter().map(|send| {
+        let streams = reduces || round.only_sends_one();
+        for send in &round.sends {
             let usage = match target {
                 Some(target) if target == send.span => Usage::Overwritten,
-                _ if reduces || round.only_sends_one() => Usage::Streamed,
+                _ if streams => Usage::Streamed,
                 _ => Usage::Kept,
             };
-            (send.peer, Outgoing::new(label, memory.at(send.span), usage))
-        }));
+            self.sends.push((send.peer, Outgoing::new(label, memory.at(send.span), usage)));
+        }
         self.receives.clear();
-        self.receives
-            .extend(round.receives.iter().map(|r| Arrival::new(r.peer, memory.at(r.span))));
+        for receive in &round.receives {
+            self.receives.push(Arrival::new(receive.peer, memory.at(receive.span)));
+        }
         self.operands.clear();
-        self.operands.extend(round.operands.iter().filter_map(|source| match *source {
-            Source::Peer(peer) => Some(Arrival::new(peer, self.unfolded)),
-            Source::Local(_) => None,
-        }));
+        for source in &round.operands {
+            if let Source::Peer(peer) = *source {
+                self.operands.push(Arrival::new(peer, self.unfolded));
+            }
+        }
     }
 
+    #[inline]
     pub(super) fn is_done(&self) -> bool {
-        self.copy.1.is_empty() && self.unfolded.is_empty() && self.waits().next().is_none()
+        self.unfolded.is_empty()
+            && self.copy.1.is_empty()
+            && self.sends.iter().all(|(_, message)| message.is_done())
+            && self.receives.iter().all(Arrival::is_done)
+            && self.operands.iter().all(|arrival| arrival.has_header)
     }
 
     pub(super) fn waits(&self) -> impl Iterator<Item = Wait> {
@@ -164,6 +178,11 @@ impl Progress {
         reduction: Option<(Reducer, usize)>,
     ) -> Result<bool, Halt> {
         let mut moved = false;
+        // If a peer has sent already, its header comes while ours goes out.
+        if std::mem::take(&mut self.is_new) {
+            self.receives.iter().for_each(|arrival| links.prefetch(arrival.peer));
+            self.operands.iter().for_each(|arrival| links.prefetch(arrival.peer));
+        }
         for (peer, message) in self.sends.iter_mut().filter(|(_, message)| !message.is_done()) {
             // SAFETY: the memory is alive, and only a fold writes to it, to released bytes.
             moved |= unsafe { links.send(*peer, message) }.map_err(Fault::link(*peer))?;
@@ -224,33 +243,35 @@ impl Progress {
         len = overwritable.fold(len, |len, released| len.min(released - self.folded));
 
         self.starved_by = None;
-        let mut pieces = SmallVec::<[Option<Region>; 8]>::new();
-        for &source in round.operands.iter() {
+        let mut operands = SmallVec::<[Operand<'_>; 8]>::new();
+        for &source in &round.operands {
             if len == 0 {
                 return Ok(0);
             }
-            pieces.push(match source {
-                Source::Local(span) if span == target => None,
-                Source::Local(span) => Some(self.memory.at(span).part(self.folded, usize::MAX)),
+            let region = match source {
+                Source::Local(span) if span == target => {
+                    operands.push(Operand::Target);
+                    continue;
+                }
+                Source::Local(span) => self.memory.at(span).part(self.folded, usize::MAX),
                 Source::Peer(peer) => {
                     let piece = links.receiver(peer).map_or(Ok(Region::EMPTY), |r| r.peek(len));
                     self.starved_by =
                         (!piece.as_ref().is_ok_and(|piece| !piece.is_empty())).then_some(peer);
                     let piece = piece.map_err(Fault::link(peer))?;
                     len = len.min(piece.len());
-
-                    Some(piece)
+                    piece
                 }
-            });
-        }
-        let operand_len = if converts { usize::MAX } else { len };
-        let operands = pieces.iter().map(|piece| match piece {
-            None => Operand::Target,
+            };
+            let region = if converts { region } else { region.part(0, len) };
             // SAFETY: a peer's piece is valid until it is consumed, and a local one is alive.
             // Neither overlaps the target.
-            Some(region) => Operand::Bytes(unsafe { region.part(0, operand_len).bytes() }),
-        });
-        let operands: SmallVec<[Operand<'_>; 8]> = operands.collect();
+            operands.push(Operand::Bytes(unsafe { region.bytes() }));
+        }
+        // A later piece may have been shorter.
+        for operand in operands.iter_mut().filter(|_| !converts) {
+            *operand = operand.part(0..len);
+        }
         // SAFETY: the memory is alive, and every send of these bytes has released them.
         reducer.fold(stage, unsafe { self.unfolded.part(0, len).bytes_mut() }, &operands, ranks);
         Ok(len)

@@ -32,6 +32,8 @@ pub(super) struct Rounds {
     staging: Scratch,
     memory: Memory,
     schedule: Schedule,
+    /// The call and the output's bytes that the schedule is the first segment of. Calls often repeat.
+    planned: Option<(Signature, usize)>,
     progress: Progress,
     rank: usize,
     ranks: usize,
@@ -50,6 +52,7 @@ impl Rounds {
             staging: Scratch::default(),
             memory: Memory::EMPTY,
             schedule: Schedule::default(),
+            planned: None,
             progress: Progress::new(),
             rank: group.rank,
             ranks: group.members.len(),
@@ -65,8 +68,9 @@ impl Rounds {
     }
 
     /// What the messages of call number `sequence` carry.
+    #[inline]
     pub(super) fn label(&self, signature: &Signature, sequence: u64) -> [u64; 2] {
-        [digest(&(signature, self.members_digest)), sequence]
+        [signature.digest(self.members_digest), sequence]
     }
 
     /// Starts a call on the host's memory. One that is still running is abandoned.
@@ -187,7 +191,10 @@ impl Rounds {
             Layout::List { bytes_per_pack, .. } => bytes_per_pack,
             _ => 0,
         };
-        let pack = &rest[..first_pack(rest.iter().map(|output| output.len()), limit)];
+        let pack = match rest {
+            [_] => rest,
+            _ => &rest[..first_pack(rest.iter().map(|output| output.len()), limit)],
+        };
         self.memory.input = running.job.regions.input;
         self.memory.output = if let [single] = pack {
             *single
@@ -202,21 +209,34 @@ impl Rounds {
         self.plan_segment();
     }
 
+    #[inline(always)]
     fn plan_segment(&mut self) {
         let Some(running) = &mut self.running else { return };
-        let shape = running.call.shape(
-            (self.rank, self.ranks),
-            self.block,
-            self.memory.output.len(),
-            self.tuning,
-        );
+        running.rounds_started = 0;
+        let (call, bytes) = (&running.call, self.memory.output.len());
+        // The signature does not hold the lengths of an uneven all-to-all.
+        let may_repeat = running.segment == 0 && call.offsets.is_none();
+        if may_repeat
+            && self.planned.as_ref().is_some_and(|it| it.1 == bytes && it.0 == call.signature)
+        {
+            return;
+        }
+        self.plan_anew(may_repeat);
+    }
+
+    #[inline(never)]
+    fn plan_anew(&mut self, may_repeat: bool) {
+        let Some(running) = &self.running else { return };
+        let (call, bytes) = (&running.call, self.memory.output.len());
+        let shape = call.shape((self.rank, self.ranks), self.block, bytes, self.tuning);
         self.schedule.plan(&shape, running.segment);
         self.memory.scratch = Region::of_mut(self.scratch.bytes(self.schedule.scratch_bytes));
-        running.rounds_started = 0;
+        self.planned = may_repeat.then(|| (call.signature.clone(), bytes));
     }
 }
 
 impl Running {
+    #[cold]
     fn explain(&self, halt: Halt) -> Fault {
         let (peer, header, expected) = match halt {
             Halt::Fault(fault) => return fault,

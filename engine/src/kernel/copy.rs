@@ -20,6 +20,19 @@ pub(super) fn prefetch_after<T>(values: &[T]) {
     let _ = (values, PREFETCH_DISTANCE);
 }
 
+/// Asks for the first lines of the `len` bytes at `start`, which [`prefetch_after`] never reaches.
+#[inline(always)]
+pub(crate) fn prefetch_start(start: *const u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in 0..len.min(PREFETCH_DISTANCE).div_ceil(LINE) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: every x86-64 has SSE, and a prefetch of any address changes nothing.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(start.wrapping_add(line * LINE).cast()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (start, len);
+}
+
 /// Copies between slices of one length.
 ///
 /// For long copies the C library uses `rep movsb`, which on AMD's Zen is several times slower when

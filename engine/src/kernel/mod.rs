@@ -8,7 +8,7 @@ pub mod narrow;
 pub mod optimizer;
 mod reduce;
 
-pub(crate) use copy::{copy, copy_past_caches, copy_piece};
+pub(crate) use copy::{copy, copy_past_caches, copy_piece, prefetch_start};
 pub use reduce::{Operand, Reducer, Stage};
 
 /// Runs `body` compiled for the widest vectors that this processor has.

@@ -29,7 +29,8 @@ pub enum Operand<'a> {
 }
 
 impl<'a> Operand<'a> {
-    fn part(self, bytes: Range<usize>) -> Self {
+    /// These bytes of it.
+    pub(crate) fn part(self, bytes: Range<usize>) -> Self {
         if let Self::Bytes(all) = self { Self::Bytes(&all[bytes]) } else { self }
     }
 
@@ -139,9 +140,7 @@ fn fold<T: Widens<A>, A: Native + Widens<A>, O: Combine<A>>(
     operands: &[Operand<'_>],
     ranks: usize,
 ) {
-    let from_elements = matches!(stage, Stage::Whole | Stage::Widen);
     let finishes = matches!(stage, Stage::Whole | Stage::Finish);
-    let divisor = (O::AVERAGES && finishes).then_some(ranks);
     let mut done = 0;
     if let [left, right] = *operands {
         let combine = |left, right| O::combine(left, right).canonical();
@@ -165,6 +164,21 @@ fn fold<T: Widens<A>, A: Native + Widens<A>, O: Combine<A>>(
             done = words / size_of::<T>();
         }
     }
+    fold_blocks::<T, A, O>(stage, target, operands, ranks, done);
+}
+
+/// Folds the elements from number `done` on. Its large frame is kept out of the common case.
+#[inline(never)]
+fn fold_blocks<T: Widens<A>, A: Native + Widens<A>, O: Combine<A>>(
+    stage: Stage,
+    target: &mut [u8],
+    operands: &[Operand<'_>],
+    ranks: usize,
+    done: usize,
+) {
+    let from_elements = matches!(stage, Stage::Whole | Stage::Widen);
+    let finishes = matches!(stage, Stage::Whole | Stage::Finish);
+    let divisor = (O::AVERAGES && finishes).then_some(ranks);
     let count = target.len() / if finishes { size_of::<T>() } else { size_of::<A>() };
     let mut block = [A::default(); BLOCK];
     for start in (done..count).step_by(BLOCK) {

@@ -221,6 +221,7 @@ impl Schedule {
     }
 
     /// The rounds, in order.
+    #[inline]
     pub fn rounds(&self) -> &[Round] {
         &self.rounds[..self.used]
     }

@@ -49,13 +49,23 @@ impl Links {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn sender(&mut self, peer: usize) -> Result<&mut dyn Sender, LinkError> {
+        if !self.senders.get(peer).is_some_and(Option::is_some) {
+            self.connect(peer)?;
+        }
+        match self.senders.get_mut(peer) {
+            Some(Some(sender)) => Ok(&mut **sender),
+            _ => Err(LinkError::Closed),
+        }
+    }
+
+    #[cold]
+    fn connect(&mut self, peer: usize) -> Result<(), LinkError> {
         let link = LinkId { group: self.group, lane: self.lane, from: self.fabric.rank };
-        Ok(match slot(&mut self.senders, peer) {
-            Some(sender) => &mut **sender,
-            empty => &mut **empty.insert(self.fabric.connector.connect(self.members[peer], link)?),
-        })
+        *slot(&mut self.senders, peer) =
+            Some(self.fabric.connector.connect(self.members[peer], link)?);
+        Ok(())
     }
 
     /// # Safety
@@ -78,6 +88,14 @@ impl Links {
         let len = self.receiver(peer).map_or(Ok(0), |receiver| receiver.read(into))?;
         self.traffic.received += len as u64;
         Ok(len)
+    }
+
+    /// See [`Receiver::prefetch`].
+    #[inline]
+    pub(crate) fn prefetch(&self, peer: usize) {
+        if let Some(Some(receiver)) = self.receivers.get(peer) {
+            receiver.prefetch();
+        }
     }
 
     /// See [`Receiver::consume`].

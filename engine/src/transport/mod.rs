@@ -160,6 +160,9 @@ pub trait Sender: Send {
 /// Payloads come in pieces that are aligned for any element, and that are a multiple of 16 bytes
 /// long except for the last.
 pub trait Receiver: Send {
+    /// Says that the next header will soon be looked for.
+    fn prefetch(&self) {}
+
     /// Starts the next message if it has come. The previous one must have been consumed whole.
     fn header(&mut self) -> Result<Option<Header>, LinkError>;
 

@@ -144,20 +144,26 @@ struct Opening {
 }
 
 impl Opening {
-    fn link(&mut self) -> Result<Option<&mut Box<dyn Sender>>, LinkError> {
+    /// Says whether the link has come.
+    #[cold]
+    fn look_for_link(&mut self) -> Result<bool, LinkError> {
         if self.link.is_none() {
             self.link = self.opening.try_recv().unwrap_or(Some(Err(LinkError::Closed)));
         }
-        self.link.as_mut().map(|link| link.as_mut().map_err(|error| error.clone())).transpose()
+        match &self.link {
+            Some(Err(error)) => Err(error.clone()),
+            link => Ok(link.is_some()),
+        }
     }
 }
 
 impl Sender for Opening {
     unsafe fn send(&mut self, message: &mut Outgoing) -> Result<bool, LinkError> {
-        let was_opening = self.link.is_none();
-        // SAFETY: the caller's promise, and the link is dropped with us.
-        let sent = self.link()?.map(|link| unsafe { link.send(message) }).transpose()?;
-        Ok(sent.is_some_and(|moved| moved || was_opening))
+        match &mut self.link {
+            // SAFETY: the caller's promise, and the link is dropped with us.
+            Some(Ok(link)) => unsafe { link.send(message) },
+            _ => self.look_for_link(),
+        }
     }
 
     fn wake_on_progress(&mut self, context: &mut Context<'_>) -> Result<(), LinkError> {

@@ -74,7 +74,11 @@ impl<D: Doorbell> WindowReceiver<D> {
             bytes if bytes as usize <= INLINE_BYTES => {
                 Frame::Inline(Region::new(slot.inline.as_ptr().cast_mut().cast(), bytes as usize))
             }
-            bytes => Frame::Data(self.window.data(self.data_consumed, bytes as usize)),
+            bytes => {
+                let data = self.window.data(self.data_consumed, bytes as usize);
+                kernel::prefetch_start(data.start(), data.len());
+                Frame::Data(data)
+            }
         });
         Ok(Some(Header { label, len }))
     }
@@ -129,6 +133,11 @@ fn fetch(window: &Window, reach: &Reach, address: u64, into: &mut [u8]) -> Resul
 }
 
 impl<D: Doorbell> Receiver for WindowReceiver<D> {
+    fn prefetch(&self) {
+        let slot = self.window.shared().slot(self.slots_consumed);
+        kernel::prefetch_start(std::ptr::from_ref(slot).cast(), size_of_val(slot));
+    }
+
     fn header(&mut self) -> Result<Option<Header>, LinkError> {
         let header = self.next_slot()?;
         self.advance(0);

@@ -68,8 +68,12 @@ impl<D: Doorbell> WindowSender<D> {
     fn publish(&mut self, message: &mut Outgoing, frame: u32, inline: [u64; INLINE_BYTES / 8]) {
         let shared = self.window.shared();
         let (slot, header) = (shared.slot(self.slots_written), message.header());
-        let words = slot.label.iter().zip(header.label).chain(slot.inline.iter().zip(inline));
-        words.for_each(|(word, value)| word.store(value, Ordering::Relaxed));
+        for (word, value) in slot.label.iter().zip(&header.label) {
+            word.store(*value, Ordering::Relaxed);
+        }
+        for (word, value) in slot.inline.iter().zip(&inline) {
+            word.store(*value, Ordering::Relaxed);
+        }
         slot.len.store(header.len, Ordering::Relaxed);
         slot.frame.store(frame, Ordering::Relaxed);
         self.slots_written += 1;
