@@ -141,8 +141,14 @@ def tcp(rounds: int) -> list[Ratio]:
     ours = bench("--set=cluster.backend=tcp", "--set=cluster.shared_memory=false")
     only_tcp = ["--mca", "pml", "ob1", "--mca", "btl", "tcp,self"]
     only_tcp += ["--mca", "btl_tcp_if_include", "lo"]
+    apart = ["-n", "2", *BOUND["mpich"], "-genv", "MPIR_CVAR_NOLOCAL", "1"]
+    on_ucx = ["-genv", "UCX_TLS", "tcp,self", "-genv", "UCX_NET_DEVICES", "lo"]
+    on_libfabric = ["-genv", "MPIR_CVAR_CH4_NETMOD", "ofi", "-genv", "FI_PROVIDER", "tcp"]
+    on_libfabric += ["-genv", "FI_TCP_IFACE", "lo"]
     peers = {
         "Open MPI": mpi("openmpi", ["-n", "2", *BOUND["openmpi"], *only_tcp]),
+        "MPICH on UCX": mpi("mpich", [*apart, *on_ucx]),
+        "MPICH on libfabric": mpi("mpich", [*apart, *on_libfabric]),
         "Gloo": gloo(),
         # It has a thread of its own for its sockets.
         "Gloo, unbound": gloo("all-reduce", SIZES, "--no-bind"),
