@@ -72,13 +72,10 @@ fn stats_cost() -> Duration {
                 is_idle: false,
             });
             let (started, ended) = (Some(machine.now()), machine.now());
-            entry.close(black_box(Ending {
-                started,
-                ended,
-                waited: Duration::ZERO,
-                traffic,
-                error: None,
-            }));
+            ledger.close(
+                entry,
+                black_box(Ending { started, ended, waited: Duration::ZERO, traffic, error: None }),
+            );
             made = ended;
         }
         start.elapsed() / CALLS

@@ -9,7 +9,6 @@ use actix::{Actor, Addr, Arbiter, ArbiterHandle, Context, System};
 use futures_channel::oneshot;
 use futures_util::FutureExt;
 use futures_util::future::{Shared, select};
-use rankwise_engine::helping::{TaskKey, run_helped};
 use rankwise_engine::machine::Machine;
 use rankwise_engine::sim::Node;
 use rankwise_engine::{Error, Result, error, wait};
@@ -69,22 +68,6 @@ impl Worker {
         make: impl FnOnce() -> A + Send + 'static,
     ) {
         self.spawn(|| Context::with_receiver(mailbox).into_future(make()));
-    }
-
-    /// The same for an actor that tasks on the worker may help while they await it.
-    pub(crate) fn start_helped_actor<A: Actor<Context = Context<A>>>(
-        &self,
-        key: TaskKey,
-        mailbox: AddressReceiver<A>,
-        make: impl FnOnce() -> A + Send + 'static,
-    ) {
-        // All simulated workers share a thread, and the simulator alone chooses what runs.
-        if let Place::Simulated(..) = self.place {
-            return self.start_actor(mailbox, make);
-        }
-        self.spawn(move || {
-            run_helped(key, Box::pin(Context::with_receiver(mailbox).into_future(make())))
-        });
     }
 }
 

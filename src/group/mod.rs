@@ -208,10 +208,12 @@ impl Group {
     }
 
     /// Queues a call whose future gives its buffers back.
+    #[inline(always)]
     fn start<B: Send + 'static>(&self, call: Call<'_>, buffers: Buffers<B>) -> Pending<B> {
         self.start_with(call, buffers, Admission::Now(None))
     }
 
+    #[inline(always)]
     fn start_with<B: Send + 'static>(
         &self,
         call: Call<'_>,
@@ -225,17 +227,16 @@ impl Group {
         pending
     }
 
-    fn submit(&self, call: Call<'_>, job: Job, admission: Admission) {
-        let reserved = self.reserved.as_ref().and_then(|reserved| reserved.lock().take());
-        let admission = match admission {
-            Admission::Now(_) => Admission::Now(reserved),
-            // It finds the room that was just given up, or waits for more.
-            Admission::Blocking => {
-                drop(reserved);
-                Admission::Blocking
+    #[inline(always)]
+    fn submit(&self, call: Call<'_>, job: Job, mut admission: Admission) {
+        if let Some(reserved) = &self.reserved {
+            let permit = reserved.lock().take();
+            // A blocking call finds the room that is given up here, or waits for more.
+            if let Admission::Now(room) = &mut admission {
+                *room = permit;
             }
-        };
-        self.handle.submit(call, job, &self.settings.options, admission);
+        }
+        self.handle.submit(&call, job, &self.settings.options, admission);
     }
 
     /// Like [`all_reduce`](Self::all_reduce), but blocks while the queue is full.
@@ -263,6 +264,7 @@ impl fmt::Debug for Group {
     }
 }
 
+#[inline]
 fn collective(
     kind: CallKind,
     op: Option<ReduceOp>,

@@ -5,7 +5,7 @@ use std::task::{Context, Waker};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use rankwise::{Error, ReduceOp};
+use rankwise::{Error, ReduceOp, Regroup};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::support::processes::{Process, alone, role, start_job};
@@ -40,6 +40,47 @@ fn calls_run_in_the_order_made_and_not_the_order_awaited() {
             calls.reverse();
         }
         calls.into_iter().for_each(|(n, call)| assert_eq!(call.wait().unwrap(), [2 * n]));
+    });
+}
+
+#[test]
+fn calls_that_repeat_or_nearly_do_each_give_their_own_result() {
+    on_ranks(2, |session| {
+        let (world, rank) = (session.world().blocking(), session.rank());
+        // The long ones have several segments.
+        for len in [3, 3, 1 << 20, 1 << 20, 3] {
+            let mut values = Vec::from_iter(0..len);
+            world.all_reduce(&mut values, SUM).unwrap();
+            assert!(values.into_iter().eq((0..len).map(|value: u32| 2 * value)));
+        }
+        for root in [0, 0, 1] {
+            let mut value = [rank as u8];
+            world.broadcast(&mut value, root).unwrap();
+            assert_eq!(value, [root as u8]);
+        }
+        // The buffers keep their lengths, and only the parts change.
+        let expected = [(1, [[0, 10, 11], [1, 2, 12]]), (2, [[0, 1, 10], [2, 11, 12]])];
+        for (kept, outputs) in expected {
+            let counts = if rank == 0 { [kept, 3 - kept] } else { [3 - kept, kept] };
+            let (input, mut output) = ([0, 1, 2].map(|it| it + 10 * rank as u8), [0; 3]);
+            world.all_to_all_uneven(&input, &counts, &mut output, &counts).unwrap();
+            assert_eq!(output, outputs[rank]);
+        }
+    });
+}
+
+#[test]
+fn a_call_that_is_awaited_on_the_arbiter_does_not_overtake_a_regroup() {
+    on_ranks(1, |session| {
+        let world = session.world().clone();
+        let task = session.spawn(async move || {
+            world.barrier().await.unwrap();
+            let regrouping = world.regroup(Regroup::default());
+            let overtaken = world.barrier().await;
+            regrouping.await.unwrap();
+            overtaken
+        });
+        assert!(matches!(task.wait().unwrap(), Err(Error::RankLost { .. })));
     });
 }
 

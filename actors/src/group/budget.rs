@@ -1,9 +1,9 @@
 //! The bound on a group's queued bytes.
 
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::Waker;
 
-use parking_lot::Mutex;
+use super::Shared;
 
 /// What a queued call is taken to cost beside its buffers, so that empty calls are bounded too.
 const CALL_OVERHEAD: usize = 512;
@@ -12,68 +12,82 @@ const CALL_OVERHEAD: usize = 512;
 const OVERSIZED_SEATS: usize = 2;
 
 pub(super) struct Budget {
-    pub(super) limit: usize,
-    state: Mutex<State>,
-}
-
-#[derive(Default)]
-struct State {
+    limit: usize,
     used: usize,
     oversized: usize,
     waiters: Vec<Waker>,
+    is_lifted: bool,
 }
 
-/// Room for one call in a group's queue, until it is dropped.
-pub struct Permit {
-    budget: Arc<Budget>,
+/// One call's part of a budget, which must be released.
+pub(super) struct Room {
     cost: usize,
     is_oversized: bool,
 }
 
 impl Budget {
-    pub(super) fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { limit, state: Mutex::default() })
+    pub(super) fn new(limit: usize) -> Self {
+        Self { limit, used: 0, oversized: 0, waiters: Vec::new(), is_lifted: false }
     }
 
-    /// Takes room for `bytes` if there is any. Otherwise `waker` is woken when there may be.
-    pub(super) fn take(self: &Arc<Self>, bytes: usize, waker: Option<&Waker>) -> Option<Permit> {
+    /// Takes room for `bytes` if there is any.
+    #[inline]
+    pub(super) fn take(&mut self, bytes: usize) -> Option<Room> {
         let cost = bytes.saturating_add(CALL_OVERHEAD);
-        let mut state = self.state.lock();
-        let is_oversized = cost > self.limit - state.used;
+        let is_oversized = cost > self.limit - self.used;
         if !is_oversized {
-            state.used += cost;
-        } else if cost > self.limit / 2 && state.oversized < OVERSIZED_SEATS {
-            state.oversized += 1;
+            self.used += cost;
+        } else if cost > self.limit / 2 && self.oversized < OVERSIZED_SEATS {
+            self.oversized += 1;
         } else {
-            let is_new = |waker: &&Waker| !state.waiters.iter().any(|known| known.will_wake(waker));
-            let waker = waker.filter(is_new).cloned();
-            state.waiters.extend(waker);
-            return None;
+            return self.is_lifted.then_some(Room { cost: 0, is_oversized: false });
         }
-        Some(Permit { budget: self.clone(), cost, is_oversized })
+        Some(Room { cost, is_oversized })
     }
 
-    pub(super) fn poll_take(self: &Arc<Self>, bytes: usize, context: &Context<'_>) -> Poll<Permit> {
-        self.take(bytes, Some(context.waker())).map_or(Poll::Pending, Poll::Ready)
+    pub(super) fn wake_on_release(&mut self, waker: &Waker) {
+        if !self.waiters.iter().any(|known| known.will_wake(waker)) {
+            self.waiters.push(waker.clone());
+        }
+    }
+
+    /// Gives the waiters, if there are any.
+    #[inline]
+    pub(super) fn release(&mut self, room: Room) -> Option<Vec<Waker>> {
+        if room.is_oversized {
+            self.oversized -= 1;
+        } else {
+            self.used -= room.cost;
+        }
+        (!self.waiters.is_empty()).then(|| std::mem::take(&mut self.waiters))
+    }
+
+    /// Ends the bound, so that nobody waits for a group that is gone, and gives the waiters.
+    pub(super) fn lift(&mut self) -> Vec<Waker> {
+        self.is_lifted = true;
+        std::mem::take(&mut self.waiters)
     }
 }
 
+/// Room for one call in a group's queue, until it is used or dropped.
+pub struct Permit {
+    shared: Arc<Shared>,
+    room: Option<Room>,
+}
+
 impl Permit {
-    pub(super) fn covers(&self, bytes: usize) -> bool {
-        bytes.saturating_add(CALL_OVERHEAD) <= self.cost
+    pub(super) fn new(shared: Arc<Shared>, room: Room) -> Self {
+        Self { shared, room: Some(room) }
+    }
+
+    /// The room, if it is enough for `bytes`.
+    pub(super) fn redeem(mut self, bytes: usize) -> Option<Room> {
+        self.room.take_if(|room| bytes.saturating_add(CALL_OVERHEAD) <= room.cost)
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let mut state = self.budget.state.lock();
-        if self.is_oversized {
-            state.oversized -= 1;
-        } else {
-            state.used -= self.cost;
-        }
-        let waiters = std::mem::take(&mut state.waiters);
-        drop(state);
-        waiters.into_iter().for_each(Waker::wake);
+        self.room.take().into_iter().for_each(|room| self.shared.mailbox.release(room));
     }
 }

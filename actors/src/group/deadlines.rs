@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use rankwise_engine::{Error, error};
 
-use super::actor::Turn;
-use super::{GroupActor, Ticket};
+use super::state::Turn;
+use super::{GroupState, Ticket};
 use crate::rank::protocol::{Notice, Presence};
 
 /// How long a roll call waits for a member that may be stopped.
@@ -37,7 +37,9 @@ pub(super) fn earliest(moments: impl IntoIterator<Item = Option<Duration>>) -> O
 
 impl Deadlines {
     pub(super) fn add(&mut self, deadline: Option<Duration>) {
-        self.earliest = earliest([self.earliest, deadline]);
+        if deadline.is_some_and(|moment| self.earliest.is_none_or(|known| moment < known)) {
+            self.earliest = deadline;
+        }
     }
 
     pub(super) fn close_by(&mut self, moment: Duration) {
@@ -52,7 +54,7 @@ impl Deadlines {
     }
 }
 
-impl GroupActor {
+impl GroupState {
     pub(super) fn check_deadlines(&mut self) {
         let now = self.services.machine.now();
         if self.deadlines.next().is_none_or(|due| now < due) || !self.is_busy() {

@@ -1,38 +1,20 @@
 //! The loop that moves a group's calls: it works while there is work, spins a little, then sleeps.
 
-use std::pin::Pin;
 use std::task::{self, Poll};
 
-use actix::{ActorContext, ActorFuture, Context};
-
-use super::GroupActor;
+use super::GroupState;
 
 /// Steps in one poll. Each moves a chunk, so other tasks get a turn every few milliseconds.
 const STEPS_PER_POLL: u32 = 64;
 
-/// Runs for as long as its actor, which polls it after each batch of messages.
-pub(super) struct Drive;
-
-impl ActorFuture<GroupActor> for Drive {
-    type Output = ();
-
-    fn poll(
-        self: Pin<&mut Self>,
-        actor: &mut GroupActor,
-        context: &mut Context<GroupActor>,
-        task: &mut task::Context<'_>,
-    ) -> Poll<()> {
-        actor.drive(task);
-        if actor.is_closing && !actor.is_busy() {
-            context.stop();
-            return Poll::Ready(());
-        }
-        Poll::Pending
+impl GroupState {
+    /// Does what can be done now. It is ready once the group has closed.
+    pub(super) fn drive(&mut self, task: &mut task::Context<'_>) -> Poll<()> {
+        self.move_calls(task);
+        if self.is_closing && !self.is_busy() { Poll::Ready(()) } else { Poll::Pending }
     }
-}
 
-impl GroupActor {
-    fn drive(&mut self, task: &mut task::Context<'_>) {
+    fn move_calls(&mut self, task: &mut task::Context<'_>) {
         // Spinning pays only when a peer is about to answer. It is skipped on a wake-up by a timer
         // or a notice, and after an answer, whose caller may be waiting for this thread.
         let mut may_spin = std::mem::take(&mut self.has_yielded);

@@ -3,9 +3,9 @@
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::task::Poll;
 use std::time::Duration;
 
-use actix::Addr;
 use rankwise_engine::buffer::Job;
 use rankwise_engine::call::{CallKind, CollectiveCommunication};
 use rankwise_engine::error::Ranks;
@@ -14,11 +14,11 @@ use rankwise_engine::pending::{Pending, expect_answer_from};
 use rankwise_engine::{Error, Result, error, wait};
 use tokio::sync::Notify;
 
-use super::budget::{Budget, Permit};
-use super::{GroupActor, GroupMessage, Posted, Shared, Ticket};
+use super::budget::{Permit, Room};
+use super::mailbox::{Letter, Mailbox, Posted, Recipient, Slot};
+use super::{GroupActor, GroupMessage, Shared, Ticket};
 use crate::rank::{Carrier, Rank, RankMessage, RegroupRequest};
 use crate::stats::{Account, NewCall, Place};
-use crate::worker::mailbox;
 
 /// A group takes an account only when it needs one, since their number is limited.
 const NO_ACCOUNT: usize = usize::MAX;
@@ -35,7 +35,7 @@ pub enum Call<'a> {
 }
 
 impl Call<'_> {
-    fn kind(self) -> CallKind {
+    fn kind(&self) -> CallKind {
         match self {
             Self::Collective(request) => request.kind,
             Self::Tagged(Direction::Send, ..) => CallKind::Send,
@@ -68,8 +68,6 @@ pub enum Admission {
 /// One rank's handle to a group. Dropping it closes the group once its queued calls have ended.
 pub struct GroupHandle {
     shared: Arc<Shared>,
-    actor: Addr<GroupActor>,
-    budget: Arc<Budget>,
     account: AtomicUsize,
     /// Last, since dropping it may wait for the group to close.
     rank: Arc<Rank>,
@@ -90,20 +88,19 @@ impl GroupHandle {
         let membership = Membership { id: group, members, rank: position };
         let shared = Arc::new(Shared {
             membership,
-            made: 0.into(),
+            mailbox: Mailbox::new(rank.limits.max_queued_bytes),
+            ledger: services.ledger.clone(),
             failure: OnceLock::new(),
             has_failed: Notify::new(),
         });
-        let ((actor, mailbox), own) = (mailbox(), shared.clone());
+        let recipient = Recipient::new(shared.clone());
         // Once the rank is shut down, nothing would wait for the actor, and every call is refused.
         if !rank.is_closing() {
-            rank.services.rank.do_send(RankMessage::Opened(shared.clone(), actor.clone()));
+            rank.services.rank.do_send(RankMessage::Opened(shared.clone()));
             rank.services.ledger.count_groups(1);
-            rank.arbiter
-                .start_helped_actor(shared.task(), mailbox, || GroupActor::new(services, own));
+            rank.arbiter.spawn(|| GroupActor::run(services, recipient));
         }
-        let budget = Budget::new(rank.limits.max_queued_bytes);
-        Self { shared, actor, budget, account: NO_ACCOUNT.into(), rank }
+        Self { shared, account: NO_ACCOUNT.into(), rank }
     }
 
     /// Where the stats count this group's calls. Unless it is set, the members are the label.
@@ -141,10 +138,13 @@ impl GroupHandle {
     }
 
     /// Why the group takes no more calls, if it does not.
-    #[inline]
     pub fn failure(&self) -> Option<Error> {
-        let failure = self.shared.failure.get().cloned();
-        failure.or_else(|| self.rank.is_closing().then_some(Error::Closed))
+        self.has_failed().then(|| self.shared.failure.get().cloned().unwrap_or(Error::Closed))
+    }
+
+    #[inline]
+    fn has_failed(&self) -> bool {
+        self.shared.failure.get().is_some() || self.rank.is_closing()
     }
 
     /// Waits until the group has failed or is closed.
@@ -160,126 +160,158 @@ impl GroupHandle {
 
     /// Fails the group now, on all its members.
     pub fn fail(&self, error: Error) {
-        self.actor.do_send(GroupMessage::Abort(error.clone()));
+        self.shared.tell(GroupMessage::Abort(error.clone()));
         self.shared.set_failure(error);
     }
 
     /// Fails the group if it has not failed, and agrees with its other survivors on who they are.
     pub fn regroup(&self, request: RegroupRequest) {
-        self.actor.do_send(GroupMessage::Regroup(request));
+        self.shared.mailbox.post(Letter::Regroup(request));
     }
 
     /// Waits until the queue has room for a call of `bytes`.
     pub async fn room(&self, bytes: usize) -> Permit {
-        poll_fn(|context| self.budget.poll_take(bytes, context)).await
+        let room = poll_fn(|context| {
+            self.shared.mailbox.reserve(bytes, context.waker()).map_or(Poll::Pending, Poll::Ready)
+        });
+        let room = room.await;
+        Permit::new(self.shared.clone(), room)
     }
 
     /// Queues a call, or answers it at once with the reason why it cannot be.
-    pub fn submit(&self, call: Call<'_>, job: Job, options: &CallOptions, admission: Admission) {
-        let (machine, ledger) = (self.rank.machine(), self.rank.ledger());
-        machine.announce_call();
-
-        let (kind, bytes, made) = (call.kind(), job.bytes(), machine.now());
-        let CallOptions { timeout, ref name, is_idle, .. } = *options;
-        let enter = |place| {
-            let (account, name) = (self.account(), name.clone());
-            ledger.open(NewCall { account, kind, place, name, bytes, made, is_idle })
-        };
-        if let Some(error) = self.failure() {
-            enter(Place::Nowhere).refuse(&error);
-            return job.finish(Err(error));
+    pub fn submit(&self, call: &Call<'_>, job: Job, options: &CallOptions, admission: Admission) {
+        self.rank.machine().announce_call();
+        let (kind, made) = (call.kind(), self.rank.machine().now());
+        let making = Making { kind, bytes: job.bytes(), made, account: self.account(), options };
+        if self.has_failed() {
+            return self.refuse(&making, job, self.failure().unwrap_or(Error::Closed));
         }
         let Membership { members, rank, .. } = self.membership();
-        let ticket = |permit, place| {
-            let (rank, ranks, name) = (members[*rank], members.len(), name.as_deref());
-            let span = tracing::debug_span!("call", kind = kind.name(), name, rank, ranks, bytes);
-            let (entry, waited_before) = (enter(place), Duration::ZERO);
-            Ticket {
-                kind,
-                made,
-                timeout,
-                permit,
-                span,
-                entry,
-                is_idle,
-                started: None,
-                waited_before,
-            }
-        };
-        let refuse = |reason| error::refused(members[*rank], kind, reason);
-        let admit = || self.admit(kind, bytes, timeout, admission);
-        let error = match call {
-            Call::Collective(request) => {
-                let checked = request.check(
-                    &job,
-                    (*rank, members.len()),
-                    options.communication,
-                    name.clone(),
-                );
-                match checked.map_err(refuse).and_then(|checked| Ok((checked, admit()?))) {
-                    Ok((checked, permit)) => {
-                        let ticket = ticket(permit, Place::Number(self.shared.count_call(kind)));
-                        return self.actor.do_send(Box::new(Posted { call: checked, job, ticket }));
+        let refused = |reason| error::refused(members[*rank], kind, reason);
+        match *call {
+            Call::Collective(ref request) => {
+                let (place, name) = ((*rank, members.len()), options.name.clone());
+                let call = match request.check(&job, place, options.communication, name) {
+                    Ok(call) => call,
+                    Err(reason) => return self.refuse_collective(&making, job, refused(reason)),
+                };
+                match self.admit(&making, admission, None) {
+                    Ok((slot, ticket)) => {
+                        slot.post(Letter::Collective(Posted { call, job, ticket }))
                     }
-                    Err(error) => error,
+                    Err(error) => self.refuse_collective(&making, job, error),
                 }
-            }
-            Call::Tagged(_, peer, _) if peer >= members.len() => {
-                refuse(format!("rank {peer} is not in a group of {}", members.len()))
             }
             Call::Tagged(direction, peer, tag) => {
-                match job.problem().map_or_else(admit, |problem| Err(refuse(problem.to_owned()))) {
-                    Ok(permit) => {
-                        let ticket = ticket(permit, Place::Tagged(members[peer], tag));
-                        return self.actor.do_send(GroupMessage::Tagged {
-                            direction,
-                            peer,
-                            tag,
-                            job,
-                            ticket,
-                        });
+                let admitted = match (members.get(peer), job.problem()) {
+                    (None, _) => {
+                        Err(refused(format!("rank {peer} is not in a group of {}", members.len())))
                     }
-                    Err(error) => error,
+                    (_, Some(problem)) => Err(refused(problem.to_owned())),
+                    (Some(&peer), None) => {
+                        self.admit(&making, admission, Some(Place::Tagged(peer, tag)))
+                    }
+                };
+                match admitted {
+                    Ok((slot, ticket)) => {
+                        slot.post(Letter::Tagged { direction, peer, tag, job, ticket })
+                    }
+                    Err(error) => self.refuse(&making, job, error),
                 }
             }
-        };
-        enter(Place::Nowhere).refuse(&error);
-        if let Call::Collective(_) = call {
-            // The other ranks' next call would pair with the one after this.
-            self.actor.do_send(GroupMessage::Refused(error.clone()));
-            self.shared.set_failure(error.clone());
         }
+    }
+
+    /// Finds room for a call and enters it in the stats. Without a `place` it is the next collective.
+    #[inline(always)]
+    fn admit(
+        &self,
+        making: &Making<'_>,
+        admission: Admission,
+        place: Option<Place>,
+    ) -> Result<(Slot<'_>, Ticket)> {
+        let &Making { kind, bytes, made, options, .. } = making;
+        let Membership { members, rank, .. } = self.membership();
+        let (rank, ranks, name) = (members[*rank], members.len(), options.name.as_deref());
+        let span = tracing::debug_span!("call", kind = kind.name(), name, rank, ranks, bytes);
+        let span = (!span.is_none()).then(|| Box::new(span));
+        let reserved = match admission {
+            Admission::Now(permit) => permit.and_then(|permit| permit.redeem(bytes)),
+            Admission::Blocking => self.wait_for_room(making)?,
+        };
+        let Some(mut slot) = self.shared.mailbox.slot() else { return Err(Error::Closed) };
+        let Some(room) = reserved.or_else(|| slot.take_room(bytes)) else {
+            return Err(error::queue_full(rank, kind, self.rank.limits.max_queued_bytes));
+        };
+        let place = place.unwrap_or_else(|| Place::Number(slot.number(kind)));
+        let entry = self.shared.ledger.open(making.entry(place));
+        let CallOptions { timeout, is_idle, .. } = *options;
+        let (started, waited_before) = (None, Duration::ZERO);
+        Ok((
+            slot,
+            Ticket { kind, made, timeout, room, span, entry, is_idle, started, waited_before },
+        ))
+    }
+
+    fn wait_for_room(
+        &self,
+        &Making { kind, bytes, options, .. }: &Making<'_>,
+    ) -> Result<Option<Room>> {
+        self.rank.waiting().may_block()?;
+        let (rank, after) = (self.rank.fabric().rank, options.timeout.unwrap_or_default());
+        let late = || error::timeout(rank, kind, after, Vec::new(), Vec::new());
+        let permit = wait::block_on_for(self.room(bytes), Duration::ZERO, options.timeout);
+        Ok(permit.ok_or_else(late)?.redeem(bytes))
+    }
+
+    #[cold]
+    fn refuse(&self, making: &Making<'_>, job: Job, error: Error) {
+        self.count_refusal(making, &error);
         job.finish(Err(error));
     }
 
-    fn admit(
-        &self,
-        kind: CallKind,
-        bytes: usize,
-        timeout: Option<Duration>,
-        admission: Admission,
-    ) -> Result<Permit> {
-        let rank = self.rank.fabric().rank;
-        match admission {
-            Admission::Now(Some(permit)) if permit.covers(bytes) => Ok(permit),
-            Admission::Now(too_small) => {
-                drop(too_small);
-                let full = || error::queue_full(rank, kind, self.budget.limit);
-                self.budget.take(bytes, None).ok_or_else(full)
-            }
-            Admission::Blocking => {
-                self.rank.waiting().may_block()?;
-                let late = || {
-                    error::timeout(rank, kind, timeout.unwrap_or_default(), Vec::new(), Vec::new())
-                };
-                wait::block_on_for(self.room(bytes), Duration::ZERO, timeout).ok_or_else(late)
-            }
+    /// The other ranks' next call would pair with the one after this, so the group fails.
+    #[cold]
+    fn refuse_collective(&self, making: &Making<'_>, job: Job, error: Error) {
+        self.count_refusal(making, &error);
+        self.shared.mailbox.post(Letter::Refused(error.clone()));
+        self.shared.set_failure(error.clone());
+        job.finish(Err(error));
+    }
+
+    fn count_refusal(&self, making: &Making<'_>, error: &Error) {
+        let ledger = &self.shared.ledger;
+        ledger.refuse(ledger.open(making.entry(Place::Nowhere)), error);
+    }
+}
+
+/// A call that is being made.
+struct Making<'a> {
+    kind: CallKind,
+    bytes: usize,
+    made: Duration,
+    account: Account,
+    options: &'a CallOptions,
+}
+
+impl Making<'_> {
+    #[inline(always)]
+    fn entry(&self, place: Place) -> NewCall {
+        let &Self { kind, bytes, made, account, options } = self;
+        NewCall {
+            account,
+            kind,
+            place,
+            name: options.name.clone(),
+            bytes,
+            made,
+            is_idle: options.is_idle,
         }
     }
 }
 
 impl Drop for GroupHandle {
     fn drop(&mut self) {
-        self.actor.do_send(GroupMessage::Close(None));
+        self.shared.tell(GroupMessage::Close(None));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{GroupActor, Ticket};
+use super::{GroupState, Ticket};
 
 #[derive(Default)]
 pub(super) struct Meter {
@@ -15,7 +15,7 @@ pub(super) struct Meter {
     pub(super) total: Duration,
 }
 
-impl GroupActor {
+impl GroupState {
     pub(super) fn begin_wait(&mut self, now: Duration) {
         if self.meter.since.is_some() {
             return;
@@ -32,6 +32,13 @@ impl GroupActor {
 
     #[inline]
     pub(super) fn end_wait(&mut self) {
+        if self.meter.since.is_some() {
+            self.count_wait();
+        }
+    }
+
+    #[inline(never)]
+    fn count_wait(&mut self) {
         if let Some(since) = self.meter.since.take() {
             let now = self.services.machine.now();
             self.meter.total += now.saturating_sub(since);
@@ -44,6 +51,7 @@ impl GroupActor {
         }
     }
 
+    #[inline(always)]
     pub(super) fn mark_start(&mut self, ticket: &mut Ticket) {
         self.end_wait();
         ticket.started = Some(self.services.machine.now());
@@ -55,6 +63,6 @@ impl GroupActor {
         let Some(ticket) = &self.running else { return };
         let Meter { since, peers, of_collective, .. } = &self.meter;
         let awaited = since.map_or(&[][..], |_| &peers[..*of_collective]);
-        ticket.entry.show_running(ticket.started, awaited);
+        self.services.ledger.show_running(&ticket.entry, ticket.started, awaited);
     }
 }

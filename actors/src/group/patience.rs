@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rankwise_engine::transport::{Patience, SPIN};
 
-use super::GroupActor;
+use super::GroupState;
 
 /// Reading the clock costs more than looking at a link, so it is done once in this many looks.
 const LOOKS_PER_READING: u32 = 32;
@@ -28,7 +28,7 @@ pub(super) struct Courtesy {
     penalty: u32,
 }
 
-impl GroupActor {
+impl GroupState {
     /// Steps until something happens or it is time to sleep, and says whether something did.
     pub(super) fn linger(&mut self) -> bool {
         match self.services.fabric.patience {

@@ -14,7 +14,7 @@ use rankwise_engine::error::{self, Departure};
 use rankwise_engine::executor::{Cause, Fault, Wait};
 use rankwise_engine::transport::LinkError;
 
-use super::GroupActor;
+use super::GroupState;
 use super::deadlines::earliest;
 use crate::rank::RankMessage;
 use crate::rank::protocol::{Claim, Failure, Notice};
@@ -73,7 +73,7 @@ impl Watch {
     }
 }
 
-impl GroupActor {
+impl GroupState {
     pub(super) fn job_ranks(&self, waits: impl Iterator<Item = Wait>) -> BTreeSet<usize> {
         waits.map(|wait| self.shared.membership.members[wait.peer()]).collect()
     }
@@ -112,6 +112,7 @@ impl GroupActor {
     }
 
     /// A call has ended, so the peers that it waited for need no more heartbeats.
+    #[inline]
     pub(super) fn on_answer(&mut self) {
         if std::mem::take(&mut self.watch.is_awaiting) {
             self.services
@@ -199,6 +200,7 @@ impl GroupActor {
     }
 
     /// Fails the group if another rank has, unless a collective from before that is still to end.
+    #[inline]
     pub(super) fn apply_doom(&mut self) {
         let sequence = self.sequence;
         if let Some(doom) = self.watch.doom.take_if(|doom| doom.sequence <= sequence) {

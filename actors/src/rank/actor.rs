@@ -24,7 +24,7 @@ use super::Services;
 use super::liveness::Liveness;
 use super::protocol::{ControlMessage, Failure, Notice, Presence};
 use super::recovery::{Recovery, RegroupRequest};
-use crate::group::{GroupActor, GroupMessage, Shared};
+use crate::group::{GroupMessage, Shared};
 use crate::stats::{Ledger, Note, Request, StatsActor, StatsMessage};
 use crate::worker::Worker;
 
@@ -33,7 +33,7 @@ const LIBRARY_CLOSE_LIMIT: Duration = Duration::from_secs(3);
 
 pub(crate) enum RankMessage {
     /// A group has been made.
-    Opened(Arc<Shared>, Addr<GroupActor>),
+    Opened(Arc<Shared>),
     /// A group has something to say to a peer.
     Tell { group: GroupId, peer: usize, notice: Notice },
     /// These are now the peers that a group has long been waiting for.
@@ -62,7 +62,7 @@ impl Message for RankMessage {
 /// A group that is open here, or that peers have written about before it was made here.
 #[derive(Default)]
 struct GroupEntry {
-    open: Option<(Addr<GroupActor>, Arc<Shared>)>,
+    open: Option<Arc<Shared>>,
     /// What came before it was made.
     early: Vec<(usize, Notice)>,
     /// The ranks that have probed it, and are owed news.
@@ -147,25 +147,25 @@ impl RankActor {
         self.send(peers, &ControlMessage::Group(group, notice));
     }
 
-    pub(super) fn open_groups(&self) -> impl Iterator<Item = &Addr<GroupActor>> {
-        self.groups.values().filter_map(|entry| entry.open.as_ref()).map(|(actor, _)| actor)
+    pub(super) fn open_groups(&self) -> impl Iterator<Item = &Shared> {
+        self.groups.values().filter_map(|entry| entry.open.as_deref())
     }
 
-    fn open(&mut self, shared: Arc<Shared>, actor: Addr<GroupActor>) {
-        self.aborted.iter().for_each(|error| actor.do_send(GroupMessage::Abort(error.clone())));
+    fn open(&mut self, group: Arc<Shared>) {
+        self.aborted.iter().for_each(|error| group.tell(GroupMessage::Abort(error.clone())));
         if let Some(closing) = &self.closing {
-            actor.do_send(GroupMessage::Close(Some(closing.grace)));
+            group.tell(GroupMessage::Close(Some(closing.grace)));
         }
-        let entry = self.groups.entry(shared.membership.id).or_default();
+        let entry = self.groups.entry(group.membership.id).or_default();
         for (peer, notice) in entry.early.drain(..) {
-            actor.do_send(GroupMessage::Notice(peer, notice));
+            group.tell(GroupMessage::Notice(peer, notice));
         }
-        entry.open = Some((actor, shared));
+        entry.open = Some(group);
     }
 
     fn abort(&mut self, cause: Departure) {
         let error = self.aborted.get_or_insert(error::rank_lost(self.fabric.rank, cause)).clone();
-        self.open_groups().for_each(|actor| actor.do_send(GroupMessage::Abort(error.clone())));
+        self.open_groups().for_each(|group| group.tell(GroupMessage::Abort(error.clone())));
     }
 
     fn fail(&mut self, group: GroupId, failure: Failure, began_here: bool) {
@@ -178,7 +178,7 @@ impl RankActor {
         }
         let Some(entry) = self.groups.get_mut(&group) else { return };
         let mut told = std::mem::take(&mut entry.watchers);
-        if let Some((_, shared)) = entry.open.as_ref().filter(|_| began_here) {
+        if let Some(shared) = entry.open.as_ref().filter(|_| began_here) {
             told.extend(shared.membership.members.iter());
         }
         entry.awaited.clear();
@@ -232,12 +232,12 @@ impl RankActor {
         match (&entry.open, notice) {
             // It is answered here, since the group's own thread may be what is stuck.
             (open, Notice::RollCall) => {
-                let last_call = open.as_ref().and_then(|(_, shared)| shared.last_call());
+                let last_call = open.as_ref().and_then(|shared| shared.last_call());
                 let presence =
                     Presence { last_call, awaited: entry.awaited.iter().copied().collect() };
                 self.tell([peer], group, Notice::Present(presence));
             }
-            (Some((actor, _)), notice) => actor.do_send(GroupMessage::Notice(peer, notice)),
+            (Some(open), notice) => open.tell(GroupMessage::Notice(peer, notice)),
             (None, notice) => entry.early.push((peer, notice)),
         }
     }
@@ -292,7 +292,7 @@ impl Handler<RankMessage> for RankActor {
 
     fn handle(&mut self, message: RankMessage, context: &mut Context<Self>) {
         match message {
-            RankMessage::Opened(shared, actor) => self.open(shared, actor),
+            RankMessage::Opened(group) => self.open(group),
             RankMessage::Tell { group, peer, notice } => self.tell([peer], group, notice),
             RankMessage::Awaiting(group, peers) => {
                 self.groups.entry(group).or_default().awaited = peers
@@ -317,8 +317,7 @@ impl Handler<RankMessage> for RankActor {
             }
             RankMessage::Abort(cause) => self.abort(cause),
             RankMessage::Shutdown { grace, threads, done } => {
-                self.open_groups()
-                    .for_each(|actor| actor.do_send(GroupMessage::Close(Some(grace))));
+                self.open_groups().for_each(|group| group.tell(GroupMessage::Close(Some(grace))));
                 let closing = Closing { grace, threads, waiters: Vec::new() };
                 self.closing.get_or_insert(closing).waiters.push(done);
             }

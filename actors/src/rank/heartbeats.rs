@@ -63,13 +63,13 @@ impl RankActor {
         self.stats.do_send(StatsMessage::Lost { rank: self.fabric.rank, peer });
         self.liveness.discredited.extend(matches!(cause, Departure::Silent(_)).then_some(peer));
         let news = || GroupMessage::Gone { peer, cause: cause.clone(), is_sudden };
-        self.open_groups().for_each(|actor| actor.do_send(news()));
+        self.open_groups().for_each(|group| group.tell(news()));
     }
 
     pub(super) fn on_pong(&mut self, peer: usize) {
         self.liveness.owe_goodbye.insert(peer);
         if self.liveness.lost.remove(&peer) {
-            self.open_groups().for_each(|actor| actor.do_send(GroupMessage::Back(peer)));
+            self.open_groups().for_each(|group| group.tell(GroupMessage::Back(peer)));
         }
     }
 

@@ -138,7 +138,7 @@ impl Link {
         let communication = CollectiveCommunication::AUTO;
         let options = CallOptions { timeout, name: None, communication, is_idle };
         let call = Call::Tagged(direction, 1 - self.group.membership().rank, tag);
-        self.group.submit(call, job, &options, Admission::Now(Some(room)));
+        self.group.submit(&call, job, &options, Admission::Now(Some(room)));
         pending
     }
 }

@@ -7,7 +7,7 @@ use rankwise_engine::Error;
 use rankwise_engine::call::CallKind;
 use rankwise_engine::transport::Traffic;
 
-use super::{CallRecord, CallState, Ledger};
+use super::{CallRecord, CallState};
 
 /// Stands for a label of groups.
 #[derive(Clone, Copy, Debug)]
@@ -57,44 +57,13 @@ pub struct Ending<'a> {
     pub error: Option<&'a Error>,
 }
 
-/// A call's entry. If it is dropped, as by a mailbox that has closed, the call counts as failed.
-pub struct OpenCall {
-    pub(super) ledger: Arc<Ledger>,
-    pub(super) key: Option<usize>,
-}
-
-impl OpenCall {
-    /// Counts the call.
-    pub fn close(mut self, ending: Ending<'_>) {
-        if let Some(key) = self.key.take() {
-            self.ledger.close(key, ending);
-        }
-    }
-
-    /// Counts a call that never started.
-    pub(crate) fn refuse(&mut self, error: &Error) {
-        let Some(key) = self.key.take() else { return };
-        let (ended, waited, traffic) =
-            (self.ledger.machine.now(), Duration::ZERO, Traffic::default());
-        self.ledger
-            .close(key, Ending { started: None, ended, waited, traffic, error: Some(error) });
-    }
-
-    /// Shows a collective as running. That is left until it takes long, to spare the short ones.
-    pub(crate) fn show_running(&self, started: Option<Duration>, awaited: &[usize]) {
-        self.key.iter().for_each(|&key| self.ledger.show_running(key, started, awaited));
-    }
-}
-
-impl Drop for OpenCall {
-    fn drop(&mut self) {
-        if self.key.is_some() {
-            self.refuse(&Error::Closed);
-        }
-    }
-}
+/// The key of a call's entry, which stays open until the ledger is given it back.
+#[must_use]
+pub struct OpenCall(pub(super) usize);
 
 pub(super) struct Entry {
+    /// Gives the order in which the calls were made.
+    pub(super) serial: u64,
     pub(super) call: NewCall,
     pub(super) started: Option<Duration>,
     pub(super) ended: Option<Duration>,

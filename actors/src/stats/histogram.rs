@@ -7,16 +7,60 @@ use serde::{Deserialize, Serialize};
 
 /// A bucket's bound keeps this many leading bits, so it is at most 1/16 above what it holds.
 const KEPT_BITS: u32 = 5;
+const PER_DOUBLING: usize = 1 << (KEPT_BITS - 1);
 
 /// A distribution of times.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Histogram {
-    /// By upper bound, in nanoseconds. Every power of two is a bound.
-    buckets: BTreeMap<u64, u64>,
+    buckets: Buckets,
     #[serde(with = "super::seconds")]
     total: Duration,
     #[serde(with = "super::seconds")]
     max: Duration,
+}
+
+/// The counts up to the highest bucket in use. They are stored by upper bound, in nanoseconds.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "BTreeMap<u64, u64>", into = "BTreeMap<u64, u64>")]
+struct Buckets(Vec<u64>);
+
+impl Buckets {
+    #[inline]
+    fn add(&mut self, nanos: u64, count: u64) {
+        let index = nanos.checked_sub(1).map_or(0, |below| {
+            let shift = (u64::BITS - below.leading_zeros()).saturating_sub(KEPT_BITS);
+            shift as usize * PER_DOUBLING + (below >> shift) as usize + 1
+        });
+        if index >= self.0.len() {
+            self.0.resize(index + 1, 0);
+        }
+        self.0[index] = self.0[index].saturating_add(count);
+    }
+
+    /// The bounds and counts of those in use. Every power of two is a bound.
+    fn iter(&self) -> impl Iterator<Item = (u64, u64)> {
+        let bound = |index: usize| {
+            let shift = (index.saturating_sub(1) / PER_DOUBLING).saturating_sub(1);
+            ((index - shift * PER_DOUBLING) as u64).saturating_mul(1 << shift)
+        };
+        let used = self.0.iter().enumerate().filter(|&(_, &count)| count > 0);
+        used.map(move |(index, &count)| (bound(index), count))
+    }
+}
+
+impl From<BTreeMap<u64, u64>> for Buckets {
+    fn from(by_bound: BTreeMap<u64, u64>) -> Self {
+        let mut buckets = Self::default();
+        let used = by_bound.into_iter().filter(|&(_, count)| count > 0);
+        used.for_each(|(bound, count)| buckets.add(bound, count));
+        buckets
+    }
+}
+
+impl From<Buckets> for BTreeMap<u64, u64> {
+    fn from(buckets: Buckets) -> Self {
+        buckets.iter().collect()
+    }
 }
 
 impl Histogram {
@@ -39,30 +83,30 @@ impl Histogram {
     /// there are none.
     pub fn percentile(&self, percent: f64) -> Duration {
         let mut left = (percent * self.count() as f64 / 100.0).ceil() as u64;
-        let bucket = self.buckets.iter().find(|&(_, &count)| {
+        let bucket = self.buckets.iter().find(|&(_, count)| {
             left = left.saturating_sub(count);
             left == 0
         });
-        bucket.map_or(self.max, |(&bound, _)| Duration::from_nanos(bound).min(self.max))
+        bucket.map_or(self.max, |(bound, _)| Duration::from_nanos(bound).min(self.max))
     }
 
     pub(super) fn count_up_to(&self, nanos: u64) -> u64 {
-        self.buckets.range(..=nanos).map(|(_, &count)| count).fold(0, u64::saturating_add)
+        self.buckets
+            .iter()
+            .take_while(|&(bound, _)| bound <= nanos)
+            .map(|(_, count)| count)
+            .fold(0, u64::saturating_add)
     }
 
+    #[inline]
     pub(super) fn record(&mut self, time: Duration) {
-        let nanos = u64::try_from(time.as_nanos()).unwrap_or(u64::MAX);
-        let dropped = u64::MAX.checked_shr(nanos.leading_zeros() + KEPT_BITS).unwrap_or(0);
-        *self.buckets.entry(nanos.saturating_add(dropped) & !dropped).or_default() += 1;
+        self.buckets.add(u64::try_from(time.as_nanos()).unwrap_or(u64::MAX), 1);
         self.total = self.total.saturating_add(time);
         self.max = self.max.max(time);
     }
 
     pub(super) fn add(&mut self, other: &Self) {
-        for (&bound, &count) in &other.buckets {
-            let own = self.buckets.entry(bound).or_default();
-            *own = own.saturating_add(count);
-        }
+        other.buckets.iter().for_each(|(bound, count)| self.buckets.add(bound, count));
         self.total = self.total.saturating_add(other.total);
         self.max = self.max.max(other.max);
     }
@@ -91,5 +135,18 @@ mod tests {
         let below = times.iter().filter(|&&time| time <= 1 << 20).count();
         assert_eq!((all.count(), all.count_up_to(1 << 20)), (2000, below as u64));
         assert_eq!(Histogram::default().percentile(50.0), Duration::ZERO);
+    }
+
+    #[test]
+    fn buckets_are_stored_by_their_bounds() {
+        let mut times = Histogram::default();
+        for nanos in [0, 1, 32, 33, 34, 64, 65, 1000, u64::MAX] {
+            times.record(Duration::from_nanos(nanos));
+        }
+        let stored = serde_json::to_string(&times.buckets).unwrap();
+        let bounds =
+            r#"{"0":1,"1":1,"32":1,"34":2,"64":1,"68":1,"1024":1,"18446744073709551615":1}"#;
+        assert_eq!(stored, bounds);
+        assert_eq!(serde_json::from_str::<Buckets>(bounds).unwrap(), times.buckets);
     }
 }

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
+use rankwise_engine::Error;
 use rankwise_engine::call::CallKind;
 use rankwise_engine::machine::Machine;
-use slab::Slab;
+use rankwise_engine::transport::Traffic;
 
 use super::entry::Entry;
 use super::failures::Writes;
@@ -41,10 +42,12 @@ struct Book {
     /// All counts but those of calls.
     rest: RankStats,
     next_serial: u64,
-    /// Each with its serial, which gives their order. One that ends stays in its place.
-    entries: Slab<(u64, Entry)>,
-    /// The keys of those that have ended, the oldest first.
+    /// One that ends stays in its place, since moving it would slow the smallest calls.
+    entries: Vec<Entry>,
+    /// The keys of those that have ended and are still shown, the oldest first.
     ended: VecDeque<usize>,
+    /// The keys of the other ended ones, whose places new calls take.
+    forgotten: Vec<usize>,
     spans: VecDeque<Event>,
 }
 
@@ -83,34 +86,51 @@ impl Ledger {
 
     /// Enters a call.
     #[inline(always)]
-    pub fn open(self: &Arc<Self>, call: NewCall) -> OpenCall {
+    pub fn open(&self, call: NewCall) -> OpenCall {
         // Sends and receives have no turn to wait for.
         let started = matches!(call.place, Place::Tagged(..)).then_some(call.made);
-        let entry = Entry { call, started, ended: None, waiting_for: Vec::new(), error: None };
-        let book = &mut *self.book.lock();
-        book.next_serial += 1;
-        let key = book.entries.insert((book.next_serial, entry));
-        OpenCall { ledger: self.clone(), key: Some(key) }
+        let Book { entries, forgotten, next_serial, .. } = &mut *self.book.lock();
+        *next_serial += 1;
+        let Some(key) = forgotten.pop() else {
+            let (serial, waiting_for) = (*next_serial, Vec::new());
+            entries.push(Entry { serial, call, started, ended: None, waiting_for, error: None });
+            return OpenCall(entries.len() - 1);
+        };
+        let entry = &mut entries[key];
+        (entry.serial, entry.started, entry.ended, entry.error) =
+            (*next_serial, started, None, None);
+        entry.call = call;
+        entry.waiting_for.clear();
+        OpenCall(key)
     }
 
-    pub(super) fn close(
+    /// Counts a call that never started.
+    #[cold]
+    pub(crate) fn refuse(&self, call: OpenCall, error: &Error) {
+        let (ended, waited, traffic) = (self.machine.now(), Duration::ZERO, Traffic::default());
+        self.close(call, Ending { started: None, ended, waited, traffic, error: Some(error) });
+    }
+
+    /// Counts a call.
+    #[inline(always)]
+    pub fn close(
         &self,
-        key: usize,
+        OpenCall(key): OpenCall,
         Ending { started, ended, waited, traffic, error }: Ending<'_>,
     ) {
         let Some(mut book) = self.writable() else { return };
-        let Book { entries, counts, ended: keys, .. } = &mut *book;
+        let Book { entries, counts, ended: keys, forgotten, .. } = &mut *book;
         // A long queue that fails must not push the cause out of the record.
         let never_ran = |last: &Entry| last.started.is_none() && last.error.as_deref() == error;
-        let is_repeat =
-            started.is_none() && keys.back().is_some_and(|&it| never_ran(&entries[it].1));
-        let Some((_, entry)) = entries.get_mut(key) else { return };
+        let is_repeat = started.is_none() && keys.back().is_some_and(|&it| never_ran(&entries[it]));
+        let Some(entry) = entries.get_mut(key) else { return };
         let NewCall { account, kind, bytes, made, is_idle, .. } = entry.call;
         let counts = counts[account.0][kind as usize].get_or_insert_default();
         counts.sent_bytes += traffic.sent;
         counts.received_bytes += traffic.received;
-        if error.is_some() {
+        if let Some(error) = error {
             counts.failures += 1;
+            entry.error = Some(Box::new(error.clone()));
         } else {
             counts.calls += 1;
             counts.bytes += bytes as u64;
@@ -119,23 +139,29 @@ impl Ledger {
         if !is_idle {
             let queued = started.unwrap_or(ended).saturating_sub(made);
             counts.queue_time = counts.queue_time.saturating_add(queued);
-            counts.wait_time = counts.wait_time.saturating_add(waited);
+            if !waited.is_zero() {
+                counts.wait_time = counts.wait_time.saturating_add(waited);
+            }
             if error.is_none() {
                 counts.latency.record(ended.saturating_sub(made));
             }
         }
-        (entry.started, entry.ended, entry.error) =
-            (started, Some(ended), error.cloned().map(Box::new));
+        (entry.started, entry.ended) = (started, Some(ended));
         let Retention { recent_calls, trace_events, .. } = self.retention;
         let limit = recent_calls.max(trace_events);
-        if let Some(forgotten) = if is_repeat { Some(key) } else { keep(keys, key, limit) } {
-            entries.remove(forgotten);
+        if let Some(key) = if is_repeat { Some(key) } else { keep(keys, key, limit) } {
+            forgotten.push(key);
         }
     }
 
-    pub(super) fn show_running(&self, key: usize, started: Option<Duration>, awaited: &[usize]) {
-        if let Some((_, entry)) =
-            self.writable().as_mut().and_then(|book| book.entries.get_mut(key))
+    /// Shows a collective as running. That is left until it takes long, to spare the short ones.
+    pub(crate) fn show_running(
+        &self,
+        call: &OpenCall,
+        started: Option<Duration>,
+        awaited: &[usize],
+    ) {
+        if let Some(entry) = self.writable().as_mut().and_then(|book| book.entries.get_mut(call.0))
         {
             entry.started = started;
             awaited.clone_into(&mut entry.waiting_for);
@@ -206,8 +232,8 @@ impl Ledger {
     /// The counts so far.
     pub fn stats(&self) -> RankStats {
         let book = self.book.lock();
-        let mut stats =
-            RankStats { open_calls: book.entries.len() - book.ended.len(), ..book.rest.clone() };
+        let open_calls = book.entries.len() - book.ended.len() - book.forgotten.len();
+        let mut stats = RankStats { open_calls, ..book.rest.clone() };
         for (label, counts) in book.labels.iter().zip(&book.counts) {
             for (&kind, calls) in CallKind::ALL.iter().zip(counts) {
                 if let Some(calls) = calls {
@@ -243,6 +269,7 @@ impl Ledger {
     }
 
     /// A simulated crash still runs destructors, which a real one would not.
+    #[inline]
     fn writable(&self) -> Option<MutexGuard<'_, Book>> {
         (!self.machine.has_crashed()).then(|| self.book.lock())
     }
@@ -250,18 +277,14 @@ impl Ledger {
 
 impl Book {
     fn last_ended(&self, limit: usize) -> impl Iterator<Item = &Entry> {
-        self.ended
-            .iter()
-            .skip(self.ended.len().saturating_sub(limit))
-            .map(|&it| &self.entries[it].1)
+        self.ended.iter().skip(self.ended.len().saturating_sub(limit)).map(|&it| &self.entries[it])
     }
 
     /// The oldest first.
     fn open_calls(&self) -> impl Iterator<Item = &Entry> {
-        let mut open =
-            Vec::from_iter(self.entries.iter().map(|(_, it)| it).filter(|it| it.1.ended.is_none()));
-        open.sort_unstable_by_key(|(serial, _)| serial);
-        open.into_iter().map(|(_, entry)| entry)
+        let mut open = Vec::from_iter(self.entries.iter().filter(|entry| entry.ended.is_none()));
+        open.sort_unstable_by_key(|entry| entry.serial);
+        open.into_iter()
     }
 }
 
