@@ -34,7 +34,6 @@ pub(super) struct Posted {
     pub(super) ticket: Ticket,
 }
 
-#[expect(clippy::large_enum_variant, reason = "most letters are calls, which a box would slow")]
 pub(super) enum Letter {
     Collective(Posted),
     Tagged {

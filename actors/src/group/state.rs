@@ -23,7 +23,6 @@ use crate::rank::{RankMessage, RegroupRequest, Services};
 use crate::stats::Ending;
 
 /// A place in the order of collectives.
-#[expect(clippy::large_enum_variant, reason = "all but the last are calls")]
 pub(super) enum Turn {
     Call(Posted),
     Refused(Error),
