@@ -35,7 +35,9 @@ mod mesh;
 #[cfg(feature = "candle")]
 pub mod nn;
 pub mod offload;
-mod pool;
+#[cfg(feature = "candle")]
+mod ops;
+mod params;
 mod sequencer;
 mod session;
 pub mod sim;
@@ -48,7 +50,7 @@ pub mod zero;
 pub use config::{CommunicationBackend, Config, TensorParallelConfig};
 pub use group::{Blocking, Group, Regroup, Regrouped};
 pub use half::{bf16, f16};
-pub use mesh::{Mesh, Slice};
+pub use mesh::{Axis, Mesh, Slice};
 pub use rankwise_engine::buffer::{Buffer, OwnedSlice};
 pub use rankwise_engine::call::{CallKind, CollectiveCommunication};
 pub use rankwise_engine::device::{Device, DeviceBuffer, PinnedBuffer};

@@ -24,7 +24,7 @@ use rankwise_actors::rank::Rank;
 use rankwise_engine::wait;
 
 use crate::config::{OffloadConfig, SimConfig};
-use crate::{Device, Pending, Result, Session};
+use crate::{Device, Group, Pending, Result, Session};
 
 /// A handle to an offload actor. It can be cloned and used from any thread.
 ///
@@ -48,15 +48,19 @@ pub struct Offload {
     rank: Arc<Rank>,
 }
 
+/// Starts an actor on the rank of `group`.
 pub(crate) fn start(
-    rank: &Rank,
+    group: &Group,
     config: &OffloadConfig,
     sim: &SimConfig,
-    gpu: Option<Device>,
+    gpu: Option<&Device>,
 ) -> Handle {
     let dir = config.folder();
     let simulated_rates = [sim.copy_bandwidth, sim.disk_bandwidth];
-    Handle::start(rank, Settings { gpu, budget: config.device_budget, dir, simulated_rates })
+    Handle::start(
+        group.runtime(),
+        Settings { gpu: gpu.cloned(), budget: config.device_budget, dir, simulated_rates },
+    )
 }
 
 impl Offload {
@@ -65,7 +69,10 @@ impl Offload {
     pub fn new(session: &Session, config: &OffloadConfig) -> Result<Self> {
         let rank = session.world().runtime().clone();
         let gpu = rank.gpu().map(|_| session.device()).transpose()?;
-        Ok(Self { handle: start(&rank, config, &session.config().sim, gpu), rank })
+        Ok(Self {
+            handle: start(session.world(), config, &session.config().sim, gpu.as_ref()),
+            rank,
+        })
     }
 
     /// A place for `len` values on the host or the disk. It takes up room once it is written.
@@ -84,7 +91,7 @@ impl Offload {
         Fetch { pending: self.handle.fetch(place), urgency: None, rank: self.rank.clone() }
     }
 
-    /// The same for values that are needed later. It is refused if the budget has no room now.
+    /// Copies a place to the device for later. It is refused if the budget has no room now.
     pub fn prefetch(&self, place: &Stored) -> Result<Fetch> {
         let urgency = Urgency::default();
         let pending = self.handle.prefetch(place, urgency.clone())?;

@@ -1,10 +1,11 @@
 //! Internal to [rankwise](https://docs.rs/rankwise): nothing here is a stable interface.
 //!
-//! This crate moves and reduces bytes. It has no actors, and all of the project's `unsafe`
+//! This crate moves and reduces bytes, and computes on tensors. It has no actors, and all of the project's `unsafe`
 //! memory handling.
 
 pub mod buffer;
 pub mod call;
+pub mod compute;
 pub mod device;
 pub mod element;
 pub mod errand;

@@ -35,18 +35,23 @@ impl Method {
     }
 
     /// Its step with this number, counted from 1.
-    pub fn kernel(
+    pub fn step(
         self,
         weight_decay: f64,
         step: u64,
         Rates { lr, gradient_scale }: Rates,
-    ) -> Kernel {
+    ) -> OptimizerStep {
         match self {
-            Self::AdamW { betas, eps } => {
-                Kernel::AdamW(AdamWStep { lr, betas, eps, weight_decay, gradient_scale, step })
-            }
+            Self::AdamW { betas, eps } => OptimizerStep::AdamW(AdamWStep {
+                lr,
+                betas,
+                eps,
+                weight_decay,
+                gradient_scale,
+                step,
+            }),
             Self::Sgd(momentum) => {
-                Kernel::Sgd(SgdStep { lr, momentum, weight_decay, gradient_scale })
+                OptimizerStep::Sgd(SgdStep { lr, momentum, weight_decay, gradient_scale })
             }
         }
     }
@@ -102,32 +107,43 @@ impl Optimizer {
             self.moments[..method.moments()].fill_with(|| vec![0.0; weights.len()]);
         }
         self.steps += 1;
-        let kernel = method.kernel(weight_decay, self.steps, rates);
-        let len = if gradient.rows.is_some() { TASK.div_ceil(width) * width } else { TASK };
-        let mut moments = self.moments.each_mut().map(|moment| moment.chunks_mut(len));
-        weights.chunks_mut(len).enumerate().map(move |(index, weights)| Task {
-            moments: moments.each_mut().map(Iterator::next),
-            start: index * len,
-            kernel,
-            weights,
-            gradient,
-            width,
-        })
+        let moments = self.moments.each_mut().map(|moment| Some(&mut moment[..]));
+        method.step(weight_decay, self.steps, rates).tasks(weights, width, gradient, moments)
     }
 }
 
 /// One step of either optimizer.
 #[derive(Clone, Copy)]
-pub enum Kernel {
+pub enum OptimizerStep {
     /// Of AdamW.
     AdamW(AdamWStep),
     /// Of stochastic gradient descent.
     Sgd(SgdStep),
 }
 
-impl Kernel {
+impl OptimizerStep {
+    /// The step on a matrix with rows of `width`, which is done once all its tasks have run.
+    pub(crate) fn tasks<'a>(
+        self,
+        weights: &'a mut [f32],
+        width: usize,
+        gradient: GradientView<'a>,
+        moments: [Option<&'a mut [f32]>; 2],
+    ) -> impl Iterator<Item = Task<'a>> {
+        let len = if gradient.rows.is_some() { TASK.next_multiple_of(width.max(1)) } else { TASK };
+        let mut moments = moments.map(|moment| moment.unwrap_or_default().chunks_mut(len));
+        weights.chunks_mut(len).enumerate().map(move |(index, weights)| Task {
+            moments: moments.each_mut().map(Iterator::next),
+            start: index * len,
+            step: self,
+            weights,
+            gradient,
+            width,
+        })
+    }
+
     /// Scales the gradient, and updates the weights and as many moments as it has, in one pass.
-    pub fn apply(
+    fn apply(
         &self,
         weights: &mut [f32],
         gradient: &[f32],
@@ -145,7 +161,7 @@ impl Kernel {
 
 /// A part of one step.
 pub struct Task<'a> {
-    kernel: Kernel,
+    step: OptimizerStep,
     weights: &'a mut [f32],
     moments: [Option<&'a mut [f32]>; 2],
     /// Where those start in the matrix, whose whole gradient follows.
@@ -154,9 +170,19 @@ pub struct Task<'a> {
     width: usize,
 }
 
-impl Task<'_> {
+impl<'a> Task<'a> {
+    /// The number of its weights.
+    pub(crate) fn size(&self) -> usize {
+        self.weights.len()
+    }
+
     /// Updates its weights and moments.
     pub fn run(self) {
+        self.updated_weights();
+    }
+
+    /// Runs it, and returns the new weights.
+    pub(crate) fn updated_weights(self) -> &'a [f32] {
         let Self { start, width, gradient: GradientView { rows, values }, .. } = self;
         let len = self.weights.len();
         let Some(rows) = rows else { return self.apply(&values[start..][..len]) };
@@ -166,21 +192,23 @@ impl Task<'_> {
             let place = rows[index] * width - start;
             (place..place + width, &values[index * width..][..width])
         });
-        match self.kernel {
+        match self.step {
             // Nothing else moves a row that has no gradient.
-            Kernel::Sgd(sgd) if sgd.momentum == 0.0 && sgd.weight_decay == 0.0 => {
+            OptimizerStep::Sgd(sgd) if sgd.momentum == 0.0 && sgd.weight_decay == 0.0 => {
                 touched.for_each(|(place, row)| sgd.apply(&mut self.weights[place], row, None));
+                self.weights
             }
             _ => {
                 let mut dense = vec![0.0; len];
                 touched.for_each(|(place, row)| dense[place].copy_from_slice(row));
-                self.apply(&dense);
+                self.apply(&dense)
             }
         }
     }
 
-    fn apply(self, gradient: &[f32]) {
-        self.kernel.apply(self.weights, gradient, self.moments);
+    fn apply(self, gradient: &[f32]) -> &'a [f32] {
+        self.step.apply(self.weights, gradient, self.moments);
+        self.weights
     }
 }
 

@@ -7,53 +7,52 @@ use std::path::Path;
 
 use rankwise_engine::error;
 
+use super::Progress;
 use super::manifest::{self, FileRecord, Manifest, RESIDUALS, USER, file_name};
 use super::source::Source;
 use super::tensors::Extent;
-use super::{Holder, Progress, share};
+use crate::group::agreement::{agree_on, all_gather_object};
 use crate::mesh::Window;
-use crate::sync::Variable;
-use crate::sync::agreement::agree_on;
+use crate::params::ParamStore;
+use crate::params::Variable;
 use crate::{Group, Result, Slice};
 
 /// A file is checked in pieces of this size.
 const PIECE: u64 = 1 << 20;
 
-pub(super) fn load(folder: &Path, holder: &mut dyn Holder) -> Result<Vec<Progress>> {
-    let data = holder.begin("a checkpoint")?;
-    let group = holder.division().everyone().cloned().unwrap_or(data);
-    let variables = holder.variables();
+pub(super) fn load(folder: &Path, store: &mut ParamStore) -> Result<Vec<Progress>> {
+    let (group, variables) = super::begin(store)?;
     let checked = Manifest::read(folder).and_then(|manifest| {
-        check_fit(&manifest, holder, &variables)
+        check_fit(&manifest, store, &variables)
             .map_err(|problem| error::checkpoint(folder, problem))?;
         manifest.check_files(folder)?;
         check_sums(folder, &manifest, &group)?;
         Ok((progress(folder, &manifest)?, manifest))
     });
     let outcome = checked.as_ref().map(drop).map_err(Clone::clone);
-    share(&group, "a checkpoint is checked", outcome)?;
+    all_gather_object(&group, "a checkpoint is checked", outcome)?;
     let (progress, manifest) = checked?;
 
     let mut replace = || {
         agree_on(&group, "their checkpoints", "checksum", Ok(manifest.checksum().to_string()))?;
         let source = Source { folder, manifest: &manifest };
         for (index, variable) in &variables {
-            holder.import(*index, source.part(variable, holder.loaded_range(*index))?)?;
-            if holder.has_residuals(*index) {
-                holder
-                    .set_residuals(*index, &source.residuals(variable, &holder.division().mesh)?)?;
+            store.load_state_dict(*index, source.part(variable, store.loaded_range(*index))?)?;
+            if store.reducer().has_residuals(*index) {
+                store.set_residuals(*index, &source.residuals(variable, &store.slicing.mesh)?)?;
             }
         }
-        share(&group, "a checkpoint is read", Ok(()))?;
-        holder.imported()?;
+        all_gather_object(&group, "a checkpoint is read", Ok(()))?;
+        store.finish_loading()?;
         // No worker may change the values before all have them.
         group.blocking().barrier()
     };
     let replaced = replace();
-    replaced.inspect_err(|error| holder.fail(error.clone()))?;
+    store.or_fail(replaced)?;
     let owed = manifest.ranks[0].files.get(RESIDUALS[0]).map(|file| &file.tensors);
     let is_dropped = |(index, it): &&(usize, Variable)| {
-        owed.is_some_and(|owed| owed.contains_key(&it.name)) && !holder.has_residuals(*index)
+        owed.is_some_and(|owed| owed.contains_key(&it.name))
+            && !store.reducer().has_residuals(*index)
     };
     if let (dropped @ 1.., 0) = (variables.iter().filter(is_dropped).count(), group.rank()) {
         tracing::warn!(
@@ -65,10 +64,10 @@ pub(super) fn load(folder: &Path, holder: &mut dyn Holder) -> Result<Vec<Progres
 
 fn check_fit(
     manifest: &Manifest,
-    holder: &dyn Holder,
+    store: &ParamStore,
     variables: &[(usize, Variable)],
 ) -> Result<(), String> {
-    let ((name, moments), Manifest { optimizer, shapes, .. }) = (holder.optimizer(), manifest);
+    let ((name, moments), Manifest { optimizer, shapes, .. }) = (store.optimizer(), manifest);
     if (name, moments) != (optimizer, manifest.moments) {
         let saved = manifest.moments;
         return Err(format!(

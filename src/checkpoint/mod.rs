@@ -3,21 +3,17 @@
 mod folder;
 mod load;
 mod manifest;
+#[cfg(feature = "candle")]
+pub(crate) mod pretrained;
 mod save;
 mod source;
 pub(crate) mod tensors;
 
 use std::fmt;
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use rankwise_engine::error;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-
-use crate::mesh::Division;
-use crate::sync::{Residuals, Variable};
-use crate::{Error, Group, Result};
+use crate::params::{ParamStore, Variable};
+use crate::{Group, Result};
 
 /// A folder of checkpoints, which all ranks must see.
 ///
@@ -74,64 +70,12 @@ impl Progress {
 
 /// What can be saved and loaded: `&mut` a [`Replica`](crate::sync::Replica) or a
 /// [`Sharded`](crate::zero::Sharded).
-pub struct State<'a>(pub(crate) &'a mut dyn Holder);
+pub struct State<'a>(pub(crate) &'a mut ParamStore);
 
 impl fmt::Debug for State<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("State").finish_non_exhaustive()
     }
-}
-
-/// A range of one variable.
-pub(crate) struct Part {
-    /// How often it has been updated.
-    pub(crate) steps: u64,
-    pub(crate) weights: Vec<f32>,
-    pub(crate) moments: Vec<Vec<f32>>,
-}
-
-/// One rank's side of a model's state. Variables go by this rank's indices.
-pub(crate) trait Holder {
-    /// Checks that no step has begun, and gives an idle group of the ranks that divide the data.
-    fn begin(&mut self, call: &str) -> Result<Group>;
-
-    /// In an order that all ranks share.
-    fn variables(&self) -> Vec<(usize, Variable)>;
-
-    fn division(&self) -> &Division;
-
-    /// Its name, and its number of moments.
-    fn optimizer(&self) -> (&'static str, usize);
-
-    /// What this rank writes. The ranks' ranges make up the variable.
-    fn saved_range(&self, variable: usize) -> Option<Range<usize>>;
-
-    fn loaded_range(&self, variable: usize) -> Range<usize>;
-
-    fn export(&mut self, variable: usize) -> Result<Part>;
-
-    /// All ranks import each variable, in the shared order.
-    fn import(&mut self, variable: usize, part: Part) -> Result<()>;
-
-    /// Comes once all ranks have imported everything.
-    fn imported(&mut self) -> Result<()> {
-        Ok(())
-    }
-
-    fn has_residuals(&self, _variable: usize) -> bool {
-        false
-    }
-
-    fn residuals(&self, _variable: usize) -> Option<Residuals> {
-        None
-    }
-
-    fn set_residuals(&mut self, _variable: usize, _residuals: &Residuals) -> Result<()> {
-        Ok(())
-    }
-
-    /// Ends the training on all ranks.
-    fn fail(&self, error: Error);
 }
 
 impl Checkpoints {
@@ -185,24 +129,10 @@ pub fn load<'a>(
     load::load(checkpoint.as_ref(), state.into().0)
 }
 
-/// All ranks' values, or else the first rank's error. A disk may be slow, so it has no deadline.
-pub(crate) fn share<T: Serialize + DeserializeOwned>(
-    group: &Group,
-    what: &str,
-    own: Result<T>,
-) -> Result<Vec<T>> {
-    let garbled =
-        |cause: &dyn fmt::Display| error::system(format!("tell the ranks that {what}"), cause);
-    let own = rmp_serde::to_vec(&own).map_err(|cause| garbled(&cause))?;
-    let (group, mut lens) = (group.with_timeout(None).named(what), vec![0; group.size()]);
-    group.blocking().all_gather(&[own.len() as u64], &mut lens)?;
-    let lens = Vec::from_iter(lens.into_iter().map(|len| len as usize));
-    let mut all = vec![0; lens.iter().sum()];
-    group.blocking().all_gather_uneven(&own, &mut all, &lens)?;
-    let mut rest = &all[..];
-    let next = |len| {
-        let bytes = rest.split_off(..len).unwrap_or_default();
-        rmp_serde::from_slice::<Result<T>>(bytes).map_err(|cause| garbled(&cause))?
-    };
-    lens.into_iter().map(next).collect()
+/// Checks that no step has begun. It gives an idle group of all of the store's ranks, and its variables
+/// with their indices, in an order that those share.
+fn begin(store: &mut ParamStore) -> Result<(Group, Vec<(usize, Variable)>)> {
+    store.pause("a checkpoint")?;
+    let group = store.slicing.mesh.everyone().unwrap_or(store.group()).clone();
+    Ok((group, store.order().map(|index| (index, store.variables[index].clone())).collect()))
 }

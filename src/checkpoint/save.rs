@@ -10,34 +10,34 @@ use super::manifest::{
     FileRecord, Manifest, RESIDUALS, RangeRecord, RankRecord, USER, file_name, roles,
 };
 use super::tensors::Writer;
-use super::{Checkpoints, Holder, Part, Progress, folder, share};
-use crate::sync::Variable;
+use super::{Checkpoints, Progress, folder};
+use crate::group::agreement::all_gather_object;
+use crate::params::{ParamState, ParamStore, Variable};
 use crate::{DType, Result};
 
 const MAX_USER_BYTES: usize = 1 << 30;
 
 pub(super) fn save(
     Checkpoints { folder, kept }: &Checkpoints,
-    holder: &mut dyn Holder,
+    store: &mut ParamStore,
     progress: &Progress,
 ) -> Result<PathBuf> {
-    let data = holder.begin("a checkpoint")?;
-    let group = holder.division().everyone().cloned().unwrap_or(data);
+    let (group, variables) = super::begin(store)?;
     let is_first = group.rank() == 0;
     // This also waits for all ranks' steps, so that the servers stand still.
-    let begun = share(
+    let begun = all_gather_object(
         &group,
         "a checkpoint is begun",
         if is_first { folder::begin(folder) } else { Ok(0) },
     )?;
     let checkpoint = folder.join(folder::name(begun[0]));
-    let (draft, variables) = (folder::draft_of(&checkpoint), holder.variables());
+    let draft = folder::draft_of(&checkpoint);
 
-    let own = write_own(&draft, group.rank(), holder, &variables, progress);
-    let committed = share(&group, "a checkpoint is written", own).and_then(|ranks| {
-        let (optimizer, moments) = holder.optimizer();
+    let own = write_own(&draft, group.rank(), store, &variables, progress);
+    let committed = all_gather_object(&group, "a checkpoint is written", own).and_then(|ranks| {
+        let (optimizer, moments) = store.optimizer();
         let shapes = variables.iter().map(|(_, it)| (it.name.clone(), it.whole_shape())).collect();
-        let tp_size = holder.division().mesh.tensor().map(crate::Group::size);
+        let tp_size = store.slicing.mesh.tensor().map(crate::Group::size);
         let manifest =
             Manifest { optimizer: optimizer.to_owned(), moments, shapes, ranks, tp_size };
         let commit = || {
@@ -45,7 +45,7 @@ pub(super) fn save(
             manifest.write(&draft)?;
             folder::commit(&checkpoint, folder, *kept)
         };
-        share(&group, "a checkpoint is whole", if is_first { commit() } else { Ok(()) })
+        all_gather_object(&group, "a checkpoint is whole", if is_first { commit() } else { Ok(()) })
     });
     if is_first && committed.is_err() {
         // The disk may be full of it. If this fails, the next save clears it away.
@@ -110,22 +110,22 @@ impl OpenFile {
 fn write_own(
     draft: &Path,
     rank: usize,
-    holder: &mut dyn Holder,
+    store: &mut ParamStore,
     variables: &[(usize, Variable)],
     Progress { step, data_position, user_bytes }: &Progress,
 ) -> Result<RankRecord> {
-    let originals = variables.iter().filter(|(index, _)| !holder.division().is_copy(*index));
+    let originals = variables.iter().filter(|(index, _)| !store.slicing.is_copy(*index));
     let own = Vec::from_iter(
-        originals.filter_map(|(index, it)| Some((*index, it, holder.saved_range(*index)?))),
+        originals.filter_map(|(index, it)| Some((*index, it, store.saved_range(*index)?))),
     );
     let lens = Vec::from_iter(own.iter().map(|(_, variable, range)| (*variable, range.len())));
-    let files = roles(holder.optimizer().1).into_iter().filter(|_| !own.is_empty());
+    let files = roles(store.optimizer().1).into_iter().filter(|_| !own.is_empty());
     let mut files = files
         .map(|role| OpenFile::create(draft, rank, &role, &lens))
         .collect::<Result<Vec<_>>>()?;
     let mut ranges = BTreeMap::new();
     for (index, Variable { name, .. }, range) in own {
-        let Part { steps, weights, moments } = holder.export(index)?;
+        let ParamState { steps, weights, moments } = store.state_dict(index)?;
         // It would take the place of a checkpoint that can be used.
         if !weights.iter().all(|weight| weight.is_finite()) {
             return Err(error::checkpoint(draft, format!("{name:?} is not finite")));
@@ -138,13 +138,14 @@ fn write_own(
         );
     }
 
-    let owing = Vec::from_iter(variables.iter().filter(|(index, _)| holder.has_residuals(*index)));
+    let owing =
+        Vec::from_iter(variables.iter().filter(|(index, _)| store.reducer().has_residuals(*index)));
     if !owing.is_empty() {
         let lens = Vec::from_iter(owing.iter().map(|(_, variable)| (variable, variable.size())));
         let [own, summed] = RESIDUALS.map(|role| OpenFile::create(draft, rank, role, &lens));
         let (mut own, mut summed) = (own?, summed?);
         for (index, Variable { name, .. }) in owing {
-            let residuals = holder.residuals(*index).ok_or(crate::Error::Closed)?;
+            let residuals = store.reducer().residuals(*index).ok_or(crate::Error::Closed)?;
             own.write(name, &residuals.own).and_then(|()| summed.write(name, &residuals.summed))?;
         }
         files.extend([own, summed]);

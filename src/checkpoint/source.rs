@@ -5,11 +5,10 @@ use std::path::Path;
 
 use rankwise_engine::error;
 
-use super::Part;
 use super::load::read;
 use super::manifest::{Manifest, RESIDUALS, file_name, roles};
 use crate::mesh::Window;
-use crate::sync::{Residuals, Variable};
+use crate::params::{ParamState, Residuals, Variable};
 use crate::{Mesh, Result, Slice};
 
 /// A checkpoint that is known to fit.
@@ -56,7 +55,7 @@ impl Source<'_> {
         })
     }
 
-    pub(super) fn part(&self, variable: &Variable, wanted: Range<usize>) -> Result<Part> {
+    pub(super) fn part(&self, variable: &Variable, wanted: Range<usize>) -> Result<ParamState> {
         let ranks = self.manifest.ranks.iter().enumerate();
         let saved = ranks.filter_map(|(rank, it)| Some((rank, *it.ranges.get(&variable.name)?)));
         let array = |role: &String| {
@@ -70,7 +69,7 @@ impl Source<'_> {
         let mut moments =
             roles(self.manifest.moments).iter().map(array).collect::<Result<Vec<_>>>()?;
         let steps = saved.map(|(_, range)| range.updates).max().unwrap_or(0);
-        Ok(Part { steps, weights: moments.remove(0), moments })
+        Ok(ParamState { steps, weights: moments.remove(0), moments })
     }
 
     /// The residuals of the old data ranks are dealt out to the new ones. They belong to the sum over

@@ -10,7 +10,7 @@ use super::{
     CommunicationBackend as Backend, Config, DeviceChoice, Launcher, LrSchedule, MAX_RANKS,
     OptimizerKind, Resume,
 };
-use crate::CollectiveCommunication as Communication;
+use crate::{CollectiveCommunication as Communication, DType};
 
 /// The version of the file format that this build reads.
 const VERSION: usize = 1;
@@ -43,6 +43,13 @@ const OPTIMIZERS: Choice<OptimizerKind> =
     Choice(&[("adamw", OptimizerKind::AdamW), ("sgd", OptimizerKind::Sgd)]);
 const SCHEDULES: Choice<LrSchedule> =
     Choice(&[("constant", LrSchedule::Constant), ("cosine", LrSchedule::Cosine)]);
+
+const PRECISIONS: Choice<DType> = Choice(&[
+    ("f32", DType::F32),
+    ("bf16", DType::BF16),
+    ("float32", DType::F32),
+    ("bfloat16", DType::BF16),
+]);
 
 const BELOW_ONE: Real = Real(|x| (0.0..1.0).contains(&x), "a number from 0 up to but not 1");
 const NOT_NEGATIVE: Real = Real(|x| (0.0..=1e30).contains(&x), "a number from 0 to 1e30");
@@ -105,6 +112,7 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     reader.read("train.seq_len", &mut train.seq_len, Whole(2..=1 << 24));
     reader.read("train.seed", &mut train.seed, Seed);
     reader.read("train.micro_batch", &mut train.micro_batch, up_to(1 << 24));
+    reader.read("train.precision", &mut train.precision, PRECISIONS);
     reader.read("train.threads", &mut train.threads, up_to(1 << 10));
     reader.read("train.output", &mut train.output, OrNone(OnePath));
     reader.read("train.overwrite", &mut train.overwrite, Flag);
@@ -149,6 +157,9 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     }
     if optimizer.min_lr > optimizer.lr {
         reader.refuse("optimizer.min_lr", "it is above optimizer.lr");
+    }
+    if !matches!(train.precision, DType::F32 | DType::BF16) {
+        reader.refuse("train.precision", "expected f32 or bf16");
     }
     if train.eval_every.is_some() && data.eval_path.is_empty() {
         reader.refuse("train.eval_every", "it needs data.eval_path");

@@ -7,7 +7,7 @@ mod paths;
 pub(crate) mod reader;
 pub(crate) mod rules;
 mod sim;
-mod sync;
+pub(crate) mod sync;
 mod tensor_parallel;
 mod training;
 mod zero;
@@ -23,8 +23,8 @@ pub(crate) use paths::is_hub_name;
 pub use rankwise_engine::transport::mesh::Token;
 use serde::{Deserialize, Deserializer, Serialize};
 pub use sim::{LineConfig, SimConfig};
+pub(crate) use sync::COMPRESSORS;
 pub use sync::SyncConfig;
-pub(crate) use sync::{BUILDERS, COMPRESSORS};
 pub use tensor_parallel::TensorParallelConfig;
 pub use training::{
     DataConfig, LrSchedule, ModelConfig, OptimizerConfig, OptimizerKind, Resume, TrainConfig,

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use rankwise_engine::sim::{Fault, FaultKind};
+
 use super::MAX_RANKS;
 use super::reader::Reader;
 use super::rules::{Bandwidth, Choice, Delay, Many, OrNone, Real, Seed, Time, Whole};
-use crate::sim::{Fault, FaultKind};
 
 const KINDS: Choice<FaultKind> = Choice(&[
     ("crash", FaultKind::Crash),

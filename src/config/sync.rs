@@ -2,14 +2,64 @@
 
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
+
 use super::paths::OnePath;
 use super::reader::Reader;
 use super::rules::{Choice, Flag, Many, OrNone, Seed, Text, Whole};
 use super::{COMMUNICATIONS, MAX_RANKS};
 use crate::CollectiveCommunication;
-use crate::sync::{Builder, Compressor};
 
-pub(crate) const BUILDERS: Choice<Builder> = Choice(&[
+/// A rule that gives every variable a synchronizer. [`SyncConfig`] has the options.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Builder {
+    /// Every variable goes to the first server.
+    PS,
+    /// Each goes to the server that holds the fewest bytes so far.
+    PSLoadBalancing,
+    /// Each is cut into equal parts along its first axis, which the servers take in turn.
+    PartitionedPS,
+    /// Each is cut into unequal parts along its first axis, which the servers take in turn.
+    UnevenPartitionedPS,
+    /// All are all-reduced, in groups of `chunk_size`.
+    AllReduce,
+    /// Each is cut into equal parts along its first axis, which are all-reduced.
+    PartitionedAR,
+    /// Each is cut into equal parts along a random axis, which are all-reduced.
+    RandomAxisPartitionAR,
+    /// Dense variables are all-reduced, and sparse ones go to the servers.
+    Parallax,
+}
+
+impl Builder {
+    /// Its name in the settings.
+    pub fn name(self) -> &'static str {
+        BUILDERS.name_of(self)
+    }
+
+    pub(crate) fn reduces(self) -> bool {
+        self == Self::Parallax || !self.serves()
+    }
+
+    pub(crate) fn serves(self) -> bool {
+        !matches!(self, Self::AllReduce | Self::PartitionedAR | Self::RandomAxisPartitionAR)
+    }
+}
+
+/// How an all-reduce sends gradients.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Compressor {
+    /// As `f32`.
+    NoneCompressor,
+    /// As `f16`, summed in `f32`. A finite gradient stays finite.
+    HorovodCompressor,
+    /// As `f16`, and what rounding loses is added to the next step's gradient.
+    HorovodCompressorEF,
+}
+
+const BUILDERS: Choice<Builder> = Choice(&[
     ("all-reduce", Builder::AllReduce),
     ("partitioned-ar", Builder::PartitionedAR),
     ("random-axis-partition-ar", Builder::RandomAxisPartitionAR),

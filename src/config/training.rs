@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use rankwise_engine::update::{Method, Optimizer};
 
+use crate::DType;
+
 /// The `[model]` section: either `path`, or the sizes of a fresh model.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -64,6 +66,8 @@ pub struct TrainConfig {
     pub seed: u64,
     /// The most rows that a rank computes at once; its whole share by default.
     pub micro_batch: Option<usize>,
+    /// The type of the weights and activations that a step computes with: `f32` or `bf16`.
+    pub precision: DType,
     /// Compute threads for each rank; its share of the cores by default.
     pub threads: Option<usize>,
     /// The folder that the trained model is saved in.
@@ -100,6 +104,7 @@ impl Default for TrainConfig {
             seq_len: 256,
             seed: 0,
             micro_batch: None,
+            precision: DType::F32,
             threads: None,
             output: None,
             overwrite: false,

@@ -2,12 +2,13 @@
 
 use std::path::PathBuf;
 
+use rankwise_actors::offload::Tier;
+
 use super::paths::OnePath;
 use super::reader::Reader;
 use super::rules::{Choice, OrNone, Size, Whole};
 use super::{Config, SyncConfig};
 use crate::DType;
-use crate::offload::Tier;
 
 const DTYPES: Choice<DType> = Choice(&[
     ("f32", DType::F32),
@@ -104,6 +105,12 @@ pub(super) fn read(reader: &mut Reader, config: &mut Config) {
 
     if !matches!(zero.param_dtype, DType::F32 | DType::BF16 | DType::F16) {
         reader.refuse("zero.param_dtype", "expected f32, bf16 or f16");
+    }
+    if zero.param_dtype == DType::F16 && config.train.precision == DType::BF16 {
+        reader.refuse(
+            "zero.param_dtype",
+            "with train.precision = \"bf16\", the working copies are bf16",
+        );
     }
     if offload.activations == Some(Tier::Device) {
         reader.refuse("offload.activations", "expected cpu or disk");

@@ -1,5 +1,6 @@
 //! Groups of ranks, and the calls that they make together.
 
+pub(crate) mod agreement;
 mod blocking;
 mod calls;
 mod members;
@@ -162,10 +163,17 @@ impl Group {
 
     /// Fails the group with an error that this rank has met elsewhere.
     pub(crate) fn pass_on(&self, error: &Error) {
+        self.fail(self.for_others(error));
+    }
+
+    /// What the other ranks are told of an error that this one has met.
+    pub(crate) fn for_others(&self, error: &Error) -> Error {
         match error {
             // They do not say on which rank they happened.
-            Error::System { .. } | Error::Closed => self.abort(error),
-            _ => self.fail(error.clone()),
+            Error::System { .. } | Error::Closed => {
+                error::rank_lost(self.job_rank(), Departure::Aborted(error.to_string()))
+            }
+            _ => error.clone(),
         }
     }
 

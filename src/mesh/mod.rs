@@ -1,6 +1,5 @@
-//! The ranks as a grid: adjacent ones divide each layer, and those groups divide the data.
+//! The ranks of a group as a grid with named axes.
 
-mod division;
 mod slice;
 
 use std::fmt;
@@ -8,17 +7,26 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-pub(crate) use division::Division;
 use rankwise_actors::offload::Handle;
 use rankwise_actors::rank::Carrier;
 pub use slice::Slice;
 pub(crate) use slice::Window;
 
 use crate::config::{OffloadConfig, TensorParallelConfig, refuse};
-use crate::sync::agreement::agree_on;
-use crate::{CommunicationBackend, Config, Group, Result, Route, Session};
+use crate::group::agreement::agree_on;
+use crate::{CommunicationBackend, Config, Error, Group, Result, Route, Session};
 
-/// One rank's place in a job of data-parallel × `tp_size` ranks. It is cheap to clone.
+/// A direction in which the ranks of a [`Mesh`] divide the work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Axis {
+    /// The ranks see different data. They replicate the model's state, or with ZeRO shard it.
+    Data,
+    /// The ranks divide each layer. They are adjacent, since they talk the most.
+    Tensor,
+}
+
+/// One rank's place in a grid of ranks with named [axes](Axis). It is cheap to clone.
 ///
 /// A [`Group`] converts into a mesh whose ranks divide only the data.
 ///
@@ -36,9 +44,12 @@ use crate::{CommunicationBackend, Config, Group, Result, Route, Session};
 pub struct Mesh(Arc<Grid>);
 
 struct Grid {
+    /// The ranks that differ from this one only along the data axis.
     data: Group,
-    /// With a `tp_size` above 1: the ranks that divide the layers, and all ranks.
-    wider: Option<[Group; 2]>,
+    /// Those along each other axis that has several.
+    others: Vec<(Axis, Group)>,
+    /// All ranks, if there are other axes.
+    everyone: Option<Group>,
     config: TensorParallelConfig,
     /// At level 3, what takes the blocks' inputs.
     offload: Option<(Handle, OffloadConfig)>,
@@ -50,7 +61,14 @@ struct Grid {
 impl Grid {
     fn of(data: &Group) -> Self {
         let config = TensorParallelConfig::default();
-        Self { data: data.clone(), wider: None, config, offload: None, draws: 0.into() }
+        Self {
+            data: data.clone(),
+            others: Vec::new(),
+            everyone: None,
+            config,
+            offload: None,
+            draws: 0.into(),
+        }
     }
 }
 
@@ -61,39 +79,63 @@ pub(crate) fn share(len: usize, parts: usize, part: usize) -> Range<usize> {
 }
 
 impl Mesh {
-    /// Takes `tensor_parallel` and `offload` from `config`. This is a collective on the world, and it
-    /// blocks. It fails on all ranks unless they have the same `[tensor_parallel]`.
+    /// The mesh [`over`](Self::over) all ranks of the job.
     pub fn new(session: &Session, config: &Config) -> Result<Self> {
-        let everyone = session.group(session.world().members())?;
+        Self::over(session.world(), config)
+    }
+
+    /// Arranges the ranks of `group`, with `tensor_parallel` and `offload` from `config`. This is a
+    /// collective on that group, and it blocks. It fails on all ranks unless they have the same
+    /// `[tensor_parallel]`.
+    pub fn over(group: &Group, config: &Config) -> Result<Self> {
+        let everyone = group.of_job_ranks(group.members(), Carrier::Session)?;
         everyone.set_label("mesh");
         let settings = config.validate().map(|()| format!("{:?}", config.tensor_parallel));
         agree_on(&everyone, "their mesh", "[tensor_parallel]", settings)?;
         let mesh =
-            Self::build(session, config, &everyone).inspect_err(|error| everyone.pass_on(error))?;
+            Self::build(group, config, &everyone).inspect_err(|error| everyone.pass_on(error))?;
         everyone.blocking().barrier().map(|()| mesh)
     }
 
-    fn build(session: &Session, config: &Config, everyone: &Group) -> Result<Self> {
-        let (section, world) = (&config.tensor_parallel, session.world());
-        let (size, ranks, rank) = (section.tp_size, world.size(), world.rank());
-        check_size(size, ranks)?;
+    fn build(group: &Group, config: &Config, everyone: &Group) -> Result<Self> {
+        let section = &config.tensor_parallel;
+        check_size(section.tp_size, group.size())?;
         let offload = (section.memory_optimization_level == 3).then(|| {
             let tiers = OffloadConfig { device_budget: None, ..config.offload.clone() };
-            (crate::offload::start(world.runtime(), &tiers, &session.config().sim, None), tiers)
+            (crate::offload::start(group, &tiers, &group.session_config().sim, None), tiers)
         });
-        let mut grid = Grid { config: section.clone(), offload, ..Grid::of(world) };
-        if size > 1 {
-            grid.data = session.group(&Vec::from_iter((rank % size..ranks).step_by(size)))?;
+        let mut grid = Grid { config: section.clone(), offload, ..Grid::of(group) };
+        if section.tp_size > 1 {
+            let data = members_along(group, group.size() / section.tp_size, section.tp_size);
+            grid.data = group.of_job_ranks(&data, Carrier::Session)?;
             grid.data.set_label("data parallel");
-            let first = rank - rank % size;
-            let tensor = tensor_group(session, config, &Vec::from_iter(first..first + size))?;
-            grid.wider = Some([tensor, everyone.clone()]);
+            let tensor = tensor_group(group, config, &members_along(group, section.tp_size, 1))?;
+            grid.others.push((Axis::Tensor, tensor));
+            grid.everyone = Some(everyone.clone());
         }
         if let Some((offload, tiers)) = &grid.offload {
             // A folder that cannot be written shows now, and not in the first pass.
-            offload.reserve(0, tiers.activations_tier(world.runtime().gpu().is_some()))?;
+            offload.reserve(0, tiers.activations_tier(group.runtime().gpu().is_some()))?;
         }
         Ok(Self(Arc::new(grid)))
+    }
+
+    /// The ranks that differ from this one only along `axis`. An axis other than [`Axis::Data`] has
+    /// none if it has only one rank.
+    pub fn group(&self, axis: Axis) -> Option<&Group> {
+        let others =
+            || self.0.others.iter().find(|(other, _)| *other == axis).map(|(_, group)| group);
+        if axis == Axis::Data { Some(&self.0.data) } else { others() }
+    }
+
+    /// The number of ranks along `axis`.
+    pub fn size(&self, axis: Axis) -> usize {
+        self.group(axis).map_or(1, Group::size)
+    }
+
+    /// This rank's place along `axis`.
+    pub fn rank(&self, axis: Axis) -> usize {
+        self.group(axis).map_or(0, Group::rank)
     }
 
     /// The ranks that hold the same slices as this one, and see other data.
@@ -103,17 +145,17 @@ impl Mesh {
 
     /// The ranks that divide the layers with this one, unless `tp_size` is 1.
     pub fn tensor(&self) -> Option<&Group> {
-        self.0.wider.as_ref().map(|[tensor, _]| tensor)
+        self.group(Axis::Tensor)
     }
 
     /// This rank's place among those.
     pub fn tp_rank(&self) -> usize {
-        self.tensor().map_or(0, Group::rank)
+        self.rank(Axis::Tensor)
     }
 
     /// Their number, `tp_size`.
     pub fn tp_size(&self) -> usize {
-        self.0.config.tp_size
+        self.size(Axis::Tensor)
     }
 
     /// Its settings.
@@ -128,7 +170,22 @@ impl Mesh {
 
     /// Fails its groups on all their members, with an error that gives `reason`.
     pub fn abort(&self, reason: impl fmt::Display) {
-        self.0.wider.iter().flatten().chain([self.data()]).for_each(|group| group.abort(&reason));
+        self.wider().chain([self.data()]).for_each(|group| group.abort(&reason));
+    }
+
+    /// All its ranks, if they are more than those that divide the data.
+    pub(crate) fn everyone(&self) -> Option<&Group> {
+        self.0.everyone.as_ref()
+    }
+
+    /// Passes a failure on to the ranks that hold other parts of the model.
+    pub(crate) fn pass_on(&self, error: &Error) {
+        self.wider().for_each(|group| group.pass_on(error));
+    }
+
+    /// Its groups but that of the data axis.
+    fn wider(&self) -> impl Iterator<Item = &Group> {
+        self.0.others.iter().map(|(_, group)| group).chain(self.everyone())
     }
 }
 
@@ -172,11 +229,17 @@ pub(crate) fn check_size(tp_size: usize, ranks: usize) -> Result<()> {
     }
 }
 
-fn tensor_group(session: &Session, config: &Config, members: &[usize]) -> Result<Group> {
+/// The job's ranks along an axis of `size` whose neighbours are `stride` apart in `group`.
+fn members_along(group: &Group, size: usize, stride: usize) -> Vec<usize> {
+    let first = group.rank() - group.rank() / stride % size * stride;
+    (0..size).map(|place| group.members()[first + place * stride]).collect()
+}
+
+fn tensor_group(parent: &Group, config: &Config, members: &[usize]) -> Result<Group> {
     let refuse = |problem| refuse("tensor_parallel.communication_backend", problem);
-    let mut wanted = session.config().clone();
+    let mut wanted = parent.session_config().clone();
     wanted.tensor_parallel = config.tensor_parallel.clone();
-    let is_prepared = wanted.second_backend() == session.config().second_backend();
+    let is_prepared = wanted.second_backend() == parent.session_config().second_backend();
     let carrier = match wanted.second_backend() {
         None => Carrier::Session,
         Some(CommunicationBackend::TCP) => Carrier::OwnLinks,
@@ -186,7 +249,7 @@ fn tensor_group(session: &Session, config: &Config, members: &[usize]) -> Result
         Some(_) if is_prepared => Carrier::SecondLibrary,
         Some(_) => return Err(refuse("the session must be started with it".to_owned())),
     };
-    let group = session.world().of_job_ranks(members, carrier)?;
+    let group = parent.of_job_ranks(members, carrier)?;
     group.set_label("tensor parallel");
     let hosts = group.hosts();
     let is_apart = |&peer: &usize| {
@@ -195,7 +258,7 @@ fn tensor_group(session: &Session, config: &Config, members: &[usize]) -> Result
     match (0..group.size()).find(is_apart).filter(|_| carrier == Carrier::Memory) {
         Some(peer) => Err(refuse(format!(
             "in-memory needs one host, and ranks {} and {} are on two",
-            session.rank(),
+            parent.job_rank(),
             members[peer]
         ))),
         None => Ok(group),

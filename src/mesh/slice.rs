@@ -56,6 +56,18 @@ impl Window {
         self.rows * self.columns.len()
     }
 
+    /// The whole's shape as a matrix.
+    #[cfg(feature = "candle")]
+    pub(crate) fn whole(&self) -> [usize; 2] {
+        [self.rows, self.width]
+    }
+
+    /// The slice's columns of that matrix.
+    #[cfg(feature = "candle")]
+    pub(crate) fn columns(&self) -> Range<usize> {
+        self.columns.clone()
+    }
+
     /// The ranges of the whole that a range of the slice consists of, in order.
     pub(crate) fn runs(&self, range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
         let run = self.columns.len().max(1);

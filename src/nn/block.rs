@@ -1,17 +1,15 @@
 //! Any of candle's ops as a block that keeps no weights and no activations, and runs again backward.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use candle_core::{Device, Tensor, bail};
+use parking_lot::Mutex;
 
-use candle_core::{CpuStorage, CustomOp2, DType, Device, Layout, Shape, Storage, Tensor, Var};
-
-use super::data_parallel::to_host;
-use super::graft::graft;
 use super::parallel::mappings::copy;
-use super::recompute::replaying;
-use super::tape::Tape;
-use super::{Form, Parameter, Pass, Result};
+use super::parameters::{handles, to_tensor};
+use super::pass::add_gradient;
+use super::recompute::backward_again;
+use super::{Form, Parameter, Pass, Result, autograd};
 use crate::Mesh;
+use crate::ops::recompute::Recompute;
 
 impl Pass {
     /// Runs `compute` on the weights of `parameters` and on `input`, which may have any shape. The
@@ -23,24 +21,53 @@ impl Pass {
     where
         F: Fn(&[Tensor], &Tensor) -> candle_core::Result<Tensor> + Send + Sync + 'static,
     {
-        self.open_uses(parameters)?;
         let mesh = self.mesh().clone();
         let is_summed = |it: &Parameter| mesh.divides_tokens() && it.variable().slice().is_none();
         let are_summed = Vec::from_iter(parameters.iter().map(is_summed));
         let compute = move |weights: &[Tensor], input: &Tensor| {
             with_summed_gradients(&mesh, weights, &are_summed, |weights| compute(weights, input))
         };
+        let parameters = handles(parameters);
         if let Form::Plain(device) = &self.form {
-            let weights = parameters.iter().map(|parameter| self.variable(parameter, device));
-            return Ok(compute(&weights.collect::<Result<Vec<_>>>()?, &input.to_device(device)?)?);
+            return Ok(compute(&self.copies(&parameters, device)?, &input.to_device(device)?)?);
         }
-        let block = Block {
-            draws: self.mesh().draws().load(Relaxed),
-            tape: self.tape.clone(),
-            parameters: parameters.to_vec(),
-            compute,
+        self.open_uses(&parameters)?;
+        let weights = |parameters: &[_], is_tracked| {
+            parameters
+                .iter()
+                .map(|it| to_tensor(it, &Device::Cpu, is_tracked))
+                .collect::<Result<Vec<_>>>()
         };
-        Ok(input.contiguous()?.apply_op2(&self.anchor, block)?)
+        let first = input.detach().contiguous()?;
+        let (output, recompute) = Recompute::forward(self.mesh(), first, 1, |_, input: Tensor| {
+            Ok(compute(&weights(&parameters, false)?, &input)?.detach())
+        })?;
+        let (context, recompute) = (self.context.clone(), Mutex::new(recompute));
+        let backward = move |_, input: Tensor, upstream: Tensor| {
+            let weights = weights(&parameters, true)?;
+            let (of_input, gradients) = backward_again(input, &upstream, |input| {
+                let output = compute(&weights, input)?;
+                let is_foreign =
+                    |node: &Tensor| weights.iter().chain([input]).all(|it| it.id() != node.id());
+                if output
+                    .sorted_nodes()
+                    .into_iter()
+                    .any(|node| node.is_variable() && is_foreign(node))
+                {
+                    bail!(
+                        "a block has captured a tensor with a gradient; detach it, or make it part of the input"
+                    );
+                }
+                Ok(output)
+            })?;
+            for (parameter, weight) in parameters.iter().zip(&weights).rev() {
+                add_gradient(&context, parameter, gradients.get(weight))?;
+            }
+            Ok(of_input)
+        };
+        Ok(autograd::function(&[&self.anchor, input], &output, move |upstream| {
+            Ok(vec![None, Some(recompute.lock().backward(upstream.clone(), &backward)?)])
+        })?)
     }
 }
 
@@ -65,92 +92,7 @@ fn with_summed_gradients(
         start += len;
     }
     let output = compute(&weights)?;
-    graft(&[&joined, &output], &output, |upstream| Ok(vec![None, Some(upstream.clone())]))
-}
-
-struct Block<F> {
-    /// How many dropout masks had been drawn before it.
-    draws: u64,
-    tape: Arc<Tape>,
-    parameters: Vec<Parameter>,
-    compute: F,
-}
-
-impl<F> Block<F> {
-    fn weights(&self) -> Result<Vec<Tensor>> {
-        self.parameters.iter().map(|parameter| parameter.to_tensor(&Device::Cpu)).collect()
-    }
-}
-
-impl<F: Fn(&[Tensor], &Tensor) -> candle_core::Result<Tensor>> CustomOp2 for Block<F> {
-    fn name(&self) -> &'static str {
-        "block"
-    }
-
-    fn cpu_fwd(
-        &self,
-        input: &CpuStorage,
-        layout: &Layout,
-        _: &CpuStorage,
-        _: &Layout,
-    ) -> candle_core::Result<(CpuStorage, Shape)> {
-        let Some((start, end)) = layout.contiguous_offsets() else {
-            candle_core::bail!("a block needs a contiguous input")
-        };
-        let input = match input {
-            CpuStorage::F32(all) => {
-                Tensor::from_slice(&all[start..end], layout.shape(), &Device::Cpu)
-            }
-            CpuStorage::U32(all) => {
-                Tensor::from_slice(&all[start..end], layout.shape(), &Device::Cpu)
-            }
-            CpuStorage::I64(all) => {
-                Tensor::from_slice(&all[start..end], layout.shape(), &Device::Cpu)
-            }
-            _ => candle_core::bail!("a block takes f32 values, or u32 or i64 ids"),
-        }?;
-        let output = (self.compute)(&self.weights()?, &input)?.force_contiguous()?;
-        let Storage::Cpu(values) = &*output.storage_and_layout().0 else {
-            candle_core::bail!("a block must give a tensor on the processor")
-        };
-        Ok((values.clone(), output.shape().clone()))
-    }
-
-    fn bwd(
-        &self,
-        input: &Tensor,
-        _: &Tensor,
-        _: &Tensor,
-        output_gradient: &Tensor,
-    ) -> candle_core::Result<(Option<Tensor>, Option<Tensor>)> {
-        let weights = self
-            .parameters
-            .iter()
-            .map(|it| Var::from_slice(&it.values()?, it.shape(), &Device::Cpu));
-        let weights = weights
-            .map(|weight| weight.map(Var::into_inner))
-            .collect::<candle_core::Result<Vec<_>>>()?;
-        let own = match input.dtype() {
-            DType::F32 => Var::from_tensor(&input.detach())?.into_inner(),
-            _ => input.detach(),
-        };
-        let output = replaying(self.tape.mesh(), self.draws, || (self.compute)(&weights, &own))?;
-        let is_foreign =
-            |node: &Tensor| weights.iter().chain([&own]).all(|it| it.id() != node.id());
-        if output.sorted_nodes().into_iter().any(|node| node.is_variable() && is_foreign(node)) {
-            candle_core::bail!(
-                "a block has captured a tensor with a gradient; detach it, or make it part of the input"
-            );
-        }
-        let mut gradients = (output * output_gradient.detach())?.sum_all()?.backward()?;
-        for (parameter, weight) in self.parameters.iter().zip(&weights).rev() {
-            let gradient = gradients.remove(weight).as_ref().map(to_host).transpose()?;
-            self.tape.close_use(parameter, |keeper| {
-                gradient.map_or(Ok(()), |it| keeper.add(parameter.index, &it))
-            })?;
-        }
-        // Autograd wants a gradient for every input that it tracks.
-        let gradient = gradients.remove(&own).map_or_else(|| own.zeros_like(), Ok)?;
-        Ok((Some(gradient.detach()), None))
-    }
+    autograd::function(&[&joined, &output], &output, |upstream| {
+        Ok(vec![None, Some(upstream.clone())])
+    })
 }

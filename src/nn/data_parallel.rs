@@ -64,7 +64,7 @@ impl DataParallel {
         Self::start(group, named, gradients, is_on_gpu)
     }
 
-    /// The same by a strategy of all-reduces, whose gradients go through the host's memory. Of the
+    /// Does as [`new`](Self::new) with a strategy of all-reduces, whose gradients go through the host's memory. Of the
     /// variables named in `sparse`, only the rows that are not zero travel.
     pub fn with_strategy(
         group: &Group,

@@ -2,13 +2,15 @@
 
 use std::fmt;
 use std::ops::Deref;
-use std::sync::Arc;
+
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use rankwise_engine::compute::Tensor;
 
 use crate::Result;
 use crate::checkpoint::State;
-use crate::mesh::{Division, Window};
-use crate::pool::Pool;
-use crate::sync::{Replica, Update, Variable};
+use crate::ops::SharedStore;
+use crate::params::{ParamStore, Unsharded};
+use crate::sync::{Replica, Update};
 use crate::zero::Sharded;
 
 /// The state behind some [`Parameters`](super::Parameters). Its methods are those that both kinds have.
@@ -21,24 +23,21 @@ pub enum Keeper {
     Sharded(Box<Sharded>),
 }
 
-macro_rules! either {
-    ($keeper:expr, $state:ident => $call:expr) => {
-        match $keeper {
-            Keeper::Replica($state) => $call,
-            Keeper::Sharded($state) => $call,
-        }
-    };
-}
-
 /// A parameter's values at one moment. Drop them after their use, since sharded ones take up room.
 #[derive(Clone)]
-pub struct Weights(Arc<dyn AsRef<[f32]> + Send + Sync>);
+pub struct Weights(pub(super) Unsharded);
+
+impl Weights {
+    fn of(values: Vec<f32>) -> Self {
+        Self(Tensor::from(values).into())
+    }
+}
 
 impl Deref for Weights {
     type Target = [f32];
 
     fn deref(&self) -> &[f32] {
-        (*self.0).as_ref()
+        self.0.as_slice()
     }
 }
 
@@ -56,111 +55,50 @@ impl Keeper {
 
     /// See [`Replica::add_loss`].
     pub fn add_loss(&mut self, sum: f64, count: f64) {
-        either!(self, state => state.add_loss(sum, count));
+        self.store().add_loss(sum, count);
     }
 
     /// See [`Replica::step`] and [`Sharded::step`].
     pub fn step(&mut self, lr: f64) -> Result<Update> {
-        either!(self, state => state.step(lr))
+        self.store().step(lr)
     }
 
     /// See [`Replica::abort`].
     pub fn abort(&self, reason: impl fmt::Display) {
-        either!(self, state => state.abort(reason));
+        match self {
+            Self::Replica(replica) => replica.abort(reason),
+            Self::Sharded(sharded) => sharded.abort(reason),
+        }
     }
 
     /// Gives the first tensor-parallel rank all of a variable's `f32` weights, between steps. This is a
     /// collective of those ranks, and for shards also of those that divide the data.
     pub fn whole_weights(&mut self, variable: usize) -> Result<Option<Weights>> {
-        let (own, division) = (self.master_weights(variable)?, self.division());
-        let (found, is_first) = (&self.variables()[variable], division.mesh.tp_rank() == 0);
-        let Some(group) = division.mesh.tensor().filter(|_| found.slice().is_some()) else {
-            return Ok(is_first.then_some(own));
-        };
-        let windows =
-            division.slices(variable).iter().map(|&it| Window::new(&found.whole_shape(), it));
-        let windows = Vec::from_iter(windows);
-        let counts = Vec::from_iter(windows.iter().map(Window::len));
-        let mut all = vec![0.0; if is_first { counts.iter().sum() } else { 0 }];
-        // The first rank may take long to write the variable before this one.
-        let patient = group.with_timeout(None).named(found.name.as_str());
-        patient.blocking().gather_uneven(&own, &mut all, &counts, 0)?;
-        Ok(is_first.then(|| {
-            let (mut rest, mut whole) = (&all[..], vec![0.0; found.whole_size()]);
-            windows.iter().for_each(|it| {
-                it.place(rest.split_off(..it.len()).unwrap_or_default(), &mut whole)
-            });
-            Weights(Arc::new(whole))
-        }))
+        Ok(self.store().whole_weights(variable)?.map(Weights::of))
     }
 
     /// Gives every rank its own slice of them. For shards this is a collective.
     pub fn master_weights(&mut self, variable: usize) -> Result<Weights> {
+        self.store().master_weights(variable).map(Weights::of)
+    }
+
+    pub(crate) fn store(&mut self) -> &mut ParamStore {
         match self {
-            Self::Replica(_) => self.values(variable),
-            Self::Sharded(sharded) => Ok(Weights(Arc::new(sharded.master_weights(variable)?))),
+            Self::Replica(replica) => &mut replica.0,
+            Self::Sharded(sharded) => &mut sharded.0,
         }
     }
+}
 
-    /// Whether all ranks must run as many passes as each other, since each pass has collectives.
-    pub(crate) fn reduces_each_pass(&self) -> bool {
-        matches!(self, Self::Sharded(sharded) if sharded.stage() >= 2)
+impl SharedStore for Mutex<Keeper> {
+    fn store(&self) -> MappedMutexGuard<'_, ParamStore> {
+        MutexGuard::map(self.lock(), Keeper::store)
     }
+}
 
-    pub(super) fn variables(&self) -> &[Variable] {
-        either!(self, state => state.variables())
-    }
-
-    pub(super) fn division(&self) -> &Division {
-        either!(self, state => &state.division)
-    }
-
-    pub(super) fn pool(&self) -> Arc<Pool> {
-        either!(self, state => state.pool.clone())
-    }
-
-    pub(super) fn values(&mut self, variable: usize) -> Result<Weights> {
-        Ok(Weights(match self {
-            Self::Replica(replica) => replica.shared_values(variable)?.clone(),
-            Self::Sharded(sharded) => Arc::new(sharded.values(variable)?),
-        }))
-    }
-
-    pub(super) fn rows(&mut self, variable: usize, rows: &[usize]) -> Result<Vec<f32>> {
-        either!(self, state => state.rows(variable, rows))
-    }
-
-    pub(super) fn write(
-        &mut self,
-        variable: usize,
-        write: impl FnOnce(&mut [f32], bool),
-    ) -> Result<()> {
-        either!(self, state => state.write(variable, write))
-    }
-
-    pub(super) fn add(&mut self, variable: usize, gradient: &[f32]) -> Result<()> {
-        either!(self, state => state.add(variable, gradient))
-    }
-
-    pub(super) fn add_rows(
-        &mut self,
-        variable: usize,
-        rows: &[usize],
-        values: &[f32],
-    ) -> Result<()> {
-        either!(self, state => state.add_rows(variable, rows, values))
-    }
-
-    pub(super) fn ready(&mut self, variable: usize) -> Result<()> {
-        match self {
-            Self::Replica(replica) => replica.ready(variable),
-            Self::Sharded(sharded) => sharded.ready(variable)?,
-        }
-        Ok(())
-    }
-
-    pub(super) fn next_micro_batch(&mut self) -> Result<()> {
-        if let Self::Sharded(sharded) = self { sharded.next_micro_batch() } else { Ok(()) }
+impl From<ParamStore> for Keeper {
+    fn from(store: ParamStore) -> Self {
+        if store.stage.is_some() { Sharded(store).into() } else { Replica(store).into() }
     }
 }
 
@@ -178,6 +116,6 @@ impl From<Sharded> for Keeper {
 
 impl<'a> From<&'a mut Keeper> for State<'a> {
     fn from(keeper: &'a mut Keeper) -> Self {
-        either!(keeper, state => (&mut **state).into())
+        Self(keeper.store())
     }
 }

@@ -6,46 +6,36 @@
 //! gradients travel while the backward pass still runs, and they take every stage. [`parallel`] has
 //! layers that the ranks of a [`Mesh`](crate::Mesh) divide among them.
 
+mod autograd;
 mod block;
 mod data_parallel;
-mod exchange;
-pub(crate) mod files;
-mod fused;
-mod graft;
-mod heads;
 mod keeper;
-mod math;
-mod matmul;
 mod ops;
 pub mod parallel;
 mod parameters;
 mod pass;
+mod plain;
 mod recompute;
 mod resident;
-mod residual;
-mod rope;
 mod sharded;
 mod synchronized;
-mod tape;
 mod tensors;
 
 pub use data_parallel::DataParallel;
-pub use heads::{HeadShare, Heads};
 pub use keeper::{Keeper, Weights};
 pub use ops::Attention;
-#[cfg(feature = "train")]
-pub(crate) use parallel::vocabulary::LOSS_CHUNK;
-pub use parallel::vocabulary::NO_TARGET;
 pub use parameters::{Form, Parameter, Parameters};
 pub use pass::Pass;
 pub use resident::Resident;
-pub use rope::Rotary;
 pub use sharded::ShardedOptimizer;
 pub use synchronized::{Synchronized, variables};
 #[cfg(feature = "candle-cuda")]
 pub use tensors::device_buffer;
 pub use tensors::{TensorElement, all_reduce};
 pub use {candle_core, candle_nn};
+
+pub use crate::ops::cross_entropy::NO_TARGET;
+pub use crate::ops::{HeadShare, Heads, Rotary};
 
 /// The result of an operation on tensors across ranks.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -68,5 +58,20 @@ impl From<Error> for candle_core::Error {
             Error::Runtime(error) => Self::wrap(error),
             Error::Tensor(error) => error,
         }
+    }
+}
+
+impl From<crate::ops::Error> for Error {
+    fn from(error: crate::ops::Error) -> Self {
+        match error {
+            crate::ops::Error::Runtime(error) => Self::Runtime(error),
+            crate::ops::Error::Argument(problem) => Self::Tensor(candle_core::Error::Msg(problem)),
+        }
+    }
+}
+
+impl From<crate::ops::Error> for candle_core::Error {
+    fn from(error: crate::ops::Error) -> Self {
+        Error::from(error).into()
     }
 }

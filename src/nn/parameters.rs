@@ -1,33 +1,25 @@
 //! A model's weights and gradients, behind handles.
 
 use std::fmt;
-use std::ops::{DerefMut, Range};
+use std::ops::DerefMut;
 use std::sync::Arc;
 
-use candle_core::{Device, Tensor};
+use candle_core::{Device, Tensor, Var};
 use parking_lot::Mutex;
 
 use super::{Keeper, Pass, Result, Weights};
-use crate::mesh::Division;
-use crate::pool::Pool;
+use crate::ops::{Param, Params};
 use crate::sync::Variable;
 
 /// How a [`Pass`] computes its ops.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Form {
-    /// Fused kernels with hand-written backward passes, on the processor.
+    /// Fused kernels with hand-written backward passes, on the keeper's device.
     Fused,
     /// candle's own tensor ops and autograd, on any device. It is slower, and is what the fused
     /// form is tested against.
     Plain(Device),
-}
-
-pub(super) struct Store {
-    pub(super) variables: Vec<Variable>,
-    pub(super) keeper: Mutex<Keeper>,
-    pub(super) pool: Arc<Pool>,
-    pub(super) division: Division,
 }
 
 /// A [`Replica`](crate::sync::Replica) or a [`Sharded`](crate::zero::Sharded) as the parameters of a
@@ -58,51 +50,48 @@ pub(super) struct Store {
 /// # Ok::<_, rankwise::nn::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Parameters(pub(super) Arc<Store>);
+pub struct Parameters {
+    keeper: Arc<Mutex<Keeper>>,
+    pub(crate) params: Arc<Params>,
+}
 
 impl Parameters {
     /// Fused ops will run on the keeper's threads.
     pub fn new(keeper: impl Into<Keeper>) -> Self {
-        let keeper = keeper.into();
-        let (variables, pool) = (keeper.variables().to_vec(), keeper.pool());
-        let division = keeper.division().clone();
-        Self(Arc::new(Store { variables, keeper: Mutex::new(keeper), pool, division }))
+        let keeper = Arc::new(Mutex::new(keeper.into()));
+        Self { params: Params::new(keeper.clone()), keeper }
     }
 
     /// The keeper, to take a step or a checkpoint. Ops and parameters wait while this is held.
     pub fn keeper(&self) -> impl DerefMut<Target = Keeper> {
-        self.0.keeper.lock()
+        self.keeper.lock()
     }
 
     /// The parameter of this name.
     pub fn get(&self, name: &str) -> Result<Parameter> {
-        let found = self.iter().find(|parameter| parameter.name() == name);
-        Ok(found.ok_or_else(|| candle_core::Error::Msg(format!("there is no parameter {name}")))?)
+        Ok(Parameter(self.params.get(name)?))
     }
 
     /// All parameters, in the order in which they were given.
     pub fn iter(&self) -> impl Iterator<Item = Parameter> {
-        (0..self.0.variables.len()).map(|index| Parameter { store: self.0.clone(), index })
+        self.params.iter().map(Parameter)
     }
 
     /// Starts a forward and backward pass, whose gradients add to those of the step so far.
     pub fn pass(&self, form: Form) -> Result<Pass> {
-        Pass::new(self.0.clone(), form)
+        Pass::new(self.params.clone(), form)
     }
 }
 
 /// A handle to one parameter. Ops fetch its weights through it when they need them, forward and
 /// backward, so that the autograd graph never holds them.
 #[derive(Clone)]
-pub struct Parameter {
-    pub(super) store: Arc<Store>,
-    pub(super) index: usize,
-}
+pub struct Parameter(pub(super) Param);
 
 impl Parameter {
     /// What its keeper was told of it.
     pub fn variable(&self) -> &Variable {
-        &self.store.variables[self.index]
+        self.0.variable()
     }
 
     /// Its name.
@@ -117,42 +106,26 @@ impl Parameter {
 
     /// Its present values, which later steps leave as they are. At stage 3 this is a collective.
     pub fn values(&self) -> Result<Weights> {
-        Ok(self.store.keeper.lock().values(self.index)?)
+        Ok(Weights(self.0.params.store().unshard_to_host(self.0.index)?))
     }
+}
 
-    pub(super) fn to_tensor(&self, device: &Device) -> Result<Tensor> {
-        Ok(Tensor::from_slice(&self.values()?, self.shape(), device)?)
-    }
+/// A copy of a parameter's present values. If it `is_tracked` and not frozen, the copy is a variable.
+pub(super) fn to_tensor(parameter: &Param, device: &Device, is_tracked: bool) -> Result<Tensor> {
+    let values = parameter.params.store().unshard_to_host(parameter.index)?;
+    Ok(match is_tracked && parameter.requires_grad() {
+        true => Var::from_slice(values.as_slice(), parameter.shape(), device)?.into_inner(),
+        false => Tensor::from_slice(values.as_slice(), parameter.shape(), device)?,
+    })
+}
 
-    /// Whether any two tensor-parallel ranks hold the same of it.
-    pub(super) fn has_copies(&self) -> bool {
-        self.store.division.has_copies(self.index)
-    }
-
-    /// This rank's range of an axis, of which each tensor-parallel rank must have its own.
-    pub(super) fn range_of(&self, axis: usize) -> candle_core::Result<Range<usize>> {
-        let whole = || 0..self.shape().get(axis).copied().unwrap_or(0);
-        match self.variable().slice() {
-            _ if self.store.division.mesh.tensor().is_none() => Ok(whole()),
-            Some(slice) if slice.axis == axis && !self.has_copies() => Ok(slice.range()),
-            _ => {
-                candle_core::bail!("each rank needs a slice of its own of axis {axis} of {self:?}")
-            }
-        }
-    }
-
-    /// The number of rows, if this is a matrix with `width` columns.
-    pub(super) fn rows_of_width(&self, width: usize) -> candle_core::Result<usize> {
-        match *self.shape() {
-            [rows, columns] if rows > 0 && columns == width => Ok(rows),
-            _ => candle_core::bail!("{self:?} does not take inputs of width {width}"),
-        }
-    }
+pub(super) fn handles(parameters: &[Parameter]) -> Vec<Param> {
+    parameters.iter().map(|parameter| parameter.0.clone()).collect()
 }
 
 impl fmt::Debug for Parameter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {:?}", self.name(), self.shape())
+        self.0.fmt(f)
     }
 }
 

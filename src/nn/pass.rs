@@ -5,18 +5,17 @@ use std::collections::btree_map::Entry;
 use std::fmt;
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Tensor, Var};
+use candle_core::{DType, Device, Shape, Storage, Tensor, TensorId, Var, bail};
 use parking_lot::Mutex;
 
+use super::autograd::{self, Output};
 use super::data_parallel::to_host;
-use super::fused::Fused;
-use super::ops::Op;
-use super::parameters::Store;
+use super::parameters::to_tensor;
+use super::plain::Plain;
 use super::recompute::{self, Run};
-use super::residual::Link;
-use super::tape::Tape;
-use super::{Form, Parameter, Result};
+use super::{Form, Result};
 use crate::Mesh;
+use crate::ops::{self, Context, Op, Param, Params, View};
 
 /// One forward and backward pass over some rows. Its methods are the ops that models are made of.
 /// They take and give `f32` tensors of the shape `[tokens, width]`, and mix with candle's own ops.
@@ -24,35 +23,45 @@ use crate::Mesh;
 /// On a [`Mesh`] with `sequence_parallel`, a rank has only its [`share`](Mesh::share) of the tokens,
 /// except between a [`column_linear`](Self::column_linear) and a [`row_linear`](Self::row_linear).
 pub struct Pass {
-    pub(super) tape: Arc<Tape>,
+    pub(super) context: Arc<Context>,
     pub(super) form: Form,
     /// An input of every fused op. Autograd skips an op none of whose inputs lead to a variable.
     pub(super) anchor: Var,
-    /// In the plain form, the parameters that have been used, as variables.
-    variables: Arc<Mutex<BTreeMap<usize, Var>>>,
+    /// In the plain form, the copies of the parameters that have been used.
+    variables: Arc<Mutex<BTreeMap<usize, (Param, Tensor)>>>,
     /// Whether it runs a block again, whose uses have been counted.
     is_again: bool,
     /// Within a [`residual`](Self::residual), the fused ops that have run.
-    pub(super) branch: Option<Mutex<Vec<Link>>>,
+    branch: Option<Mutex<Vec<Link>>>,
+}
+
+/// A fused op that has run, until a residual takes it over.
+type Node = Arc<Mutex<Option<Box<dyn Op>>>>;
+
+struct Link {
+    node: Node,
+    input: Tensor,
+    output: TensorId,
 }
 
 impl Pass {
-    pub(super) fn new(store: Arc<Store>, form: Form) -> Result<Self> {
-        let tape = Arc::new(Tape::new(store));
+    pub(super) fn new(params: Arc<Params>, form: Form) -> Result<Self> {
+        let context = Arc::new(Context::new(params, None));
         let anchor = Var::zeros((1, 1), DType::F32, &Device::Cpu)?;
-        Ok(Self { tape, form, anchor, variables: Arc::default(), is_again: false, branch: None })
+        Ok(Self { context, form, anchor, variables: Arc::default(), is_again: false, branch: None })
     }
 
     /// Has the plain form use these, by the parameter's index, in place of copies of its own.
-    pub(super) fn with_variables(self, variables: &[Var]) -> Self {
-        *self.variables.lock() = variables.iter().cloned().enumerate().collect();
+    pub(super) fn with_variables(self, variables: &[Tensor]) -> Self {
+        *self.variables.lock() =
+            self.context.params.iter().zip(variables.iter().cloned()).enumerate().collect();
         self
     }
 
     /// A handle to the same pass, outside any branch.
-    pub(super) fn twin(&self) -> Self {
+    fn twin(&self) -> Self {
         Self {
-            tape: self.tape.clone(),
+            context: self.context.clone(),
             form: self.form.clone(),
             anchor: self.anchor.clone(),
             variables: self.variables.clone(),
@@ -63,7 +72,7 @@ impl Pass {
 
     /// The mesh of its parameters' keeper.
     pub fn mesh(&self) -> &Mesh {
-        self.tape.mesh()
+        self.context.mesh()
     }
 
     /// Runs a model's `count` blocks, each on the result of the one before. From
@@ -82,20 +91,45 @@ impl Pass {
         Ok(recompute::by_level(self.mesh(), input, count, run)?)
     }
 
+    /// `input` plus what `branch` makes of it. That is faster and keeps less than `+` if the branch
+    /// is a chain of fused ops, each on the result of the one before. No gradient may reach the
+    /// branch's tensors by another way.
+    pub fn residual(
+        &self,
+        input: &Tensor,
+        branch: impl FnOnce(&Self, &Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let inner = Self { branch: Some(Mutex::default()), ..self.twin() };
+        let output = branch(&inner, input)?;
+        let links = inner.branch.map(Mutex::into_inner).unwrap_or_default();
+        let end = links
+            .iter()
+            .try_fold(input.id(), |last, it| (it.input.id() == last).then_some(it.output));
+        if links.is_empty() || end != Some(output.id()) || output.shape() != input.shape() {
+            return Ok((input.to_device(output.device())? + output)?);
+        }
+        let take_over =
+            |link: Link| (Node::new(Mutex::new(link.node.lock().take())), link.input.detach());
+        let (chain, context) =
+            (Vec::from_iter(links.into_iter().map(take_over)), self.context.clone());
+        let sum = (input.detach() + output.detach())?;
+        Ok(autograd::function(&[&self.anchor, input], &sum, move |upstream| {
+            let mut steps = chain.iter().rev();
+            let gradient = steps.try_fold(upstream.clone(), |it, (node, input)| {
+                backward(&context, node, input, &it)
+            })?;
+            Ok(vec![None, Some((gradient + upstream.detach())?)])
+        })?)
+    }
+
     /// Adds the gradients of `loss` to the step's, for a micro-batch that is not the last.
     pub fn accumulate(self, loss: &Tensor) -> Result<()> {
-        let store = self.tape.store.clone();
-        let is_reduced = store.keeper.lock().reduces_each_pass();
-        self.run_backward(loss, is_reduced)?;
-        Ok(store.keeper.lock().next_micro_batch()?)
+        self.run_backward(loss, false)
     }
 
     /// Ends a pass with no backward pass, as in an evaluation. At stage 3 all ranks must do so.
     pub fn discard(self) -> Result<()> {
-        match &mut *self.tape.store.keeper.lock() {
-            super::Keeper::Sharded(sharded) => Ok(sharded.forget_pass()?),
-            super::Keeper::Replica(_) => Ok(()),
-        }
+        Ok(self.context.params.store().forget_pass()?)
     }
 
     /// Adds the step's last gradients. In the fused form, each travels as soon as the backward
@@ -105,71 +139,138 @@ impl Pass {
         self.run_backward(loss, true)
     }
 
-    fn run_backward(self, loss: &Tensor, is_reduced: bool) -> Result<()> {
-        let keeper = &self.tape.store.keeper;
-        self.tape.turn_back(is_reduced)?;
-        let gradients = loss.backward()?;
-        self.tape.settling(|| Ok(()))?;
-        for (index, variable) in std::mem::take(&mut *self.variables.lock()).into_iter().rev() {
-            if let Some(gradient) = gradients.get(&variable) {
-                keeper.lock().add(index, &to_host(gradient)?)?;
+    fn run_backward(self, loss: &Tensor, is_last: bool) -> Result<()> {
+        self.context.backward(is_last, || {
+            let gradients = loss.backward()?;
+            for (parameter, copy) in std::mem::take(&mut *self.variables.lock()).into_values().rev()
+            {
+                add_gradient(&self.context, &parameter, gradients.get(&copy))?;
             }
-            if is_reduced {
-                keeper.lock().ready(index)?;
-            }
-        }
-        Ok(())
+            Ok(())
+        })
     }
 
     /// Counts a use of each, which the backward pass is to end.
-    pub(super) fn open_uses(&self, parameters: &[Parameter]) -> Result<()> {
-        if let Some(foreign) =
-            parameters.iter().find(|it| !Arc::ptr_eq(&it.store, &self.tape.store))
-        {
-            return Err(
-                candle_core::Error::Msg(format!("{foreign:?} belongs to another model")).into()
-            );
-        }
+    pub(super) fn open_uses(&self, parameters: &[Param]) -> Result<()> {
+        self.context.check_owner(parameters)?;
         if !self.is_again {
-            self.tape.open_uses(parameters);
+            self.context.open_uses(parameters);
         }
         Ok(())
     }
 
     /// Runs `op` on `input`, or on nothing if the op brings its own.
-    pub(super) fn apply(&self, op: impl Op, input: Option<&Tensor>) -> Result<Tensor> {
+    pub(super) fn apply(&self, mut op: impl Plain, input: Option<&Tensor>) -> Result<Tensor> {
         let input = input.unwrap_or(&self.anchor);
         let (tokens, width) = input.dims2()?;
         if tokens == 0 || width == 0 {
             return Err(candle_core::Error::Msg("the input is empty".to_owned()).into());
         }
-        let shape = op.output_shape(tokens, width)?;
+        op.check([tokens, width])?;
+        if let Form::Plain(device) = &self.form {
+            return Ok(op.plain(
+                self.mesh(),
+                &input.to_device(device)?,
+                &self.copies(op.parameters(), device)?,
+            )?);
+        }
         self.open_uses(op.parameters())?;
-        Ok(match &self.form {
-            Form::Plain(device) => {
-                let weights = op.parameters().iter().map(|p| self.variable(p, device));
-                let weights = weights.collect::<Result<Vec<_>>>()?;
-                op.plain(self.mesh(), &input.to_device(device)?, &weights)?
-            }
-            Form::Fused => {
-                let (op, input) = (Fused::new(op, self.tape.clone(), shape), input.contiguous()?);
-                let output = input.apply_op2(&self.anchor, op.clone())?;
-                if let Some(branch) = &self.branch {
-                    branch.lock().push(Link { op, input, output: output.id() });
-                }
-                output
-            }
-        })
+        let (context, input) = (self.context.clone(), input.contiguous()?);
+        let output = with_view(&context, &input, |input| op.forward(&context, input))?;
+        let output = to_output(&context, output)?;
+        let (node, detached) = (Node::new(Mutex::new(Some(Box::new(op)))), input.detach());
+        let (own, is_source) = (node.clone(), input.id() == self.anchor.id());
+        let output = autograd::function(&[&self.anchor, &input], output, move |upstream| {
+            Ok(vec![
+                None,
+                Some(backward(&context, &own, &detached, upstream)?).filter(|_| !is_source),
+            ])
+        })?;
+        if let Some(branch) = &self.branch {
+            branch.lock().push(Link { node, input, output: output.id() });
+        }
+        Ok(output)
     }
 
-    pub(super) fn variable(&self, parameter: &Parameter, device: &Device) -> Result<Tensor> {
-        Ok(match self.variables.lock().entry(parameter.index) {
-            Entry::Occupied(entry) => entry.get().as_tensor().clone(),
+    /// For the plain form, the pass's one copy of each parameter, which counts as its one use.
+    pub(super) fn copies(&self, parameters: &[Param], device: &Device) -> Result<Vec<Tensor>> {
+        self.context.check_owner(parameters)?;
+        let copy = |parameter: &Param| match self.variables.lock().entry(parameter.index) {
+            Entry::Occupied(entry) => Ok(entry.get().1.clone()),
             Entry::Vacant(entry) => {
-                entry.insert(Var::from_tensor(&parameter.to_tensor(device)?)?).as_tensor().clone()
+                self.context.open_uses(std::slice::from_ref(parameter));
+                Ok(entry.insert((parameter.clone(), to_tensor(parameter, device, true)?)).1.clone())
             }
-        })
+        };
+        parameters.iter().map(copy).collect()
     }
+}
+
+/// Ends a use of `parameter` with the gradient that candle has found, if any.
+pub(super) fn add_gradient(
+    context: &Context,
+    parameter: &Param,
+    gradient: Option<&Tensor>,
+) -> Result<()> {
+    let gradient = gradient.map(to_host).transpose()?;
+    Ok(context.close_use(parameter, |reducer| {
+        gradient.map_or(Ok(()), |it| reducer.add_slice(parameter.index, &it))
+    })?)
+}
+
+fn backward(
+    context: &Context,
+    node: &Node,
+    input: &Tensor,
+    upstream: &Tensor,
+) -> candle_core::Result<Tensor> {
+    let Some(op) = &mut *node.lock() else {
+        bail!(
+            "a tensor from within a residual's branch is used outside it; add the branch with `+`"
+        )
+    };
+    let gradient = with_view(context, input, |input| {
+        with_view(context, upstream, |upstream| context.op_backward(&mut **op, input, upstream))
+    })?;
+    let shape = gradient.shape().to_vec();
+    let values = context.params.compute.take_vec(gradient).map_err(candle_core::Error::wrap)?;
+    Tensor::from_vec(values, shape, &Device::Cpu)
+}
+
+/// Lends a matrix or a scalar to an op, on its device and in its type. With `f32` on the host that takes no copy.
+fn with_view<R, E>(
+    context: &Context,
+    tensor: &Tensor,
+    read: impl FnOnce(View<'_>) -> Result<R, E>,
+) -> Result<R>
+where
+    super::Error: From<E>,
+{
+    let (tensor, compute) = (tensor.contiguous()?, &context.params.compute);
+    let (storage, layout) = tensor.storage_and_layout();
+    let (Storage::Cpu(storage), Some((start, end))) = (&*storage, layout.contiguous_offsets())
+    else {
+        return Err(candle_core::Error::Msg("fused ops take tensors on the CPU".to_owned()).into());
+    };
+    let values = &storage.as_slice::<f32>()?[start..end];
+    let shape = tensor.dims().try_into().unwrap_or([1, 1]);
+    if tensor.rank() == 0 {
+        return compute.with_uploaded(values, |scalar| Ok(read(scalar)))?.map_err(Into::into);
+    }
+    if compute.kernels.gpu().is_none() && compute.precision == crate::DType::F32 {
+        return Ok(read(View::from(values).reshape(shape)?)?);
+    }
+    Ok(read(compute.to_device(ops::Tensor::from(values.to_vec()).reshape(shape)?)?.view())?)
+}
+
+/// An op's result for candle. A loss, which is one `f64`, becomes a scalar.
+fn to_output(context: &Context, result: ops::Tensor) -> Result<Output> {
+    if result.dtype() == crate::DType::F64 {
+        let loss = context.kernels().to_host(result)?.view().to_f64()?;
+        return Ok(Output::Values(vec![loss as f32], Shape::from(())));
+    }
+    let shape = Shape::from_dims(&result.shape());
+    Ok(Output::Values(context.params.compute.take_vec(result)?, shape))
 }
 
 impl fmt::Debug for Pass {

@@ -64,7 +64,7 @@ impl ShardedOptimizer {
         Self::start(&group.into(), (&listed, by_name(variables)), config, optimizer)
     }
 
-    /// The same for a model of parallel layers. The gradient's norm and checkpoints cover the whole mesh.
+    /// Does as [`new`](Self::new) for a model of parallel layers. The gradient's norm and checkpoints cover the whole mesh.
     pub fn of_shards(
         shards: &Shards,
         config: &Config,

@@ -82,7 +82,7 @@ impl Synchronized {
         Self::start(&group.into(), listed.into_iter().zip(variables).collect(), strategy, optimizer)
     }
 
-    /// The same for a model of parallel layers. The gradient's norm and checkpoints cover the whole mesh.
+    /// Does as [`new`](Self::new) for a model of parallel layers. The gradient's norm and checkpoints cover the whole mesh.
     pub fn of_shards(
         shards: &Shards,
         strategy: &Strategy,

@@ -7,11 +7,11 @@ use rankwise_engine::kernel::compress::packed_len;
 use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 
-use super::plan::{Method, Piece, Plan, cache_readers};
-use super::strategy::first_ranks;
 use super::{Compressor, Strategy, Variable};
 use crate::Result;
 use crate::config::OptimizerConfig;
+use crate::params::plan::{Method, Piece, Plan, cache_readers};
+use crate::params::strategy::first_ranks;
 
 const VALUE: u64 = size_of::<f32>() as u64;
 const ROW_NUMBER: u64 = size_of::<u64>() as u64;
@@ -35,7 +35,7 @@ pub struct VariablePlaces {
     /// Which it is.
     #[serde(flatten, serialize_with = "documented_fields")]
     pub variable: Variable,
-    /// Each place in words, and the number of its parts that go there.
+    /// Each place in words, and the number of its parts that go there. A frozen variable goes nowhere.
     pub places: Vec<(String, usize)>,
 }
 
@@ -69,6 +69,11 @@ struct Count<'a> {
 }
 
 impl Count<'_> {
+    /// Has every worker hold `bytes` more.
+    fn holds(&mut self, bytes: u64) {
+        self.ranks.iter_mut().for_each(|rank| rank.worker += bytes);
+    }
+
     fn moves(&mut self, from: usize, to: usize, bytes: u64) {
         if from != to {
             self.ranks[from].sent += bytes;
@@ -140,7 +145,13 @@ impl Strategy {
             let share = piece.cut.height as f64 / variable.rows().max(1) as f64;
             let touched = (rows_per_step.min(variable.rows()) as f64 * share).round() as usize;
             count.add(piece, variable.is_sparse.then_some(touched));
+            if piece.serving().is_some() && plan.is_reduced(piece.variable) {
+                // Workers keep the moments of all of a variable that they update any of.
+                count.holds(piece.cut.len() as u64 * VALUE * moments);
+            }
         }
+        let frozen = variables.iter().zip(&plan.spans).filter(|(_, pieces)| pieces.is_empty());
+        count.holds(frozen.map(|(variable, _)| variable.size() as u64 * VALUE).sum());
         let places = |(index, variable): (usize, &Variable)| VariablePlaces {
             variable: variable.clone(),
             places: plan

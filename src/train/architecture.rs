@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use super::Error;
 use crate::config::SyncConfig;
 use crate::mesh::share;
-use crate::nn::{HeadShare, Heads, Rotary};
+use crate::ops::{HeadShare, Heads, Rotary};
 use crate::sync::Variable;
 
 /// The number of tensor-parallel ranks, and a rank's place among them.

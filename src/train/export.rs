@@ -10,9 +10,9 @@ use serde_json::{Map, Value, json};
 use super::architecture::EMBEDDING;
 use super::source::{CONFIG_FILE, GENERATION_FILE, Source, TOKENIZER_COMPANIONS, TOKENIZER_FILE};
 use super::{Error, Result};
+use crate::checkpoint::pretrained::{INDEX_FILE, WEIGHTS_FILE};
 use crate::checkpoint::tensors::Writer;
 use crate::nn::Parameters;
-use crate::nn::files::{INDEX_FILE, WEIGHTS_FILE};
 use crate::{DType, Mesh};
 
 pub(super) const STAGING: &str = ".saving-";

@@ -14,7 +14,7 @@ use ureq::{Agent, RequestBuilder};
 
 use super::source::{CONFIG_FILE, GENERATION_FILE, TOKENIZER_COMPANIONS, TOKENIZER_FILE};
 use super::{Error, Result};
-use crate::nn::files::{INDEX_FILE, WEIGHTS_FILE, shard_names};
+use crate::checkpoint::pretrained::{INDEX_FILE, WEIGHTS_FILE, shard_names};
 
 const ANSWER_LIMIT: Duration = Duration::from_secs(30);
 const PROGRESS_EVERY: Duration = Duration::from_secs(3);

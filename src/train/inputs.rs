@@ -8,7 +8,7 @@ use super::data::Data;
 use super::source::Source;
 use super::tokenizer::Tokenizer;
 use crate::config::TrainConfig;
-use crate::sync::agreement::agree_on_each;
+use crate::group::agreement::agree_on_each;
 use crate::{Config, Group};
 
 pub(super) struct Inputs {
@@ -50,13 +50,15 @@ impl Inputs {
     }
 
     /// Each rank has read its own settings and files. If those differ, the copies would drift apart.
-    pub(super) fn agree(&self, world: &Group, config: &Config) -> Result<()> {
+    pub(super) fn agree(&self, world: &Group, config: &Config, has_gpu: bool) -> Result<()> {
         let (Config { train, zero, optimizer, .. }, Source { architecture, weights, .. }) =
             (config, &self.source);
         let TrainConfig { steps, epochs, global_batch, seed, checkpoint_every, eval_every, .. } =
             train;
         let shares_passes = zero.stage >= 2 || config.tensor_parallel.tp_size > 1;
-        let settings: [(&str, &dyn Debug); 14] = [
+        let settings: [(&str, &dyn Debug); 16] = [
+            ("train.precision", &train.precision),
+            ("use of a GPU", &has_gpu),
             ("train.steps", steps),
             ("train.epochs", epochs),
             ("train.global_batch", global_batch),

@@ -2,42 +2,75 @@
 
 use std::sync::Arc;
 
-use candle_core::Tensor;
+use parking_lot::Mutex;
 
 use super::Row;
 use super::architecture::{Architecture, EMBEDDING, FINAL_NORM, HEAD, layer_bias, layer_weight};
-use crate::nn::{Attention, Heads, NO_TARGET, Parameter, Parameters, Pass, Result};
+use crate::Mesh;
+use crate::ops::cross_entropy::NO_TARGET;
+use crate::ops::{
+    Attend, CrossEntropy, Embedding, Linear, Param, Params, Result, RmsNorm, Sequences, SwiGlu,
+    Tape, Tensor,
+};
 
 struct Block {
-    attention_norm: Parameter,
-    query_key_value: Vec<Parameter>,
-    biases: Vec<Parameter>,
-    head_norms: Option<[Parameter; 2]>,
-    attention_output: Parameter,
-    mlp_norm: Parameter,
-    gate_and_up: [Parameter; 2],
-    down: Parameter,
+    attention_norm: Param,
+    query_key_value: Vec<Param>,
+    biases: Vec<Param>,
+    head_norms: Option<[Param; 2]>,
+    attention_output: Param,
+    mlp_norm: Param,
+    gate_and_up: [Param; 2],
+    down: Param,
 }
 
 pub(super) struct Llama {
+    pub(super) params: Arc<Params>,
     architecture: Architecture,
-    embedding: Parameter,
-    blocks: Arc<[Block]>,
-    final_norm: Parameter,
-    head: Parameter,
+    embedding: Param,
+    blocks: Vec<Block>,
+    final_norm: Param,
+    head: Param,
+    /// The rotary table on the device, which grows with the longest row so far.
+    rope: Mutex<Arc<Tensor>>,
+}
+
+/// Rows end to end, with no padding. A row's last token is only a target.
+pub(super) struct MicroBatch {
+    pub(super) inputs: Vec<u32>,
+    targets: Vec<u32>,
+    lengths: Vec<usize>,
+}
+
+impl MicroBatch {
+    /// Rows have at least two tokens.
+    pub(super) fn new(rows: &[&Row], mesh: &Mesh) -> Self {
+        let mut lengths = Vec::from_iter(rows.iter().map(|row| row.tokens.len() - 1));
+        let mut inputs = Vec::from_iter(
+            rows.iter().zip(&lengths).flat_map(|(row, &len)| &row.tokens[..len]).copied(),
+        );
+        let mut targets = Vec::from_iter(rows.iter().flat_map(|row| row.targets()));
+        if mesh.divides_tokens() && inputs.len() < mesh.tp_size() {
+            // Each rank needs a token.
+            lengths.push(mesh.tp_size() - inputs.len());
+            inputs.resize(mesh.tp_size(), 0);
+            targets.resize(mesh.tp_size(), NO_TARGET);
+        }
+        Self { inputs, targets, lengths }
+    }
 }
 
 impl Llama {
-    pub(super) fn new(architecture: &Architecture, parameters: &Parameters) -> Result<Self> {
+    pub(super) fn new(architecture: &Architecture, params: &Arc<Params>) -> Result<Self> {
         let block = |layer| {
-            let get = |part| parameters.get(&layer_weight(layer, part));
+            let get = |part| params.get(&layer_weight(layer, part));
             let parts = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"];
             let biases = parts.iter().filter(|_| architecture.has_biases);
             Ok(Block {
                 attention_norm: get("input_layernorm")?,
                 query_key_value: parts.into_iter().map(get).collect::<Result<_>>()?,
                 biases: biases
-                    .map(|it| parameters.get(&layer_bias(layer, it)))
+                    .map(|it| params.get(&layer_bias(layer, it)))
                     .collect::<Result<_>>()?,
                 head_norms: match architecture.has_head_norms {
                     true => Some([get("self_attn.q_norm")?, get("self_attn.k_norm")?]),
@@ -50,61 +83,64 @@ impl Llama {
             })
         };
         Ok(Self {
+            params: params.clone(),
             architecture: architecture.clone(),
-            embedding: parameters.get(EMBEDDING)?,
+            embedding: params.get(EMBEDDING)?,
             blocks: (0..architecture.layers).map(block).collect::<Result<_>>()?,
-            final_norm: parameters.get(FINAL_NORM)?,
-            head: parameters.get(if architecture.is_tied { EMBEDDING } else { HEAD })?,
+            final_norm: params.get(FINAL_NORM)?,
+            head: params.get(if architecture.is_tied { EMBEDDING } else { HEAD })?,
+            rope: Mutex::new(Tensor::default().reshape([0, architecture.heads.width])?.into()),
         })
     }
 
-    /// The summed loss of predicting each row's targets from those before them. Rows have at least
-    /// two tokens. They lie end to end with no padding, and a row's last token is only a target.
-    pub(super) fn loss(&self, pass: &Pass, rows: &[&Row]) -> Result<Tensor> {
-        let Architecture { heads, rotary, norm_eps, padding, .. } = self.architecture;
-        let mesh = pass.mesh();
-        let mut lengths: Vec<_> = rows.iter().map(|row| row.tokens.len() - 1).collect();
-        let inputs = rows.iter().zip(&lengths).flat_map(|(row, &len)| &row.tokens[..len]);
-        let mut inputs: Vec<_> = inputs.copied().collect();
-        let mut targets: Vec<_> = rows.iter().flat_map(|row| row.targets()).collect();
-        if mesh.config().sequence_parallel && inputs.len() < mesh.tp_size() {
-            // Each rank needs a token.
-            lengths.push(mesh.tp_size() - inputs.len());
-            inputs.resize(mesh.tp_size(), 0);
-            targets.resize(mesh.tp_size(), NO_TARGET);
+    fn rope(&self, positions: usize) -> Result<Arc<Tensor>> {
+        let (Architecture { heads, rotary, .. }, mut rope) = (&self.architecture, self.rope.lock());
+        if rope.shape()[0] < positions {
+            let table = rotary.table(heads.width, 0..positions.next_power_of_two())?;
+            *rope = self.params.compute.kernels.upload(table)?.into();
         }
-        let heads = heads.share(mesh.tp_size(), mesh.tp_rank())?.heads;
-        let (attention, blocks) = (Attention::new(heads, rotary, &lengths)?, self.blocks.clone());
+        Ok(rope.clone())
+    }
 
-        let stream = pass.embed(&self.embedding, &inputs, padding)?;
-        let stream = pass.blocks(&stream, blocks.len(), move |pass, layer, stream| {
-            blocks[layer].forward(pass, stream, (&attention, heads), norm_eps)
+    /// Leaves on the tape the summed loss of predicting each target from the tokens before it. If a
+    /// backward pass is to follow, `upstream` is that loss's gradient.
+    pub(super) fn loss<'a>(
+        &'a self,
+        tape: &mut Tape<'a>,
+        batch: &MicroBatch,
+        upstream: Option<f32>,
+    ) -> Result<()> {
+        let Architecture { heads, norm_eps, padding, .. } = self.architecture;
+        let (context, mesh) = (tape.context, tape.context.mesh());
+        let heads = heads.share_of(mesh.tp_size(), mesh.tp_rank())?.heads;
+        let sequences = Sequences::new(heads, &batch.lengths, |positions| self.rope(positions))?;
+
+        tape.apply(Embedding::new(context, &self.embedding, &batch.inputs, padding)?)?;
+        tape.blocks(self.blocks.len(), move |tape, layer| {
+            self.blocks[layer].forward(tape, &sequences, norm_eps)
         })?;
-        let normed = pass.rms_norm(&stream, &self.final_norm, norm_eps)?;
-        pass.cross_entropy(&normed, &self.head, &targets)
+        tape.apply(RmsNorm::new(context, &self.final_norm, norm_eps))?;
+        tape.apply(CrossEntropy::new(context, tape.rows(), &self.head, &batch.targets, upstream)?)
     }
 }
 
 impl Block {
-    fn forward(
-        &self,
-        pass: &Pass,
-        stream: &Tensor,
-        (attention, heads): (&Attention, Heads),
-        eps: f64,
-    ) -> Result<Tensor> {
-        let stream = pass.residual(stream, |pass, stream| {
-            let normed = pass.rms_norm(stream, &self.attention_norm, eps)?;
-            let mut projected = pass.column_linear(&normed, &self.query_key_value, &self.biases)?;
+    fn forward(&self, tape: &mut Tape<'_>, sequences: &Sequences, eps: f64) -> Result<()> {
+        let context = tape.context;
+        tape.residual(|tape| {
+            tape.apply(RmsNorm::new(context, &self.attention_norm, eps))?;
+            tape.apply(Linear::column(context, tape.rows(), &self.query_key_value, &self.biases)?)?;
             if let Some(norms) = &self.head_norms {
-                projected = pass.head_norm(&projected, heads, norms, eps)?;
+                tape.apply(RmsNorm::of_heads(sequences.heads, norms.clone(), eps))?;
             }
-            pass.row_linear(&pass.attention(&projected, attention)?, &self.attention_output)
+            tape.apply(Attend::new(sequences))?;
+            tape.apply(Linear::row(context, tape.rows(), &self.attention_output)?)
         })?;
-        pass.residual(&stream, |pass, stream| {
-            let normed = pass.rms_norm(stream, &self.mlp_norm, eps)?;
-            let gated = pass.swiglu(&pass.column_linear(&normed, &self.gate_and_up, &[])?)?;
-            pass.row_linear(&gated, &self.down)
+        tape.residual(|tape| {
+            tape.apply(RmsNorm::new(context, &self.mlp_norm, eps))?;
+            tape.apply(Linear::column(context, tape.rows(), &self.gate_and_up, &[])?)?;
+            tape.apply(SwiGlu)?;
+            tape.apply(Linear::row(context, tape.rows(), &self.down)?)
         })
     }
 }

@@ -8,12 +8,12 @@ use serde::Serialize;
 
 use super::architecture::{Architecture, Place};
 use super::{Error, Result};
-use crate::Config;
 use crate::config::SyncConfig;
-use crate::nn::LOSS_CHUNK;
 use crate::offload::Tier;
-use crate::sync::Strategy;
+use crate::ops::cross_entropy::chunk_rows;
+use crate::sync::{RankBytes, Strategy};
 use crate::zero::Footprint;
+use crate::{Config, DType};
 
 /// The bytes that each rank is expected to need. It prints as a table.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -23,6 +23,9 @@ pub struct MemoryPlan {
     pub ranks: Vec<RankMemory>,
     /// The smaller of this machine's memory and its cgroup's limit, if either is known.
     pub limit: Option<u64>,
+    /// The free memory of this rank's GPU, if it trains on one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_free: Option<u64>,
 }
 
 /// One rank's bytes. The first three are on its device, which without a GPU is the host's memory too.
@@ -41,6 +44,16 @@ pub struct RankMemory {
     pub disk: u64,
 }
 
+impl RankMemory {
+    pub(super) fn on_device(&self) -> u64 {
+        self.device.saturating_add(self.of_passes())
+    }
+
+    fn of_passes(&self) -> u64 {
+        self.activations.saturating_add(self.logits)
+    }
+}
+
 impl MemoryPlan {
     /// `strategies` has one for each tensor-parallel place, or none for shards. `row_lens` has the mean
     /// and the most tokens that a row predicts.
@@ -49,16 +62,16 @@ impl MemoryPlan {
         config: &Config,
         (world_size, strategies): (usize, &[Strategy]),
         row_lens: [usize; 2],
-        has_gpu: bool,
+        gpu_free: Option<u64>,
     ) -> Result<Self> {
-        let tp_size = config.tensor_parallel.tp_size;
+        let (tp_size, has_gpu) = (config.tensor_parallel.tp_size, gpu_free.is_some());
         let of_place = |place| {
             let group = (world_size / tp_size, strategies.get(place));
             Self::of_data_group(model, config, (tp_size, place), group, row_lens, has_gpu)
         };
         let places = (0..tp_size).map(of_place).collect::<Result<Vec<_>>>()?;
         let ranks = (0..world_size).map(|rank| places[rank % tp_size][rank / tp_size]).collect();
-        Ok(Self { ranks, limit: host::memory_limit() })
+        Ok(Self { ranks, limit: host::memory_limit(), gpu_free })
     }
 
     fn of_data_group(
@@ -75,20 +88,36 @@ impl MemoryPlan {
             .min(config.train.micro_batch.unwrap_or(usize::MAX))
             .saturating_mul(mean)
             .max(longest);
+        let (precision, moments) = (config.train.precision, config.optimizer.method().moments());
         let states = if let Some(strategy) = strategy {
             let overview = strategy.overview(&variables, ranks, &config.optimizer, tokens)?;
-            let devices = overview.ranks.iter().map(|rank| rank.worker.saturating_add(rank.server));
-            devices.map(|device| RankMemory { device, ..RankMemory::default() }).collect()
+            // Narrow weights are a copy beside the `f32` ones.
+            let narrow = variables
+                .iter()
+                .map(|it| it.size() as u64 * 2)
+                .filter(|_| precision != DType::F32)
+                .sum();
+            let of_rank = |rank: &RankBytes| {
+                let (worker, mut memory) =
+                    (rank.worker.saturating_add(narrow), RankMemory::default());
+                (memory.device, memory.cpu) = if has_gpu {
+                    (worker, rank.server)
+                } else {
+                    (worker.saturating_add(rank.server), 0)
+                };
+                memory
+            };
+            overview.ranks.iter().map(of_rank).collect()
         } else {
-            let Footprint { device, cpu, disk, .. } = Footprint::new(&variables, ranks, config)?;
+            let Footprint { device, cpu, disk, .. } =
+                Footprint::of(&variables, ranks, config, moments, precision)?;
             vec![RankMemory { device, cpu, disk, ..RankMemory::default() }; ranks]
         };
         let passes = of_passes(model, config, place, [tokens, longest], has_gpu)?;
         // A checkpoint copies one variable's weights and moments at a time.
         let largest = variables.iter().map(|variable| variable.size()).max().unwrap_or(0);
         let largest = largest.div_ceil(if config.zero.stage > 0 { ranks } else { 1 }) as u64;
-        let arrays =
-            config.train.checkpoint_every.map_or(0, |_| 1 + config.optimizer.method().moments());
+        let arrays = config.train.checkpoint_every.map_or(0, |_| 1 + moments);
         let saving = largest * (arrays * size_of::<f32>()) as u64;
         let whole = |state: RankMemory| RankMemory {
             device: state.device,
@@ -99,15 +128,20 @@ impl MemoryPlan {
         Ok(states.into_iter().map(whole).collect())
     }
 
-    /// Refuses a run whose `local` ranks do not fit this machine. If the state stays on GPUs, the host
-    /// holds only the `weights`.
-    pub(super) fn check(
-        &self,
-        config: &Config,
-        local: &[usize],
-        weights: Option<u64>,
-        passes_on_gpu: bool,
-    ) -> Result<()> {
+    /// Refuses a run whose `local` ranks do not fit this machine, or whose `own` rank does not fit its GPU.
+    pub(super) fn check(&self, config: &Config, local: &[usize], own: usize) -> Result<()> {
+        if let Some(free) = self.gpu_free.filter(|&free| self.ranks[own].on_device() > free) {
+            let rank = &self.ranks[own];
+            let (key, advice) =
+                self.advice(config, rank.device <= free, rank.of_passes() > rank.device, Tier::Cpu);
+            let (needed, free) = (ByteSize(rank.on_device()), ByteSize(free));
+            return Err(Error::setting(
+                key,
+                format!(
+                    "rank {own} needs {needed} of its GPU, and {free} are free; {advice}\n{self}"
+                ),
+            ));
+        }
         let sum = |bytes: &dyn Fn(&RankMemory) -> u64| {
             local.iter().map(|&rank| bytes(&self.ranks[rank])).fold(0, u64::saturating_add)
         };
@@ -120,14 +154,14 @@ impl MemoryPlan {
                 ),
             ))
         };
-        let state = sum(&|rank| weights.unwrap_or(rank.device.saturating_add(rank.cpu)));
-        let passes = if passes_on_gpu {
-            0
-        } else {
-            sum(&|rank| rank.activations.saturating_add(rank.logits))
+        let (state, passes) = match self.gpu_free {
+            Some(_) => (sum(&|rank| rank.cpu), 0),
+            None => {
+                (sum(&|rank| rank.device.saturating_add(rank.cpu)), sum(&RankMemory::of_passes))
+            }
         };
         if let Some(limit) = self.limit.filter(|&limit| state.saturating_add(passes) > limit) {
-            let (key, advice) = self.advice(config, state <= limit, passes > state);
+            let (key, advice) = self.advice(config, state <= limit, passes > state, Tier::Disk);
             return refuse(key, [state.saturating_add(passes), limit], "memory", advice);
         }
         let disk = sum(&|rank| rank.disk);
@@ -139,12 +173,13 @@ impl MemoryPlan {
         }
     }
 
-    /// The setting to change, and how.
+    /// The setting to change, and how. State makes room by moving as far as `tier`.
     fn advice(
         &self,
         config: &Config,
         state_fits: bool,
         passes_are_larger: bool,
+        tier: Tier,
     ) -> (&'static str, &'static str) {
         let Config { zero, offload, train, sync, .. } = config;
         let data_ranks = self.ranks.len() / config.tensor_parallel.tp_size;
@@ -155,7 +190,7 @@ impl MemoryPlan {
             ("offload.grads", offload.grads),
             ("offload.params", offload.params),
         ];
-        match tiers.into_iter().find(|(_, tier)| *tier != Tier::Disk) {
+        match tiers.into_iter().find(|(_, own)| (*own as usize) < tier as usize) {
             _ if state_fits && rows > 1 => ("train.micro_batch", "lower it or train.seq_len"),
             _ if state_fits
                 && passes_are_larger
@@ -174,6 +209,9 @@ impl MemoryPlan {
             {
                 ("zero.stage", "raise it, or choose a smaller model")
             }
+            Some((key, _)) if tier == Tier::Cpu => {
+                (key, "set it to \"cpu\", or choose a smaller model")
+            }
             Some((key, _)) => (key, "set it to \"disk\", or choose a smaller model"),
             None => ("model", "choose a smaller model or fewer ranks"),
         }
@@ -190,27 +228,53 @@ fn of_passes(
 ) -> Result<RankMemory> {
     let (settings, own) = (&config.tensor_parallel, model.heads.share(tp_size, rank)?.heads);
     let level = settings.memory_optimization_level;
+    let precision = config.train.precision;
     let bytes =
+        |rows: usize, width: usize| (rows as u64).saturating_mul((width * precision.size()) as u64);
+    let wide =
         |rows: usize, width: usize| (rows as u64).saturating_mul((width * size_of::<f32>()) as u64);
     let is_divided = settings.sequence_parallel && tp_size > 1;
     let input = bytes(if is_divided { tokens.div_ceil(tp_size) } else { tokens }, model.hidden);
     let mut width =
         2 * (own.queries + own.key_values) * own.width + 3 * model.intermediate.div_ceil(tp_size);
-    if level == 0 {
-        width += own.queries * longest / 2 + if is_divided { 2 * model.hidden } else { 0 };
+    if level == 0 && is_divided {
+        width += 2 * model.hidden;
     }
-    let (layer, layers) =
-        (input.saturating_mul(6).saturating_add(bytes(tokens, width)), model.layers as u64);
+    if model.has_head_norms {
+        width += (own.queries + 2 * own.key_values) * own.width;
+    }
+    // Only the CPU keeps attention's probabilities.
+    let scores = if level == 0 && !has_gpu { wide(tokens, own.queries * longest / 2) } else { 0 };
+    let layer = input.saturating_mul(4).saturating_add(bytes(tokens, width)).saturating_add(scores);
+    let layers = model.layers as u64;
     let (inputs, mut memory) = (input.saturating_mul(layers), RankMemory::default());
+    let offloaded = inputs.saturating_mul((size_of::<f32>() / precision.size()) as u64);
     memory.activations = if level < 2 { layer.saturating_mul(layers) } else { layer };
     match (level, config.offload.activations_tier(has_gpu)) {
         (2, _) => memory.activations = layer.saturating_add(inputs),
-        (3, Tier::Disk) => memory.disk = inputs,
-        (3, _) => memory.cpu = inputs,
+        (3, Tier::Disk) => memory.disk = offloaded,
+        (3, _) => memory.cpu = offloaded,
         _ => {}
     }
-    let scored = if level == 3 { tokens.min(LOSS_CHUNK) } else { tokens };
-    Ok(RankMemory { logits: bytes(scored, model.vocabulary.div_ceil(tp_size)), ..memory })
+    // The gradients of the op at work, which are at most those of the MLP, or attention's scratch.
+    let mut passing = bytes(tokens, 3 * model.intermediate.div_ceil(tp_size));
+    #[cfg(feature = "cuda")]
+    if has_gpu {
+        let scratch = rankwise_engine::compute::cuda::attention_scratch_bytes(
+            own.queries,
+            own.width,
+            tokens,
+            longest,
+        );
+        passing = passing.max(scratch as u64);
+    }
+    passing = passing.saturating_add(input.saturating_mul(3));
+    memory.activations = memory.activations.saturating_add(passing);
+    let vocabulary = model.vocabulary.div_ceil(tp_size);
+    let scored = tokens.min(chunk_rows(level, vocabulary));
+    // Logits are `f32`, and a narrow gradient lies beside them.
+    let narrow = if precision == DType::F32 { 0 } else { bytes(scored, vocabulary) };
+    Ok(RankMemory { logits: wide(scored, vocabulary).saturating_add(narrow), ..memory })
 }
 
 impl fmt::Display for MemoryPlan {

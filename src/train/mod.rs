@@ -3,10 +3,10 @@
 mod architecture;
 mod bookmark;
 mod data;
+mod device;
 mod export;
 mod hub;
 mod inputs;
-mod learner;
 mod llama;
 mod memory;
 mod passes;
@@ -24,6 +24,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 pub use data::Row;
+pub use device::GpuMemory;
 pub use hub::download;
 pub use memory::{MemoryPlan, RankMemory};
 pub use preview::Preview;
@@ -101,8 +102,14 @@ impl From<crate::nn::Error> for Error {
     }
 }
 
-impl From<crate::nn::files::FileError> for Error {
-    fn from(error: crate::nn::files::FileError) -> Self {
+impl From<crate::ops::Error> for Error {
+    fn from(error: crate::ops::Error) -> Self {
+        crate::nn::Error::from(error).into()
+    }
+}
+
+impl From<crate::checkpoint::pretrained::FileError> for Error {
+    fn from(error: crate::checkpoint::pretrained::FileError) -> Self {
         Self::Model { path: error.path, problem: error.problem }
     }
 }

@@ -1,20 +1,31 @@
 //! This rank's share of a batch, one micro-batch after another.
 
-use candle_core::Tensor;
-
-use super::learner::Learner;
-use super::llama::Llama;
+use super::llama::{Llama, MicroBatch};
 use super::{Result, Row, Setup};
-use crate::nn::Pass;
+use crate::ops::{self, Context, Tape, Tensor};
 
-/// Runs the model forward, and gives each pass, its loss, and whether it is the last to `finish`. It
-/// returns this rank's summed loss and the number of tokens that it predicted.
-fn forward(
-    Setup { session, mesh, config, .. }: &Setup,
-    (model, learner): (&Llama, &mut Learner),
-    (batch, span): (&[Row], &str),
-    mut finish: impl FnMut(&mut Learner, Pass, &Tensor, bool) -> Result<()>,
-) -> Result<[f64; 2]> {
+/// A summed loss, and the number of tokens that it is of.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Loss {
+    pub(super) sum: f64,
+    pub(super) tokens: f64,
+}
+
+/// Computes this rank's share of the batch's gradient.
+pub(super) fn backward(setup: &Setup, model: &Llama, batch: &[Row]) -> Result<Loss> {
+    // The mean of the ranks' shares is the mean over all tokens.
+    let share =
+        setup.mesh.data().size() as f64 / batch.iter().map(Row::predicted).sum::<usize>() as f64;
+    run(setup, model, batch, Some(share as f32))
+}
+
+pub(super) fn evaluate(setup: &Setup, model: &Llama, batch: &[Row]) -> Result<Loss> {
+    run(setup, model, batch, None)
+}
+
+/// With an `upstream`, each micro-batch also runs backward, from that gradient of its loss.
+fn run(setup: &Setup, model: &Llama, batch: &[Row], upstream: Option<f32>) -> Result<Loss> {
+    let (Setup { session, mesh, config, .. }, params) = (setup, &model.params);
     let (ranks, at_once) = (mesh.data().size(), config.train.micro_batch.unwrap_or(usize::MAX));
     let rows_of = |rank: usize| {
         // Rounded up, so that rank 0, which reports, has a loss of its own if it waits for no other's.
@@ -22,48 +33,37 @@ fn forward(
         batch[start..end].iter().filter(|row| row.predicted() > 0)
     };
     let own = Vec::from_iter(rows_of(mesh.data().rank()));
-    let rows = match learner.reduces_each_pass() {
+    let rows = match params.store().reduces_each_pass() {
         true => (0..ranks).map(|rank| rows_of(rank).count()).max().unwrap_or(0),
         false => own.len(),
     };
     // A rank that has fewer micro-batches than another may have to run as many passes.
     let filler = Row { is_target: vec![false; 2], ..Row::of_targets(vec![0; 2]) };
-    let (filler, passes, mut total) = ([&filler], rows.div_ceil(at_once), 0.0);
+    let (filler, passes, mut losses) = ([&filler], rows.div_ceil(at_once), Vec::new());
     for (number, rows) in
         (1..=passes).zip(own.chunks(at_once).chain(std::iter::repeat(&filler[..])))
     {
-        let (span, pass) = (session.span(span), learner.pass()?);
-        let loss = model.loss(&pass, rows)?;
-        total += f64::from(loss.to_scalar::<f32>()?);
+        let span = session.span(if upstream.is_some() { "forward" } else { "evaluation" });
+        let rows = MicroBatch::new(rows, mesh);
+        let context = Context::new(params.clone(), Some(rows.inputs.len()));
+        let mut tape = Tape::new(&context, Tensor::default(), upstream.is_some());
+        model.loss(&mut tape, &rows, upstream)?;
+        losses.push(tape.value().clone());
         drop(span);
-        finish(learner, pass, &loss, number == passes)?;
-    }
-    Ok([total, own.iter().map(|row| row.predicted()).sum::<usize>() as f64])
-}
-
-/// Computes this rank's share of the batch's gradient.
-pub(super) fn backward(
-    setup: &Setup,
-    model: &Llama,
-    learner: &mut Learner,
-    batch: &[Row],
-) -> Result<[f64; 2]> {
-    // The mean of the ranks' shares is the mean over all tokens.
-    let share =
-        setup.mesh.data().size() as f64 / batch.iter().map(Row::predicted).sum::<usize>() as f64;
-    let own =
-        forward(setup, (model, learner), (batch, "forward"), |learner, pass, loss, is_last| {
-            let _span = setup.session.span("backward");
-            learner.add_gradients(pass, &(loss * share)?, is_last)
+        if upstream.is_none() {
+            params.store().forget_pass()?;
+            continue;
+        }
+        let _span = session.span("backward");
+        // The loss has been given its gradient already.
+        context.backward::<ops::Error>(number == passes, || {
+            tape.backward(Tensor::default()).map(drop)
         })?;
-    learner.finish_gradients().map(|()| own)
-}
-
-pub(super) fn evaluate(
-    setup: &Setup,
-    model: &Llama,
-    learner: &mut Learner,
-    batch: &[Row],
-) -> Result<[f64; 2]> {
-    forward(setup, (model, learner), (batch, "evaluation"), |_, pass, _, _| Ok(pass.discard()?))
+    }
+    // Only now does the host wait for a GPU.
+    let read = |sum: f64, loss: &std::sync::Arc<Tensor>| {
+        params.compute.kernels.download(loss.view())?.view().to_f64().map(|loss| sum + loss)
+    };
+    let tokens = own.iter().map(|row| row.predicted()).sum::<usize>() as f64;
+    Ok(Loss { sum: losses.iter().try_fold(0.0, read)?, tokens })
 }

@@ -8,6 +8,7 @@ use super::{Error, Result, export};
 use crate::Group;
 use crate::checkpoint::{self, Checkpoints};
 use crate::config::{Resume, TrainConfig};
+use crate::group::agreement::all_gather_object;
 
 /// Within a run's output folder.
 const FOLDER: &str = "checkpoints";
@@ -92,10 +93,10 @@ pub(super) fn check_shared(world: &Group, output: &Path) -> Result<()> {
         .then(|| tempfile::Builder::new().prefix(export::STAGING).tempdir_in(output));
     let probe = probe.transpose().map_err(failed)?;
     let name = probe.as_ref().and_then(|probe| probe.path().file_name()).map(ToOwned::to_owned);
-    let name = checkpoint::share(world, "the output is claimed", Ok(name))?.swap_remove(0);
+    let name = all_gather_object(world, "the output is claimed", Ok(name))?.swap_remove(0);
     let written = tempfile::tempfile_in(output.join(name.unwrap_or_default())).map(drop);
     let problems =
-        checkpoint::share(world, "the output is seen", Ok(written.err().map(|it| it.to_string())))?;
+        all_gather_object(world, "the output is seen", Ok(written.err().map(|it| it.to_string())))?;
     match problems.iter().enumerate().find_map(|(rank, problem)| Some((rank, problem.as_ref()?))) {
         Some((rank, cause)) => Err(Error::output(
             output,

@@ -6,16 +6,17 @@ use std::path::{Path, PathBuf};
 use super::architecture::Architecture;
 use super::bookmark::Bookmark;
 use super::data::{Position, Stream};
+use super::device::{self, Gpu};
 use super::inputs::{Inputs, order_seed};
-use super::learner::{has_gpu, is_resident};
 use super::source::Source;
 use super::weights::First;
 use super::{Error, MemoryPlan, Result, Row, Trainer, resume};
 use crate::checkpoint::{self, Progress};
 use crate::config::{Resume, TrainConfig};
+use crate::group::agreement::all_gather_object;
 use crate::nn::Keeper;
-use crate::sync::{Replica, Strategy};
-use crate::zero::Sharded;
+use crate::params::ParamStore;
+use crate::sync::Strategy;
 use crate::{Config, Group, Mesh, Session};
 
 /// When neither `train.steps` nor `train.epochs` is set.
@@ -30,6 +31,7 @@ pub struct Setup {
     /// Counted only if `train.epochs` is set.
     rows_of_an_epoch: u64,
     plan: MemoryPlan,
+    pub(super) gpu: Option<Gpu>,
     /// That of this rank's data group. Shards follow none.
     strategy: Option<Strategy>,
     /// Whether the checkpoints in the output folder are this run's, so that its last step adds one.
@@ -43,8 +45,10 @@ impl Setup {
     pub fn new(session: &Session, config: &Config) -> Result<Self> {
         let mesh = Mesh::new(session, config)?;
         let (world, train) = (session.world(), &config.train);
-        let (inputs, plan, strategies) = tell_others(world, read_inputs(session, config))?;
-        tell_others(world, inputs.agree(world, config))?;
+        let gpu = tell_others(world, device::open_gpu(session, config))?;
+        let (inputs, plan, strategies) =
+            tell_others(world, read_inputs(session, config, gpu.as_ref()))?;
+        tell_others(world, inputs.agree(world, config, gpu.is_some()))?;
         let rows = train.epochs.map_or(Ok(0), |_| inputs.data.count_rows(&inputs.source, world));
         // A requeued job must find that it is done.
         let has_checkpoints =
@@ -57,6 +61,7 @@ impl Setup {
             rows_of_an_epoch: tell_others(world, rows)?,
             inputs,
             plan,
+            gpu,
             has_checkpoints,
             claim: None,
         })
@@ -137,7 +142,7 @@ impl Setup {
         };
         let own = if world.rank() == 0 { tell_others(world, find())? } else { (false, None) };
         let (continues, found) =
-            checkpoint::share(world, "a run may start", Ok(own))?.swap_remove(0);
+            all_gather_object(world, "a run may start", Ok(own))?.swap_remove(0);
         self.has_checkpoints |= continues;
         Ok(found.map(PathBuf::from))
     }
@@ -148,18 +153,36 @@ impl Setup {
         let place = (mesh.tp_size(), mesh.tp_rank());
         let variables = architecture.trained_variables(place, &config.sync)?;
         let read = |index: usize, range| first.read(index, &variables[index], range);
-        let threads = config.train.threads.unwrap_or(session.cores());
-        let Some(strategy) = &self.strategy else {
-            return Ok(Sharded::new(mesh, &variables, config, read)?.with_threads(threads)?.into());
+        if let Some(gpu) = &self.gpu {
+            // Any micro-batch may consist of the longest rows.
+            let (strategies, longest) = (
+                strategies(architecture, config, &session.world().hosts())?,
+                row_lens(&self.inputs)[1],
+            );
+            let worst = MemoryPlan::new(
+                architecture,
+                config,
+                (session.world_size(), &strategies),
+                [longest; 2],
+                Some(0),
+            )?;
+            let bytes = worst.ranks[session.rank()].on_device();
+            // Freed ranges do not always fit what comes next.
+            gpu.reserve(bytes.saturating_add(bytes / 32))?;
+        }
+        session.world().with_timeout(None).named("weights are checked").blocking().barrier()?;
+        let compute = device::compute(session, config, self.gpu.as_ref())?;
+        let store = match &self.strategy {
+            Some(strategy) => ParamStore::replicated(
+                mesh.clone(),
+                &variables,
+                strategy,
+                &config.optimizer,
+                compute,
+            ),
+            None => ParamStore::sharded(mesh.clone(), &variables, config, None, compute),
         };
-        // Only the first rank with each slice reads, and sends it to the others.
-        let lens = variables.iter().map(|it| if mesh.data().rank() == 0 { it.size() } else { 0 });
-        let values =
-            lens.enumerate().map(|(index, len)| read(index, 0..len)).collect::<Result<Vec<_>>>()?;
-        session.world().with_timeout(None).named("weights are read").blocking().barrier()?;
-        let replica =
-            Replica::new(mesh, variables.into_iter().zip(values), strategy, &config.optimizer)?;
-        Ok(replica.with_threads(threads)?.into())
+        Ok(store?.load(read)?.into())
     }
 
     /// Gives the ranks of the world and of the mesh the cause of a failure.
@@ -178,31 +201,42 @@ fn strategies(model: &Architecture, config: &Config, hosts: &[usize]) -> Result<
     if config.is_sharded() { Ok(Vec::new()) } else { (0..tp_size).map(of_place).collect() }
 }
 
-fn read_inputs(session: &Session, config: &Config) -> Result<(Inputs, MemoryPlan, Vec<Strategy>)> {
+/// The mean and the most tokens that a row predicts.
+fn row_lens(inputs: &Inputs) -> [usize; 2] {
+    let all = || [&inputs.data].into_iter().chain(&inputs.evaluation);
+    [0, 1].map(|which| all().map(|it| it.row_lens()[which].saturating_sub(1)).max().unwrap_or(0))
+}
+
+fn read_inputs(
+    session: &Session,
+    config: &Config,
+    gpu: Option<&Gpu>,
+) -> Result<(Inputs, MemoryPlan, Vec<Strategy>)> {
     let (source, hosts) = (Source::open(config)?.with_weights()?, session.world().hosts());
     let local =
         Vec::from_iter((0..hosts.len()).filter(|&rank| hosts[rank] == hosts[session.rank()]));
-    let whole = source.architecture.parameters((1, 0))?;
     let strategies = strategies(&source.architecture, config, &hosts)?;
-    let check = |plan: &MemoryPlan| {
-        let weights =
-            is_resident(session, config).then(|| whole.iter().map(|it| it.size() as u64 * 4).sum());
-        plan.check(config, &local, weights, has_gpu(session))
-    };
+    let gpu_free = gpu.map(Gpu::free_memory).transpose()?;
     let plan = |source: &Source, row_lens| {
-        let ranks = (hosts.len(), &strategies[..]);
-        let plan =
-            MemoryPlan::new(&source.architecture, config, ranks, row_lens, has_gpu(session))?;
-        check(&plan).map(|()| plan)
+        let plan = MemoryPlan::new(
+            &source.architecture,
+            config,
+            (hosts.len(), &strategies),
+            row_lens,
+            gpu_free,
+        )?;
+        plan.check(config, &local, session.rank()).map(|()| plan)
     };
     // The data may take long to read.
     plan(&source, [0; 2])?;
     let inputs = Inputs::read(source, config)?;
-    let all = || [&inputs.data].into_iter().chain(&inputs.evaluation);
-    let lens = [0, 1]
-        .map(|which| all().map(|it| it.row_lens()[which].saturating_sub(1)).max().unwrap_or(0));
-    all().filter(|_| session.rank() == 0).for_each(|data| data.warn_of_cut_rows());
-    plan(&inputs.source, lens).map(|plan| (inputs, plan, strategies))
+    if session.rank() == 0 {
+        [&inputs.data]
+            .into_iter()
+            .chain(&inputs.evaluation)
+            .for_each(|data| data.warn_of_cut_rows());
+    }
+    plan(&inputs.source, row_lens(&inputs)).map(|plan| (inputs, plan, strategies))
 }
 
 /// Gives the other ranks the cause of a failure that only this one may have met.

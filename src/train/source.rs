@@ -9,8 +9,8 @@ use super::architecture::Architecture;
 use super::tokenizer::{self, Tokenizer};
 use super::{Error, Result, hub};
 use crate::Config;
+use crate::checkpoint::pretrained::TensorFiles;
 use crate::config::{ModelConfig, is_hub_name};
-use crate::nn::files::TensorFiles;
 
 pub(super) const CONFIG_FILE: &str = "config.json";
 pub(super) const TOKENIZER_FILE: &str = "tokenizer.json";

@@ -9,7 +9,7 @@ use rand_chacha::ChaCha8Rng;
 use super::architecture::{Architecture, HEAD};
 use super::source::Source;
 use super::{Error, Result};
-use crate::nn::files::TensorFiles;
+use crate::checkpoint::pretrained::TensorFiles;
 use crate::sync::Variable;
 
 /// Where the first values come from.

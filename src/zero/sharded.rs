@@ -1,52 +1,13 @@
-//! One rank's share of a model: making it, and failing it.
+//! One rank's share of a model, as a front of a sharded store.
 
 use std::fmt;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 
-use rankwise_actors::lane::Lane;
-use rankwise_actors::offload::Handle;
-use rankwise_engine::error;
-
-use super::gathers::Gathers;
-use super::kept::Kept;
-use super::layout::{Footprint, Split};
-use super::reductions::Reductions;
-use super::rule::{ElementWise, Rule};
-use crate::mesh::Division;
-use crate::offload::Tier;
-use crate::pool::Pool;
-use crate::sync::agreement::{agree_on, common_order, private_group};
-use crate::sync::health::Health;
-use crate::sync::{Variable, describe};
-use crate::{Config, Departure, Error, Group, Mesh, Result};
-
-const MAX_MOMENTS: usize = 16;
-
-/// What a rank keeps of one variable.
-pub(super) struct Unit {
-    pub(super) split: Split,
-    pub(super) working: Kept,
-    pub(super) master: Option<Kept>,
-    pub(super) moments: Kept,
-    pub(super) steps: u64,
-    /// Its shard of the sum over ranks and micro-batches.
-    pub(super) gradient: Kept,
-    /// The sum of that shard's squares, if it holds a gradient.
-    pub(super) squares: Option<f64>,
-}
-
-/// A group whose calls run in order while the caller computes.
-pub(super) struct Line {
-    pub(super) group: Group,
-    pub(super) lane: Lane,
-}
-
-impl Line {
-    fn new(group: &Group, label: &str) -> Result<Self> {
-        Ok(Self { lane: Lane::new(group.runtime()), group: private_group(group, label)? })
-    }
-}
+use super::ElementWise;
+use crate::checkpoint::State;
+use crate::params::{Compute, ParamStore, Unsharded, Update, Variable};
+use crate::{Config, Error, Mesh, Result};
 
 /// One rank's share of a model's parameters, gradients and optimizer state, as `[zero]` and
 /// `[offload]` divide and place them.
@@ -74,34 +35,14 @@ impl Line {
 /// })?;
 /// # Ok::<_, rankwise::Error>(())
 /// ```
-pub struct Sharded {
-    pub(super) variables: Arc<[Variable]>,
-    /// Their indices in rank 0's order.
-    pub(super) order: Arc<[usize]>,
-    pub(super) units: Vec<Unit>,
-    pub(super) offload: Handle,
-    /// Two groups, since ranks may finish a gradient at different points between their gathers.
-    pub(super) parameters: Line,
-    pub(super) gradients: Line,
-    pub(super) gathers: Gathers,
-    pub(super) reductions: Reductions,
-    pub(super) rule: Rule,
-    pub(super) stage: usize,
-    /// Whether the optimizer's state is off the device, so that the update runs on the host's copies.
-    pub(super) updates_on_host: bool,
-    pub(crate) pool: Arc<Pool>,
-    pub(crate) division: Division,
-    pub(super) steps: u64,
-    pub(super) loss: [f64; 2],
-    health: Health,
-}
+pub struct Sharded(pub(crate) ParamStore);
 
 impl Sharded {
     /// Takes the variables in the order in which the model uses them, and `zero`, `offload` and
     /// `optimizer` from `config`. `load` gives a range of a variable's first values, and is asked only
     /// for this rank's shard. This is a collective, and it blocks.
     ///
-    /// `ranks` is a [`Group`], or a [`Mesh`] if variables are [`sliced`](Variable::sliced). Then its
+    /// `ranks` is a [`Group`](crate::Group), or a [`Mesh`] if variables are [`sliced`](Variable::sliced). Then its
     /// data group shards each slice, and ranges are within the slice.
     pub fn new<E: From<Error> + fmt::Display>(
         ranks: impl Into<Mesh>,
@@ -109,10 +50,12 @@ impl Sharded {
         config: &Config,
         load: impl FnMut(usize, Range<usize>) -> Result<Vec<f32>, E>,
     ) -> Result<Self, E> {
-        Self::agreed(ranks.into(), variables, config, None)?.filled(load)
+        ParamStore::sharded(ranks.into(), variables, config, None, Compute::on_host(1)?)?
+            .load(load)
+            .map(Self)
     }
 
-    /// The same with an optimizer of your own. Of `[optimizer]`, only `clip_norm` is used.
+    /// Does as [`new`](Self::new) with an optimizer of your own. Of `[optimizer]`, only `clip_norm` is used.
     pub fn with_optimizer<E: From<Error> + fmt::Display>(
         ranks: impl Into<Mesh>,
         variables: &[Variable],
@@ -120,170 +63,132 @@ impl Sharded {
         optimizer: Arc<dyn ElementWise>,
         load: impl FnMut(usize, Range<usize>) -> Result<Vec<f32>, E>,
     ) -> Result<Self, E> {
-        Self::agreed(ranks.into(), variables, config, Some(optimizer))?.filled(load)
-    }
-
-    fn agreed(
-        mesh: Mesh,
-        variables: &[Variable],
-        config: &Config,
-        own: Option<Arc<dyn ElementWise>>,
-    ) -> Result<Self> {
-        let settings = describe(&config.optimizer).map(|it| format!("{:?}, {it}", config.zero));
-        let division = Division::agree(mesh, variables, settings)?;
-        Self::empty(&division, variables, config, own).inspect_err(|error| division.fail(error))
-    }
-
-    fn empty(
-        division: &Division,
-        variables: &[Variable],
-        config: &Config,
-        own: Option<Arc<dyn ElementWise>>,
-    ) -> Result<Self> {
-        let group = division.mesh.data();
-        let (parameters, gradients) =
-            (Line::new(group, "parameters")?, Line::new(group, "gradients")?);
-        let order = common_order(&gradients.group, variables)?;
-        let (rule, Config { zero, offload: tiers, .. }) =
-            (Rule { config: config.optimizer.clone(), own }, config);
-        let offload = crate::offload::start(group.runtime(), tiers, &config.sim, None);
-        let unit = |variable| {
-            let split = Split::new(variable, group.size(), config);
-            let kept = |len, tier| Kept::new(&offload, len, tier);
-            Ok(Unit {
-                working: kept(split.working_words(), split.tier)?,
-                master: split
-                    .has_master()
-                    .then(|| kept(split.shard, tiers.optimizer))
-                    .transpose()?,
-                moments: kept(split.shard * rule.moments(), tiers.optimizer)?,
-                gradient: kept(split.shard, tiers.grads)?,
-                steps: 0,
-                squares: None,
-                split,
-            })
-        };
-        let made = config.validate().and_then(|()| {
-            if rule.moments() > MAX_MOMENTS {
-                return Err(error::refused(
-                    group.job_rank(),
-                    "an optimizer",
-                    "it has over 16 moments",
-                ));
-            }
-            let footprint =
-                Footprint::with_moments(variables, group.size(), config, rule.moments())?;
-            Ok((footprint.prefetch, variables.iter().map(unit).collect::<Result<Vec<_>>>()?))
-        });
-        // Prefetches are collectives, so all that decides them must be equal.
-        let settings = made.as_ref().map_err(Error::clone).and_then(|(window, _)| {
-            let optimizer = (describe(&config.optimizer)?, rule.name(), rule.moments());
-            Ok(format!(
-                "{zero:?}, params on {:?}, {window} bytes ahead, {optimizer:?}",
-                tiers.params
-            ))
-        });
-        agree_on(&gradients.group, "their shards", "settings", settings)?;
-        let (window, units) = made?;
-        Ok(Self {
-            gathers: Gathers::new(window),
-            reductions: Reductions::new(variables.len()),
-            stage: zero.stage,
-            updates_on_host: tiers.optimizer != Tier::Device,
-            variables: variables.into(),
-            order: order.into(),
-            pool: Arc::new(Pool::INLINE),
-            division: division.clone(),
-            steps: 0,
-            loss: [0.0; 2],
-            health: Health::default(),
-            units,
-            offload,
-            parameters,
-            gradients,
-            rule,
-        })
-    }
-
-    fn filled<E: From<Error> + fmt::Display>(
-        mut self,
-        mut load: impl FnMut(usize, Range<usize>) -> Result<Vec<f32>, E>,
-    ) -> Result<Self, E> {
-        for &index in self.order.clone().iter() {
-            let (split, group) = (self.units[index].split, self.gradients.group.clone());
-            // At stage 0 every rank holds everything, and all start from the values of rank 0.
-            let range = split.range(group.rank());
-            let is_given = split.parts < group.size() && group.rank() > 0;
-            let values =
-                if is_given { Ok(vec![0.0; range.len()]) } else { load(index, range.clone()) };
-            let mut values = values.inspect_err(|error| self.abort(error))?;
-            let name = &self.variables[index].name;
-            let checked = match values.len() == range.len() {
-                true if split.parts < group.size() => {
-                    group.named(name.as_str()).blocking().broadcast(&mut values, 0)
-                }
-                true => Ok(()),
-                false => Err(self.refuse(
-                    "the first values",
-                    format!("{} are not {range:?} of {name:?}", values.len()),
-                )),
-            };
-            let copied = checked.and_then(|()| self.division.copy_first_values(index, &mut values));
-            let set = copied.and_then(|()| self.set_weights(index, &values));
-            self.or_fail(set)?;
-        }
-        self.or_fail(self.gradients.group.blocking().barrier())?;
-        Ok(self)
+        ParamStore::sharded(ranks.into(), variables, config, Some(optimizer), Compute::on_host(1)?)?
+            .load(load)
+            .map(Self)
     }
 
     /// Has the update, and fused ops on it, run on `threads` threads.
     pub fn with_threads(mut self, threads: usize) -> Result<Self> {
-        self.pool = Arc::new(Pool::new(threads)?);
-        Ok(self)
+        self.0.set_threads(threads).map(|()| self)
     }
 
     /// Its variables.
     pub fn variables(&self) -> &[Variable] {
-        &self.variables
+        &self.0.variables
     }
 
     /// Its `zero.stage`.
     pub fn stage(&self) -> usize {
-        self.stage
+        self.0.stage.unwrap_or(0)
+    }
+
+    /// The store, for a call that may block.
+    fn checked(&mut self) -> Result<&mut ParamStore> {
+        self.0.check_health().map(|()| &mut self.0)
+    }
+
+    /// A variable's present weights, as precise as `zero.param_dtype` keeps them. At stage 3 this is a
+    /// collective. It blocks until they are on the device.
+    pub fn values(&mut self, variable: usize) -> Result<Gathered> {
+        self.checked()?.unshard_to_host(variable).map(Gathered)
+    }
+
+    /// Does as [`values`](Self::values) for some rows, which may repeat, and gives them end to end.
+    pub fn rows(&mut self, variable: usize, rows: &[usize]) -> Result<Vec<f32>> {
+        self.checked()?.reducer().check_rows(variable, rows, "a gather")?;
+        let values = self.values(variable)?;
+        Ok(self.0.variables[variable].take_rows(&values, rows))
+    }
+
+    /// All of a variable's `f32` weights, which may be more precise than its [`values`](Self::values).
+    /// They are outside the device's budget. This is a collective for between steps, and it blocks with
+    /// no deadline, since one rank may be writing the last result to a slow disk.
+    pub fn master_weights(&mut self, variable: usize) -> Result<Vec<f32>> {
+        self.checked()?.master_weights(variable)
+    }
+
+    /// See [`Gradients::write`](crate::sync::Gradients::write).
+    pub fn write(&mut self, variable: usize, write: impl FnOnce(&mut [f32], bool)) -> Result<()> {
+        self.checked()?.with_reducer(|it| it.write_slice(variable, write))
+    }
+
+    /// Adds `gradient` to a variable's gradient of this micro-batch.
+    pub fn add(&mut self, variable: usize, gradient: &[f32]) -> Result<()> {
+        self.checked()?.with_reducer(|it| it.add_slice(variable, gradient))
+    }
+
+    /// Adds a gradient that is zero outside `rows`, which may repeat. It is reduced as a dense one.
+    pub fn add_rows(&mut self, variable: usize, rows: &[usize], values: &[f32]) -> Result<()> {
+        self.checked()?.with_reducer(|it| it.add_row_slices(variable, rows, values))
+    }
+
+    /// Says that this rank has nothing more to add to a variable's gradient: from stage 2 in this
+    /// micro-batch, and otherwise in this step. Gradients are reduced from the model's end, each once it
+    /// and those behind it are ready, and leave the device then. At stage 3, all ranks must mark the
+    /// variables that are gathered at the same points, whether they have a gradient or not.
+    pub fn ready(&mut self, variable: usize) -> Result<()> {
+        self.checked()?.reducer().variable(variable, "a gradient")?;
+        self.0.grad_ready(variable)
+    }
+
+    /// Ends a micro-batch that is not the step's last. From stage 2, this is a collective.
+    pub fn next_micro_batch(&mut self) -> Result<()> {
+        self.checked()?.next_micro_batch()
+    }
+
+    /// Adds the summed loss of `count` examples to this step's, for [`Update::loss`].
+    pub fn add_loss(&mut self, sum: f64, count: f64) {
+        self.0.add_loss(sum, count);
+    }
+
+    /// Ends a step's last micro-batch, clips the ranks' mean gradient by its norm, and updates the
+    /// variables at the rate `lr`. This is a collective, and it blocks.
+    ///
+    /// If that norm is not finite, no rank updates anything. A rank with no gradient for a variable
+    /// counts as zeros, and a variable that no rank used stays as it is.
+    pub fn step(&mut self, lr: f64) -> Result<Update> {
+        self.0.step(lr)
     }
 
     /// Fails it on all ranks, with an error that gives `reason`.
     pub fn abort(&self, reason: impl fmt::Display) {
-        let cause = Departure::Aborted(reason.to_string());
-        let _ = self.or_fail::<()>(Err(error::rank_lost(self.gradients.group.job_rank(), cause)));
+        self.0.abort(reason);
     }
+}
 
-    pub(super) fn refuse(&self, call: &str, reason: impl fmt::Display) -> Error {
-        error::refused(self.gradients.group.job_rank(), call, reason)
-    }
-
-    pub(super) fn check_health(&self) -> Result<()> {
-        self.health.check(&self.gradients.group)
-    }
-
-    pub(super) fn variable(&self, variable: usize, call: &str) -> Result<&Variable> {
-        self.check_health()?;
-        self.variables
-            .get(variable)
-            .ok_or_else(|| self.refuse(call, format!("there is no variable {variable}")))
-    }
-
-    pub(super) fn or_fail<T>(&self, outcome: Result<T>) -> Result<T> {
-        self.health.watch(outcome, |error| {
-            self.parameters.group.pass_on(error);
-            self.gradients.group.pass_on(error);
-            self.division.fail(error);
-        })
+impl<'a> From<&'a mut Sharded> for State<'a> {
+    fn from(sharded: &'a mut Sharded) -> Self {
+        Self(&mut sharded.0)
     }
 }
 
 impl fmt::Debug for Sharded {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Sharded({} variables at stage {})", self.units.len(), self.stage)
+        write!(f, "Sharded({} variables at stage {})", self.0.variables.len(), self.stage())
+    }
+}
+
+/// A variable's weights for one use. Dropping them frees their room on the device.
+#[derive(Clone)]
+pub struct Gathered(Unsharded);
+
+impl Deref for Gathered {
+    type Target = [f32];
+
+    fn deref(&self) -> &[f32] {
+        self.0.as_slice()
+    }
+}
+
+impl AsRef<[f32]> for Gathered {
+    fn as_ref(&self) -> &[f32] {
+        self
+    }
+}
+
+impl fmt::Debug for Gathered {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self[..].fmt(f)
     }
 }

@@ -9,6 +9,10 @@ mod embedding;
 mod failures;
 #[cfg(feature = "cli")]
 mod finetune;
+#[cfg(feature = "candle")]
+mod frozen;
+#[cfg(all(feature = "cli", feature = "cuda"))]
+mod gpu;
 mod hosts;
 #[cfg(feature = "train")]
 mod inputs;

@@ -1,13 +1,18 @@
-//! The driver's functions. `STANDIN_GPUS` says how many GPUs there are.
+//! The driver's functions.
 
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char};
 
+use crate::kernels::Kernel;
 use crate::memory::{self, POISON, Span};
-use crate::{broken, require, streams};
+use crate::module::{Module, number_after};
+use crate::{broken, require, setting, streams};
 
 const OUT_OF_MEMORY: i32 = 2;
 const NO_DEVICE: i32 = 100;
+const NO_BINARY_FOR_GPU: i32 = 209;
+const UNSUPPORTED_PTX_VERSION: i32 = 222;
+const NOT_FOUND: i32 = 500;
 const NOT_READY: i32 = 600;
 const WRITE_COMBINED: u32 = 4;
 
@@ -23,13 +28,26 @@ pub(crate) fn current() -> usize {
 }
 
 fn count() -> i32 {
-    std::env::var("STANDIN_GPUS").map_or(8, |count| count.parse().unwrap())
+    setting("STANDIN_GPUS", 8) as i32
+}
+
+fn capability() -> i32 {
+    setting("STANDIN_CAPABILITY", 80) as i32
+}
+
+fn driver_version() -> i32 {
+    setting("STANDIN_DRIVER", 13_000) as i32
+}
+
+fn text(start: &c_char) -> &str {
+    // SAFETY: the caller gives a C string, as CUDA demands.
+    unsafe { CStr::from_ptr(start) }.to_str().unwrap()
 }
 
 macro_rules! functions {
     ($(fn $name:ident($($argument:tt: $type:ty),*) $body:block)*) => {$(
         #[unsafe(no_mangle)]
-        extern "C" fn $name($($argument: $type),*) -> i32 {
+        pub extern "C" fn $name($($argument: $type),*) -> i32 {
             Code::code($body)
         }
     )*};
@@ -62,8 +80,24 @@ fn allocate(gpu: Option<usize>, size: usize, address: &mut usize) -> i32 {
 functions! {
     fn cuInit(_: u32) { if count() == 0 { NO_DEVICE } else { 0 } }
     fn cuGetErrorName(code: i32, name: &mut *const c_char) {
-        let text: &CStr = if code == NO_DEVICE { c"CUDA_ERROR_NO_DEVICE" } else { c"CUDA_ERROR_OUT_OF_MEMORY" };
+        let text: &CStr = match code {
+            OUT_OF_MEMORY => c"CUDA_ERROR_OUT_OF_MEMORY",
+            NO_DEVICE => c"CUDA_ERROR_NO_DEVICE",
+            NO_BINARY_FOR_GPU => c"CUDA_ERROR_NO_BINARY_FOR_GPU",
+            UNSUPPORTED_PTX_VERSION => c"CUDA_ERROR_UNSUPPORTED_PTX_VERSION",
+            _ => c"CUDA_ERROR_NOT_FOUND",
+        };
         *name = text.as_ptr();
+    }
+    fn cuDriverGetVersion(version: &mut i32) { *version = driver_version() }
+    fn cuDeviceGetAttribute(value: &mut i32, attribute: i32, _: i32) {
+        *value = match attribute {
+            // With one multiprocessor, grids are small enough that kernels have to loop.
+            16 => 1,
+            75 => capability() / 10,
+            76 => capability() % 10,
+            _ => broken("an attribute is not known"),
+        };
     }
     fn cuDeviceGetCount(gpus: &mut i32) { *gpus = count() }
     fn cuDeviceGet(device: &mut i32, ordinal: i32) { *device = ordinal }
@@ -77,6 +111,7 @@ functions! {
         require(flags & WRITE_COMBINED == 0, "pinned memory that the host reads is write-combined");
         allocate(None, size, address)
     }
+    fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize) { (*free, *total) = (memory::free_bytes(current()), memory::capacity()) }
     fn cuMemFree_v2(address: usize) { memory::free(address) }
     fn cuMemFreeHost(address: usize) { memory::free(address) }
 
@@ -85,11 +120,46 @@ functions! {
         *stream = streams::new_stream(current());
     }
     fn cuStreamDestroy_v2(stream: usize) { streams::drop_stream(stream) }
+    fn cuStreamSynchronize(stream: usize) { streams::wait_for(stream) }
     fn cuStreamWaitEvent(stream: usize, event: usize, _: u32) { streams::hold(current(), stream, event) }
     fn cuEventCreate(event: &mut usize, _: u32) { *event = streams::new_event() }
     fn cuEventRecord(event: usize, stream: usize) { streams::record(event, stream) }
     fn cuEventQuery(event: usize) { if streams::is_done(event) { 0 } else { NOT_READY } }
     fn cuEventDestroy_v2(event: usize) { streams::drop_event(event) }
+
+    fn cuModuleLoadData(module: &mut usize, ptx: &c_char) {
+        // PTX 8.0 came with CUDA 12.0, and 9.0 with 13.0.
+        let newest = (driver_version() / 1000 - 4) * 10 + driver_version() % 1000 / 10;
+        if number_after(text(ptx), ".version ") > newest {
+            return UNSUPPORTED_PTX_VERSION;
+        }
+        if number_after(text(ptx), ".target sm_") > capability() {
+            return NO_BINARY_FOR_GPU;
+        }
+        streams::synchronize(Some(current()));
+        *module = Box::into_raw(Box::new(Module::load(text(ptx)))) as usize;
+    }
+    fn cuModuleGetFunction(function: &mut Option<&'static Kernel>, module: &'static Module, name: &c_char) {
+        *function = module.kernel(text(name));
+        if function.is_some() { 0 } else { NOT_FOUND }
+    }
+    fn cuLaunchKernel(
+        kernel: &'static Kernel, blocks: u32, grid_y: u32, grid_z: u32, threads: u32, block_y: u32, block_z: u32,
+        shared_bytes: u32, stream: usize, parameters: usize, extra: usize
+    ) {
+        require([grid_y, grid_z, block_y, block_z] == [1; 4] && shared_bytes == 0 && extra == 0, "a launch is not supported");
+        require((1..1 << 31).contains(&blocks), "a grid is empty or too large");
+        require(threads.is_multiple_of(32) && (1..=kernel.most_threads).contains(&threads), "a block has a wrong size");
+        let read = |(place, &size): (usize, &usize)| {
+            let mut bytes = [0; 8];
+            // SAFETY: the caller gives a pointer to each of the kernel's parameters, as CUDA demands.
+            unsafe { (*(parameters as *const *const u8).add(place)).copy_to(bytes.as_mut_ptr(), size) };
+            u64::from_ne_bytes(bytes)
+        };
+        let mut slots = Vec::from_iter(kernel.sizes.iter().enumerate().map(read));
+        let arrays = kernel.arrays(current(), &mut slots);
+        streams::enqueue_kernel(current(), stream, &[], move || kernel.run(blocks, threads, &slots, arrays));
+    }
 
     fn cuMemcpyHtoDAsync_v2(to: usize, from: usize, len: usize, stream: usize) {
         let (from, to) = (Span::of(from, len, None), Span::of(to, len, Some(current())));

@@ -1,4 +1,4 @@
-//! NCCL's functions, for non-blocking communicators. `STANDIN_FOLDER` is where their messages go.
+//! NCCL's functions, for non-blocking communicators.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -30,7 +30,7 @@ struct Comm {
 }
 
 #[repr(C)]
-struct Config {
+pub(crate) struct Config {
     size: usize,
     magic: u32,
     version: u32,
@@ -38,7 +38,7 @@ struct Config {
 }
 
 #[repr(C)]
-struct Id([u8; 128]);
+pub(crate) struct Id([u8; 128]);
 
 /// A send or a receive: the communicator, the stream, the peer, the memory, and whether it is written.
 type Message = (usize, usize, usize, Span, bool);

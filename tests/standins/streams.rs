@@ -1,6 +1,8 @@
-//! Streams and events. Two streams must not use the same memory unless an event orders them.
+//! Streams and events. Two streams must not use the same memory unless an event or the host orders them.
+//! That is checked with vector clocks, so it does not depend on which stream happened to run first.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 use std::time::Duration;
 
@@ -22,12 +24,16 @@ struct Stream {
     queue: Option<Sender<Work>>,
     clock: Clock,
     done: usize,
+    /// What comes before each piece of its work that has not ended.
+    queued: VecDeque<Arc<Clock>>,
+    /// Those that some work may not be ordered after.
+    uses: Vec<Use>,
 }
 
-/// Memory that work number `place` of a stream will use.
+/// Memory that work number `place` of a stream uses.
 struct Use {
-    stream: usize,
     place: usize,
+    clock: Arc<Clock>,
     span: Span,
     is_write: bool,
 }
@@ -35,17 +41,29 @@ struct Use {
 struct State {
     streams: BTreeMap<usize, Stream>,
     events: BTreeMap<usize, Clock>,
-    uses: Vec<Use>,
+    /// The work that the host has seen to end.
+    host: Clock,
     last_handle: usize,
 }
 
 static STATE: Mutex<State> = Mutex::new(State {
     streams: BTreeMap::new(),
     events: BTreeMap::new(),
-    uses: Vec::new(),
+    host: Clock::new(),
     last_handle: 1000,
 });
 static PROGRESS: Condvar = Condvar::new();
+
+fn merge(clock: &mut Clock, other: &Clock) {
+    for (&stream, &place) in other {
+        let seen = clock.entry(stream).or_default();
+        *seen = place.max(*seen);
+    }
+}
+
+fn covers(clock: &Clock, stream: usize, place: usize) -> bool {
+    clock.get(&stream).is_some_and(|&seen| seen >= place)
+}
 
 impl State {
     fn stream(&mut self, stream: usize) -> &mut Stream {
@@ -60,6 +78,37 @@ impl State {
     fn has_reached(&self, clock: &Clock) -> bool {
         clock.iter().all(|(stream, &place)| self.streams[stream].done >= place)
     }
+
+    /// Checks and records what the work of `stream` with this `clock` uses.
+    fn note(&mut self, stream: usize, clock: &Arc<Clock>, uses: &[(Span, bool)]) {
+        let place = clock[&stream];
+        for &(span, is_write) in uses {
+            for (&other, Stream { uses, .. }) in
+                self.streams.iter().filter(|(other, _)| **other != stream)
+            {
+                let clashes = |used: &Use| {
+                    used.span.overlaps(span)
+                        && (used.is_write || is_write)
+                        && !covers(clock, other, used.place)
+                        && !covers(&used.clock, stream, place)
+                };
+                require(!uses.iter().any(clashes), "a buffer is used again before its event");
+            }
+            let used = Use { place, clock: clock.clone(), span, is_write };
+            self.streams.entry(stream).and_modify(|stream| stream.uses.push(used));
+        }
+    }
+
+    /// The host has seen `clock` reached, so all later work comes after it.
+    fn observe(&mut self, clock: &Clock) {
+        merge(&mut self.host, clock);
+        let oldest =
+            Vec::from_iter(self.streams.values().filter_map(|it| it.queued.front().cloned()));
+        for (&handle, stream) in &mut self.streams {
+            let clocks = || oldest.iter().map(|it| &**it).chain([&self.host]);
+            stream.uses.retain(|used| !clocks().all(|clock| covers(clock, handle, used.place)));
+        }
+    }
 }
 
 pub(crate) fn new_stream(gpu: usize) -> usize {
@@ -69,7 +118,14 @@ pub(crate) fn new_stream(gpu: usize) -> usize {
     state.last_handle += 1;
     state.streams.insert(
         state.last_handle,
-        Stream { gpu, queue: Some(queue), clock: Clock::new(), done: 0 },
+        Stream {
+            gpu,
+            queue: Some(queue),
+            clock: Clock::new(),
+            done: 0,
+            queued: VecDeque::new(),
+            uses: Vec::new(),
+        },
     );
     state.last_handle
 }
@@ -85,31 +141,40 @@ pub(crate) fn enqueue(
     uses: &[(Span, bool)],
     work: impl FnOnce() + Send + 'static,
 ) {
+    enqueue_kernel(gpu, stream, uses, || {
+        work();
+        Vec::new()
+    });
+}
+
+/// Does as [`enqueue`] for work that finds more uses as it runs.
+pub(crate) fn enqueue_kernel(
+    gpu: usize,
+    stream: usize,
+    uses: &[(Span, bool)],
+    work: impl FnOnce() -> Vec<(Span, bool)> + Send + 'static,
+) {
     let state = &mut *STATE.lock();
+    let host = state.host.clone();
     let own = state.stream(stream);
     require(own.gpu == gpu, "a stream belongs to another GPU");
+    merge(&mut own.clock, &host);
     *own.clock.entry(stream).or_default() += 1;
-    let (clock, place) = (own.clock.clone(), own.clock[&stream]);
+    let (clock, before) = (Arc::new(own.clock.clone()), Arc::new(own.clock.clone()));
+    own.queued.push_back(clock.clone());
     let run = move || {
         std::thread::sleep(DELAY);
-        work();
+        let uses = work();
         let mut state = STATE.lock();
-        state.streams.entry(stream).and_modify(|stream| stream.done = place);
-        state.uses.retain(|used| (used.stream, used.place) != (stream, place));
+        state.note(stream, &before, &uses);
+        state.streams.entry(stream).and_modify(|stream| {
+            stream.done += 1;
+            stream.queued.pop_front();
+        });
         PROGRESS.notify_all();
     };
     own.queue.iter().zip([run]).for_each(|(queue, run)| queue.send(Box::new(run)).unwrap());
-    for &(span, is_write) in uses {
-        let is_unordered =
-            |used: &&Use| clock.get(&used.stream).is_none_or(|&seen| seen < used.place);
-        let clashes = state
-            .uses
-            .iter()
-            .filter(is_unordered)
-            .any(|used| used.span.overlaps(span) && (used.is_write || is_write));
-        require(!clashes, "a buffer is used again before its event");
-        state.uses.push(Use { stream, place, span, is_write });
-    }
+    state.note(stream, &clock, uses);
 }
 
 pub(crate) fn new_event() -> usize {
@@ -131,23 +196,31 @@ pub(crate) fn record(event: usize, stream: usize) {
 pub(crate) fn is_done(event: usize) -> bool {
     let mut state = STATE.lock();
     let clock = state.event(event).clone();
-    state.has_reached(&clock)
+    let is_done = state.has_reached(&clock);
+    if is_done {
+        state.observe(&clock);
+    }
+    is_done
+}
+
+pub(crate) fn wait_for(stream: usize) {
+    let mut state = STATE.lock();
+    let clock = state.stream(stream).clock.clone();
+    PROGRESS.wait_while(&mut state, |state| !state.has_reached(&clock));
+    state.observe(&clock);
 }
 
 pub(crate) fn hold(gpu: usize, stream: usize, event: usize) {
     let mut state = STATE.lock();
     let clock = state.event(event).clone();
-    for (&other, &place) in &clock {
-        let seen = state.stream(stream).clock.entry(other).or_default();
-        *seen = place.max(*seen);
-    }
+    merge(&mut state.stream(stream).clock, &clock);
     drop(state);
     enqueue(gpu, stream, &[], move || {
         PROGRESS.wait_while(&mut STATE.lock(), |state| !state.has_reached(&clock))
     });
 }
 
-/// Waits for all that is queued on one GPU, or on all.
+/// Waits for all that is queued on one GPU, or on all. CUDA only may do so, so it orders nothing.
 pub(crate) fn synchronize(gpu: Option<usize>) {
     let mut state = STATE.lock();
     let own = |(&handle, stream): (&usize, &Stream)| Some((handle, *stream.clock.get(&handle)?));
@@ -158,4 +231,13 @@ pub(crate) fn synchronize(gpu: Option<usize>) {
         .filter_map(own)
         .collect();
     PROGRESS.wait_while(&mut state, |state| !state.has_reached(&clock));
+}
+
+/// Forgets the uses of memory that has been freed.
+pub(crate) fn forget(span: Span) {
+    STATE
+        .lock()
+        .streams
+        .values_mut()
+        .for_each(|stream| stream.uses.retain(|used| !used.span.overlaps(span)));
 }

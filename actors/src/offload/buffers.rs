@@ -3,15 +3,14 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
+use rankwise_engine::compute::Tensor;
 use rankwise_engine::device::{DeviceBuffer, PinnedBuffer};
 
 use super::usage::Lease;
 
 /// `f32` values on the device. They count against its budget until they are dropped.
 pub struct OnDevice {
-    /// Empty on a GPU.
-    pub(super) arena: Vec<f32>,
-    pub(super) gpu: Option<DeviceBuffer<f32>>,
+    pub(super) tensor: Tensor,
     pub(super) lease: Lease,
 }
 
@@ -28,28 +27,28 @@ impl OnDevice {
 
     /// The values, unless they are on a GPU.
     pub fn as_slice(&self) -> Option<&[f32]> {
-        self.gpu.is_none().then_some(&self.arena)
+        self.tensor.view().host().ok()
     }
 
-    /// The same to change them.
+    /// The values to change, unless they are on a GPU.
     pub fn as_mut_slice(&mut self) -> Option<&mut [f32]> {
-        self.gpu.is_none().then_some(&mut self.arena)
+        self.tensor.view_mut().host().ok()
     }
 
     /// The memory on a GPU, for your own kernels, if that is where they are.
     pub fn on_gpu(&self) -> Option<&DeviceBuffer<f32>> {
-        self.gpu.as_ref()
+        self.tensor.gpu_buffer()
     }
 }
 
-/// The values of a buffer that is known to be in an arena.
-pub fn arena(buffer: &OnDevice) -> &[f32] {
-    &buffer.arena
+/// A buffer's values, as one row.
+pub fn tensor(buffer: &OnDevice) -> &Tensor {
+    &buffer.tensor
 }
 
-/// Their vector, to lend to a collective.
-pub fn arena_mut(buffer: &mut OnDevice) -> &mut Vec<f32> {
-    &mut buffer.arena
+/// A buffer's values, to change or to lend to a collective.
+pub fn tensor_mut(buffer: &mut OnDevice) -> &mut Tensor {
+    &mut buffer.tensor
 }
 
 impl fmt::Debug for OnDevice {

@@ -13,9 +13,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use actix::Addr;
 use actor::{OffloadActor, Order};
-pub use buffers::{HostBuffer, OnDevice, arena, arena_mut};
+pub use buffers::{HostBuffer, OnDevice, tensor, tensor_mut};
 pub use channel::Urgency;
 use mover::Mover;
+use rankwise_engine::compute::Tensor;
 use rankwise_engine::device::Device;
 use rankwise_engine::pending::{Pending, Promise};
 use rankwise_engine::wait::Waiting;
@@ -158,6 +159,12 @@ impl Handle {
     /// Zeros on the device, if the budget has room now.
     pub fn allocate(&self, len: usize) -> Result<OnDevice> {
         self.mover.on_device(self.mover.usage.take(Tier::Device, len)?)
+    }
+
+    /// Takes room for `len` values, if the budget has it now, and lets `make` give them on the device.
+    pub fn hold(&self, len: usize, make: impl FnOnce() -> Result<Tensor>) -> Result<OnDevice> {
+        let lease = self.mover.usage.take(Tier::Device, len)?;
+        Ok(OnDevice { tensor: make()?, lease })
     }
 
     /// Zeros on the host.

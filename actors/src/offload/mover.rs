@@ -4,6 +4,8 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, OnceLock};
 
+use rankwise_engine::compute::Tensor;
+use rankwise_engine::element::DType;
 use rankwise_engine::machine::Machine;
 use rankwise_engine::{Result, error};
 
@@ -16,11 +18,6 @@ pub(super) struct Mover {
     pub(super) machine: Machine,
     /// It has no name, so nothing is left behind however the process ends.
     file: OnceLock<Result<File>>,
-}
-
-fn zeros(len: usize) -> Result<Vec<f32>> {
-    let failed = |()| error::system(format!("allocate {len} values"), "there is not enough memory");
-    bytemuck::allocation::try_zeroed_vec(len).map_err(failed)
 }
 
 impl Mover {
@@ -43,41 +40,43 @@ impl Mover {
     }
 
     pub(super) fn on_device(&self, lease: Lease) -> Result<OnDevice> {
-        Ok(match &self.settings.gpu {
-            Some(gpu) => OnDevice { arena: Vec::new(), gpu: Some(gpu.zeros(lease.len)?), lease },
-            None => OnDevice { arena: zeros(lease.len)?, gpu: None, lease },
-        })
+        let tensor = Tensor::zeros(self.settings.gpu.as_ref(), DType::F32, [1, lease.len])?;
+        Ok(OnDevice { tensor, lease })
     }
 
     pub(super) fn on_host(&self, len: usize) -> Result<HostBuffer> {
         let _lease = self.usage.take(Tier::Cpu, len)?;
         Ok(match &self.settings.gpu {
             Some(gpu) => HostBuffer { plain: Vec::new(), pinned: Some(gpu.pinned(len)?), _lease },
-            None => HostBuffer { plain: zeros(len)?, pinned: None, _lease },
+            None => HostBuffer {
+                plain: Tensor::zeros(None, DType::F32, [1, len])?.into_vec()?,
+                pinned: None,
+                _lease,
+            },
         })
     }
 
     /// If the GPU fails during the copy, `from` is left empty.
     pub(super) fn upload(&self, from: &mut HostBuffer, lease: Lease) -> Result<OnDevice> {
         let mut to = self.on_device(lease)?;
-        match (to.gpu.take(), from.pinned.take()) {
-            (Some(there), Some(here)) => {
-                let (here, there) = there.device().clone().copy(here, there).wait()?;
-                (from.pinned, to.gpu) = (Some(here), Some(there));
+        match (&self.settings.gpu, from.pinned.take()) {
+            (Some(gpu), Some(here)) => {
+                let (here, there) = gpu.copy(here, to.tensor.typed()).wait()?;
+                (from.pinned, to.tensor) = (Some(here), there.tensor());
             }
-            (None, None) => to.arena.copy_from_slice(&from.plain),
+            (None, None) => to.tensor.view_mut().host()?.copy_from_slice(&from.plain),
             _ => return Err(foreign()),
         }
         Ok(to)
     }
 
-    pub(super) fn download(&self, mut from: OnDevice) -> Result<HostBuffer> {
+    pub(super) fn download(&self, from: OnDevice) -> Result<HostBuffer> {
         let mut to = self.on_host(from.len())?;
-        match (from.gpu.take(), to.pinned.take()) {
-            (Some(there), Some(here)) => {
-                to.pinned = Some(there.device().clone().copy(there, here).wait()?.1)
+        match (from.on_gpu().map(|it| it.device().clone()), to.pinned.take()) {
+            (Some(gpu), Some(here)) => {
+                to.pinned = Some(gpu.copy(from.tensor.typed(), here).wait()?.1)
             }
-            (None, None) => to.plain.copy_from_slice(&from.arena),
+            (None, None) => to.plain.copy_from_slice(from.tensor.view().host()?),
             _ => return Err(foreign()),
         }
         Ok(to)

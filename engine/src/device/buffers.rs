@@ -70,12 +70,18 @@ fn bytes_of<T>(len: usize) -> Result<usize> {
 impl Device {
     /// A buffer of zeros on this device.
     pub fn zeros<T: Element>(&self, len: usize) -> Result<DeviceBuffer<T>> {
-        let block = self.core.buffers.take(bytes_of::<T>(len)?)?;
-        let (region, stream) = (block.region(), self.core.work);
+        let buffer = self.empty(len)?;
         if len > 0 {
             // SAFETY: the block is ours. Its earlier and later users all work after this stream.
-            unsafe { self.driver().zero(stream, region) }?;
+            unsafe { self.driver().zero(buffer.stream, buffer.region) }?;
         }
+        Ok(buffer)
+    }
+
+    /// A buffer that holds whatever its memory's last user left, which may be no value of `T`.
+    pub(crate) fn empty<T: Element>(&self, len: usize) -> Result<DeviceBuffer<T>> {
+        let block = self.pool.take(bytes_of::<T>(len)?)?;
+        let (region, stream) = (block.region(), self.core.work);
         Ok(DeviceBuffer {
             device: self.clone(),
             region,

@@ -99,8 +99,7 @@ impl Device {
         if to.is_empty() {
             return Ok(());
         }
-        let observed = self.observer.as_ref().zip(direction);
-        let _span = observed.map(|(observer, direction)| observer(direction, to.len()));
+        let _span = direction.map(|direction| self.observe(direction, to.len()));
         let on_host = direction.map(|direction| if direction == CpuToGpu { from } else { to });
         if self.ordinal().is_none() || on_host.is_none_or(|region| self.core.pinned.holds(region)) {
             // SAFETY: the caller's promise.

@@ -8,19 +8,20 @@ use std::sync::OnceLock;
 use cudarc::driver::sys::{self, CUresult};
 use libloading::Library;
 
-use super::TransferDirection;
 use super::driver::{Driver, Event, Space, Stream};
+use super::{Device, TransferDirection};
 use crate::buffer::Region;
 use crate::{Result, error};
 
 /// In the order in which cudarc tries them.
 const LIBRARIES: [&str; 2] = ["libcuda.so", "libcuda.so.1"];
-/// All that this file calls. cudarc would panic over one that is missing.
+/// All that this crate calls. cudarc would panic over one that is missing.
 const SYMBOLS: &str = "cuInit cuGetErrorName cuDeviceGetCount cuDeviceGet cuDeviceGetName \
     cuDevicePrimaryCtxRetain cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuMemAlloc_v2 cuMemFree_v2 \
     cuMemHostAlloc cuMemFreeHost cuStreamCreate cuStreamDestroy_v2 cuStreamWaitEvent \
     cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuMemsetD8Async cuEventCreate \
-    cuEventRecord cuEventQuery cuEventDestroy_v2";
+    cuEventRecord cuEventQuery cuEventDestroy_v2 cuDriverGetVersion cuDeviceGetAttribute \
+    cuMemGetInfo_v2 cuStreamSynchronize cuModuleLoadData cuModuleGetFunction cuLaunchKernel";
 
 /// How many GPUs there are, at least one.
 pub(super) fn count() -> Result<usize> {
@@ -53,7 +54,42 @@ fn load() -> Result<(Library, usize)> {
     Ok((library, count as usize))
 }
 
-fn check(action: impl fmt::Display, result: CUresult) -> Result<()> {
+/// The latest CUDA that the driver is for, as 1000 × major + 10 × minor.
+pub(crate) fn driver_version() -> Result<c_int> {
+    count()?;
+    let mut version = 0;
+    // SAFETY: the driver is loaded, and the pointer is to a local.
+    check("read the driver's version", unsafe { sys::cuDriverGetVersion(&mut version) })?;
+    Ok(version)
+}
+
+pub(crate) fn attribute(ordinal: usize, which: sys::CUdevice_attribute) -> Result<c_int> {
+    count()?;
+    let (action, mut device, mut value) = (format!("ask about GPU {ordinal}"), 0, 0);
+    // SAFETY: the driver is loaded, and the pointers are to locals.
+    unsafe {
+        check(&action, sys::cuDeviceGet(&mut device, ordinal as c_int))?;
+        check(&action, sys::cuDeviceGetAttribute(&mut value, which, device))?;
+    }
+    Ok(value)
+}
+
+/// The bytes of a GPU that no process is using.
+pub(crate) fn free_memory(gpu: &Device) -> Result<usize> {
+    let (mut free, mut total) = (0, 0);
+    // SAFETY: the driver is loaded, since this is a GPU, and the pointers are to locals.
+    let asked = gpu.enter(|| unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) })?;
+    check(format_args!("read the free memory of {gpu}"), asked).map(|()| free)
+}
+
+/// Waits for the work on a GPU's own stream.
+pub(crate) fn synchronize(gpu: &Device) -> Result<()> {
+    // SAFETY: the driver is loaded, since this is a GPU, and the stream lives for good.
+    let waited = gpu.enter(|| unsafe { sys::cuStreamSynchronize(gpu.stream().0 as _) })?;
+    check(format_args!("finish queued work on {gpu}"), waited)
+}
+
+pub(crate) fn check(action: impl fmt::Display, result: CUresult) -> Result<()> {
     if result == CUresult::CUDA_SUCCESS {
         return Ok(());
     }

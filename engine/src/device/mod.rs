@@ -3,9 +3,11 @@
 mod buffers;
 mod copy;
 #[cfg(feature = "cuda")]
-mod cuda;
+pub(crate) mod cuda;
 mod driver;
 mod host;
+#[cfg(feature = "cuda")]
+pub(crate) mod libraries;
 mod pool;
 mod staging;
 
@@ -21,6 +23,7 @@ pub(crate) use driver::{Event, Stream};
 use parking_lot::Mutex;
 pub(crate) use pool::Block;
 use pool::Pool;
+pub use pool::{Peak, Reuse};
 use serde::{Deserialize, Serialize};
 pub(crate) use staging::{Access, Staged};
 
@@ -68,6 +71,8 @@ pub type Observer = Arc<dyn Fn(TransferDirection, usize) -> Box<dyn Send> + Send
 pub struct Device {
     core: &'static Core,
     observer: Option<Observer>,
+    /// Where its buffers come from.
+    pool: Arc<Pool>,
 }
 
 struct Core {
@@ -133,7 +138,7 @@ impl Device {
         static OPEN: Mutex<BTreeMap<Option<usize>, &'static Core>> = Mutex::new(BTreeMap::new());
         let mut open = OPEN.lock();
         if let Some(&core) = open.get(&ordinal) {
-            return Ok(Self { core, observer: None });
+            return Ok(Self { core, observer: None, pool: core.buffers.clone() });
         }
         let driver = driver()?;
         let core = Box::leak(Box::new(Core {
@@ -141,13 +146,13 @@ impl Device {
             uploads: driver.new_stream()?,
             downloads: driver.new_stream()?,
             owner: Owner::start("rankwise-device".to_owned(), PACE)?,
-            pinned: Pool::new(&driver, Space::Pinned),
-            buffers: Pool::new(&driver, Space::Device),
-            scratch: Pool::new(&driver, Space::Device),
+            pinned: Pool::new(&driver, Space::Pinned, Reuse::Whole),
+            buffers: Pool::new(&driver, Space::Device, Reuse::Whole),
+            scratch: Pool::new(&driver, Space::Device, Reuse::Whole),
             driver,
         }));
         open.insert(ordinal, core);
-        Ok(Self { core, observer: None })
+        Ok(Self { core, observer: None, pool: core.buffers.clone() })
     }
 
     pub(crate) fn owner(&self) -> &'static Owner {
@@ -158,9 +163,42 @@ impl Device {
         &self.core.driver
     }
 
+    /// Counts a transfer, which is timed until the result is dropped.
+    pub(crate) fn observe(
+        &self,
+        direction: TransferDirection,
+        bytes: usize,
+    ) -> Option<Box<dyn Send>> {
+        self.observer.as_ref().map(|observer| observer(direction, bytes))
+    }
+
     /// Device memory that no stream is using.
     pub(crate) fn scratch(&self, bytes: usize) -> Result<Block> {
         self.core.scratch.take(bytes)
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl Device {
+    /// A handle whose buffers come from a new pool.
+    pub(crate) fn with_own_pool(&self, reuse: Reuse) -> Self {
+        Self { pool: Pool::new(self.driver(), Space::Device, reuse), ..self.clone() }
+    }
+
+    pub(crate) fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    /// The stream that work on its buffers goes to.
+    pub(crate) fn stream(&self) -> Stream {
+        self.core.work
+    }
+
+    /// Runs `body` with this as the thread's current device.
+    pub(crate) fn enter<R>(&self, body: impl FnOnce() -> R) -> Result<R> {
+        let (mut body, mut result) = (Some(body), None);
+        self.driver().enter(&mut || result = body.take().map(|body| body()))?;
+        result.ok_or(crate::Error::Closed)
     }
 }
 

@@ -4,7 +4,6 @@
 pub mod compress;
 mod copy;
 mod lanes;
-pub mod narrow;
 pub mod optimizer;
 mod reduce;
 

@@ -19,7 +19,33 @@ pub struct AdamWStep {
     pub step: u64,
 }
 
+/// An [`AdamWStep`] as the numbers that each device's loop multiplies by.
+pub(crate) struct AdamWFactors {
+    pub(crate) scale: f32,
+    pub(crate) first_rate: f32,
+    pub(crate) second_kept: f32,
+    pub(crate) second_rate: f32,
+    pub(crate) root_scale: f32,
+    pub(crate) eps: f32,
+    pub(crate) weight_kept: f32,
+    pub(crate) step_size: f32,
+}
+
 impl AdamWStep {
+    pub(crate) fn factors(&self) -> AdamWFactors {
+        let corrections = self.betas.map(|beta| 1.0 - beta.powf(self.step as f64));
+        AdamWFactors {
+            scale: self.gradient_scale as f32,
+            first_rate: (1.0 - self.betas[0]) as f32,
+            second_kept: self.betas[1] as f32,
+            second_rate: (1.0 - self.betas[1]) as f32,
+            root_scale: corrections[1].sqrt().recip() as f32,
+            eps: self.eps as f32,
+            weight_kept: (1.0 - self.lr * self.weight_decay) as f32,
+            step_size: (self.lr / corrections[0]) as f32,
+        }
+    }
+
     /// Updates `weights` and both moments.
     pub fn apply(
         &self,
@@ -28,13 +54,16 @@ impl AdamWStep {
         first: &mut [f32],
         second: &mut [f32],
     ) {
-        let corrections = self.betas.map(|beta| 1.0 - beta.powf(self.step as f64));
-        let step_size = (self.lr / corrections[0]) as f32;
-        let root_scale = corrections[1].sqrt().recip() as f32;
-        let [first_rate, second_rate] = self.betas.map(|beta| (1.0 - beta) as f32);
-        let second_kept = self.betas[1] as f32;
-        let weight_kept = (1.0 - self.lr * self.weight_decay) as f32;
-        let (scale, eps) = (self.gradient_scale as f32, self.eps as f32);
+        let AdamWFactors {
+            scale,
+            first_rate,
+            second_kept,
+            second_rate,
+            root_scale,
+            eps,
+            weight_kept,
+            step_size,
+        } = self.factors();
         let elements = weights.iter_mut().zip(gradient).zip(first.iter_mut().zip(second));
         vectorized(
             #[inline(always)]

@@ -213,11 +213,20 @@ fn lead(
             "parameters": parameters, "output": output,
             "plan": trainer.plan(), "straggler": stats.straggler(), "stats": stats,
         });
+        if let Some(memory) = trainer.gpu_memory() {
+            summary["gpu_memory"] = json!(memory);
+        }
         let totals = json!(totals);
         totals.as_object().into_iter().flatten().for_each(|(key, it)| summary[key] = it.clone());
         return print_line(json!({"summary": summary}));
     }
     print_line(stats)?;
+    if let Some(memory) = trainer.gpu_memory() {
+        let [allocated, reserved] = [memory.allocated, memory.reserved].map(bytesize::ByteSize);
+        print_line(format!(
+            "rank 0 used at most {allocated} of the {reserved} that it took of its GPU"
+        ))?;
+    }
     print_line(match first_loss.is_nan() {
         true => "all steps were done already".to_owned(),
         false => format!(

@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use candle_core::{D, DType, Module, Result, Tensor, bail};
+use candle_core::{D, DType, Error, Module, Result, Tensor, bail};
 
 use super::{ColumnLinear, RowLinear, Shards};
 use crate::Mesh;
 use crate::nn::recompute::recomputed;
-use crate::nn::rope::Rope;
-use crate::nn::{HeadShare, Heads, Rotary};
+use crate::ops::{self, HeadShare, Heads, Rotary};
 
 /// Causal attention with its four projections, on inputs of the shape `[batch, tokens, hidden]`.
 #[derive(Clone, Debug)]
@@ -81,7 +80,7 @@ impl SelfAttention {
         self.output.forward(&weigh(self.own, rope.as_deref(), &rows, cache)?)
     }
 
-    fn project(&self, input: &Tensor, first: usize) -> Result<(Tensor, Option<Arc<Rope>>)> {
+    fn project(&self, input: &Tensor, first: usize) -> Result<(Tensor, Option<Arc<ops::Tensor>>)> {
         if input.rank() != 3 {
             bail!("attention takes the shape [batch, tokens, hidden], not {:?}", input.dims());
         }
@@ -89,10 +88,8 @@ impl SelfAttention {
             [(&self.query, false), (&self.key, self.has_copies), (&self.value, self.has_copies)];
         let rows = ColumnLinear::side_by_side(&layers, input)?;
         let positions = first..first + rows.dim(1)?;
-        Ok((
-            rows,
-            self.rotary.as_ref().map(|it| Arc::new(Rope::new(self.own.width, it, positions))),
-        ))
+        let rope = self.rotary.map(|it| it.table(self.own.width, positions)).transpose();
+        Ok((rows, rope.map_err(Error::wrap)?.map(Arc::new)))
     }
 }
 
@@ -107,7 +104,7 @@ impl Module for SelfAttention {
 pub(in crate::nn) fn attend(
     mesh: &Mesh,
     heads: Heads,
-    rope: Option<Arc<Rope>>,
+    rope: Option<Arc<ops::Tensor>>,
     rows: &Tensor,
 ) -> Result<Tensor> {
     let run =
@@ -117,7 +114,7 @@ pub(in crate::nn) fn attend(
 
 fn weigh(
     heads: Heads,
-    rope: Option<&Rope>,
+    rope: Option<&ops::Tensor>,
     rows: &Tensor,
     cache: &mut KeyValueCache,
 ) -> Result<Tensor> {
@@ -125,7 +122,7 @@ fn weigh(
         (heads, rows.dims3()?);
     let rows = rows.reshape((batch, len, (), width))?;
     let take = |first, count| rows.narrow(2, first, count)?.transpose(1, 2)?.contiguous();
-    let turn = |heads: Tensor| rope.map_or(Ok(heads.clone()), |rope| rope.plain(&heads));
+    let turn = |heads: Tensor| rope.map_or(Ok(heads.clone()), |rope| rotate(rope, &heads));
     let (earlier, queries) = (cache.tokens(), turn(take(0, count)?)?);
     let (mut keys, mut values) = (turn(take(count, shared)?)?, take(count + shared, shared)?);
     if let Some([old_keys, old_values]) = &cache.0 {
@@ -147,4 +144,18 @@ fn weigh(
     let weights = candle_nn::ops::softmax(&scores, D::Minus1)?.to_dtype(rows.dtype())?;
     let output = weights.reshape((batch, shared, (), seen))?.matmul(&values)?;
     output.reshape((batch, count, len, width))?.transpose(1, 2)?.reshape((batch, len, ()))
+}
+
+/// Turns heads of the shape `[.., positions, width]` by a [`Rotary::table`].
+fn rotate(rope: &ops::Tensor, heads: &Tensor) -> Result<Tensor> {
+    let (positions, width) = (heads.dim(D::Minus2)?, heads.dim(D::Minus1)?);
+    let table = rope.view().rows(0..positions).host::<f32>().map_err(Error::wrap)?;
+    let table =
+        Tensor::from_slice(table, (positions, width), heads.device())?.to_dtype(heads.dtype())?;
+    let half =
+        |values: &Tensor, which: usize| values.narrow(D::Minus1, which * width / 2, width / 2);
+    let [cos, sin, x, y] = [half(&table, 0)?, half(&table, 1)?, half(heads, 0)?, half(heads, 1)?];
+    let firsts = (x.broadcast_mul(&cos)? - y.broadcast_mul(&sin)?)?;
+    let seconds = (y.broadcast_mul(&cos)? + x.broadcast_mul(&sin)?)?;
+    Tensor::cat(&[firsts, seconds], D::Minus1)?.contiguous()
 }

@@ -8,7 +8,7 @@ use rankwise_engine::mix::mix;
 
 use crate::Mesh;
 use crate::mesh::{Slice, Window};
-use crate::nn::exchange::{Exchange, Step};
+use crate::ops::exchange::{Collective, Exchange};
 
 /// Stands in for `candle_nn::Dropout`. Ranks draw equal masks for values that they all hold, and
 /// independent ones for their shares and their data. The masks are the same for any `tp_size`.
@@ -60,7 +60,7 @@ impl Dropout {
         }
         let (mut whole, mut slice) = (input.dims().to_vec(), None);
         if let Some(axis) = divided {
-            let exchange = Exchange::before(Step::Gather, &self.mesh, whole[axis])?;
+            let exchange = Exchange::before(Collective::AllGather, &self.mesh, whole[axis])?;
             slice = Some(Slice { axis, start: exchange.own().start, len: whole[axis] });
             whole[axis] = exchange.all();
         }

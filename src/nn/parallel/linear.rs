@@ -6,13 +6,13 @@ use candle_core::{D, Error, Module, Result, Tensor};
 use candle_nn::Init;
 use candle_nn::init::DEFAULT_KAIMING_NORMAL;
 
-use super::mappings::{gather, scatter};
+use super::mappings::{gather, scatter, start_on};
 use super::shards::Weight;
 use super::vocabulary::mean_loss;
 use super::{Shards, token_axis};
 use crate::Mesh;
-use crate::nn::exchange::{Exchange, Step};
-use crate::nn::graft::graft;
+use crate::nn::autograd;
+use crate::ops::exchange::{Collective, Exchange, Mapping};
 
 /// A linear layer of which each rank computes some outputs, for all tokens.
 #[derive(Clone, Debug)]
@@ -59,7 +59,7 @@ impl ColumnLinear {
         Ok(Self { weight, bias: bias.transpose()?, gathers: false })
     }
 
-    /// The same layer, giving every rank all outputs for the tokens that it was given.
+    /// Has the layer give every rank all outputs for the tokens that it was given.
     #[must_use]
     pub fn gathering(self) -> Self {
         Self { gathers: true, ..self }
@@ -92,9 +92,9 @@ impl ColumnLinear {
                 None => Tensor::zeros(weight.tensor.dim(0)?, input.dtype(), input.device())?,
             });
         }
-        let steps = Step::around_a_layer(mesh);
-        let exchange = Exchange::before(steps[0], mesh, input.dim(token_axis(input))?)?;
-        let output = product(&exchange, [steps, [Step::Keep; 2]], input, &weights)?;
+        let before = Mapping::into_layer(mesh);
+        let exchange = Exchange::before(before.forward, mesh, input.dim(token_axis(input))?)?;
+        let output = product(&exchange, before, Mapping::IDENTITY, input, &weights)?;
         match layers.iter().any(|(layer, _)| layer.bias.is_some()) {
             true => output.broadcast_add(&Tensor::cat(&biases, 0)?),
             false => Ok(output),
@@ -131,7 +131,7 @@ impl RowLinear {
         Ok(Self { weight, bias: bias.transpose()?, scatters: false })
     }
 
-    /// The same layer, taking all inputs from every rank, for the tokens that it is to give.
+    /// Has the layer take all inputs from every rank, for the tokens that it is to give.
     #[must_use]
     pub fn scattering(self) -> Self {
         Self { scatters: true, ..self }
@@ -162,9 +162,9 @@ impl Module for RowLinear {
             true => &scatter(mesh, input, D::Minus1)?,
             false => input,
         };
-        let [enter, leave] = Step::around_a_layer(mesh);
-        let exchange = Exchange::before(leave, mesh, input.dim(token_axis(input))?)?;
-        let output = product(&exchange, [[Step::Keep; 2], [leave, enter]], input, weight)?;
+        let after = Mapping::out_of_layer(mesh);
+        let exchange = Exchange::before(after.forward, mesh, input.dim(token_axis(input))?)?;
+        let output = product(&exchange, Mapping::IDENTITY, after, input, weight)?;
         let Some(bias) = &self.bias else { return Ok(output) };
         output.broadcast_add(&bias.shared(mesh.divides_tokens())?)
     }
@@ -179,15 +179,16 @@ pub(super) fn multiply(mesh: &Mesh, left: &Tensor, right: &Tensor) -> Result<Ten
     product.reshape(shape)
 }
 
-/// `input` times the transpose of each weight, side by side. `steps` are the one before that and the
-/// one after it, each with its backward twin. Only `input` is kept, and at level 0 its gathered form.
+/// `input` times the transpose of each weight, side by side, between two mappings.
+/// Only `input` is kept, and at level 0 its gathered form.
 pub(in crate::nn) fn product(
     exchange: &Exchange,
-    steps: [[Step; 2]; 2],
+    before: Mapping,
+    after: Mapping,
     input: &Tensor,
     weights: &[Tensor],
 ) -> Result<Tensor> {
-    let ([[before, twin_before], [after, twin_after]], dim) = (steps, token_axis(input));
+    let dim = token_axis(input);
     let (exchange, own) = (exchange.clone(), input.detach());
     if input.rank() < 2 && exchange.mesh.divides_tokens() {
         candle_core::bail!(
@@ -196,20 +197,24 @@ pub(in crate::nn) fn product(
         );
     }
     let (whole, detached) = (
-        exchange.start_on(before, &own, dim)?()?,
+        start_on(&exchange, before.forward, &own, dim)?()?,
         Vec::from_iter(weights.iter().map(Tensor::detach)),
     );
     let parts = detached.iter().map(|weight| multiply(&exchange.mesh, &whole, &weight.t()?));
     let output = Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, D::Minus1)?;
-    let output = exchange.start_on(after, &output, dim)?()?;
+    let output = start_on(&exchange, after.forward, &output, dim)?()?;
 
-    let (kept, before) =
-        if exchange.mesh.level() == 0 { (whole, Step::Keep) } else { (own, before) };
+    let (kept, gather) = if exchange.mesh.level() == 0 {
+        (whole, Collective::Identity)
+    } else {
+        (own, before.forward)
+    };
     let backward = move |upstream: &Tensor| {
-        let (mesh, upstream) = (&exchange.mesh, exchange.start_on(twin_after, upstream, dim)?()?);
-        let arriving = exchange.start_on(before, &kept, dim)?;
+        let (mesh, upstream) =
+            (&exchange.mesh, start_on(&exchange, after.backward, upstream, dim)?()?);
+        let arriving = start_on(&exchange, gather, &kept, dim)?;
         let of_input = multiply(mesh, &upstream, &Tensor::cat(&detached, 0)?)?;
-        let (whole, leaving) = (arriving()?, exchange.start_on(twin_before, &of_input, dim)?);
+        let (whole, leaving) = (arriving()?, start_on(&exchange, before.backward, &of_input, dim)?);
         let [upstream, whole] = [upstream, whole].map(|it| it.reshape(((), it.dim(D::Minus1)?)));
         let (of_weights, mut gradients, mut start) =
             (multiply(mesh, &upstream?.t()?, &whole?)?, Vec::new(), 0);
@@ -220,5 +225,5 @@ pub(in crate::nn) fn product(
         gradients.push(Some(leaving()?));
         Ok(gradients)
     };
-    graft(&Vec::from_iter(weights.iter().chain([input])), &output, backward)
+    autograd::function(&Vec::from_iter(weights.iter().chain([input])), &output, backward)
 }

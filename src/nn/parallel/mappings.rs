@@ -12,65 +12,98 @@
 //! Shares may differ in length, but none may be empty. Values travel as `f32`, through the host.
 
 use candle_core::shape::Dim;
-use candle_core::{Result, Tensor};
+use candle_core::{Error, Result, Tensor, bail};
+use rankwise_engine::compute::cpu::Cpu;
 
 use crate::Mesh;
-use crate::nn::exchange::{Exchange, Step};
-use crate::nn::graft::graft;
+use crate::nn::autograd;
+use crate::nn::data_parallel::{fits_f32, to_host};
+use crate::ops::exchange::{Collective, Exchange, Mapping, Values};
 use crate::sync::Variable;
 
-/// For equal values, of which each rank makes something else.
+/// Passes on values that all ranks hold, for each to compute something else from. Their gradients are summed.
 pub fn copy(mesh: &Mesh, tensor: &Tensor) -> Result<Tensor> {
-    pair(&Exchange::undivided(mesh), [Step::Keep, Step::Sum], tensor, 0)
+    pair(
+        &Exchange::undivided(mesh),
+        Mapping { forward: Collective::Identity, backward: Collective::AllReduce },
+        tensor,
+        0,
+    )
 }
 
-/// The sum of the ranks' partial results, of which all make the same.
+/// Sums the ranks' partial results, for all to compute the same from.
 pub fn reduce(mesh: &Mesh, tensor: &Tensor) -> Result<Tensor> {
-    pair(&Exchange::undivided(mesh), [Step::Sum, Step::Keep], tensor, 0)
+    pair(
+        &Exchange::undivided(mesh),
+        Mapping { forward: Collective::AllReduce, backward: Collective::Identity },
+        tensor,
+        0,
+    )
 }
 
 /// This rank's [`share`](Mesh::share) of an axis of equal values.
 pub fn scatter(mesh: &Mesh, tensor: &Tensor, dim: impl Dim) -> Result<Tensor> {
-    along(mesh, [Step::Take, Step::Gather], tensor, dim)
+    along(
+        mesh,
+        Mapping { forward: Collective::Split, backward: Collective::AllGather },
+        tensor,
+        dim,
+    )
 }
 
-/// The ranks' shares of an axis end to end, of which all make the same.
+/// Puts the ranks' shares of an axis end to end, for all to compute the same from.
 pub fn gather(mesh: &Mesh, tensor: &Tensor, dim: impl Dim) -> Result<Tensor> {
-    along(mesh, [Step::Gather, Step::Take], tensor, dim)
+    along(
+        mesh,
+        Mapping { forward: Collective::AllGather, backward: Collective::Split },
+        tensor,
+        dim,
+    )
 }
 
-/// The same, of which each rank makes something else.
+/// Puts the ranks' shares of an axis end to end, for each to compute something else from.
 pub fn all_gather(mesh: &Mesh, tensor: &Tensor, dim: impl Dim) -> Result<Tensor> {
-    along(mesh, [Step::Gather, Step::SumShares], tensor, dim)
+    along(
+        mesh,
+        Mapping { forward: Collective::AllGather, backward: Collective::ReduceScatter },
+        tensor,
+        dim,
+    )
 }
 
 /// This rank's [`share`](Mesh::share) of an axis of the sum of the ranks' partial results.
 pub fn reduce_scatter(mesh: &Mesh, tensor: &Tensor, dim: impl Dim) -> Result<Tensor> {
-    along(mesh, [Step::SumShares, Step::Gather], tensor, dim)
+    along(
+        mesh,
+        Mapping { forward: Collective::ReduceScatter, backward: Collective::AllGather },
+        tensor,
+        dim,
+    )
 }
 
 pub(super) fn along(
     mesh: &Mesh,
-    steps: [Step; 2],
+    mapping: Mapping,
     tensor: &Tensor,
     dim: impl Dim,
 ) -> Result<Tensor> {
     let dim = dim.to_index(tensor.shape(), "a parallel op")?;
-    pair(&Exchange::before(steps[0], mesh, tensor.dim(dim)?)?, steps, tensor, dim)
+    pair(&Exchange::before(mapping.forward, mesh, tensor.dim(dim)?)?, mapping, tensor, dim)
 }
 
 pub(super) fn pair(
     exchange: &Exchange,
-    [step, twin]: [Step; 2],
+    mapping: Mapping,
     tensor: &Tensor,
     dim: usize,
 ) -> Result<Tensor> {
     if exchange.mesh.tensor().is_none() {
         return Ok(tensor.clone());
     }
-    let (output, exchange) = (exchange.start_on(step, tensor, dim)?()?, exchange.clone());
-    graft(&[tensor], &output, move |upstream| {
-        Ok(vec![Some(exchange.start_on(twin, upstream, dim)?()?)])
+    let (output, exchange) =
+        (start_on(exchange, mapping.forward, tensor, dim)?()?, exchange.clone());
+    autograd::function(&[tensor], &output, move |upstream| {
+        Ok(vec![Some(start_on(&exchange, mapping.backward, upstream, dim)?()?)])
     })
 }
 
@@ -90,4 +123,34 @@ pub(in crate::nn) fn shared(
             copy(mesh, &whole)?.narrow(slice.axis, slice.start, slice.len)
         }
     }
+}
+
+/// Begins `collective` on the axis `dim` of a tensor. What it returns waits, and gives a detached result.
+pub(super) fn start_on(
+    exchange: &Exchange,
+    collective: Collective,
+    tensor: &Tensor,
+    dim: usize,
+) -> Result<impl FnOnce() -> Result<Tensor> + use<>> {
+    let (mut tensor, mut moving) = (tensor.detach(), None);
+    if collective == Collective::Split {
+        tensor = tensor.narrow(dim, exchange.own().start, exchange.own().len())?;
+    } else if collective != Collective::Identity && exchange.mesh.tensor().is_some() {
+        if !fits_f32(&tensor) {
+            bail!("parallel layers take f32, f16 and bf16, not {:?}", tensor.dtype());
+        }
+        let rows = if dim == 0 { tensor.clone() } else { tensor.transpose(0, dim)? };
+        let (mut shape, values) = (rows.dims().to_vec(), crate::ops::Tensor::from(to_host(&rows)?));
+        let matrix = [shape.first().copied().unwrap_or(1), shape.iter().skip(1).product()];
+        let start =
+            || exchange.start(&Cpu::new(1)?, collective, Values::Owned(values.reshape(matrix)?));
+        shape.iter_mut().take(1).for_each(|rows| *rows = exchange.rows_after(collective, *rows));
+        moving = Some((start().map_err(Error::wrap)?, shape));
+    }
+    Ok(move || {
+        let Some((transfer, shape)) = moving else { return Ok(tensor) };
+        let wait = || transfer.wait()?.into_tensor(&Cpu::new(1)?)?.into_vec();
+        let rows = Tensor::from_vec(wait().map_err(Error::wrap)?, shape, tensor.device())?;
+        if dim == 0 { rows } else { rows.transpose(0, dim)?.contiguous()? }.to_dtype(tensor.dtype())
+    })
 }

@@ -14,7 +14,7 @@ pub struct RmsNorm {
     is_summed: bool,
 }
 
-/// The same for `candle_nn::LayerNorm`, with a weight and a bias.
+/// Stands in for `candle_nn::LayerNorm`, with a weight and a bias.
 #[derive(Clone, Debug)]
 pub struct LayerNorm {
     weight: Weight,

@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 
 use super::mappings;
 use crate::Mesh;
+use crate::checkpoint::pretrained::TensorFiles;
 use crate::nn::data_parallel::{fits_f32, to_host};
-use crate::nn::files::TensorFiles;
 use crate::sync::Variable;
 
 /// Stands in for a `VarBuilder`. Its clones share the list of weights that they have made.
@@ -102,7 +102,7 @@ impl Shards {
         Self { is_trainable: true, ..self }
     }
 
-    /// The same for names that start with `prefix` and a dot.
+    /// A handle for names that start with `prefix` and a dot.
     #[must_use]
     pub fn pp(&self, prefix: impl fmt::Display) -> Self {
         Self { prefix: format!("{}{prefix}.", self.prefix), ..self.clone() }

@@ -11,13 +11,10 @@ use super::shards::Weight;
 use super::{ColumnLinear, Shards, token_axis};
 use crate::Mesh;
 use crate::nn::data_parallel::to_host;
-use crate::nn::exchange::{Exchange, Step};
 use crate::nn::recompute::recomputed;
-
-/// The target of a token that has no loss.
-pub const NO_TARGET: u32 = u32::MAX;
-/// At level 3, the tokens whose logits exist at once. With fewer, the products slow down.
-pub(crate) const LOSS_CHUNK: usize = 128;
+use crate::ops::check_ids;
+use crate::ops::cross_entropy::{NO_TARGET, check_targets, chunks};
+use crate::ops::exchange::{Collective, Exchange, Mapping};
 
 /// Stands in for `candle_nn::Embedding`, with this rank's [`share`](Mesh::share) of the vocabulary. All
 /// ranks give it all tokens.
@@ -56,23 +53,6 @@ fn ids_of(tensor: &Tensor) -> Result<Vec<u32>> {
         .collect()
 }
 
-pub(in crate::nn) fn check_ids(
-    mut ids: impl Iterator<Item = u32>,
-    vocabulary: usize,
-) -> Result<()> {
-    match ids.find(|&id| id as usize >= vocabulary) {
-        Some(id) => bail!("token {id} is not in a vocabulary of {vocabulary}"),
-        None => Ok(()),
-    }
-}
-
-pub(in crate::nn) fn check_targets(targets: &[u32], rows: usize, vocabulary: usize) -> Result<()> {
-    if targets.len() != rows {
-        bail!("there are {} targets for {rows} rows", targets.len());
-    }
-    check_ids(targets.iter().copied().filter(|&id| id != NO_TARGET), vocabulary)
-}
-
 /// Columns with each id's place in `own`, or else 0, and with whether it is there.
 fn locate(ids: &[u32], own: Range<usize>, like: &Tensor) -> Result<[Tensor; 2]> {
     let is_own = |id: &u32| own.contains(&(*id as usize));
@@ -103,9 +83,8 @@ pub(in crate::nn) fn look_up(
         let is_padding = column(ids.iter().map(|&id| Some(id) == padding), table)?;
         rows = is_padding.broadcast_as(rows.shape())?.where_cond(&rows.detach(), &rows)?;
     }
-    let (rows, [enter, leave]) =
-        (rows.reshape([shape, &[table.dim(1)?]].concat())?, Step::around_a_layer(mesh));
-    along(mesh, [leave, enter], &rows, token_axis(&rows))
+    let rows = rows.reshape([shape, &[table.dim(1)?]].concat())?;
+    along(mesh, Mapping::out_of_layer(mesh), &rows, token_axis(&rows))
 }
 
 /// Stands in for `candle_nn::loss::cross_entropy`. The last axis of `logits` is this rank's share of
@@ -113,7 +92,7 @@ pub(in crate::nn) fn look_up(
 pub fn cross_entropy(mesh: &Mesh, logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
     let (width, targets) = (logits.dim(D::Minus1)?, ids_of(targets)?);
     let (shares, logits) =
-        (Exchange::before(Step::Gather, mesh, width)?, logits.reshape(((), width))?);
+        (Exchange::before(Collective::AllGather, mesh, width)?, logits.reshape(((), width))?);
     check_targets(&targets, logits.dim(0)?, shares.all())?;
     mean(&sum_of_losses(mesh, &logits, shares.own().start, &targets)?, &targets)
 }
@@ -139,27 +118,19 @@ fn sum_of_losses(mesh: &Mesh, logits: &Tensor, first: usize, targets: &[u32]) ->
     only(&column(targets.iter().map(|&id| id != NO_TARGET), &logits)?, &losses)?.sum_all()
 }
 
-/// The rows whose logits exist at once. There is always a chunk, since ranks must run the same ops.
-pub(in crate::nn) fn chunks(
-    mesh: &Mesh,
-    rows: usize,
-) -> impl Iterator<Item = Range<usize>> + use<> {
-    let len = if mesh.level() == 3 { LOSS_CHUNK } else { rows.max(1) };
-    (0..rows.max(1)).step_by(len).map(move |start| start..rows.min(start + len))
-}
-
-/// The summed loss of an output layer that has the rows of the tokens from `first` on.
+/// The summed loss of an output layer that has the rows of a `vocabulary` from `first` on.
 pub(in crate::nn) fn summed_loss(
     exchange: &Exchange,
     input: &Tensor,
     (weight, bias): (&Tensor, Option<&Tensor>),
     first: usize,
+    vocabulary: usize,
     targets: &[u32],
 ) -> Result<Tensor> {
     let mesh = &exchange.mesh;
-    let rows = pair(exchange, Step::around_a_layer(mesh), input, token_axis(input))?;
+    let rows = pair(exchange, Mapping::into_layer(mesh), input, token_axis(input))?;
     let rows = rows.reshape(((), input.dim(D::Minus1)?))?;
-    let losses = chunks(mesh, targets.len()).map(|chunk| {
+    let losses = chunks(mesh, vocabulary, targets.len()).map(|chunk| {
         let rows = rows.narrow(0, chunk.start, chunk.len())?;
         let (own, weight, bias, targets) =
             (mesh.clone(), weight.clone(), bias.cloned(), targets[chunk].to_vec());
@@ -184,14 +155,22 @@ pub(super) fn mean_loss(
     input: &Tensor,
     targets: &Tensor,
 ) -> Result<Tensor> {
-    let ([enter, _], targets) = (Step::around_a_layer(&head.mesh), ids_of(targets)?);
+    let (enter, targets) = (Mapping::into_layer(&head.mesh).forward, ids_of(targets)?);
+    let vocabulary = head.variable.whole_shape()[0];
     let tokens = input.dim(D::Minus2)?;
     let exchange = Exchange::before(enter, &head.mesh, tokens)?;
     let rows = input.dims()[..token_axis(input)].iter().product::<usize>()
         * exchange.rows_after(enter, tokens);
-    check_targets(&targets, rows, head.variable.whole_shape()[0])?;
+    check_targets(&targets, rows, vocabulary)?;
     mean(
-        &summed_loss(&exchange, input, (&head.tensor, bias), head.first_row(), &targets)?,
+        &summed_loss(
+            &exchange,
+            input,
+            (&head.tensor, bias),
+            head.first_row(),
+            vocabulary,
+            &targets,
+        )?,
         &targets,
     )
 }
@@ -200,7 +179,7 @@ pub(super) fn mean_loss(
 /// rank's share of the vocabulary.
 pub fn argmax(mesh: &Mesh, logits: &Tensor) -> Result<Tensor> {
     let width = logits.dim(D::Minus1)?;
-    let first = Exchange::before(Step::Gather, mesh, width)?.own().start;
+    let first = Exchange::before(Collective::AllGather, mesh, width)?.own().start;
     let better = |best: [f64; 2], next: [f64; 2]| if next[0] > best[0] { next } else { best };
     let best_of = |row: &[f32]| {
         let candidates = (first..).zip(row).map(|(id, &logit)| [logit.into(), id as f64]);
@@ -215,7 +194,7 @@ pub fn argmax(mesh: &Mesh, logits: &Tensor) -> Result<Tensor> {
 }
 
 /// All ranks' pairs, end to end.
-pub(in crate::nn) fn gather_pairs(mesh: &Mesh, own: &[[f64; 2]]) -> Result<Vec<[f64; 2]>> {
+fn gather_pairs(mesh: &Mesh, own: &[[f64; 2]]) -> Result<Vec<[f64; 2]>> {
     let mut all = own.repeat(mesh.tp_size());
     if let Some(group) = mesh.tensor().map(|group| group.named("the vocabulary's shares")) {
         group

@@ -15,7 +15,7 @@ use record::Record;
 
 use super::source::Source;
 use super::{Error, Result};
-use crate::nn::NO_TARGET;
+use crate::ops::cross_entropy::NO_TARGET;
 use crate::{Group, ReduceOp};
 
 /// One sequence of at most `train.seq_len` tokens.

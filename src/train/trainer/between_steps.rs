@@ -1,8 +1,6 @@
 //! What may be due after a step: a stop, an evaluation and a checkpoint.
 
-use super::{
-    Error, Inputs, Learner, Position, Result, Setup, Step, Stop, Stream, Trainer, passes, resume,
-};
+use super::{Error, Inputs, Position, Result, Setup, Step, Stop, Stream, Trainer, passes, resume};
 use crate::ReduceOp;
 use crate::train::bookmark::Bookmark;
 
@@ -48,8 +46,8 @@ impl Trainer {
         let (mut stream, mut sums) = (Stream::new(None, Position::default()), [0.0; 2]);
         while stream.position().epoch == 0 {
             let batch = stream.batch(data, source, config.train.global_batch, true)?;
-            let own = passes::evaluate(&self.setup, &self.model, &mut self.learner, &batch)?;
-            sums = [sums[0] + own[0], sums[1] + own[1]];
+            let own = passes::evaluate(&self.setup, &self.model, &batch)?;
+            sums = [sums[0] + own.sum, sums[1] + own.tokens];
         }
         // Ranks that divide the layers all have the same sums, which leaves the mean as it is.
         let patient = session.world().with_timeout(None).named("evaluation");
@@ -61,11 +59,6 @@ impl Trainer {
     fn checkpoint(&mut self) -> Result<()> {
         let Setup { session, config, inputs, .. } = &self.setup;
         let Some(output) = &config.train.output else { return Ok(()) };
-        if let Learner::Resident(..) = self.learner {
-            let problem =
-                "the run was stopped, and on a GPU it can be saved only if this is \"auto\"";
-            return Err(Error::setting("train.resume", problem));
-        }
         let _span = session.span("checkpoint");
         self.progress.user_bytes =
             Bookmark::write(inputs.order_of_rows(config), self.stream.position());

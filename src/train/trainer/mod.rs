@@ -11,13 +11,12 @@ use serde::Serialize;
 
 use super::data::{Position, Stream};
 use super::inputs::{Inputs, order_seed};
-use super::learner::Learner;
 use super::llama::Llama;
 use super::stop::Stop;
-use super::{Error, MemoryPlan, Result, Setup, export, passes, resume};
+use super::{Error, GpuMemory, MemoryPlan, Result, Setup, export, passes, resume};
 use crate::checkpoint::Progress;
 use crate::nn::{Keeper, Parameters};
-use crate::{Config, DType, Group, Session};
+use crate::{Config, DType, Session};
 
 /// What one optimizer step did. All but the timing is the same on every rank, unless the strategy is
 /// stale or asynchronous: then the loss is over each rank's latest rows, and the norm is this rank's.
@@ -81,7 +80,6 @@ pub struct Trainer {
     stream: Stream,
     parameters: Parameters,
     model: Llama,
-    learner: Learner,
     /// Its data position counts rows.
     progress: Progress,
     steps: usize,
@@ -105,13 +103,12 @@ impl Trainer {
         position: Position,
     ) -> Result<Self> {
         let Setup { session, config, inputs, .. } = &setup;
-        let lead = keeper.replica().map_or(Some(0), |replica| replica.most_lead());
+        let lead = keeper.store().most_lead();
         let stop = config.train.output.as_ref().map(|_| session.group(session.world().members()));
         let parameters = Parameters::new(keeper);
         let trainer = Self {
             stream: Stream::new(order_seed(config), position),
-            model: Llama::new(&inputs.source.architecture, &parameters)?,
-            learner: Learner::new(session, config, &parameters)?,
+            model: Llama::new(&inputs.source.architecture, &parameters.params)?,
             steps: setup.steps(progress.step, position),
             stop: stop.transpose()?.map(|group| Stop::new(group, lead)),
             is_stopped: false,
@@ -151,7 +148,12 @@ impl Trainer {
         self.progress.step as usize
     }
 
-    /// The model's parameters. On a GPU their values are those of the last [`save`](Self::save).
+    /// The most memory that this rank has needed of its GPU so far, if it trains on one.
+    pub fn gpu_memory(&self) -> Option<GpuMemory> {
+        self.setup.gpu.as_ref().map(|gpu| gpu.peak())
+    }
+
+    /// The model's parameters.
     pub fn parameters(&self) -> &Parameters {
         &self.parameters
     }
@@ -177,9 +179,16 @@ impl Trainer {
             config.train.global_batch,
             config.train.epochs.is_some(),
         )?;
-        let own = passes::backward(&self.setup, &self.model, &mut self.learner, &batch)?;
+        let own = passes::backward(&self.setup, &self.model, &batch)?;
+        let mut store = self.model.params.store();
+        if store.stage.is_none() {
+            // The optimizer's span is not to count the wait for the all-reduces.
+            store.finish_gradients()?;
+        }
         let (lr, span) = (config.optimizer.lr_at(step, self.steps), session.span("optimizer"));
-        let [loss, grad_norm] = self.learner.step(lr, own)?;
+        store.add_loss(own.sum, own.tokens);
+        let update = store.step(lr)?;
+        let (loss, grad_norm) = (update.loss.unwrap_or(0.0), update.grad_norm);
         drop(span);
         let skipped = !grad_norm.is_finite();
         if !loss.is_finite() || skipped && config.zero.param_dtype == DType::F32 {
@@ -213,25 +222,20 @@ impl Trainer {
     fn tell_others<T>(&self, outcome: Result<T>) -> Result<T> {
         let error = match outcome {
             Err(Error::Diverged { .. }) if self.is_lockstep => return outcome,
-            // candle keeps only the text of an error that it passes on.
-            Err(error @ Error::Tensor(_)) => {
-                self.setup.mesh.tensor().and_then(Group::failure).map_or(error, Error::from)
-            }
             Err(error) => error,
             Ok(value) => return Ok(value),
         };
         if let (Error::Diverged { .. }, Some(stop)) = (&error, &self.stop) {
             stop.veto(&error);
         }
-        self.learner.abort(&error);
+        self.model.params.store().abort(&error);
         self.stop.iter().for_each(|stop| stop.abort(&error));
         self.setup.tell_others(Err(error))
     }
 
     /// Asynchronous training goes on without any rank but 0, and then without the calls that need all.
     fn unless_outlived<T>(&self, outcome: crate::Result<T>) -> Result<Option<T>> {
-        let is_asynchronous =
-            || self.parameters.keeper().replica().is_some_and(|it| it.is_asynchronous());
+        let is_asynchronous = || self.model.params.store().is_asynchronous();
         match outcome {
             Err(crate::Error::RankLost { rank: 1.., .. }) if is_asynchronous() => Ok(None),
             outcome => Ok(Some(outcome?)),
@@ -259,7 +263,6 @@ impl Trainer {
     pub fn save(&self) -> Result<()> {
         let Some(folder) = self.output() else { return Ok(()) };
         let save = || {
-            self.learner.store()?;
             export::save(folder, &self.setup.inputs.source, &self.parameters)?;
             if !self.setup.has_checkpoints && !self.is_stopped {
                 // They are of the model that has just been replaced.

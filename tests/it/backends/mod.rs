@@ -9,8 +9,6 @@ mod mpi;
 mod nccl;
 #[cfg(any(feature = "cuda", feature = "mpi", feature = "gloo"))]
 mod scenarios;
-#[cfg(any(feature = "cuda", feature = "mpi", feature = "gloo"))]
-mod stand_ins;
 
 use rankwise::{CommunicationBackend, Session};
 

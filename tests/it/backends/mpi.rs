@@ -5,8 +5,8 @@ use std::process::Command;
 use rankwise::{CommunicationBackend, ReduceOp, Session};
 
 use super::scenarios::{self, CALLS, CONFORMANCE, Run, UNCHECKED};
-use super::stand_ins::StandIns;
 use crate::support::processes::{Process, alone, role, this_test};
+use crate::support::stand_ins::StandIns;
 use crate::support::{assert_says, config, with_config};
 
 fn mpirun(ranks: usize, keeps_survivors: bool) -> Command {

@@ -4,8 +4,8 @@ use rankwise::config::{DeviceChoice, Loader};
 use rankwise::{CollectiveCommunication, CommunicationBackend, ReduceOp, Session, f16};
 
 use super::scenarios::{self, CALLS, CONFORMANCE, DEVICES, LOSSES, Run};
-use super::stand_ins::StandIns;
 use crate::support::processes::{Process, role, this_test};
+use crate::support::stand_ins::StandIns;
 use crate::support::{assert_says, config, with_config};
 
 fn check(runs: &[Run]) {
@@ -107,7 +107,7 @@ fn a_driver_with_no_gpu_is_an_error() {
 #[cfg(feature = "cli")]
 mod command {
     use super::*;
-    use crate::cli::{json_lines, rankwise, run};
+    use crate::cli::{rankwise, run};
 
     #[test]
     fn with_no_driver_it_exits_with_the_remedy() {
@@ -121,30 +121,6 @@ mod command {
         }
     }
 
-    #[test]
-    fn the_doctor_checks_and_times_it() {
-        let stand_ins = StandIns::new();
-        let ended = Process::start(
-            stand_ins.give_to(rankwise(&["doctor", "--json"]).env("STANDIN_GPUS", "2")),
-        )
-        .end();
-        let findings = json_lines(&ended);
-        for check in [
-            "cuda",
-            "nccl",
-            "nccl: copies",
-            "nccl: device calls",
-            "nccl: all-reduce",
-            "nccl: abort",
-        ] {
-            assert!(
-                findings.iter().any(|found| found["check"] == check && found["status"] == "ok"),
-                "{check}: {findings:?}"
-            );
-        }
-    }
-
-    #[cfg(not(feature = "candle-cuda"))]
     #[test]
     fn training_matches_pytorch_and_can_give_the_bits_of_memory() {
         let stand_ins = StandIns::new();

@@ -174,7 +174,7 @@ fn late(session: &Session) {
 /// Checks `rankwise train` on a back end against PyTorch, and against the same run in memory.
 #[cfg(feature = "cli")]
 pub(super) fn check_training(backend: &str, launch: impl Fn(&[&str]) -> std::process::Command) {
-    use crate::cli::{RANKWISE, json_lines, run};
+    use crate::cli::{RANKWISE, json_lines, rankwise};
     use crate::support::processes::Process;
     use crate::support::training::{assert_close, expected, json_figures, tiny_llama};
 
@@ -189,8 +189,12 @@ pub(super) fn check_training(backend: &str, launch: impl Fn(&[&str]) -> std::pro
         &expected("expected.json", "clipped"),
         2e-5,
     );
-    let in_memory =
-        json_lines(&run(&["train", "train.toml", "--json", "--set=cluster.world_size=3"]));
+    // It runs on the same kind of device as the library's ranks.
+    let device = if backend == "nccl" { "cuda" } else { "host" };
+    let mut in_memory = rankwise(&["train", "train.toml", "--json", "--set=cluster.world_size=3"]);
+    let stand_ins = crate::support::stand_ins::StandIns::new();
+    stand_ins.give_to(in_memory.arg(format!("--set=cluster.device={device}")));
+    let in_memory = json_lines(&Process::start(&mut in_memory).end());
     assert_eq!(train("collective.reproducible=true"), json_figures(&in_memory[..8]));
 }
 
@@ -200,7 +204,7 @@ pub(super) fn as_processes(runs: &[Run]) {
     use crate::support::processes::{Process, as_rank, job_name};
 
     for &(scenario, ranks, settings) in runs {
-        let (job, stand_ins) = (job_name(), super::stand_ins::StandIns::new());
+        let (job, stand_ins) = (job_name(), crate::support::stand_ins::StandIns::new());
         let start = |rank| {
             Process::start(
                 stand_ins

@@ -4,7 +4,7 @@ use candle_core::{DType, Device};
 use serde_json::Value;
 
 use crate::support::data;
-use crate::support::training::{assert_close, expected, figures, train_with};
+use crate::support::training::{assert_close, assert_close_in_bf16, expected, figures, train_with};
 
 #[test]
 fn each_family_matches_transformers_plain_and_divided() {
@@ -27,6 +27,26 @@ fn each_family_matches_transformers_plain_and_divided() {
                 2e-5,
             );
         }
+    }
+}
+
+#[test]
+fn bf16_stays_near_transformers_and_is_not_f32() {
+    let divided = "tensor_parallel.tp_size=2 tensor_parallel.sequence_parallel=true";
+    for (family, layout) in [
+        ("llama3", "sync.builder=parallax"),
+        ("qwen2", "zero.stage=3 zero.keep_whole=0 offload.params=disk"),
+        ("qwen3", &format!("{divided} tensor_parallel.memory_optimization_level=3")),
+    ] {
+        let model = data("families").join(family);
+        let settings =
+            format!("model.path={} train.steps=5 train.precision=bf16 {layout}", model.display());
+        let (steps, expected) = (
+            figures(&train_with(&settings).unwrap()),
+            expected("../families/expected.json", family),
+        );
+        assert_close_in_bf16(&steps, &expected);
+        assert!((steps[0][1] / expected[0][1] - 1.0).abs() > 2e-5);
     }
 }
 

@@ -2,6 +2,8 @@
 
 pub(crate) mod processes;
 pub(crate) mod random;
+#[cfg(any(feature = "cuda", feature = "mpi", feature = "gloo"))]
+pub(crate) mod stand_ins;
 #[cfg(feature = "train")]
 pub(crate) mod training;
 

@@ -57,3 +57,11 @@ pub(crate) fn assert_close(actual: &[[f64; 2]], expected: &[[f64; 2]], tolerance
         assert!((a / e - 1.0).abs() < tolerance, "{a} is not {e}\n{actual:?}\n{expected:?}");
     }
 }
+
+/// Rounding to bf16 moves a gradient's norm more than a loss.
+#[track_caller]
+pub(crate) fn assert_close_in_bf16(actual: &[[f64; 2]], expected: &[[f64; 2]]) {
+    assert_close(actual, expected, 5e-2);
+    let losses = |figures: &[[f64; 2]]| Vec::from_iter(figures.iter().map(|&[loss, _]| [loss; 2]));
+    assert_close(&losses(actual), &losses(expected), 5e-3);
+}

@@ -5,7 +5,7 @@ use rankwise::offload::Tier;
 use rankwise::sim::Simulation;
 use rankwise::sync::{Replica, Strategy, Variable};
 use rankwise::zero::Sharded;
-use rankwise::{Mesh, ReduceOp, Route, TensorParallelConfig};
+use rankwise::{Axis, Mesh, ReduceOp, Route, TensorParallelConfig};
 
 use super::{on_mesh, spelled};
 use crate::support::{assert_says, data, in_time, settings, with_config};
@@ -34,6 +34,25 @@ fn tensor_parallel_groups_take_their_own_back_end() {
         });
         assert_eq!(results, [[1, 2], [1, 4], [5, 2], [5, 4]]);
     }
+}
+
+#[test]
+fn a_mesh_arranges_any_group_in_its_own_order() {
+    with_config(settings("cluster.world_size=5"), |session| {
+        let members = [4, 1, 3, 0];
+        let Some(place) = members.iter().position(|&it| it == session.rank()) else { return };
+        let config = settings("cluster.world_size=4 tensor_parallel.tp_size=2");
+        let mesh = Mesh::over(&session.group(&members).unwrap(), &config).unwrap();
+        assert_eq!([Axis::Data, Axis::Tensor].map(|axis| mesh.rank(axis)), [place / 2, place % 2]);
+        let sum = |axis| {
+            mesh.group(axis)
+                .unwrap()
+                .all_reduce(vec![session.rank() as u32], ReduceOp::Sum)
+                .wait()
+                .unwrap()[0]
+        };
+        assert_eq!([Axis::Data, Axis::Tensor].map(sum), [[7, 1][place % 2], [5, 3][place / 2]]);
+    });
 }
 
 #[test]

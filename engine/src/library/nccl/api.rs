@@ -6,8 +6,7 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
-use libloading::Library;
-
+use crate::device::libraries::{self, functions};
 use crate::errand::Trouble;
 use crate::{Result, error};
 
@@ -51,61 +50,42 @@ impl Config {
     };
 }
 
-macro_rules! api {
-    ($($field:ident = $symbol:ident($($argument:ty),*) -> $result:ty;)*) => {
-        pub(super) struct Api {
-            $(pub(super) $field: unsafe extern "C" fn($($argument),*) -> $result,)*
-            _library: Library,
-        }
-
-        impl Api {
-            fn of(library: Library) -> Result<Self, String> {
-                Ok(Self {
-                    // SAFETY: these are the types in `nccl.h`, and the library is kept beside them.
-                    $($field: *unsafe { library.get(stringify!($symbol).as_bytes()) }
-                        .map_err(|_| concat!("it has no ", stringify!($symbol)))?,)*
-                    _library: library,
-                })
-            }
-        }
-    };
-}
-
-api! {
-    get_version = ncclGetVersion(*mut c_int) -> Code;
-    error_string = ncclGetErrorString(Code) -> *const c_char;
-    last_error = ncclGetLastError(Comm) -> *const c_char;
-    unique_id = ncclGetUniqueId(*mut UniqueId) -> Code;
-    init = ncclCommInitRankConfig(*mut Comm, c_int, UniqueId, c_int, *mut Config) -> Code;
-    async_error = ncclCommGetAsyncError(Comm, *mut Code) -> Code;
-    finalize = ncclCommFinalize(Comm) -> Code;
-    destroy = ncclCommDestroy(Comm) -> Code;
-    abort = ncclCommAbort(Comm) -> Code;
-    group_start = ncclGroupStart() -> Code;
-    group_end = ncclGroupEnd() -> Code;
-    all_reduce = ncclAllReduce(Source, Target, usize, c_int, c_int, Comm, Stream) -> Code;
-    reduce = ncclReduce(Source, Target, usize, c_int, c_int, c_int, Comm, Stream) -> Code;
-    reduce_scatter = ncclReduceScatter(Source, Target, usize, c_int, c_int, Comm, Stream) -> Code;
-    broadcast = ncclBroadcast(Source, Target, usize, c_int, c_int, Comm, Stream) -> Code;
-    all_gather = ncclAllGather(Source, Target, usize, c_int, Comm, Stream) -> Code;
-    send = ncclSend(Source, usize, c_int, c_int, Comm, Stream) -> Code;
-    receive = ncclRecv(Target, usize, c_int, c_int, Comm, Stream) -> Code;
+functions! {
+    pub(super) struct Api {
+        get_version = ncclGetVersion(*mut c_int) -> Code;
+        error_string = ncclGetErrorString(Code) -> *const c_char;
+        last_error = ncclGetLastError(Comm) -> *const c_char;
+        unique_id = ncclGetUniqueId(*mut UniqueId) -> Code;
+        init = ncclCommInitRankConfig(*mut Comm, c_int, UniqueId, c_int, *mut Config) -> Code;
+        async_error = ncclCommGetAsyncError(Comm, *mut Code) -> Code;
+        finalize = ncclCommFinalize(Comm) -> Code;
+        destroy = ncclCommDestroy(Comm) -> Code;
+        abort = ncclCommAbort(Comm) -> Code;
+        group_start = ncclGroupStart() -> Code;
+        group_end = ncclGroupEnd() -> Code;
+        all_reduce = ncclAllReduce(Source, Target, usize, c_int, c_int, Comm, Stream) -> Code;
+        reduce = ncclReduce(Source, Target, usize, c_int, c_int, c_int, Comm, Stream) -> Code;
+        reduce_scatter = ncclReduceScatter(Source, Target, usize, c_int, c_int, Comm, Stream) -> Code;
+        broadcast = ncclBroadcast(Source, Target, usize, c_int, c_int, Comm, Stream) -> Code;
+        all_gather = ncclAllGather(Source, Target, usize, c_int, Comm, Stream) -> Code;
+        send = ncclSend(Source, usize, c_int, c_int, Comm, Stream) -> Code;
+        receive = ncclRecv(Target, usize, c_int, c_int, Comm, Stream) -> Code;
+    }
 }
 
 impl Api {
     pub(super) fn get() -> Result<&'static Self> {
         static API: OnceLock<Result<Api, String>> = OnceLock::new();
         API.get_or_init(Self::load).as_ref().map_err(|reason| {
-            let remedy = "install NCCL 2.27 or later, as by `pip install nvidia-nccl-cu12`, and put \
-                          the folder of libnccl.so.2 on LD_LIBRARY_PATH";
+            // The two wheels have the same files, so the wrong one would replace that of PyTorch.
+            let remedy = "install NCCL 2.27 or later. PyTorch brings it; without that, run `pip install \
+                          nvidia-nccl-cu13`, or nvidia-nccl-cu12 with a driver for CUDA 12";
             error::system("load NCCL", format!("{reason}; {remedy}"))
         })
     }
 
     fn load() -> Result<Self, String> {
-        // SAFETY: NCCL's initializers are sound to run at any time.
-        let library = unsafe { Library::new("libnccl.so.2") };
-        let api = Self::of(library.map_err(|error| error::with_sources(&error))?)?;
+        let api = Self::of(libraries::open(&["libnccl.so.2"])?)?;
         match api.version_code() {
             OLDEST_VERSION.. => Ok(api),
             _ => Err(format!("it has version {}", api.version())),

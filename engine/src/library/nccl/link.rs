@@ -108,9 +108,7 @@ impl Link {
     }
 
     fn call(&self, call: impl FnOnce() -> Code) -> Result<(), Trouble> {
-        let (mut call, mut code) = (Some(call), 0);
-        self.device.driver().enter(&mut || code = call.take().map_or(0, |call| call()))?;
-        self.api.check(code)
+        self.api.check(self.device.enter(call)?)
     }
 
     fn is_in_progress(&self) -> Result<bool, Trouble> {

@@ -16,30 +16,68 @@ const LARGE_BYTES: usize = 64 << 20;
 /// A figure is the best of this many tries.
 const TRIES: usize = 3;
 
+fn all_gpus() -> rankwise::Result<Vec<Device>> {
+    (0..Device::cuda_count()?).map(Device::cuda).collect()
+}
+
+/// Whether the driver, cuBLAS and NCCL are there. The last two are looked for even with no GPU.
+pub(super) fn libraries() -> impl Iterator<Item = Finding> {
+    let gpus = all_gpus().map(|gpus| Vec::from_iter(gpus.iter().map(Device::to_string)).join(", "));
+    #[cfg(feature = "cuda")]
+    let versions = [
+        rankwise_engine::compute::cuda::cublas_version(),
+        rankwise_engine::library::nccl::version(),
+    ];
+    #[cfg(not(feature = "cuda"))]
+    let versions = [gpus.clone(), gpus.clone()];
+    let has_gpus = gpus.is_ok();
+    let of_library = move |(check, version): (&str, rankwise::Result<String>)| match version {
+        Ok(version) if has_gpus => finding(check, Status::Ok, format!("version {version}")),
+        Ok(version) => finding(
+            check,
+            Status::Unavailable,
+            format!("it needs CUDA; version {version} is installed"),
+        ),
+        Err(error) if has_gpus => finding(check, Status::Unavailable, error.to_string()),
+        Err(_) => finding(check, Status::Unavailable, "it needs CUDA"),
+    };
+    let driver = match gpus {
+        Ok(names) => finding("cuda", Status::Ok, names),
+        Err(error) => finding("cuda", Status::Unavailable, error.to_string()),
+    };
+    [driver].into_iter().chain(["cublas", "nccl"].into_iter().zip(versions).map(of_library))
+}
+
+/// Checks the kernels on the first GPU of each model.
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables, reason = "there is no GPU"))]
+pub(super) fn check_kernels(report: &mut Report) -> anyhow::Result<()> {
+    let mut gpus = all_gpus().unwrap_or_default();
+    gpus.dedup_by_key(|gpu| gpu.to_string().split_once(' ').map(|(_, model)| model.to_owned()));
+    #[cfg(feature = "cuda")]
+    for gpu in gpus {
+        match super::kernels::Bench::new(&gpu) {
+            Ok(bench) => report.add(bench.findings())?,
+            Err(error) => {
+                report.add([finding("kernels", Status::Unavailable, error.to_string())])?
+            }
+        }
+    }
+    Ok(())
+}
+
 /// Runs a rank on each GPU, as threads.
 pub(super) fn check_machine(mut config: Config, report: &mut Report) -> anyhow::Result<()> {
     let no = |check, why: String| finding(check, Status::Unavailable, why);
-    let gpus = Device::cuda_count()
-        .and_then(|count| (0..count).map(Device::cuda).collect::<Result<Vec<_>, _>>());
-    let gpus = match gpus {
-        Ok(gpus) => gpus,
-        Err(error) => {
-            return report
-                .add([no("cuda", error.to_string()), no("nccl", "it needs CUDA".to_owned())]);
-        }
-    };
-    report.add([finding(
-        "cuda",
-        Status::Ok,
-        Vec::from_iter(gpus.iter().map(Device::to_string)).join(", "),
-    )])?;
+    let found = Vec::from_iter(libraries());
+    let has_nccl = found.iter().any(|it| it.check == "nccl" && it.status == Status::Ok);
+    report.add(found)?;
+    let Ok(gpus) = all_gpus() else { return Ok(()) };
+    check_kernels(report)?;
     (config.cluster.device, config.cluster.world_size) =
         (DeviceChoice::Cuda(None), gpus.len().max(2));
     report.add(under("staged", check_job(&config)))?;
-    #[cfg(feature = "cuda")]
-    match rankwise_engine::library::nccl::version() {
-        Ok(version) => report.add([finding("nccl", Status::Ok, format!("version {version}"))])?,
-        Err(error) => return report.add([no("nccl", error.to_string())]),
+    if !has_nccl {
+        return Ok(());
     }
     (config.cluster.backend, config.cluster.world_size) = (CommunicationBackend::NCCL, gpus.len());
     report.add(under("nccl", check_job(&config)))?;

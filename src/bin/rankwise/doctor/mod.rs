@@ -1,6 +1,10 @@
 //! `rankwise doctor`: what works on this machine, why the rest does not, and a short self-test.
 
 mod gpus;
+#[cfg(feature = "cuda")]
+mod kernels;
+#[cfg(feature = "cuda")]
+mod twins;
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -23,6 +27,29 @@ pub(crate) struct Arguments {
     config: Option<PathBuf>,
     #[command(flatten)]
     common: Common,
+    /// Fail if one of these is missing
+    #[arg(long, value_name = "PIECES", value_delimiter = ',')]
+    require: Vec<Piece>,
+    /// Only compare the GPUs' kernels with the CPU's, as under compute-sanitizer
+    #[arg(long, conflicts_with = "config")]
+    kernels: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Piece {
+    /// A GPU that can train: its driver, cuBLAS, and our kernels
+    Cuda,
+    /// A GPU, and NCCL
+    Nccl,
+}
+
+impl Piece {
+    fn needs(self, check: &str) -> bool {
+        match self {
+            Self::Cuda => ["cuda", "cublas", "kernels"].contains(&check),
+            Self::Nccl => check == "nccl",
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -47,10 +74,26 @@ fn finding(check: impl Into<String>, status: Status, detail: impl Into<String>) 
 pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<()> {
     let defaults = Loader::new().text("[cluster]\ntimeout = 30\njoin_timeout = 60")?;
     let config = arguments.common.load(defaults, arguments.config.as_deref())?;
-    let mut report = Report { json: arguments.common.json, has_failed: false };
-    match Session::is_launched(&config)? {
-        true => report.add(check_job(&config)?)?,
-        false => check_machine(&mut report)?,
+    let mut report = Report {
+        json: arguments.common.json,
+        required: arguments.require.clone(),
+        has_failed: false,
+    };
+    if arguments.kernels {
+        report.required.push(Piece::Cuda);
+        report.add(gpus::libraries().filter(|it| Piece::Cuda.needs(&it.check)))?;
+        gpus::check_kernels(&mut report)?;
+    } else if Session::is_launched(&config)? {
+        report.add(check_job(&config)?)?;
+        // Each rank says what its own host lacks.
+        let is_missing = |it: &Finding| {
+            it.status != Status::Ok && arguments.require.iter().any(|piece| piece.needs(&it.check))
+        };
+        if !arguments.require.is_empty() {
+            report.add(gpus::libraries().filter(is_missing))?;
+        }
+    } else {
+        check_machine(&mut report)?;
     }
     ensure!(!report.has_failed, "a check failed");
     Ok(())
@@ -59,12 +102,18 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<()> {
 /// Prints findings as they come, since a later check may hang or crash in a library.
 struct Report {
     json: bool,
+    required: Vec<Piece>,
     has_failed: bool,
 }
 
 impl Report {
     fn add(&mut self, findings: impl IntoIterator<Item = Finding>) -> anyhow::Result<()> {
-        for found in findings {
+        for mut found in findings {
+            if found.status == Status::Unavailable
+                && self.required.iter().any(|it| it.needs(&found.check))
+            {
+                found.status = Status::Failed;
+            }
             self.has_failed |= found.status == Status::Failed;
             let mark = match found.status {
                 Status::Ok => "ok",

@@ -62,6 +62,7 @@ pub(crate) fn main(Arguments { config, model, data, overwrite }: &Arguments) -> 
         ("{steps}", steps),
         ("{global_batch}", global_batch),
         ("{lr}", lr),
+        ("{precision}", if rankwise::Device::cuda_count().is_ok() { "bf16" } else { "f32" }),
         ("{output}", output),
     ];
     // One value for each line, so that no user's text is taken for a gap.

@@ -1,0 +1,86 @@
+// What attention needs beside its products, for sequences that all have `len` tokens.
+//
+// Rows are [sequence, token][key head, head of its group, width]. The products take the heads as
+// [sequence, key head][token, head of its group][width], so that a block of queries is one matrix.
+// With `rope`, element i of a head is rotated with element i + width / 2.
+
+KERNEL NAMED(split_heads)(In<T> rows, u64 stride, Out<T> heads, In<float> rope, u64 tokens, u64 len,
+                          u64 key_heads, u64 group, u64 width) {
+    u64 pairs = width / 2;
+    FOR_WARPS(i, tokens * key_heads) {
+        u64 token = i / key_heads, key_head = i % key_heads, position = token % len;
+        const T* from = &rows[token * stride + key_head * group * width];
+        T* to = &heads[((token / len * key_heads + key_head) * len + position) * group * width];
+        IN_WARP(pair, pairs) {
+            float cosine = rope ? rope[position * width + pair] : 1.0f;
+            float sine = rope ? rope[position * width + pairs + pair] : 0.0f;
+            for (u64 at = pair; at < group * width; at += width) {
+                float x = load(&from[at]), y = load(&from[at + pairs]);
+                store(&to[at], x * cosine - y * sine);
+                store(&to[at + pairs], y * cosine + x * sine);
+            }
+        }
+    }
+}
+
+// Undoes `split_heads`, and its rotation.
+KERNEL NAMED(merge_heads)(Out<T> rows, u64 stride, In<float> heads, In<float> rope, u64 tokens, u64 len,
+                          u64 key_heads, u64 group, u64 width) {
+    u64 pairs = width / 2;
+    FOR_WARPS(i, tokens * key_heads) {
+        u64 token = i / key_heads, key_head = i % key_heads, position = token % len;
+        const float* from = &heads[((token / len * key_heads + key_head) * len + position) * group * width];
+        T* to = &rows[token * stride + key_head * group * width];
+        IN_WARP(pair, pairs) {
+            float cosine = rope ? rope[position * width + pair] : 1.0f;
+            float sine = rope ? rope[position * width + pairs + pair] : 0.0f;
+            for (u64 at = pair; at < group * width; at += width) {
+                float x = from[at], y = from[at + pairs];
+                store(&to[at], x * cosine + y * sine);
+                store(&to[at + pairs], y * cosine - x * sine);
+            }
+        }
+    }
+}
+
+// Scores are matrices of `height` rows and `stride` columns: `group` rows for each query from
+// position `first` on. A query sees the keys up to its own, and the rest of its row becomes zero.
+KERNEL NAMED(softmax)(In<float> scores, Out<T> probabilities, u64 rows, u64 height, u64 stride, u64 first,
+                      u64 group) {
+    FOR_WARPS(row, rows) {
+        u64 seen = first + row % height / group + 1;
+        const float* own = &scores[row * stride];
+        float peak = LOWEST, total = 0.0f;
+        IN_WARP(key, seen) peak = fmaxf(peak, own[key]);
+        peak = warp_reduce<Max>(peak);
+        IN_WARP(key, seen) total += expf(own[key] - peak);
+        float share = 1.0f / warp_reduce<Sum>(total);
+        IN_WARP(key, stride) {
+            store(&probabilities[row * stride + key], key < seen ? expf(own[key] - peak) * share : 0.0f);
+        }
+    }
+}
+
+// Computes the probabilities again, and from their gradient `upstream` that of the scores.
+KERNEL NAMED(softmax_backward)(In<float> scores, In<float> upstream, Out<T> probabilities, Out<T> gradient,
+                               u64 rows, u64 height, u64 stride, u64 first, u64 group) {
+    FOR_WARPS(row, rows) {
+        u64 seen = first + row % height / group + 1;
+        const float *own = &scores[row * stride], *above = &upstream[row * stride];
+        float peak = LOWEST, total = 0.0f, mean = 0.0f;
+        IN_WARP(key, seen) peak = fmaxf(peak, own[key]);
+        peak = warp_reduce<Max>(peak);
+        IN_WARP(key, seen) {
+            float power = expf(own[key] - peak);
+            total += power;
+            mean += power * above[key];
+        }
+        float share = 1.0f / warp_reduce<Sum>(total);
+        mean = warp_reduce<Sum>(mean) * share;
+        IN_WARP(key, stride) {
+            float probability = key < seen ? expf(own[key] - peak) * share : 0.0f;
+            store(&probabilities[row * stride + key], probability);
+            store(&gradient[row * stride + key], key < seen ? (above[key] - mean) * probability : 0.0f);
+        }
+    }
+}

@@ -1,0 +1,3 @@
+KERNEL fill(Out<float> values, u64 len, float value) {
+    FOR_THREADS(i, len) values[i] = value;
+}

@@ -1,0 +1,101 @@
+#!/usr/bin/env bash
+# Holds the public API of the release still, against the working tree. It needs Rust, Python 3, g++,
+# and the release's commit. Usage: check_release.sh [programs] [semver] [candle-cuda]
+set -euo pipefail
+cd "$(dirname "$0")/.."
+root=$PWD
+work=$root/target/release-check
+release=62250fc
+
+# Prints each example of the given sources and manual pages as the documentation of an item.
+doc_examples() {
+    awk '
+        { is_source = FILENAME ~ /\.rs$/ }
+        is_source && !sub(/^ *\/\/[\/!] ?/, "") { next }
+        name { print "/// " $0; if ($0 == "```") { print "struct " name ";"; name = "" }; next }
+        $0 == (is_source ? "```" : "```rust") {
+            name = "line_" FNR "_of_" FILENAME
+            gsub(/[^A-Za-z0-9]/, "_", name)
+            print "/// ```"
+        }' "$@"
+}
+
+# Makes $work/tree, which is today's crate with the release's programs.
+make_tree() {
+    rm -rf "$work"/{old,new}
+    mkdir -p "$work"/{old,new}
+    git archive "$release" | tar -xC "$work/old"
+    git ls-files -z --cached --others --exclude-standard | grep -zv '^tests/it/' |
+        tar -c --null --ignore-failed-read --warning=no-failed-read -T - | tar -xmC "$work/new"
+
+    cd "$work/old"
+    # The old programs read the release's data, settings and manual, and not today's.
+    find examples tests/it -name '*.rs' -exec sed -i 's/CARGO_MANIFEST_DIR/RELEASE_DIR/' {} +
+    cp -r --parents examples tests/it tests/data ../new
+    mapfile -t sources < <(find src -name '*.rs' | sort)
+    doc_examples README.md docs/*.md "${sources[@]}" >../new/src/released.rs
+    echo '#[cfg(doctest)] mod released;' >>../new/src/lib.rs
+
+    cd "$work"
+    # Cargo goes by file times, so exactly the files that did not change keep theirs.
+    find new -type f -printf '%P\n' | while read -r file; do
+        if cmp -s {tree,new}/"$file"; then touch -r {tree,new}/"$file"; fi
+    done
+    rm -rf tree
+    mv new tree
+}
+
+programs() {
+    make_tree
+    cd "$work/tree"
+    # The checkout's dependencies are reused. A wrapper makes Cargo keep our own crates apart.
+    export CARGO_BUILD_BUILD_DIR=$root/target CARGO_TARGET_DIR=$work/programs
+    export RUSTC_WORKSPACE_WRAPPER=env RELEASE_DIR=$work/old
+    targets=(--test it)
+    for example in ../old/examples/*; do targets+=(--example "$(basename "$example" .rs)"); done
+
+    cargo test --workspace --locked "${targets[@]}" -- --list | sed -n 's/: test$//p' >../names
+    # All of NCCL's tests but this one need the stand-ins.
+    mapfile -t skips < <(awk '/^backends::nccl::/ && !/with_no_driver/ { print "--skip=" $0 }' ../names)
+    sed -n 's/^struct \(line_.*\);$/\1/p' src/released.rs >>../names
+    while read -r name _; do
+        if ! grep -qxF -- "$name" ../names; then
+            echo "scripts/release_exceptions.txt: the release has no test $name" >&2
+            exit 1
+        fi
+        skips+=("--skip=$name")
+    done < <(grep -vE '^\s*(#|$)' scripts/release_exceptions.txt)
+
+    cargo test --workspace --locked "${targets[@]}" -- --quiet --exact "${skips[@]}"
+    cargo test --workspace --locked --doc -- --quiet released::line_ "${skips[@]}"
+}
+
+# This does not look inside the items that the inner crates define, so only `programs` holds those.
+semver() {
+    # Optimizing the tool would take far longer than its runs do.
+    cargo install --quiet --locked --root target/tools cargo-semver-checks@0.51.0 --debug \
+        --config=profile.dev.debug=false --config='profile.dev.package."*".opt-level=0'
+    # The type is given, so that no change of the version number excuses a break.
+    target/tools/bin/cargo-semver-checks semver-checks --package rankwise --default-features \
+        --baseline-rev "$release" --release-type minor
+}
+
+candle-cuda() {
+    python3 -m venv target/nvcc
+    target/nvcc/bin/python -m pip install --quiet nvidia-{cuda-nvcc,cuda-crt,nvvm}==13.0.88 \
+        nvidia-cuda-runtime==13.0.96 nvidia-cuda-cccl==13.0.85
+    toolkit=$(echo "$root"/target/nvcc/lib/python3*/site-packages/nvidia/cu13)
+    # candle's kernels are never run here, so they need not be optimized.
+    export PATH=$toolkit/bin:$PATH CUDA_COMPUTE_CAP=80 NVCC_APPEND_FLAGS=--Ofast-compile=max
+    cargo clippy --workspace --all-targets --features candle-cuda --locked \
+        --target-dir "$work/candle-cuda" -- -D warnings
+}
+
+(($#)) || set -- programs semver candle-cuda
+for part; do
+    case $part in
+    programs | semver | candle-cuda) ("$part") ;;
+    *) echo "there is no part $part: choose from programs, semver and candle-cuda" >&2 && exit 2 ;;
+    esac
+done
+echo "passed against the release: $*"

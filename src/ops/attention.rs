@@ -1,0 +1,93 @@
+//! Causal grouped-query attention with rotary positions.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use rankwise_engine::compute::{Attention, Probabilities};
+
+use super::{Context, Heads, Op, Result, Tensor, View, bail};
+
+/// The sequences of a pass, which lie end to end. All its layers share them.
+#[derive(Clone, Debug)]
+pub(crate) struct Sequences {
+    pub(crate) heads: Heads,
+    pub(crate) rows: Arc<[Range<usize>]>,
+    /// A [`Rotary::table`](super::Rotary::table) that covers the longest.
+    pub(crate) rope: Arc<Tensor>,
+}
+
+impl Sequences {
+    /// `rope` gives a table for at least so many positions.
+    pub(crate) fn new(
+        heads: Heads,
+        lengths: &[usize],
+        rope: impl FnOnce(usize) -> Result<Arc<Tensor>>,
+    ) -> Result<Self> {
+        heads.check_rotary()?;
+        let longest = lengths.iter().copied().max().unwrap_or(0);
+        if longest.saturating_mul(heads.width) > 1 << 34 {
+            bail!("a sequence is too long for any memory");
+        }
+        let mut end = 0;
+        let rows = lengths.iter().filter(|&&len| len > 0).map(|len| {
+            end += len;
+            end - len..end
+        });
+        Ok(Self { heads, rows: rows.collect(), rope: rope(longest)? })
+    }
+
+    fn attention(&self) -> Attention<'_> {
+        let Heads { queries, key_values, width } = self.heads;
+        Attention { queries, key_values, width, sequences: &self.rows, rope: self.rope.view() }
+    }
+}
+
+/// An input row has all query heads, then all key heads, then all value heads.
+pub(crate) struct Attend {
+    pub(crate) sequences: Sequences,
+    /// From level 1, they are computed again.
+    kept: Probabilities,
+}
+
+impl Attend {
+    pub(crate) fn new(sequences: &Sequences) -> Self {
+        Self { sequences: sequences.clone(), kept: Probabilities::default() }
+    }
+}
+
+impl Op for Attend {
+    fn check(&self, [tokens, width]: [usize; 2]) -> Result<()> {
+        let Sequences { heads, rows, .. } = &self.sequences;
+        let expected = (
+            rows.last().map_or(0, |last| last.end),
+            (heads.queries + 2 * heads.key_values) * heads.width,
+        );
+        if (tokens, width) != expected {
+            bail!("attention takes the shape {expected:?}, not {:?}", (tokens, width));
+        }
+        Ok(())
+    }
+
+    fn forward(&mut self, context: &Context, input: View<'_>) -> Result<Tensor> {
+        let keeps = context.mesh().level() == 0;
+        let (output, kept) =
+            context.kernels().attention(self.sequences.attention(), input, keeps)?;
+        self.kept = kept;
+        Ok(output)
+    }
+
+    fn backward(
+        &mut self,
+        context: &Context,
+        input: View<'_>,
+        upstream: View<'_>,
+    ) -> Result<Tensor> {
+        let kept = std::mem::take(&mut self.kept);
+        Ok(context.kernels().attention_backward(
+            self.sequences.attention(),
+            input,
+            kept,
+            upstream,
+        )?)
+    }
+}

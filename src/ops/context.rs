@@ -1,0 +1,161 @@
+//! What the ops of one pass share: their device, and the way of their gradients to the store.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rankwise_engine::compute::{Kernels, Operand, Target};
+
+use super::exchange::{Collective, Exchange, Transfer, Values};
+use super::{Op, Param, Params, Result, Tensor, View, bail};
+use crate::params::Reducer;
+use crate::{DType, Mesh};
+
+pub(crate) struct Context {
+    pub(crate) params: Arc<Params>,
+    /// The tokens of the pass, if all ranks know them. They then need not tell each other their shares.
+    tokens: Option<usize>,
+    uses: Mutex<Uses>,
+    /// Partial gradients that the tensor-parallel ranks are summing, oldest first.
+    sums: Mutex<Vec<(Param, Transfer<'static>)>>,
+}
+
+struct Uses {
+    /// For each parameter, the ops that have used it and have not yet run backward.
+    open: Vec<usize>,
+    /// Whether a gradient travels after its last use in this pass.
+    is_reduced: bool,
+}
+
+impl Context {
+    pub(crate) fn new(params: Arc<Params>, tokens: Option<usize>) -> Self {
+        let uses = Uses { open: vec![0; params.variables.len()], is_reduced: false };
+        Self { params, tokens, uses: Mutex::new(uses), sums: Mutex::default() }
+    }
+
+    pub(crate) fn kernels(&self) -> &dyn Kernels {
+        &*self.params.compute.kernels
+    }
+
+    pub(crate) fn mesh(&self) -> &Mesh {
+        &self.params.slicing.mesh
+    }
+
+    /// For `collective` on this rank's `rows` of the pass's tokens.
+    pub(super) fn exchange(&self, collective: Collective, rows: usize) -> Result<Exchange> {
+        match self.tokens.filter(|_| collective == Collective::AllGather) {
+            Some(all) => Exchange::before(Collective::Split, self.mesh(), all),
+            None => Exchange::before(collective, self.mesh(), rows),
+        }
+    }
+
+    /// A linear layer's product, which takes its time in a simulation too.
+    pub(super) fn matmul<'a>(
+        &self,
+        left: impl Into<Operand<'a>>,
+        right: impl Into<Operand<'a>>,
+        product: impl Into<Target<'a>>,
+    ) -> crate::Result<()> {
+        let (left, right) = (left.into(), right.into());
+        self.kernels().matmul(left, right, product.into())?;
+        self.mesh().charge_product([left.shape()[0], left.shape()[1], right.shape()[1]])
+    }
+
+    /// Refuses parameters of another store.
+    pub(crate) fn check_owner(&self, parameters: &[Param]) -> Result<()> {
+        match parameters.iter().find(|it| !Arc::ptr_eq(&it.params, &self.params)) {
+            Some(foreign) => bail!("{foreign:?} belongs to another model"),
+            None => Ok(()),
+        }
+    }
+
+    /// Counts a use of each, which the backward pass is to end.
+    pub(crate) fn open_uses(&self, parameters: &[Param]) {
+        let mut uses = self.uses.lock();
+        parameters.iter().for_each(|parameter| uses.open[parameter.index] += 1);
+    }
+
+    /// Runs a backward pass. Each gradient travels after its last use, if this is the step's last
+    /// micro-batch or the store reduces each.
+    pub(crate) fn backward<E: From<crate::Error>>(
+        &self,
+        is_last: bool,
+        run: impl FnOnce() -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (mut store, mut uses) = (self.params.store(), self.uses.lock());
+        uses.is_reduced = is_last || store.reduces_each_pass();
+        // Parameters that the pass does not use must not hold up those behind them.
+        let mut unused = (0..uses.open.len()).filter(|&it| uses.is_reduced && uses.open[it] == 0);
+        unused.try_for_each(|index| store.grad_ready(index))?;
+        drop((store, uses));
+        run()?;
+        self.finish_sums(std::mem::take(&mut *self.sums.lock()))?;
+        Ok(if is_last { Ok(()) } else { self.params.store().next_micro_batch() }?)
+    }
+
+    /// Runs an op backward while the sums of earlier ones go on, and then takes their results.
+    pub(crate) fn op_backward(
+        &self,
+        op: &mut dyn Op,
+        input: View<'_>,
+        upstream: View<'_>,
+    ) -> Result<Tensor> {
+        let earlier = std::mem::take(&mut *self.sums.lock());
+        let gradient = op.backward(self, input, upstream)?;
+        self.finish_sums(earlier)?;
+        Ok(gradient)
+    }
+
+    fn finish_sums(&self, sums: Vec<(Param, Transfer<'static>)>) -> crate::Result<()> {
+        for (parameter, sum) in sums {
+            let whole = sum.wait()?;
+            let own = whole.view().columns(parameter.variable().window().columns());
+            self.close_use(&parameter, |reducer| reducer.add(parameter.index, own))?;
+        }
+        Ok(())
+    }
+
+    /// Lets `write` store a gradient for `parameter`, or add to the one there, unless it is frozen.
+    pub(super) fn write(
+        &self,
+        parameter: &Param,
+        write: impl FnOnce(Target<'_>) -> crate::Result<()>,
+    ) -> crate::Result<()> {
+        self.params.store().with_reducer(|reducer| reducer.write(parameter.index, write))
+    }
+
+    /// Ends one use of `parameter` with the gradient that `write` stores. If that `is_partial`, the ranks
+    /// that hold the same slice sum it first.
+    pub(super) fn gradient(
+        &self,
+        parameter: &Param,
+        is_partial: bool,
+        write: impl FnOnce(Target<'_>) -> crate::Result<()>,
+    ) -> crate::Result<()> {
+        if !is_partial || !parameter.requires_grad() || !parameter.has_copies() {
+            return self.close_use(parameter, |reducer| reducer.write(parameter.index, write));
+        }
+        let (kernels, window) = (self.kernels(), parameter.variable().window());
+        let mut own = kernels.empty(DType::F32, parameter.variable().matrix())?;
+        write(own.view_mut().into())?;
+        let mut whole = kernels.zeros(DType::F32, window.whole())?;
+        let place = whole.view_mut().columns(window.columns());
+        kernels.copy(own.view().reshape(place.view().shape())?, place)?;
+        let exchange = Exchange::undivided(self.mesh());
+        let sum = exchange.start(kernels, Collective::AllReduce, Values::Owned(whole))?;
+        self.sums.lock().push((parameter.clone(), sum));
+        Ok(())
+    }
+
+    /// Ends one use of `parameter` after `add`. A tied one travels only once all its uses have ended.
+    pub(crate) fn close_use(
+        &self,
+        parameter: &Param,
+        add: impl FnOnce(&mut Reducer) -> crate::Result<()>,
+    ) -> crate::Result<()> {
+        let (mut store, mut uses) = (self.params.store(), self.uses.lock());
+        store.with_reducer(add)?;
+        let open = &mut uses.open[parameter.index];
+        *open = open.saturating_sub(1);
+        if *open == 0 && uses.is_reduced { store.grad_ready(parameter.index) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,210 @@
+//! The collectives between the ranks that divide a layer: Megatron-LM's mappings, on rows.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use bytemuck::Pod;
+use rankwise_engine::compute::Kernels;
+use rankwise_engine::wait;
+
+use super::{Result, Tensor, View, bail};
+use crate::mesh::share;
+use crate::{DType, Element, Group, Mesh, ReduceOp, bf16};
+
+/// What the tensor-parallel ranks do with their rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Collective {
+    Identity,
+    /// Each keeps only its share of the rows.
+    Split,
+    AllReduce,
+    AllGather,
+    ReduceScatter,
+}
+
+/// A collective, and the one that its gradient takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Mapping {
+    pub(crate) forward: Collective,
+    pub(crate) backward: Collective,
+}
+
+impl Mapping {
+    pub(crate) const IDENTITY: Self =
+        Self { forward: Collective::Identity, backward: Collective::Identity };
+
+    /// What brings a divided layer all tokens.
+    pub(crate) fn into_layer(mesh: &Mesh) -> Self {
+        match mesh.divides_tokens() {
+            true => Self { forward: Collective::AllGather, backward: Collective::ReduceScatter },
+            false => Self { forward: Collective::Identity, backward: Collective::AllReduce },
+        }
+    }
+
+    /// What sums the partial results of a divided layer.
+    pub(crate) fn out_of_layer(mesh: &Mesh) -> Self {
+        let Self { forward, backward } = Self::into_layer(mesh);
+        Self { forward: backward, backward: forward }
+    }
+}
+
+/// Rows that are copied only if a collective has to own them.
+pub(crate) enum Values<'a> {
+    Borrowed(View<'a>),
+    Owned(Tensor),
+}
+
+impl Values<'_> {
+    pub(crate) fn view(&self) -> View<'_> {
+        match self {
+            Self::Borrowed(view) => *view,
+            Self::Owned(tensor) => tensor.view(),
+        }
+    }
+
+    pub(crate) fn into_tensor(self, kernels: &dyn Kernels) -> crate::Result<Tensor> {
+        match self {
+            Self::Borrowed(view) => kernels.cast(view, view.dtype()),
+            Self::Owned(tensor) => Ok(tensor),
+        }
+    }
+
+    /// The tensor, if one has been made.
+    pub(super) fn owned(self) -> Option<Tensor> {
+        if let Self::Owned(tensor) = self { Some(tensor) } else { None }
+    }
+}
+
+/// A collective that has begun.
+pub(crate) enum Transfer<'a> {
+    Done(Values<'a>),
+    Running(Box<dyn FnOnce() -> crate::Result<Tensor> + Send>),
+}
+
+impl<'a> Transfer<'a> {
+    pub(crate) fn wait(self) -> crate::Result<Values<'a>> {
+        match self {
+            Self::Done(values) => Ok(values),
+            Self::Running(wait) => wait().map(Values::Owned),
+        }
+    }
+}
+
+/// Some rows, and each rank's share of them.
+#[derive(Clone, Debug)]
+pub(crate) struct Exchange {
+    pub(crate) mesh: Mesh,
+    /// Empty if no collective needs them.
+    lens: Vec<usize>,
+}
+
+impl Exchange {
+    /// For collectives that keep or sum all rows.
+    pub(crate) fn undivided(mesh: &Mesh) -> Self {
+        Self { mesh: mesh.clone(), lens: Vec::new() }
+    }
+
+    /// For `collective` on this rank's `rows`. Before a gather, the ranks tell each other how many they have.
+    pub(crate) fn before(collective: Collective, mesh: &Mesh, rows: usize) -> Result<Self> {
+        let (size, mut exchange) = (mesh.tp_size(), Self::undivided(mesh));
+        exchange.lens = match (collective, mesh.tensor()) {
+            (Collective::Identity | Collective::AllReduce, _) => return Ok(exchange),
+            (Collective::AllGather, Some(group)) => {
+                let mut lens = vec![0; size];
+                group.named("lengths").blocking().all_gather(&[rows as u64], &mut lens)?;
+                lens.into_iter().map(|len| len as usize).collect()
+            }
+            _ => (0..size).map(|rank| share(rows, size, rank).len()).collect(),
+        };
+        // candle drops an empty tensor from its graph, and with it that rank's collectives.
+        if exchange.lens.contains(&0) {
+            bail!("an axis of {} leaves one of {size} ranks with nothing", exchange.all());
+        }
+        Ok(exchange)
+    }
+
+    /// For an all-gather of one row from each rank.
+    pub(super) fn of_single_rows(mesh: &Mesh) -> Self {
+        Self { mesh: mesh.clone(), lens: vec![1; mesh.tp_size()] }
+    }
+
+    pub(crate) fn all(&self) -> usize {
+        self.lens.iter().sum()
+    }
+
+    pub(crate) fn own(&self) -> Range<usize> {
+        let rank = self.mesh.tp_rank();
+        let start = self.lens.iter().take(rank).sum();
+        start..start + self.lens.get(rank).unwrap_or(&0)
+    }
+
+    /// How many rows `collective` makes of `rows`.
+    pub(crate) fn rows_after(&self, collective: Collective, rows: usize) -> usize {
+        match collective {
+            Collective::Identity | Collective::AllReduce => rows,
+            Collective::AllGather => self.all(),
+            Collective::Split | Collective::ReduceScatter => self.own().len(),
+        }
+    }
+
+    /// Begins `collective` on the device's `values`. Without `async_communication` it also ends here.
+    pub(crate) fn start<'a>(
+        &self,
+        kernels: &dyn Kernels,
+        collective: Collective,
+        values: Values<'a>,
+    ) -> crate::Result<Transfer<'a>> {
+        let dtype = values.view().dtype();
+        let transfer = match (collective, self.mesh.tensor()) {
+            (Collective::Identity, _) | (_, None) => return Ok(Transfer::Done(values)),
+            (Collective::Split, _) => {
+                Transfer::Done(Values::Owned(kernels.cast(values.view().rows(self.own()), dtype)?))
+            }
+            (_, Some(group)) if dtype == DType::BF16 => {
+                self.call::<bf16>(group, kernels, collective, values)?
+            }
+            (_, Some(group)) => self.call::<f32>(group, kernels, collective, values)?,
+        };
+        if self.mesh.config().async_communication {
+            Ok(transfer)
+        } else {
+            transfer.wait().map(Transfer::Done)
+        }
+    }
+
+    /// Runs `collective` to its end.
+    pub(super) fn run<'a>(
+        &self,
+        kernels: &dyn Kernels,
+        collective: Collective,
+        values: Values<'a>,
+    ) -> crate::Result<Values<'a>> {
+        self.start(kernels, collective, values)?.wait()
+    }
+
+    fn call<T: Element + Pod>(
+        &self,
+        group: &Group,
+        kernels: &dyn Kernels,
+        collective: Collective,
+        input: Values<'_>,
+    ) -> crate::Result<Transfer<'static>> {
+        group.runtime().waiting().may_block()?;
+        let input = input.into_tensor(kernels)?;
+        let (width, rows) = (input.shape()[1], self.rows_after(collective, 0));
+        let bytes = (input.len() + rows * width) * size_of::<T>();
+        let (group, input) =
+            (wait::block_on(group.room(bytes), Duration::ZERO), input.typed::<T>());
+        if collective == Collective::AllReduce {
+            let sum = group.all_reduce(input, ReduceOp::Sum);
+            return Ok(Transfer::Running(Box::new(|| Ok(sum.wait()?.tensor()))));
+        }
+        let output = kernels.empty(T::DTYPE, [rows, width])?.typed();
+        let counts = Vec::from_iter(self.lens.iter().map(|len| len * width));
+        let pending = match collective {
+            Collective::AllGather => group.all_gather_uneven(input, output, &counts),
+            _ => group.reduce_scatter_uneven(input, output, &counts, ReduceOp::Sum),
+        };
+        Ok(Transfer::Running(Box::new(|| Ok(pending.wait()?.1.tensor()))))
+    }
+}

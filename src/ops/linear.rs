@@ -1,0 +1,160 @@
+//! Linear layers: whole, or divided by their outputs or their inputs as in Megatron-LM.
+
+use std::ops::Range;
+
+use rankwise_engine::compute::Target;
+
+use super::exchange::{Collective, Exchange, Mapping, Transfer, Values};
+use super::{Context, Op, Param, Result, Tensor, View, bail};
+
+/// Multiplies each row by the transpose of each weight, and puts the results side by side.
+pub(crate) struct Linear {
+    /// The weights, and then the biases.
+    parameters: Vec<Param>,
+    pub(crate) weights: usize,
+    pub(crate) exchange: Exchange,
+    pub(crate) before: Mapping,
+    pub(crate) after: Mapping,
+    /// Whether ranks that hold the same weights use them for different results.
+    pub(crate) is_partial: bool,
+    /// At level 0, the gathered input.
+    gathered: Option<Tensor>,
+}
+
+impl Linear {
+    /// For this rank's `rows`, with weights that all ranks hold.
+    pub(crate) fn replicated(context: &Context, rows: usize, weights: &[Param]) -> Result<Self> {
+        if let Some(sliced) = weights.iter().find(|it| it.variable().slice().is_some()) {
+            bail!("{sliced:?} is a slice, which needs a column or a row layer");
+        }
+        let layer = Self::new(weights, &[], context.exchange(Collective::Identity, rows)?);
+        Ok(Self { is_partial: context.mesh().divides_tokens(), ..layer })
+    }
+
+    /// With weights whose outputs the ranks divide, and a bias for each or for none.
+    pub(crate) fn column(
+        context: &Context,
+        rows: usize,
+        weights: &[Param],
+        biases: &[Param],
+    ) -> Result<Self> {
+        let before = Mapping::into_layer(context.mesh());
+        Ok(Self {
+            before,
+            is_partial: true,
+            ..Self::new(weights, biases, context.exchange(before.forward, rows)?)
+        })
+    }
+
+    /// With a weight whose inputs the ranks divide.
+    pub(crate) fn row(context: &Context, rows: usize, weight: &Param) -> Result<Self> {
+        weight.range_of(1)?;
+        let after = Mapping::out_of_layer(context.mesh());
+        Ok(Self {
+            after,
+            ..Self::new(std::slice::from_ref(weight), &[], context.exchange(after.forward, rows)?)
+        })
+    }
+
+    fn new(weights: &[Param], biases: &[Param], exchange: Exchange) -> Self {
+        Self {
+            parameters: [weights, biases].concat(),
+            weights: weights.len(),
+            exchange,
+            before: Mapping::IDENTITY,
+            after: Mapping::IDENTITY,
+            is_partial: false,
+            gathered: None,
+        }
+    }
+
+    /// Each weight, with its bias and its columns of the output.
+    fn parts(&self) -> impl Iterator<Item = (&Param, Option<&Param>, Range<usize>)> {
+        let ((weights, biases), mut end) = (self.parameters.split_at(self.weights), 0);
+        weights.iter().enumerate().map(move |(place, weight)| {
+            end += weight.shape()[0];
+            (weight, biases.get(place), end - weight.shape()[0]..end)
+        })
+    }
+
+    fn trains_a_weight(&self) -> bool {
+        self.parameters[..self.weights].iter().any(Param::requires_grad)
+    }
+}
+
+impl Op for Linear {
+    fn parameters(&self) -> &[Param] {
+        &self.parameters
+    }
+
+    fn check(&self, [_, width]: [usize; 2]) -> Result<()> {
+        let (weights, biases) = self.parameters.split_at(self.weights);
+        if weights.is_empty() || !biases.is_empty() && biases.len() != weights.len() {
+            bail!("a linear layer needs a weight, and a bias for each or for none");
+        }
+        weights.iter().try_for_each(|weight| weight.check_width(width))?;
+        match weights.iter().zip(biases).find(|(weight, bias)| weight.shape()[..1] != *bias.shape())
+        {
+            Some((weight, bias)) => bail!("{bias:?} is no bias for {weight:?}"),
+            None => Ok(()),
+        }
+    }
+
+    fn forward(&mut self, context: &Context, input: View<'_>) -> Result<Tensor> {
+        let kernels = context.kernels();
+        let whole = self.exchange.run(kernels, self.before.forward, Values::Borrowed(input))?;
+        let outputs = self.parts().map(|(.., columns)| columns.len()).sum();
+        let mut output = kernels.empty(input.dtype(), [whole.view().shape()[0], outputs])?;
+        for (weight, bias, columns) in self.parts() {
+            let mut part = output.view_mut().columns(columns);
+            context.matmul(whole.view(), weight.unshard()?.view()?.t(), part.reborrow())?;
+            if let Some(bias) = bias {
+                kernels.add(bias.unshard()?.view()?.flat()?, part)?;
+            }
+        }
+        self.gathered =
+            whole.owned().filter(|_| context.mesh().level() == 0 && self.trains_a_weight());
+        Ok(self
+            .exchange
+            .run(kernels, self.after.forward, Values::Owned(output))?
+            .into_tensor(kernels)?)
+    }
+
+    /// The input's gradient does not need the input, and the weights' do not need that gradient. So
+    /// each of those travels during the other's products.
+    fn backward(
+        &mut self,
+        context: &Context,
+        input: View<'_>,
+        upstream: View<'_>,
+    ) -> Result<Tensor> {
+        let kernels = context.kernels();
+        let upstream =
+            self.exchange.run(kernels, self.after.backward, Values::Borrowed(upstream))?;
+        let upstream = upstream.view();
+        let gather =
+            if self.trains_a_weight() { self.before.forward } else { Collective::Identity };
+        let whole = match self.gathered.take() {
+            Some(gathered) => Transfer::Done(Values::Owned(gathered)),
+            None => self.exchange.start(kernels, gather, Values::Borrowed(input))?,
+        };
+        let mut gradient = kernels.empty(input.dtype(), [upstream.shape()[0], input.shape()[1]])?;
+        for (weight, _, columns) in self.parts() {
+            let sum = Target { view: gradient.view_mut(), adds: columns.start > 0 };
+            context.matmul(upstream.columns(columns), weight.unshard()?.view()?, sum)?;
+        }
+        let whole = whole.wait()?;
+        let gradient =
+            self.exchange.start(kernels, self.before.backward, Values::Owned(gradient))?;
+        for (weight, bias, columns) in self.parts() {
+            let upstream = upstream.columns(columns);
+            context.gradient(weight, self.is_partial, |sum| {
+                context.matmul(upstream.t(), whole.view(), sum)
+            })?;
+            if let Some(bias) = bias {
+                context.gradient(bias, self.is_partial, |sum| kernels.sum_rows(upstream, sum))?;
+            }
+        }
+        Ok(gradient.wait()?.into_tensor(kernels)?)
+    }
+}

@@ -1,0 +1,42 @@
+//! [`ParamStore`], which owns a model's weights, gradients and optimizer state on one rank.
+//!
+//! DDP and the ZeRO stages are placements of that state, and compressors and parameter servers are
+//! ways to reduce its gradients. The public types of `sync` and `zero` are fronts of it.
+
+pub(crate) mod agreement;
+mod buckets;
+mod compute;
+mod cut;
+mod footprint;
+mod optimizer;
+mod own;
+pub(crate) mod plan;
+mod pull;
+mod reduced;
+mod reducer;
+mod reduction;
+mod residuals;
+mod servers;
+mod sharding;
+mod slicing;
+mod state_dict;
+mod step;
+mod store;
+pub(crate) mod strategy;
+mod tiered;
+mod unshard;
+mod update;
+mod variable;
+
+pub(crate) use compute::Compute;
+pub use footprint::Footprint;
+pub use optimizer::{ElementWise, StepOf};
+pub(crate) use reducer::Reducer;
+pub use residuals::Residuals;
+pub(crate) use slicing::Slicing;
+pub(crate) use state_dict::ParamState;
+pub use step::Update;
+pub(crate) use store::ParamStore;
+use strategy::{AllReduceSynchronizer, Strategy};
+pub(crate) use unshard::Unsharded;
+pub use variable::Variable;

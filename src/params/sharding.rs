@@ -1,0 +1,118 @@
+//! How the ranks that divide the data also divide a variable's state.
+
+use std::ops::Range;
+
+use rankwise_actors::offload::Tier;
+use rankwise_engine::compute::words;
+
+use super::Variable;
+use crate::{Config, DType};
+
+/// One variable's placement on the data axis, and the tier of its working copy. All lengths are in
+/// words of four bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Sharding {
+    pub(super) size: usize,
+    /// The values that each rank owns, with padding. Under ZeRO it is even, so that narrow ones fill words.
+    pub(super) shard: usize,
+    /// The number of shards.
+    pub(super) parts: usize,
+    /// The type of the working copy.
+    pub(super) dtype: DType,
+    /// Whether a use widens that to `f32`.
+    pub(super) is_widened: bool,
+    /// Whether a rank has only its shard of the working copy.
+    pub(super) is_gathered: bool,
+    /// Where the working copy lives.
+    pub(super) tier: Tier,
+    pub(super) is_frozen: bool,
+    /// Whether its gradient waits for the end of the pass. Ranks may use a whole variable at different
+    /// points between their gathers, and one that waited for its reduction there could block them.
+    pub(super) is_reduced_last: bool,
+}
+
+impl Sharding {
+    /// Every rank has all of it, on the device.
+    pub(super) fn replicated(variable: &Variable, precision: DType) -> Self {
+        Self {
+            size: variable.size(),
+            shard: variable.size(),
+            parts: 1,
+            dtype: precision,
+            is_widened: false,
+            is_gathered: false,
+            tier: Tier::Device,
+            is_frozen: variable.is_frozen,
+            is_reduced_last: false,
+        }
+    }
+
+    /// As `[zero]` and `[offload]` say, for ops that compute in `precision`.
+    pub(super) fn new(
+        variable: &Variable,
+        ranks: usize,
+        precision: DType,
+        Config { zero, offload, .. }: &Config,
+    ) -> Self {
+        let (size, parts) = (variable.size(), if zero.stage == 0 { 1 } else { ranks.max(1) });
+        let is_small = size <= zero.keep_whole / size_of::<f32>();
+        Self {
+            shard: size.div_ceil(parts).next_multiple_of(2),
+            is_gathered: zero.stage == 3 && parts > 1 && !is_small,
+            tier: if is_small { Tier::Device } else { offload.params },
+            dtype: if precision == DType::F32 { zero.param_dtype } else { precision },
+            is_widened: precision == DType::F32 && zero.param_dtype != DType::F32,
+            is_frozen: variable.is_frozen,
+            is_reduced_last: zero.stage == 3 && parts > 1 && is_small,
+            size,
+            parts,
+        }
+    }
+
+    pub(super) fn padded(self) -> usize {
+        self.shard * self.parts
+    }
+
+    /// The values of the variable that `rank` owns.
+    pub(super) fn range(self, rank: usize) -> Range<usize> {
+        let start = rank % self.parts * self.shard;
+        start.min(self.size)..(start + self.shard).min(self.size)
+    }
+
+    pub(super) fn shard_words(self) -> usize {
+        words(self.dtype, self.shard)
+    }
+
+    /// Of the working copy that a rank keeps.
+    pub(super) fn working_words(self) -> usize {
+        self.shard_words() * if self.is_gathered { 1 } else { self.parts }
+    }
+
+    /// Whether each rank keeps a whole working copy, which is gathered after each update.
+    pub(super) fn is_regathered(self) -> bool {
+        !self.is_gathered && self.parts > 1
+    }
+
+    /// Whether the `f32` shard that is updated is apart from the working copy.
+    pub(super) fn has_master(self) -> bool {
+        self.dtype != DType::F32 || self.is_regathered() && !self.is_frozen
+    }
+
+    /// Whether a use has to wait for a transfer.
+    pub(super) fn travels(self) -> bool {
+        self.is_gathered || self.tier != Tier::Device
+    }
+
+    /// The room on the device for its working copy on the way to a use.
+    pub(super) fn fetch_words(self) -> usize {
+        match (self.is_gathered, self.travels()) {
+            (true, _) => self.shard_words() * (1 + self.parts),
+            (false, true) => self.working_words(),
+            (false, false) => 0,
+        }
+    }
+
+    pub(super) fn widened_words(self) -> usize {
+        if self.is_widened { self.padded() } else { 0 }
+    }
+}

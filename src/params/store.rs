@@ -1,0 +1,357 @@
+//! Making a store, and failing it.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use rankwise_actors::offload::Tier;
+use rankwise_engine::error;
+
+use super::agreement::{common_order, common_plan, describe_optimizer};
+use super::buckets::Zero;
+use super::optimizer::Optimizer;
+use super::plan::Plan;
+use super::servers::Servers;
+use super::sharding::Sharding;
+use super::step::Progress;
+use super::tiered::{Memory, Tiered};
+use super::unshard::Gathers;
+use super::{Compute, ElementWise, Footprint, Reducer, Slicing, Strategy, Unsharded, Variable};
+use crate::config::OptimizerConfig;
+use crate::group::agreement::{agree_on, private_group};
+use crate::{Config, Departure, Error, Group, Mesh, ReduceOp, Result};
+
+const MAX_MOMENTS: usize = 16;
+/// A store is mostly dropped early by an error or a panic, which gets this long to be told first.
+const DROP_GRACE: Duration = Duration::from_millis(100);
+
+/// What a rank keeps of one variable.
+pub(super) struct Param {
+    pub(super) sharding: Sharding,
+    /// The weights that ops use, or this rank's shard of them. What servers hold of a sparse variable
+    /// is not here.
+    pub(super) working: Tiered,
+    /// This rank's `f32` shard, if that is apart from the working copy.
+    pub(super) master: Option<Tiered>,
+    pub(super) moments: Tiered,
+    /// How often it has been updated.
+    pub(super) steps: u64,
+    /// A whole `f32` copy on the host, if one has been asked for since the last step.
+    pub(super) pulled: OnceLock<Unsharded>,
+}
+
+impl Param {
+    /// `tier` is that of the optimizer's state.
+    fn new(sharding: Sharding, moments: usize, tier: Tier, memory: &Memory) -> Result<Self> {
+        let tiered = |len, tier| Tiered::new(&memory.offload, len, tier);
+        Ok(Self {
+            working: tiered(sharding.working_words(), sharding.tier)?,
+            master: sharding.has_master().then(|| tiered(sharding.shard, tier)).transpose()?,
+            moments: tiered(if sharding.is_frozen { 0 } else { sharding.shard * moments }, tier)?,
+            steps: 0,
+            pulled: OnceLock::new(),
+            sharding,
+        })
+    }
+
+    /// Where the `f32` weights are.
+    pub(super) fn weights(&self) -> &Tiered {
+        self.master.as_ref().unwrap_or(&self.working)
+    }
+
+    pub(super) fn weights_mut(&mut self) -> &mut Tiered {
+        self.master.as_mut().unwrap_or(&mut self.working)
+    }
+}
+
+/// One rank's weights, gradients and optimizer state. Variables go by their index in `variables`.
+///
+/// A step [unshards](Self::unshard) each variable for each use, writes its gradient and marks it
+/// [ready](Self::grad_ready), and ends in [`step`](Self::step).
+pub(crate) struct ParamStore {
+    pub(crate) variables: Arc<[Variable]>,
+    pub(crate) slicing: Slicing,
+    pub(super) plan: Arc<Plan>,
+    pub(super) params: Vec<Param>,
+    /// Its results are sums over the ranks, since the number of workers may change.
+    pub(super) reducer: Reducer,
+    pub(super) servers: Servers,
+    pub(super) gathers: Gathers,
+    pub(super) optimizer: Optimizer,
+    /// `zero.stage`, or `None` for whole replicas that follow a strategy.
+    pub(crate) stage: Option<usize>,
+    /// Whether the optimizer's state is off the device, so that the update runs on the host's copies.
+    pub(super) updates_on_host: bool,
+    pub(super) progress: Progress,
+    /// Its first failure, which all later calls give.
+    failure: OnceLock<Error>,
+    pub(super) memory: Memory,
+}
+
+/// All that tells a replicated store from a sharded one, once the ranks have agreed on it.
+struct Layout {
+    params: Vec<Param>,
+    reducer: Reducer,
+    gathers: Gathers,
+    stage: Option<usize>,
+    updates_on_host: bool,
+}
+
+impl ParamStore {
+    /// Whole copies that follow `strategy`. This is a collective, and it blocks. [`load`](Self::load) is next.
+    pub(crate) fn replicated(
+        mesh: Mesh,
+        variables: &[Variable],
+        strategy: &Strategy,
+        optimizer: &OptimizerConfig,
+        compute: Compute,
+    ) -> Result<Self> {
+        let slicing = Slicing::agree(mesh, variables, describe_optimizer(optimizer))?;
+        let optimizer = Optimizer { config: optimizer.clone(), own: None };
+        Self::new(slicing, variables, optimizer, |mesh, optimizer| {
+            let group = private_group(mesh.data(), "gradients")?;
+            let plan =
+                common_plan(&group, strategy, variables, describe_optimizer(&optimizer.config))?;
+            mesh.tensor().map_or(Ok(()), |_| plan.check_lockstep())?;
+            let offload = crate::offload::start(
+                &group,
+                &Default::default(),
+                &Default::default(),
+                compute.kernels.gpu(),
+            );
+            let memory = Memory { offload, compute };
+            let param = |variable| {
+                let sharding = Sharding::replicated(variable, memory.compute.precision);
+                Param::new(sharding, optimizer.moments(), Tier::Device, &memory)
+            };
+            Ok(Layout {
+                params: variables.iter().map(param).collect::<Result<_>>()?,
+                gathers: Gathers::new(group.clone(), 0),
+                reducer: Reducer::new(group, plan, ReduceOp::Sum, None, memory)?,
+                stage: None,
+                updates_on_host: false,
+            })
+        })
+    }
+
+    /// State that `[zero]` and `[offload]` divide and place. This is a collective, and it blocks.
+    /// [`load`](Self::load) is next.
+    pub(crate) fn sharded(
+        mesh: Mesh,
+        variables: &[Variable],
+        config: &Config,
+        own: Option<Arc<dyn ElementWise>>,
+        compute: Compute,
+    ) -> Result<Self> {
+        let Config { zero, offload: tiers, .. } = config;
+        let settings = describe_optimizer(&config.optimizer).map(|it| format!("{zero:?}, {it}"));
+        let slicing = Slicing::agree(mesh, variables, settings.clone())?;
+        let optimizer = Optimizer { config: config.optimizer.clone(), own };
+        Self::new(slicing, variables, optimizer, |mesh, optimizer| {
+            // Two groups, since ranks may finish a gradient at different points between their gathers.
+            let parameters = private_group(mesh.data(), "parameters")?;
+            let group = private_group(mesh.data(), "gradients")?;
+            let order = common_order(&group, variables)?.into_iter().rev().collect();
+            let (ranks, moments, precision) =
+                (group.size(), optimizer.moments(), compute.precision);
+            let offload = crate::offload::start(&group, tiers, &config.sim, compute.kernels.gpu());
+            let memory = Memory { offload, compute };
+            let made = config.validate().and_then(|()| {
+                if moments > MAX_MOMENTS {
+                    return Err(error::refused(
+                        group.job_rank(),
+                        "an optimizer",
+                        "it has over 16 moments",
+                    ));
+                }
+                let window = Footprint::of(variables, ranks, config, moments, precision)?.prefetch;
+                let shardings =
+                    variables.iter().map(|it| Sharding::new(it, ranks, precision, config));
+                let params = shardings.map(|it| Param::new(it, moments, tiers.optimizer, &memory));
+                // A folder that cannot be written shows now, and on all ranks.
+                Tiered::new(&memory.offload, 0, tiers.grads)?;
+                Ok((window, params.collect::<Result<Vec<_>>>()?))
+            });
+            // Prefetches are collectives, so all that decides them must be equal.
+            let settings = made.as_ref().map_err(Error::clone).and_then(|(window, _)| {
+                let (name, tier) = (optimizer.name(), tiers.params);
+                Ok(format!(
+                    "{}, {name} with {moments} moments, params on {tier:?}, {window} bytes ahead",
+                    settings?
+                ))
+            });
+            agree_on(&group, "their shards", "settings", settings)?;
+            let (window, params) = made?;
+            let shardings = Vec::from_iter(params.iter().map(|param| param.sharding));
+            let buckets = Some(Zero { shardings: &shardings, tier: tiers.grads });
+            Ok(Layout {
+                params,
+                gathers: Gathers::new(parameters, window),
+                reducer: Reducer::new(
+                    group,
+                    Plan::whole(variables, order),
+                    ReduceOp::Sum,
+                    buckets,
+                    memory,
+                )?,
+                stage: Some(zero.stage),
+                updates_on_host: tiers.optimizer != Tier::Device,
+            })
+        })
+    }
+
+    fn new(
+        slicing: Slicing,
+        variables: &[Variable],
+        optimizer: Optimizer,
+        lay_out: impl FnOnce(&Mesh, &Optimizer) -> Result<Layout>,
+    ) -> Result<Self> {
+        let mesh = &slicing.mesh;
+        let Layout { params, reducer, gathers, stage, updates_on_host } =
+            lay_out(mesh, &optimizer).inspect_err(|error| mesh.pass_on(error))?;
+        let servers =
+            Servers::start(reducer.group(), reducer.plan.clone(), &slicing, &optimizer.config);
+        let servers = servers.inspect_err(|error| reducer.group().abort(error));
+        Ok(Self {
+            servers: servers.inspect_err(|error| mesh.pass_on(error))?,
+            variables: variables.into(),
+            plan: reducer.plan.clone(),
+            memory: reducer.buckets.memory.clone(),
+            progress: Progress::default(),
+            failure: OnceLock::new(),
+            slicing,
+            params,
+            reducer,
+            gathers,
+            optimizer,
+            stage,
+            updates_on_host,
+        })
+    }
+
+    /// Gives the variables their first values. `read` gives a range of one, and is asked for this rank's
+    /// shard, or only on rank 0 if every rank has all of it. This is a collective, and it blocks.
+    pub(crate) fn load<E: From<Error> + fmt::Display>(
+        mut self,
+        mut read: impl FnMut(usize, Range<usize>) -> Result<Vec<f32>, E>,
+    ) -> Result<Self, E> {
+        let group = self.group().clone();
+        for &index in self.plan.clone().order.iter().rev() {
+            let sharding = self.params[index].sharding;
+            let reads = sharding.parts > 1 || group.rank() == 0;
+            let values = reads.then(|| read(index, sharding.range(group.rank()))).transpose();
+            let loaded = self.load_one(index, values.inspect_err(|error| self.abort(error))?);
+            self.or_fail(loaded)?;
+        }
+        let pulled = group.blocking().barrier().and_then(|()| self.refresh(Some(0)));
+        // No worker may change the values before all have them.
+        self.or_fail(pulled.and_then(|()| group.blocking().barrier()))?;
+        Ok(self)
+    }
+
+    fn load_one(&mut self, variable: usize, read: Option<Vec<f32>>) -> Result<()> {
+        let (name, sharding) = (&self.variables[variable].name, self.params[variable].sharding);
+        let (group, is_local) = (self.group().named(name.as_str()), self.plan.is_local(variable));
+        let range = sharding.range(group.rank());
+        let mut values = match read {
+            Some(values) if values.len() != range.len() => {
+                let problem = format!("{} are not {range:?} of {name:?}", values.len());
+                return Err(self.reducer.refuse("the first values", problem));
+            }
+            Some(mut values) => {
+                self.slicing.copy_first_values(variable, &mut values)?;
+                for (number, piece) in self.plan.served(variable) {
+                    let own = if piece.cut.is_whole {
+                        std::mem::take(&mut values)
+                    } else {
+                        piece.cut.gathered(&values)
+                    };
+                    self.servers.load(number, own)?;
+                }
+                values
+            }
+            None => vec![0.0; if is_local { range.len() } else { 0 }],
+        };
+        if !is_local {
+            return Ok(());
+        }
+        if sharding.parts < group.size() {
+            group.blocking().broadcast(&mut values, 0)?;
+        }
+        self.set_weights(variable, values)
+    }
+
+    pub(crate) fn compute(&self) -> &Compute {
+        &self.memory.compute
+    }
+
+    /// Has a store on the host compute on `threads` threads.
+    pub(crate) fn set_threads(&mut self, threads: usize) -> Result<()> {
+        let on_host = Compute::on_host(threads)?;
+        let compute = &mut self.memory.compute;
+        if compute.kernels.gpu().is_none() {
+            compute.kernels = on_host.kernels;
+        }
+        compute.host = on_host.host;
+        self.reducer.buckets.memory = self.memory.clone();
+        Ok(())
+    }
+
+    pub(crate) fn reducer(&self) -> &Reducer {
+        &self.reducer
+    }
+
+    /// Lets `write` give the reducer a gradient. A failure, but no refusal, fails the store.
+    pub(crate) fn with_reducer<T>(
+        &mut self,
+        write: impl FnOnce(&mut Reducer) -> Result<T>,
+    ) -> Result<T> {
+        let outcome = write(&mut self.reducer);
+        if self.reducer.failure().is_some() { self.or_fail(outcome) } else { outcome }
+    }
+
+    /// The ranks that divide the data, in a group that is idle between steps.
+    pub(crate) fn group(&self) -> &Group {
+        self.reducer.group()
+    }
+
+    /// Refuses a call that would block where it must not, or that comes after a failure.
+    pub(crate) fn check_health(&self) -> Result<()> {
+        self.group().runtime().waiting().may_block()?;
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Fails the store on all ranks, with an error that gives `reason`.
+    pub(crate) fn abort(&self, reason: impl fmt::Display) {
+        let _ = self.or_fail::<()>(Err(self.departure(reason)));
+    }
+
+    fn departure(&self, reason: impl fmt::Display) -> Error {
+        error::rank_lost(self.group().job_rank(), Departure::Aborted(reason.to_string()))
+    }
+
+    /// Passes the first failure on to all who may be waiting for this rank.
+    pub(crate) fn or_fail<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.inspect_err(|error| {
+            if self.failure.set(error.clone()).is_ok() {
+                let told = self.group().for_others(error);
+                self.group().fail(told.clone());
+                self.gathers.group.fail(told.clone());
+                self.servers.abort(&told);
+                self.slicing.mesh.pass_on(&told);
+            }
+        })
+    }
+}
+
+impl Drop for ParamStore {
+    fn drop(&mut self) {
+        match self.failure.get() {
+            Some(failure) => self.servers.stop(failure.clone(), Duration::ZERO),
+            None => self
+                .servers
+                .stop(self.departure("its replica was dropped before it left"), DROP_GRACE),
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! A buffer that lives in any tier.
+
+use std::sync::Arc;
+
+use rankwise_actors::offload::{Handle, HostBuffer, OnDevice, Stored, Tier, tensor, tensor_mut};
+use rankwise_engine::compute::{Kernels, View, ViewMut};
+
+use super::Compute;
+use crate::{DType, Pending, Result};
+
+/// A rank's tiers, and the device that computes on the first of them.
+#[derive(Clone)]
+pub(crate) struct Memory {
+    pub(super) offload: Handle,
+    pub(super) compute: Compute,
+}
+
+impl Memory {
+    pub(super) fn kernels(&self) -> &dyn Kernels {
+        &*self.compute.kernels
+    }
+
+    /// The kernels that can work on `values` where they are.
+    pub(super) fn kernels_for<'a>(&'a self, values: &Open) -> &'a dyn Kernels {
+        if let Open::Host(_) = values { &*self.compute.host } else { self.kernels() }
+    }
+
+    pub(super) fn zeros(&self, len: usize) -> Result<OnDevice> {
+        self.offload.hold(len, || self.kernels().zeros(DType::F32, [1, len]))
+    }
+
+    pub(super) fn empty(&self, len: usize) -> Result<OnDevice> {
+        self.offload.hold(len, || self.kernels().empty(DType::F32, [1, len]))
+    }
+
+    pub(super) fn copy_of(&self, values: &OnDevice) -> Result<OnDevice> {
+        self.offload.hold(values.len(), || self.kernels().cast(tensor(values).view(), DType::F32))
+    }
+}
+
+/// It holds zeros until it is first given values, and again once they are taken.
+pub(super) enum Tiered {
+    Device(usize, Option<Arc<OnDevice>>),
+    Away(Stored),
+}
+
+/// Values that are out of their place, to be read or changed.
+pub(super) enum Open {
+    Device(OnDevice),
+    Host(HostBuffer),
+}
+
+/// Values that are on their way out of their place.
+pub(super) enum Opening {
+    Done(Open),
+    Coming(Pending<HostBuffer>),
+}
+
+impl Opening {
+    pub(super) fn wait(self, offload: &Handle) -> Result<Open> {
+        match self {
+            Self::Done(open) => Ok(open),
+            Self::Coming(pending) => offload.wait(pending).map(Open::Host),
+        }
+    }
+}
+
+impl Open {
+    /// Values that are yet to be set, beside `other`.
+    pub(super) fn beside(other: &Self, memory: &Memory, len: usize) -> Result<Self> {
+        match other {
+            Self::Device(_) => memory.empty(len).map(Self::Device),
+            Self::Host(_) => memory.offload.host_buffer(len).map(Self::Host),
+        }
+    }
+
+    pub(super) fn on_device(self, offload: &Handle) -> Result<OnDevice> {
+        match self {
+            Self::Device(values) => Ok(values),
+            Self::Host(values) => offload.wait(offload.upload(values)?),
+        }
+    }
+
+    pub(super) fn view(&self) -> View<'_> {
+        match self {
+            Self::Device(values) => tensor(values).view(),
+            Self::Host(values) => values[..].into(),
+        }
+    }
+
+    pub(super) fn view_mut(&mut self) -> ViewMut<'_> {
+        match self {
+            Self::Device(values) => tensor_mut(values).view_mut(),
+            Self::Host(values) => (&mut values[..]).into(),
+        }
+    }
+}
+
+impl Tiered {
+    pub(super) fn new(offload: &Handle, len: usize, tier: Tier) -> Result<Self> {
+        match tier {
+            Tier::Device => Ok(Self::Device(len, None)),
+            _ => offload.reserve(len, tier).map(Self::Away),
+        }
+    }
+
+    /// The values, if they are on the device.
+    pub(super) fn view(&self) -> Option<View<'_>> {
+        if let Self::Device(_, Some(values)) = self { Some(tensor(values).view()) } else { None }
+    }
+
+    /// Takes the values out. Those on the device stay there unless they are wanted `on_host`.
+    pub(super) fn take(&mut self, memory: &Memory, on_host: bool) -> Result<Opening> {
+        let values = match self {
+            Self::Away(place) => return Ok(Opening::Coming(memory.offload.read(place, true))),
+            Self::Device(len, None) if on_host => {
+                return Ok(Opening::Done(Open::Host(memory.offload.host_buffer(*len)?)));
+            }
+            Self::Device(len, values) => match values.take() {
+                // A user who still holds the weights keeps them as they were.
+                Some(values) => Arc::try_unwrap(values).or_else(|held| memory.copy_of(&held))?,
+                None => memory.zeros(*len)?,
+            },
+        };
+        Ok(match on_host {
+            true => Opening::Coming(memory.offload.download(values)),
+            false => Opening::Done(Open::Device(values)),
+        })
+    }
+
+    /// Puts values in. It gives the transfer if that is still running.
+    pub(super) fn put(&mut self, offload: &Handle, values: Open) -> Result<Option<Pending<()>>> {
+        match (self, values) {
+            (Self::Away(place), Open::Device(values)) => Ok(Some(offload.store(place, values))),
+            (Self::Away(place), Open::Host(values)) => Ok(Some(offload.write(place, values))),
+            (Self::Device(_, own), values) => {
+                *own = None;
+                *own = Some(Arc::new(values.on_device(offload)?));
+                Ok(None)
+            }
+        }
+    }
+
+    /// Gives up the values if they are on the device, and returns them unless someone else holds them.
+    pub(super) fn vacate(&mut self) -> Option<OnDevice> {
+        if let Self::Device(_, values) = self { Arc::into_inner(values.take()?) } else { None }
+    }
+
+    /// The host's values, padded with zeros, where [`put`](Self::put) takes them with no transfer.
+    pub(super) fn stage(&self, memory: &Memory, mut values: Vec<f32>, len: usize) -> Result<Open> {
+        if let Self::Away(_) = self {
+            let mut buffer = memory.offload.host_buffer(len)?;
+            buffer[..values.len()].copy_from_slice(&values);
+            return Ok(Open::Host(buffer));
+        }
+        values.reserve_exact(len - values.len());
+        values.resize(len, 0.0);
+        memory.offload.hold(len, || memory.kernels().upload(values.into())).map(Open::Device)
+    }
+
+    pub(super) fn to_vec(&self, memory: &Memory) -> Result<Vec<f32>> {
+        match self {
+            Self::Away(place) => Ok(memory.offload.read(place, false).wait()?.to_vec()),
+            Self::Device(_, Some(values)) => {
+                memory.kernels().download(tensor(values).view())?.into_vec()
+            }
+            Self::Device(len, None) => Ok(vec![0.0; *len]),
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! What a synchronizer knows of a variable.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::mesh::{Slice, Window};
+
+/// A named `f32` buffer of a model.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Variable {
+    /// Its name, by which the ranks and a strategy know it.
+    pub name: String,
+    /// Its shape, with the last axis contiguous. A *row* is one index of the first axis.
+    pub shape: Vec<usize>,
+    /// Whether a step touches few of its rows, so that only those should travel.
+    pub is_sparse: bool,
+    /// Whether it is never updated, whatever gradients it is given. It then costs no gradient, no
+    /// optimizer state and no reduction.
+    pub is_frozen: bool,
+    /// If it is a slice: the axis, where it starts, and the whole's length.
+    #[serde(default)]
+    within: Option<[usize; 3]>,
+}
+
+impl Variable {
+    /// A variable that travels whole.
+    pub fn dense(name: impl Into<String>, shape: impl Into<Vec<usize>>) -> Self {
+        Self {
+            name: name.into(),
+            shape: shape.into(),
+            is_sparse: false,
+            is_frozen: false,
+            within: None,
+        }
+    }
+
+    /// One that travels by rows, such as an embedding.
+    pub fn sparse(name: impl Into<String>, shape: impl Into<Vec<usize>>) -> Self {
+        Self { is_sparse: true, ..Self::dense(name, shape) }
+    }
+
+    /// The same variable, frozen.
+    #[must_use]
+    pub fn frozen(self) -> Self {
+        Self { is_frozen: true, ..self }
+    }
+
+    /// This rank's slice of a variable that the ranks of a [`Mesh`](crate::Mesh) divide. Their slices
+    /// must be equal or apart, and make up the whole; a keeper refuses any others.
+    #[must_use]
+    pub fn sliced(mut self, axis: usize, range: Range<usize>) -> Self {
+        self.shape = self.whole_shape();
+        let whole = self.shape.get_mut(axis).map(|len| std::mem::replace(len, range.len()));
+        self.within = Some([axis, range.start, whole.unwrap_or(0)])
+            .filter(|_| whole.map(|it| 0..it) != Some(range));
+        self
+    }
+
+    /// Where it lies within the whole, if it is a slice.
+    pub fn slice(&self) -> Option<Slice> {
+        let [axis, start, _] = self.within?;
+        Some(Slice { axis, start, len: self.shape.get(axis).copied().unwrap_or(0) })
+    }
+
+    /// Its shape before it was [`sliced`](Self::sliced).
+    pub fn whole_shape(&self) -> Vec<usize> {
+        let mut shape = self.shape.clone();
+        if let Some([axis, _, whole]) = self.within.filter(|[axis, ..]| *axis < shape.len()) {
+            shape[axis] = whole;
+        }
+        shape
+    }
+
+    #[cfg(feature = "candle")]
+    pub(crate) fn whole_size(&self) -> usize {
+        self.whole_shape().iter().product()
+    }
+
+    pub(crate) fn window(&self) -> Window {
+        Window::new(&self.whole_shape(), self.slice())
+    }
+
+    /// The number of its values.
+    pub fn size(&self) -> usize {
+        self.rows().saturating_mul(self.width())
+    }
+
+    pub(crate) fn rows(&self) -> usize {
+        self.shape.first().copied().unwrap_or(1)
+    }
+
+    /// Whether a buffer could hold it.
+    pub(crate) fn is_possible(&self) -> bool {
+        self.size().max(self.rows()).max(self.width()) <= isize::MAX as usize / 64
+    }
+
+    /// Says which of `rows` it does not have.
+    pub(crate) fn check_rows(&self, rows: &[usize]) -> Result<(), String> {
+        let lacking = rows.iter().find(|&&row| row >= self.rows());
+        lacking.map_or(Ok(()), |row| {
+            Err(format!("{:?} has {} rows, and no row {row}", self.name, self.rows()))
+        })
+    }
+
+    /// Those rows of its `values`, end to end.
+    pub(crate) fn take_rows(&self, values: &[f32], rows: &[usize]) -> Vec<f32> {
+        let width = self.width();
+        Vec::from_iter(rows.iter().map(|row| &values[row * width..][..width])).concat()
+    }
+
+    /// Its shape as a matrix.
+    pub(crate) fn matrix(&self) -> [usize; 2] {
+        [self.rows(), self.width()]
+    }
+
+    /// The length of a row.
+    pub(crate) fn width(&self) -> usize {
+        self.shape.iter().skip(1).fold(1, |width, &size| width.saturating_mul(size))
+    }
+}

@@ -1,0 +1,102 @@
+//! The device that a rank trains on.
+
+use std::sync::Arc;
+
+use rankwise_engine::compute::Kernels;
+use serde::Serialize;
+
+use super::Result;
+use crate::config::DeviceChoice;
+use crate::params::Compute;
+use crate::{Config, Session};
+
+/// The most bytes of its GPU that a rank's tensors have needed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct GpuMemory {
+    /// In use at once, as `torch.cuda.max_memory_allocated` counts it.
+    pub allocated: u64,
+    /// Taken from the driver, as `torch.cuda.max_memory_reserved` counts it.
+    pub reserved: u64,
+}
+
+#[cfg(feature = "cuda")]
+pub(super) struct Gpu(Arc<rankwise_engine::compute::cuda::Cuda>);
+
+#[cfg(feature = "cuda")]
+impl Gpu {
+    /// What stays free for NCCL's buffers and the driver's own needs.
+    const MARGIN: u64 = 512 << 20;
+
+    fn open(session: &Session) -> crate::Result<Self> {
+        use rankwise_engine::{compute::cuda::Cuda, device::Reuse};
+        Ok(Self(Arc::new(Cuda::new(&session.device()?, Reuse::Split)?)))
+    }
+
+    fn kernels(&self) -> Arc<dyn Kernels> {
+        self.0.clone()
+    }
+
+    pub(super) fn free_memory(&self) -> Result<u64> {
+        Ok(self.0.free_memory()? as u64)
+    }
+
+    /// Takes `bytes` from the driver, or what it can spare, so that no step has to.
+    pub(super) fn reserve(&self, bytes: u64) -> Result<()> {
+        let bytes = bytes.min(self.free_memory()?.saturating_sub(Self::MARGIN));
+        Ok(if bytes > 0 { self.0.reserve(bytes as usize) } else { Ok(()) }?)
+    }
+
+    pub(super) fn peak(&self) -> GpuMemory {
+        let peak = self.0.peak();
+        GpuMemory { allocated: peak.allocated as u64, reserved: peak.reserved as u64 }
+    }
+}
+
+/// A build without CUDA has none.
+#[cfg(not(feature = "cuda"))]
+pub(super) enum Gpu {}
+
+#[cfg(not(feature = "cuda"))]
+impl Gpu {
+    fn open(_: &Session) -> crate::Result<Self> {
+        Err(crate::config::refuse("cluster.device", "this build lacks the feature `cuda`"))
+    }
+
+    fn kernels(&self) -> Arc<dyn Kernels> {
+        match *self {}
+    }
+
+    pub(super) fn free_memory(&self) -> Result<u64> {
+        match *self {}
+    }
+
+    pub(super) fn reserve(&self, _: u64) -> Result<()> {
+        match *self {}
+    }
+
+    pub(super) fn peak(&self) -> GpuMemory {
+        match *self {}
+    }
+}
+
+/// The session's GPU, with its kernels loaded. If that was only found and not asked for, and cannot
+/// train, the rank warns and does without.
+pub(super) fn open_gpu(session: &Session, config: &Config) -> Result<Option<Gpu>> {
+    match session.runtime().gpu().map(|_| Gpu::open(session)).transpose() {
+        Err(cause) if config.cluster.device == DeviceChoice::Auto => {
+            tracing::warn!(
+                "rank {} trains on the CPU, which is far slower: {cause}",
+                session.rank()
+            );
+            Ok(None)
+        }
+        gpu => Ok(gpu?),
+    }
+}
+
+pub(super) fn compute(session: &Session, config: &Config, gpu: Option<&Gpu>) -> Result<Compute> {
+    let on_host = Compute::on_host(config.train.threads.unwrap_or(session.cores()))?;
+    let kernels = gpu.map_or(on_host.kernels, Gpu::kernels);
+    Ok(Compute { kernels, host: on_host.host, precision: config.train.precision })
+}
