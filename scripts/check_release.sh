@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Holds the public API of the release still, against the working tree. It needs Rust, Python 3, g++,
-# and the release's commit. Usage: check_release.sh [programs] [semver] [candle-cuda]
+# The checks that are too slow for CI, above all that the release's programs still work. It needs Rust,
+# Python 3, g++ and the release's commit. Usage: check_release.sh [programs] [semver] [candle-cuda] [stand-ins]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 root=$PWD
@@ -91,11 +91,18 @@ candle-cuda() {
         --target-dir "$work/candle-cuda" -- -D warnings
 }
 
-(($#)) || set -- programs semver candle-cuda
+stand-ins() {
+    cargo test --workspace --locked --test it -- --ignored a_bf16_step_of_smollm2
+    python3 -m venv target/peers/venv
+    target/peers/venv/bin/pip install --quiet torch
+    PATH=$root/target/peers/venv/bin:$PATH scripts/with_standins.sh scripts/gpu_check.sh target/debug/rankwise
+}
+
+(($#)) || set -- programs semver candle-cuda stand-ins
 for part; do
     case $part in
-    programs | semver | candle-cuda) ("$part") ;;
-    *) echo "there is no part $part: choose from programs, semver and candle-cuda" >&2 && exit 2 ;;
+    programs | semver | candle-cuda | stand-ins) ("$part") ;;
+    *) echo "there is no part $part: choose from programs, semver, candle-cuda and stand-ins" >&2 && exit 2 ;;
     esac
 done
 echo "passed against the release: $*"

@@ -1,4 +1,4 @@
-"""What scripts/gpu_check.sh runs. docs/backends.md says what each part shows."""
+"""What scripts/gpu_check.sh runs. docs/gpus.md says what each part shows."""
 
 import argparse
 import json
@@ -50,7 +50,9 @@ class Failure(Exception):
 def run(command: list[str], seconds: int, variables: dict[str, str] | None = None) -> list[Json]:
     """The JSON lines that a command prints."""
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=seconds, env=variables)
+        done = subprocess.run(
+            command, capture_output=True, text=True, timeout=seconds, env=variables
+        )
     except subprocess.TimeoutExpired:
         raise Failure(f"{' '.join(command)} took over {seconds} s") from None
     if done.returncode != 0:
@@ -59,7 +61,9 @@ def run(command: list[str], seconds: int, variables: dict[str, str] | None = Non
 
 
 def train(binary: str, config: Path, settings: Json) -> list[str]:
-    flags = [f"--set={key}={value}" for key, value in ({"cluster.device": "cuda"} | settings).items()]
+    flags = [
+        f"--set={key}={value}" for key, value in ({"cluster.device": "cuda"} | settings).items()
+    ]
     return [binary, "train", str(config), "--json", *flags]
 
 
@@ -77,14 +81,20 @@ def sanitize(binary: str, is_stand_in: bool) -> None:
     if sanitizer is None or is_stand_in:
         print("skipped     compute-sanitizer, which needs the toolkit and a real GPU")
         return
-    step = train(binary, REFERENCE, {"cluster.world_size": 1, "train.steps": 1, "train.precision": "bf16"})
+    step = train(
+        binary, REFERENCE, {"cluster.world_size": 1, "train.steps": 1, "train.precision": "bf16"}
+    )
     for tool, command in [("memcheck", [binary, "doctor", "--kernels"]), ("racecheck", step)]:
         run([sanitizer, f"--tool={tool}", "--error-exitcode=1", *command], 90)
         print(f"ok          compute-sanitizer's {tool}")
 
 
 def reference(binary: str, model: str, precision: str, ranks: int, backend: str) -> None:
-    settings: Json = {"train.precision": precision, "cluster.world_size": ranks, "cluster.backend": backend}
+    settings: Json = {
+        "train.precision": precision,
+        "cluster.world_size": ranks,
+        "cluster.backend": backend,
+    }
     if model == "tiny-llama":
         expected = json.loads((DATA / model / "expected.json").read_text())["clipped"]
     else:
@@ -92,18 +102,29 @@ def reference(binary: str, model: str, precision: str, ranks: int, backend: str)
         settings |= {"model.path": DATA / "families" / model, "train.steps": len(expected)}
     steps = run(train(binary, REFERENCE, settings), 60)[:-1]
     pairs = list(zip(steps, expected, strict=True))
-    errors = [max(abs(ours[key] / it[key] - 1) for ours, it in pairs) for key in ["loss", "grad_norm"]]
+    errors = [
+        max(abs(ours[key] / it[key] - 1) for ours, it in pairs) for key in ["loss", "grad_norm"]
+    ]
     text = f"{model} in {precision} on {ranks} by {backend}: loss {errors[0]:.0e}, norm {errors[1]:.0e}"
     if not all(error < most for error, most in zip(errors, TOLERANCES[precision], strict=True)):
         raise Failure(text)
     print(f"ok          {text}")
 
 
-def benchmark(binary: str, name: str, model: Model, rows: int, seq_len: int, is_stand_in: bool) -> None:
+def benchmark(
+    binary: str, name: str, model: Model, rows: int, seq_len: int, is_stand_in: bool
+) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        data, config, draw = Path(folder) / "tokens.jsonl", Path(folder) / "run.toml", random.Random(0)
+        data, config, draw = (
+            Path(folder) / "tokens.jsonl",
+            Path(folder) / "run.toml",
+            random.Random(0),
+        )
         # A row's last token is only a target, so both sides compute on `seq_len` tokens.
-        lines = ({"input_ids": draw.choices(range(model.vocab_size), k=seq_len + 1)} for _ in range(rows * STEPS))
+        lines = (
+            {"input_ids": draw.choices(range(model.vocab_size), k=seq_len + 1)}
+            for _ in range(rows * STEPS)
+        )
         data.write_text("\n".join(map(json.dumps, lines)))
         config.write_text("version = 1\n")
         settings: Json = {f"model.{key}": value for key, value in asdict(model).items()}
@@ -122,7 +143,9 @@ def benchmark(binary: str, name: str, model: Model, rows: int, seq_len: int, is_
     print(f"{name}, {rows} rows of {seq_len}:")
     for side, rate, peak in zip(["rankwise", "PyTorch"], rates, peaks, strict=True):
         allocated, reserved = (peak[key] / 2**30 for key in ["allocated", "reserved"])
-        print(f"  {side:<10}{rate:>10.0f} tokens/s{allocated:>8.2f} GiB in use{reserved:>8.2f} GiB reserved")
+        print(
+            f"  {side:<10}{rate:>10.0f} tokens/s{allocated:>8.2f} GiB in use{reserved:>8.2f} GiB reserved"
+        )
     if is_stand_in:
         print("  These are a stand-in's figures and a CPU's. They say nothing of a GPU.")
         return
@@ -132,7 +155,9 @@ def benchmark(binary: str, name: str, model: Model, rows: int, seq_len: int, is_
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="gpu_check.sh", description="Checks and times a GPU build.")
+    parser = argparse.ArgumentParser(
+        prog="gpu_check.sh", description="Checks and times a GPU build."
+    )
     parser.add_argument("binary", type=Path, help="the rankwise program")
     binary = str(parser.parse_args().binary.resolve())
     if not os.access(binary, os.X_OK):
@@ -145,7 +170,9 @@ def main() -> None:
     # NCCL takes only one rank for each GPU.
     layouts = [(1, "in-memory"), (2, "nccl" if gpus.count("cuda:") > 1 else "in-memory")]
     parts = [partial(sanitize, binary, is_stand_in)]
-    for model, precision, layout in product(["tiny-llama", "llama3", "qwen2", "qwen3"], TOLERANCES, layouts):
+    for model, precision, layout in product(
+        ["tiny-llama", "llama3", "qwen2", "qwen3"], TOLERANCES, layouts
+    ):
         parts.append(partial(reference, binary, model, precision, *layout))
     for name, sizes in (STAND_IN_MODELS if is_stand_in else MODELS).items():
         parts.append(partial(benchmark, binary, name, *sizes, is_stand_in))

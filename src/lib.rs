@@ -21,9 +21,9 @@
 //! | none | sessions, collectives, [`Sequencer`], [`Mesh`], [`sync`], [`zero`], [`offload`], [`checkpoint`], [`stats`] and [`sim`] |
 //! | `candle` | `nn`: data parallelism, parallel layers and fused ops for candle |
 //! | `train` | `train`: Llama, its data and its training loop |
-//! | `cuda` (default) | CUDA [`Device`]s and the NCCL back end, loaded when first used |
+//! | `cuda` (default) | CUDA [`Device`]s, the NCCL back end and `train` on a GPU, loaded when first used |
 //! | `mpi`, `gloo` | those back ends |
-//! | `candle-cuda` | candle's tensors, and `train`, on a GPU |
+//! | `candle-cuda` | candle's own tensors on a GPU |
 //! | `cli` (default) | the `rankwise` program |
 
 #![warn(missing_debug_implementations, unnameable_types)]

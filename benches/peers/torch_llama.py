@@ -48,11 +48,17 @@ def loss_of(weights: list[dict[str, Tensor]], tokens: Tensor, cos: Tensor, sin: 
     stream = functional.embedding(tokens[:, :-1], ends["table"]).bfloat16()
     for it in layers:
         rows = norm(stream, it["norm_1"])
-        q, k, v = (linear(rows, it[name]).unflatten(-1, (-1, width)).transpose(1, 2) for name in "qkv")
-        heads = functional.scaled_dot_product_attention(rotate(q), rotate(k), v, is_causal=True, enable_gqa=True)
+        q, k, v = (
+            linear(rows, it[name]).unflatten(-1, (-1, width)).transpose(1, 2) for name in "qkv"
+        )
+        heads = functional.scaled_dot_product_attention(
+            rotate(q), rotate(k), v, is_causal=True, enable_gqa=True
+        )
         stream = stream + linear(heads.transpose(1, 2).flatten(2), it["o"])
         rows = norm(stream, it["norm_2"])
-        stream = stream + linear(functional.silu(linear(rows, it["gate"])) * linear(rows, it["up"]), it["down"])
+        stream = stream + linear(
+            functional.silu(linear(rows, it["gate"])) * linear(rows, it["up"]), it["down"]
+        )
     logits = linear(norm(stream, ends["norm"]), ends["table"])
     return functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
@@ -68,7 +74,9 @@ def main() -> None:
     cos, sin = angles.cos().bfloat16(), angles.sin().bfloat16()
     for _ in range(sizes["steps"]):
         start = time.perf_counter()
-        tokens = torch.randint(sizes["vocab_size"], (sizes["rows"], sizes["seq_len"] + 1), device=device)
+        tokens = torch.randint(
+            sizes["vocab_size"], (sizes["rows"], sizes["seq_len"] + 1), device=device
+        )
         with torch.autocast(device, torch.bfloat16):
             loss = loss_of(weights, tokens, cos, sin)
         loss.backward()
@@ -78,7 +86,10 @@ def main() -> None:
         optimizer.zero_grad()
         rate = tokens.numel() / (time.perf_counter() - start)
         print(json.dumps({"tokens_per_s": rate, "grad_norm": norm}), flush=True)
-    peaks = {"allocated": torch.cuda.max_memory_allocated, "reserved": torch.cuda.max_memory_reserved}
+    peaks = {
+        "allocated": torch.cuda.max_memory_allocated,
+        "reserved": torch.cuda.max_memory_reserved,
+    }
     print(json.dumps({name: peak() if device == "cuda" else 0 for name, peak in peaks.items()}))
 
 

@@ -83,7 +83,7 @@ def against(
 
 def data_parallel(rounds: int) -> list[Ratio]:
     speed, _ = against("SmolLM2-135M", train_ours(), torch_contenders("PyTorch DDP", "ddp"), rounds)
-    return [Ratio("data-parallel: tokens/s over DDP", speed, 1.0)]
+    return [Ratio("data-parallel: tokens/s over DDP", speed, 1.15)]
 
 
 def sharding(rounds: int) -> list[Ratio]:
@@ -94,7 +94,7 @@ def sharding(rounds: int) -> list[Ratio]:
     alone = train_ours(*on_disk, "train.global_batch=1", "train.seq_len=128", launcher=[])
     print_row("one rank, all on disk", alone())
     return [
-        Ratio("stage 3: tokens/s over FSDP2", speed, 1.3),
+        Ratio("stage 3: tokens/s over FSDP2", speed, 1.35),
         Ratio("stage 3: peak memory over FSDP2", memory, most=0.6),
     ]
 

@@ -94,6 +94,10 @@ impl Reduction {
 
     /// An all-reduce, or a reduce-scatter whose `shard` takes the place of `dense`.
     async fn reduce(&self, dense: &mut OnDevice, shard: Option<OnDevice>) -> Result<()> {
+        // A rank that is alone has the result, and a call would take it through the host.
+        if self.group.size() == 1 && tensor_mut(dense).view().is_on_gpu() {
+            return Ok(());
+        }
         let len = dense.len() + shard.as_ref().map_or(0, OnDevice::len);
         let group = self.group.room(len * size_of::<f32>()).await;
         let input = take(tensor_mut(dense)).typed::<f32>();

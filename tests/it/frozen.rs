@@ -7,7 +7,7 @@ use rankwise::zero::{Footprint, Sharded};
 use rankwise::{Config, Error, Session};
 
 use crate::nn::{assert_near, wave};
-use crate::support::{settings, with_config};
+use crate::support::{over_tcp, settings, with_config};
 
 const TABLE: [usize; 2] = [4096, 8];
 
@@ -31,21 +31,25 @@ fn loss(pass: &Pass, model: &Parameters, token: u32) -> candle_core::Tensor {
     pass.cross_entropy(&rows, &table, &[3, token]).unwrap()
 }
 
-fn sent_bytes(session: &Session) -> u64 {
+fn traffic(session: &Session) -> u64 {
     let groups = session.stats().wait().unwrap().total().groups;
-    groups.values().flat_map(|calls| calls.values()).map(|it| it.sent_bytes).sum()
+    groups
+        .values()
+        .flat_map(|calls| calls.values())
+        .map(|it| it.sent_bytes + it.received_bytes)
+        .sum()
 }
 
 /// The norm's weights after a step in this form, or by a [`Resident`].
 fn step(overrides: &str, strategy: Strategy, form: Option<Form>) -> Vec<f32> {
     let config = settings(&format!("cluster.world_size=2 optimizer.weight_decay=0.5 {overrides}"));
-    let mut by_rank = with_config(config.clone(), move |session| {
+    let mut by_rank = with_config(over_tcp(config.clone()), move |session| {
         let (model, token) =
             (Parameters::new(keeper(&session, &config, &strategy)), session.rank() as u32);
         let resident = form
             .is_none()
             .then(|| Resident::new(session.world(), &model, &Device::Cpu, &config.optimizer));
-        let before = sent_bytes(&session);
+        let before = traffic(&session);
         if let Some(mut resident) = resident.map(Result::unwrap) {
             resident.accumulate(&loss(&resident.pass().unwrap(), &model, token)).unwrap();
             resident.step(0.1).and_then(|_| resident.store()).unwrap();
@@ -55,8 +59,8 @@ fn step(overrides: &str, strategy: Strategy, form: Option<Form>) -> Vec<f32> {
             pass.backward(&loss).unwrap();
             model.keeper().step(0.1).unwrap();
         }
-        let sent = sent_bytes(&session) - before;
-        assert!((1..1000).contains(&sent), "{sent} bytes were sent");
+        let bytes = traffic(&session) - before;
+        assert!((1..1000).contains(&bytes), "{bytes} bytes have travelled");
         let [table, norm] =
             [0, 1].map(|index| model.iter().nth(index).unwrap().values().unwrap().to_vec());
         assert!(table == wave(0, table.len()) && norm != wave(1, norm.len()));

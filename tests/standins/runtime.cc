@@ -46,7 +46,7 @@ void check_shared(uintptr_t address, bool is_write) {
 
 inline void check(void* pointer, uintptr_t size, bool is_write) {
     uintptr_t address = (uintptr_t)pointer;
-    if (address % size != 0) {
+    if (address & (size - 1)) {
         launch->fail("a kernel's access is misaligned");
     }
     // They are sorted from the highest address, so the first that starts low enough is the nearest.
@@ -98,4 +98,6 @@ extern "C" void standin_begin_block(Launch* current) {
     extern "C" void __tsan_read##size(void* at) { check(at, size, false); } \
     extern "C" void __tsan_write##size(void* at) { check(at, size, true); }
 HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
+extern "C" void __tsan_read_range(void* at, uintptr_t size) { check(at, size, false); }
+extern "C" void __tsan_write_range(void* at, uintptr_t size) { check(at, size, true); }
 extern "C" void __tsan_init() {}

@@ -53,7 +53,7 @@ template <class V> constexpr char letter_of() {
     return '0' + sizeof(V);
 }
 
-template <class V> __attribute__((no_sanitize_thread, noinline)) V argument(const uint64_t* slot) {
+template <class V> __attribute__((no_sanitize_thread, noipa)) V argument(const uint64_t* slot) {
     V value;
     __builtin_memcpy(&value, slot, sizeof value);
     return value;

@@ -118,6 +118,13 @@ fn a_run_gives_the_same_bits_twice_and_allocates_nothing_after_its_first_step() 
 }
 
 #[test]
+fn a_rank_that_is_alone_brings_only_its_figures_to_the_host() {
+    let ended = on_gpus(train(&format!("{CUDA} cluster.world_size=1 train.steps=2")), &[]);
+    // A loss and a norm for each step.
+    assert_eq!(summary(&ended)["stats"]["ranks"]["0"]["transfers"]["GpuToCpu"]["bytes"], 32);
+}
+
+#[test]
 fn what_is_old_missing_or_too_small_is_an_error_with_a_remedy() {
     let large = "model.path=none model.hidden_size=512 model.num_hidden_layers=4 model.num_attention_heads=4";
     for (settings, variable, says) in [
@@ -155,23 +162,34 @@ fn cublas_is_found_in_cuda_home_and_its_lack_is_named() {
             asked.stderr,
             &["could not load cuBLAS", "pip install nvidia-cublas", "CUDA_HOME"],
         );
-        let found = run("cluster.device=auto", "".as_ref());
+        let found = run("cluster.backend=nccl", "".as_ref());
         assert!(summary(&found)["gpu_memory"].is_null());
         assert_says(found.stderr, &["trains on the CPU", "pip install nvidia-cublas"]);
     }
 }
 
 #[test]
-fn init_chooses_bf16_where_it_sees_a_gpu() {
+fn init_chooses_bf16_and_the_gpus_that_it_sees() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("run.toml");
-    for (gpus, precision) in [("0", rankwise::DType::F32), ("1", rankwise::DType::BF16)] {
+    for (gpus, expected) in [
+        ("0", "2 Auto InMemory F32"),
+        ("1", "1 Cuda(None) InMemory BF16"),
+        ("4", "4 Cuda(None) NCCL BF16"),
+    ] {
         let ended = on_gpus(
             rankwise(&["init", file.to_str().unwrap(), "--overwrite"]),
             &[("STANDIN_GPUS", gpus)],
         );
         assert!(ended.status.success(), "{}", ended.stderr);
-        assert_eq!(rankwise::Config::from_file(&file).unwrap().train.precision, precision);
+        let rankwise::Config { cluster, train, .. } = rankwise::Config::from_file(&file).unwrap();
+        assert_eq!(
+            format!(
+                "{} {:?} {:?} {:?}",
+                cluster.world_size, cluster.device, cluster.backend, train.precision
+            ),
+            expected
+        );
     }
 }
 

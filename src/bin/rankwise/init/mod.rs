@@ -56,13 +56,22 @@ pub(crate) fn main(Arguments { config, model, data, overwrite }: &Arguments) -> 
         ensure!(data.exists(), "--data: there is no {}", data.display());
     }
     let path = data.as_deref().map_or_else(|| Ok(format!("{SAMPLE_FILE:?}")), quoted)?;
+    let (ranks, device, precision) = match rankwise::Device::cuda_count() {
+        Ok(gpus) => (gpus, "cuda", "bf16"),
+        Err(_) => (2, "auto", "f32"),
+    };
+    let backend =
+        if device == "cuda" && ranks > 1 { r#"backend = "nccl""# } else { r#"# backend = "tcp""# };
     let values = [
+        ("{world_size}", &*ranks.to_string()),
+        ("{device}", device),
+        ("{backend}", backend),
         ("{model}", &*model),
         ("{data}", &path),
         ("{steps}", steps),
         ("{global_batch}", global_batch),
         ("{lr}", lr),
-        ("{precision}", if rankwise::Device::cuda_count().is_ok() { "bf16" } else { "f32" }),
+        ("{precision}", precision),
         ("{output}", output),
     ];
     // One value for each line, so that no user's text is taken for a gap.
