@@ -5,19 +5,23 @@ import json
 import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import product
 from pathlib import Path
 from statistics import median
+from subprocess import PIPE
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 DATA = ROOT / "tests" / "data"
 REFERENCE = DATA / "tiny-llama" / "train.toml"
+DEADLINE = time.monotonic() + 450
 STEPS, WARM_UP_STEPS = 10, 3
 # The relative error that a step's loss and its gradient's norm may have.
 TOLERANCES = {"f32": (2e-5, 2e-5), "bf16": (5e-3, 5e-2)}
@@ -47,17 +51,32 @@ class Failure(Exception):
     pass
 
 
+def execute(
+    command: list[str], seconds: int, variables: dict[str, str] | None = None
+) -> tuple[list[Json], str | None]:
+    """The JSON lines that a command prints, and why it failed if it did."""
+    left = max(1.0, min(seconds, DEADLINE - time.monotonic()))
+    with subprocess.Popen(
+        command, stdout=PIPE, stderr=PIPE, text=True, env=variables, start_new_session=True
+    ) as job:
+        try:
+            output, errors = job.communicate(timeout=left)
+        except subprocess.TimeoutExpired:
+            # Its children would keep the GPU.
+            os.killpg(job.pid, signal.SIGKILL)
+            output, errors = job.communicate()
+            errors += f"it was ended after {left:.0f} s"
+    lines = output.splitlines()
+    rest = "\n".join([*(line for line in lines if not line.startswith("{")), errors])
+    failure = f"{' '.join(command)}:\n{rest[-4000:]}" if job.returncode != 0 else None
+    return [json.loads(line) for line in lines if line.startswith("{")], failure
+
+
 def run(command: list[str], seconds: int, variables: dict[str, str] | None = None) -> list[Json]:
-    """The JSON lines that a command prints."""
-    try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, timeout=seconds, env=variables
-        )
-    except subprocess.TimeoutExpired:
-        raise Failure(f"{' '.join(command)} took over {seconds} s") from None
-    if done.returncode != 0:
-        raise Failure(f"{' '.join(command)} failed:\n{done.stdout[-4000:]}{done.stderr[-4000:]}")
-    return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    lines, failure = execute(command, seconds, variables)
+    if failure:
+        raise Failure(failure)
+    return lines
 
 
 def train(binary: str, config: Path, settings: Json) -> list[str]:
@@ -67,12 +86,17 @@ def train(binary: str, config: Path, settings: Json) -> list[str]:
     return [binary, "train", str(config), "--json", *flags]
 
 
-def doctor(binary: str) -> str:
-    """Returns the names of the GPUs."""
-    findings = run([binary, "doctor", "--json", "--require=cuda,nccl"], 120)
+def doctor(binary: str) -> tuple[str, bool]:
+    """Returns the names of the GPUs, and whether all is well. With no GPU, it ends the program."""
+    findings, failure = execute([binary, "doctor", "--json", "--require=cuda,nccl"], 150)
     for found in findings:
         print(f"{found['status']:<12}{found['check']:<32}{found['detail']}")
-    return str(next(found["detail"] for found in findings if found["check"] == "cuda"))
+    if failure:
+        print(f"FAILED      {failure}")
+    names = [it["detail"] for it in findings if it["check"] == "cuda" and it["status"] == "ok"]
+    if not names:
+        sys.exit("there is no GPU to check")
+    return names[0], failure is None
 
 
 def sanitize(binary: str, is_stand_in: bool) -> None:
@@ -84,8 +108,10 @@ def sanitize(binary: str, is_stand_in: bool) -> None:
     step = train(
         binary, REFERENCE, {"cluster.world_size": 1, "train.steps": 1, "train.precision": "bf16"}
     )
+    # rankwise checks each call's status itself, and the driver's notes would count as errors.
+    flags = ["--error-exitcode=1", "--report-api-errors=no"]
     for tool, command in [("memcheck", [binary, "doctor", "--kernels"]), ("racecheck", step)]:
-        run([sanitizer, f"--tool={tool}", "--error-exitcode=1", *command], 90)
+        run([sanitizer, f"--tool={tool}", *flags, *command], 120)
         print(f"ok          compute-sanitizer's {tool}")
 
 
@@ -105,7 +131,8 @@ def reference(binary: str, model: str, precision: str, ranks: int, backend: str)
     errors = [
         max(abs(ours[key] / it[key] - 1) for ours, it in pairs) for key in ["loss", "grad_norm"]
     ]
-    text = f"{model} in {precision} on {ranks} by {backend}: loss {errors[0]:.0e}, norm {errors[1]:.0e}"
+    text = f"{model} in {precision} on {ranks} by {backend}"
+    text += f": loss {errors[0]:.0e}, norm {errors[1]:.0e}"
     if not all(error < most for error, most in zip(errors, TOLERANCES[precision], strict=True)):
         raise Failure(text)
     print(f"ok          {text}")
@@ -143,9 +170,8 @@ def benchmark(
     print(f"{name}, {rows} rows of {seq_len}:")
     for side, rate, peak in zip(["rankwise", "PyTorch"], rates, peaks, strict=True):
         allocated, reserved = (peak[key] / 2**30 for key in ["allocated", "reserved"])
-        print(
-            f"  {side:<10}{rate:>10.0f} tokens/s{allocated:>8.2f} GiB in use{reserved:>8.2f} GiB reserved"
-        )
+        memory_text = f"{allocated:>8.2f} GiB in use{reserved:>8.2f} GiB reserved"
+        print(f"  {side:<10}{rate:>10.0f} tokens/s{memory_text}")
     if is_stand_in:
         print("  These are a stand-in's figures and a CPU's. They say nothing of a GPU.")
         return
@@ -162,20 +188,18 @@ def main() -> None:
     binary = str(parser.parse_args().binary.resolve())
     if not os.access(binary, os.X_OK):
         parser.error(f"{binary} is not a program")
-    try:
-        gpus = doctor(binary)
-    except Failure as failure:
-        sys.exit(str(failure))
-    is_stand_in, failures = "stand-in" in gpus, 0
+    gpus, is_well = doctor(binary)
+    is_stand_in, failures = "stand-in" in gpus, int(not is_well)
     # NCCL takes only one rank for each GPU.
     layouts = [(1, "in-memory"), (2, "nccl" if gpus.count("cuda:") > 1 else "in-memory")]
-    parts = [partial(sanitize, binary, is_stand_in)]
+    parts = []
     for model, precision, layout in product(
         ["tiny-llama", "llama3", "qwen2", "qwen3"], TOLERANCES, layouts
     ):
         parts.append(partial(reference, binary, model, precision, *layout))
     for name, sizes in (STAND_IN_MODELS if is_stand_in else MODELS).items():
         parts.append(partial(benchmark, binary, name, *sizes, is_stand_in))
+    parts.append(partial(sanitize, binary, is_stand_in))
     # A GPU may be at hand only once, so one failure does not hide the rest.
     for part in parts:
         try:

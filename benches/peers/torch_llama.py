@@ -39,7 +39,9 @@ def loss_of(weights: list[dict[str, Tensor]], tokens: Tensor, cos: Tensor, sin: 
     linear, width = functional.linear, cos.shape[-1]
 
     def norm(rows: Tensor, weight: Tensor) -> Tensor:
-        return functional.rms_norm(rows, weight.shape, weight.to(rows.dtype), 1e-6)
+        # Autocast would run it in f32, and keep copies of that size.
+        with torch.autocast(rows.device.type, enabled=False):
+            return functional.rms_norm(rows, weight.shape, weight.to(rows.dtype), 1e-6)
 
     def rotate(heads: Tensor) -> Tensor:
         first, second = heads.chunk(2, -1)

@@ -39,7 +39,7 @@ pub(super) fn function(
         };
     };
     // candle's ops have at most three inputs, so these form a chain. Autograd comes to its last
-    // link first, which leaves the gradients for the others.
+    // node first, which leaves the gradients for the others.
     let (gradients, nothing) = (Arc::default(), Tensor::zeros((), DType::F32, tracked.device())?);
     let (mut chain, mut last) = (nothing.clone(), Some((output.into(), Box::new(backward) as _)));
     for (place, input) in inputs.iter().enumerate() {
@@ -50,7 +50,7 @@ pub(super) fn function(
         }));
         chain = input.apply_op2(
             &chain,
-            Link { place, output, backward, gradients: Arc::clone(&gradients) },
+            InputNode { place, output, backward, gradients: Arc::clone(&gradients) },
         )?;
     }
     Ok(chain)
@@ -64,7 +64,7 @@ pub(super) fn backward_from(output: &Tensor, upstream: &Tensor) -> Result<GradSt
 
 type Backward = Box<dyn Fn(&Tensor) -> Result<Gradients> + Send + Sync>;
 
-struct Link {
+struct InputNode {
     place: usize,
     /// Until the forward pass has taken it.
     output: Mutex<Option<Output>>,
@@ -72,7 +72,7 @@ struct Link {
     gradients: Arc<Mutex<Gradients>>,
 }
 
-impl Link {
+impl InputNode {
     fn copy_output<S: BackendStorage>(&self, of: fn(&Storage) -> Option<&S>) -> Result<(S, Shape)> {
         let Some(Output::Tensor(output)) = self.output.lock().take() else {
             bail!("an op has no result on this device")
@@ -83,7 +83,7 @@ impl Link {
     }
 }
 
-impl CustomOp2 for Link {
+impl CustomOp2 for InputNode {
     fn name(&self) -> &'static str {
         "rankwise op"
     }

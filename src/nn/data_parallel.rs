@@ -1,12 +1,11 @@
 //! Data parallelism for a user's own candle model.
 
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Tensor, Var, WithDType};
+use candle_core::{DType, Device, Tensor, Var, WithDType};
 use candle_nn::VarMap;
 
-use super::Result;
 use super::synchronized::by_name;
-use super::tensors::reduce_gradients;
+use super::{Result, interop};
 use crate::sync::{Gradients, Strategy, Variable};
 use crate::{Element, Group, ReduceOp};
 
@@ -36,8 +35,6 @@ pub struct DataParallel {
     group: Group,
     variables: Vec<Var>,
     gradients: Gradients,
-    /// Whether every rank has all its variables on one GPU.
-    is_on_gpu: bool,
 }
 
 impl DataParallel {
@@ -45,23 +42,23 @@ impl DataParallel {
     /// collective, and it blocks. Call it after the model is built.
     pub fn new(group: &Group, variables: &VarMap) -> Result<Self> {
         let named = by_name(variables);
-        let is_on_gpu = |(_, variable): &(String, Var)| {
-            variable.device().is_cuda() && variable.device().same_device(named[0].1.device())
-        };
-        let mut is_on_gpu = [named.iter().all(is_on_gpu)];
-        group.named("are on a GPU").blocking().all_reduce(&mut is_on_gpu, ReduceOp::And)?;
-        let [is_on_gpu] = is_on_gpu;
+        // The buckets lie on a GPU if that has all variables.
+        let first = named.first().map(|(_, variable)| variable.device());
+        let device =
+            first.filter(|first| named.iter().all(|(_, it)| it.device().same_device(first)));
+        let compute = interop::compute_on(group, device.unwrap_or(&Device::Cpu));
         let describe = |(name, variable): &(String, Var)| {
             // A variable that does not fit the buckets takes up no room in them.
             let empty_axis = (!fits_f32(variable)).then_some(0);
             Variable::dense(name, Vec::from_iter(variable.dims().iter().copied().chain(empty_axis)))
         };
-        let gradients = Gradients::new(
+        let gradients = Gradients::on(
             group,
             &Vec::from_iter(named.iter().map(describe)),
             &Strategy::default(),
+            compute.inspect_err(|error| group.abort(error))?,
         )?;
-        Self::start(group, named, gradients, is_on_gpu)
+        Self::start(group, named, gradients)
     }
 
     /// Does as [`new`](Self::new) with a strategy of all-reduces, whose gradients go through the host's memory. Of the
@@ -73,18 +70,13 @@ impl DataParallel {
         strategy: &Strategy,
     ) -> Result<Self> {
         let listed = super::variables(variables, sparse).inspect_err(|error| group.abort(error))?;
-        Self::start(group, by_name(variables), Gradients::new(group, &listed, strategy)?, false)
+        Self::start(group, by_name(variables), Gradients::new(group, &listed, strategy)?)
     }
 
-    fn start(
-        group: &Group,
-        named: Vec<(String, Var)>,
-        gradients: Gradients,
-        is_on_gpu: bool,
-    ) -> Result<Self> {
+    fn start(group: &Group, named: Vec<(String, Var)>, gradients: Gradients) -> Result<Self> {
         share_first_values(group, &named)?;
         let variables = named.into_iter().map(|(_, variable)| variable).collect();
-        Ok(Self { group: group.clone(), variables, gradients, is_on_gpu })
+        Ok(Self { group: group.clone(), variables, gradients })
     }
 
     /// The reduction, for its [residuals](Gradients::residuals). Its variables are in the order of
@@ -103,13 +95,12 @@ impl DataParallel {
     /// Replaces each variable's gradient in `store` with its average over the ranks. A rank that
     /// has none counts as zeros. A variable that no rank used keeps having none.
     pub fn average(&mut self, store: &mut GradStore) -> Result<()> {
-        if self.is_on_gpu {
-            return self.average_on_device(store);
-        }
         // Buckets start from the last variable.
         for (index, variable) in self.variables.iter().enumerate().rev() {
             match store.get(variable) {
-                Some(own) if fits_f32(variable) => self.gradients.add(index, &to_host(own)?)?,
+                Some(own) if fits_f32(variable) => {
+                    interop::add_gradient(&mut self.gradients.0, index, own)?
+                }
                 Some(_) => self.gradients.add(index, &[])?,
                 None => {}
             }
@@ -117,9 +108,14 @@ impl DataParallel {
         }
         self.gradients.finish()?;
         for (index, variable) in self.variables.iter().enumerate() {
-            let Some(average) = self.gradients.get(index) else { continue };
+            let reducer = &self.gradients.0;
+            if !reducer.has_result(index) {
+                continue;
+            }
             let average = if fits_f32(variable) {
-                shaped_like(variable, average.to_vec())?
+                let result =
+                    reducer.result_in_place(index).or_else(|| reducer.get(index).map(Into::into));
+                interop::to_tensor(reducer, result.ok_or(crate::Error::Closed)?, variable)?
             } else {
                 let own = store.remove(variable).map_or_else(|| variable.zeros_like(), Ok)?;
                 let blocking = self.group.blocking();
@@ -128,17 +124,6 @@ impl DataParallel {
             store.insert(variable, average);
         }
         Ok(self.gradients.clear()?)
-    }
-
-    fn average_on_device(&self, store: &mut GradStore) -> Result<()> {
-        let own = Vec::from_iter(self.variables.iter().map(|variable| store.remove(variable)));
-        let averages = reduce_gradients(&self.group, &self.variables, own, ReduceOp::Average)?;
-        for (variable, average) in self.variables.iter().zip(averages) {
-            if let Some(average) = average {
-                store.insert(variable, average);
-            }
-        }
-        Ok(())
     }
 }
 

@@ -9,6 +9,7 @@
 mod autograd;
 mod block;
 mod data_parallel;
+mod interop;
 mod keeper;
 mod ops;
 pub mod parallel;

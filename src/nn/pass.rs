@@ -32,13 +32,13 @@ pub struct Pass {
     /// Whether it runs a block again, whose uses have been counted.
     is_again: bool,
     /// Within a [`residual`](Self::residual), the fused ops that have run.
-    branch: Option<Mutex<Vec<Link>>>,
+    branch: Option<Mutex<Vec<BranchOp>>>,
 }
 
 /// A fused op that has run, until a residual takes it over.
 type Node = Arc<Mutex<Option<Box<dyn Op>>>>;
 
-struct Link {
+struct BranchOp {
     node: Node,
     input: Tensor,
     output: TensorId,
@@ -101,19 +101,23 @@ impl Pass {
     ) -> Result<Tensor> {
         let inner = Self { branch: Some(Mutex::default()), ..self.twin() };
         let output = branch(&inner, input)?;
-        let links = inner.branch.map(Mutex::into_inner).unwrap_or_default();
-        let end = links
+        let ran = inner.branch.map(Mutex::into_inner).unwrap_or_default();
+        let end = ran
             .iter()
             .try_fold(input.id(), |last, it| (it.input.id() == last).then_some(it.output));
-        if links.is_empty() || end != Some(output.id()) || output.shape() != input.shape() {
+        if ran.is_empty() || end != Some(output.id()) || output.shape() != input.shape() {
             return Ok((input.to_device(output.device())? + output)?);
         }
         let take_over =
-            |link: Link| (Node::new(Mutex::new(link.node.lock().take())), link.input.detach());
+            |op: BranchOp| (Node::new(Mutex::new(op.node.lock().take())), op.input.detach());
         let (chain, context) =
-            (Vec::from_iter(links.into_iter().map(take_over)), self.context.clone());
-        let sum = (input.detach() + output.detach())?;
-        Ok(autograd::function(&[&self.anchor, input], &sum, move |upstream| {
+            (Vec::from_iter(ran.into_iter().map(take_over)), self.context.clone());
+        let add = |one: &[f32], other: &[f32]| {
+            Ok(one.iter().zip(other).map(|(one, other)| one + other).collect())
+        };
+        let sum = with_slice(input, |input| with_slice(&output, |output| add(input, output)))?;
+        let sum = Output::Values(sum, input.shape().clone());
+        Ok(autograd::function(&[&self.anchor, input], sum, move |upstream| {
             let mut steps = chain.iter().rev();
             let gradient = steps.try_fold(upstream.clone(), |it, (node, input)| {
                 backward(&context, node, input, &it)
@@ -187,7 +191,7 @@ impl Pass {
             ])
         })?;
         if let Some(branch) = &self.branch {
-            branch.lock().push(Link { node, input, output: output.id() });
+            branch.lock().push(BranchOp { node, input, output: output.id() });
         }
         Ok(output)
     }
@@ -246,21 +250,22 @@ fn with_view<R, E>(
 where
     super::Error: From<E>,
 {
-    let (tensor, compute) = (tensor.contiguous()?, &context.params.compute);
+    let (compute, shape) = (&context.params.compute, tensor.dims().try_into().unwrap_or([1, 1]));
+    with_slice(tensor, |values| {
+        if tensor.rank() == 0 || compute.precision == crate::DType::F32 {
+            return Ok(compute.with_uploaded(values, |view| Ok(read(view.reshape(shape)?)))??);
+        }
+        Ok(read(compute.to_device(ops::Tensor::from(values.to_vec()).reshape(shape)?)?.view())?)
+    })
+}
+
+fn with_slice<R>(tensor: &Tensor, read: impl FnOnce(&[f32]) -> Result<R>) -> Result<R> {
+    let tensor = tensor.contiguous()?;
     let (storage, layout) = tensor.storage_and_layout();
-    let (Storage::Cpu(storage), Some((start, end))) = (&*storage, layout.contiguous_offsets())
-    else {
-        return Err(candle_core::Error::Msg("fused ops take tensors on the CPU".to_owned()).into());
-    };
-    let values = &storage.as_slice::<f32>()?[start..end];
-    let shape = tensor.dims().try_into().unwrap_or([1, 1]);
-    if tensor.rank() == 0 {
-        return compute.with_uploaded(values, |scalar| Ok(read(scalar)))?.map_err(Into::into);
+    match (&*storage, layout.contiguous_offsets()) {
+        (Storage::Cpu(storage), Some((start, end))) => read(&storage.as_slice()?[start..end]),
+        _ => Err(candle_core::Error::Msg("fused ops take tensors on the CPU".to_owned()).into()),
     }
-    if compute.kernels.gpu().is_none() && compute.precision == crate::DType::F32 {
-        return Ok(read(View::from(values).reshape(shape)?)?);
-    }
-    Ok(read(compute.to_device(ops::Tensor::from(values.to_vec()).reshape(shape)?)?.view())?)
 }
 
 /// An op's result for candle. A loss, which is one `f64`, becomes a scalar.

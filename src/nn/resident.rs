@@ -3,14 +3,11 @@
 use std::fmt;
 
 use candle_core::{Device, Tensor, Var};
-#[cfg(feature = "candle-cuda")]
-use rankwise_engine::compute::cuda::Cuda;
 
-use super::data_parallel::to_host;
 use super::parameters::to_tensor;
-use super::{Form, Parameters, Pass, Result};
+use super::{Form, Parameters, Pass, Result, interop};
 use crate::config::OptimizerConfig;
-use crate::params::{Compute, ParamStore};
+use crate::params::ParamStore;
 use crate::sync::{Strategy, Variable};
 use crate::{Config, Group};
 
@@ -22,6 +19,8 @@ pub struct Resident {
     device: Device,
     /// The weights as candle's tensors, by the parameter's index. Those that are not frozen are variables.
     weights: Vec<Tensor>,
+    /// The indices of those. The store has only them, in this order.
+    trained: Vec<usize>,
 }
 
 impl Resident {
@@ -39,12 +38,13 @@ impl Resident {
             let problem = "parameters that are sharded or on servers cannot stay on a device";
             return Err(rankwise_engine::error::strategy(problem).into());
         }
-        let dense = |it: &Variable| {
-            let dense = Variable::dense(&it.name, it.shape.clone());
-            if it.is_frozen { dense.frozen() } else { dense }
+        let trained =
+            Vec::from_iter(params.iter().filter(|it| it.requires_grad()).map(|it| it.index));
+        let dense = |&index: &usize| {
+            Variable::dense(&params.variables[index].name, &*params.variables[index].shape)
         };
-        let variables = Vec::from_iter(params.variables.iter().map(dense));
-        let compute = compute_on(group, device).inspect_err(|error| group.abort(error))?;
+        let variables = Vec::from_iter(trained.iter().map(dense));
+        let compute = interop::compute_on(group, device).inspect_err(|error| group.abort(error))?;
         let store = ParamStore::replicated(
             group.into(),
             &variables,
@@ -52,10 +52,10 @@ impl Resident {
             config,
             compute,
         )?;
-        let store = store.load(|index, _| params.store().master_weights(index))?;
+        let store = store.load(|place, _| params.store().master_weights(trained[place]))?;
         let weights =
             params.iter().map(|it| to_tensor(&it, device, true)).collect::<Result<_>>()?;
-        Ok(Self { store, parameters: parameters.clone(), device: device.clone(), weights })
+        Ok(Self { store, parameters: parameters.clone(), device: device.clone(), weights, trained })
     }
 
     /// Starts a pass on the device's copy. Give its loss to [`accumulate`](Self::accumulate).
@@ -66,17 +66,12 @@ impl Resident {
     /// Adds the gradients of `loss` to the step's.
     pub fn accumulate(&mut self, loss: &Tensor) -> Result<()> {
         let mut gradients = loss.backward()?;
-        for (index, weight) in self.weights.iter().enumerate() {
-            let Some(gradient) = gradients.remove(weight) else { continue };
-            #[cfg(feature = "candle-cuda")]
-            if self.device.is_cuda() {
-                let gradient = self.lend(&gradient.contiguous()?)?;
-                self.store.with_reducer(|reducer| reducer.add(index, gradient.view()))?;
-                self.store.compute().kernels.synchronize()?;
-                continue;
+        for (place, &index) in self.trained.iter().enumerate() {
+            if let Some(gradient) = gradients.remove(&self.weights[index]) {
+                self.store.with_reducer(|reducer| {
+                    Ok(interop::add_gradient(reducer, place, &gradient))
+                })??;
             }
-            let gradient = to_host(&gradient)?;
-            self.store.with_reducer(|reducer| reducer.add_slice(index, &gradient))?;
         }
         Ok(())
     }
@@ -85,27 +80,15 @@ impl Resident {
     /// returns their norm before clipping, and updates nothing if that is not finite.
     pub fn step(&mut self, lr: f64) -> Result<f64> {
         let norm = self.store.step(lr)?.grad_norm;
-        for (index, weight) in self.weights.iter().enumerate().filter(|(_, it)| it.is_variable()) {
-            #[cfg(feature = "candle-cuda")]
-            if self.device.is_cuda() {
-                let (mut copy, new) = (self.lend(weight)?, self.store.unshard(index)?);
-                let kernels = &self.store.compute().kernels;
-                kernels
-                    .copy(new.view()?.flat()?, copy.view_mut())
-                    .and_then(|()| kernels.synchronize())?;
-                continue;
-            }
-            let new =
-                Tensor::from_slice(self.store.host_values(index)?, weight.shape(), &self.device)?;
-            Var::from_tensor(weight)?.set(&new)?;
+        for (place, &index) in self.trained.iter().enumerate() {
+            let (weight, new) = (&self.weights[index], self.store.unshard(place)?);
+            Var::from_tensor(weight)?.set(&interop::to_tensor(
+                self.store.reducer(),
+                new.view()?,
+                weight,
+            )?)?;
         }
         Ok(norm)
-    }
-
-    /// A tensor's memory for our kernels, which must have ended before candle uses it again.
-    #[cfg(feature = "candle-cuda")]
-    fn lend(&self, tensor: &Tensor) -> Result<crate::ops::Tensor> {
-        Ok(crate::ops::Tensor::from_gpu(super::device_buffer(self.store.group(), tensor)?)?)
     }
 
     /// Fails the reduction of gradients on all ranks, for a rank that cannot finish its step.
@@ -115,29 +98,11 @@ impl Resident {
 
     /// Copies the weights back into the parameters.
     pub fn store(&self) -> Result<()> {
-        let copy = |index| {
-            self.parameters.params.store().set_weights(index, self.store.master_weights(index)?)
-        };
-        Ok((0..self.weights.len())
-            .filter(|&index| self.weights[index].is_variable())
-            .try_for_each(copy)?)
+        for (place, &index) in self.trained.iter().enumerate() {
+            self.parameters.params.store().set_weights(index, self.store.master_weights(place)?)?;
+        }
+        Ok(())
     }
-}
-
-#[cfg(feature = "candle-cuda")]
-fn compute_on(group: &Group, device: &Device) -> Result<Compute> {
-    let mut compute = Compute::on_host(1)?;
-    if let candle_core::DeviceLocation::Cuda { gpu_id } = device.location() {
-        let gpu = group.runtime().ledger().observe(crate::Device::cuda(gpu_id)?);
-        compute.kernels =
-            std::sync::Arc::new(Cuda::new(&gpu, rankwise_engine::device::Reuse::Whole)?);
-    }
-    Ok(compute)
-}
-
-#[cfg(not(feature = "candle-cuda"))]
-fn compute_on(_: &Group, _: &Device) -> Result<Compute> {
-    Ok(Compute::on_host(1)?)
 }
 
 impl fmt::Debug for Resident {

@@ -2,11 +2,11 @@
 
 #[cfg(feature = "candle-cuda")]
 use candle_core::cuda::cudarc::driver::{self, DevicePtr};
-use candle_core::{DType, Tensor, Var, WithDType};
+use candle_core::{DType, Tensor, WithDType};
 use rankwise_engine::pack::first_pack;
 
 use super::Result;
-use super::data_parallel::{fits_f32, to_host};
+use super::data_parallel::to_host;
 #[cfg(feature = "candle-cuda")]
 use crate::DeviceBuffer;
 use crate::{Element, Group, Pending, ReduceOp};
@@ -43,28 +43,28 @@ pub fn device_buffer<T: TensorElement>(group: &Group, tensor: &Tensor) -> Result
     let (address, _used) = storage.as_cuda_slice::<T>()?.device_ptr(&stream);
     let start_address = (address as *mut T).wrapping_add(start);
     let queued = stream.record_event(None).map_err(candle_core::Error::wrap)?;
-    let (raw_stream, keeper) = (
+    let (raw_stream, owner) = (
         stream.cu_stream().cast(),
-        Keeper { stream: stream.clone(), queued, _tensor: tensor.clone() },
+        TensorOwner { stream: stream.clone(), queued, _tensor: tensor.clone() },
     );
-    // SAFETY: the keeper holds the memory and the stream, and candle uses the primary context. Work that the
+    // SAFETY: the owner holds the memory and the stream, and candle uses the primary context. Work that the
     // caller queues too early can only spoil values, and candle has no type with invalid ones.
     let buffer =
-        unsafe { DeviceBuffer::from_raw(&device, start_address, end - start, raw_stream, keeper) };
+        unsafe { DeviceBuffer::from_raw(&device, start_address, end - start, raw_stream, owner) };
     Ok(buffer.handed_over()?)
 }
 
 /// Holds a tensor that may be dropped on any thread. candle frees it on that thread's own stream, which
 /// needs a context, and must come after the work that was queued on the tensor.
 #[cfg(feature = "candle-cuda")]
-struct Keeper {
+struct TensorOwner {
     stream: std::sync::Arc<driver::CudaStream>,
     queued: driver::CudaEvent,
     _tensor: Tensor,
 }
 
 #[cfg(feature = "candle-cuda")]
-impl Drop for Keeper {
+impl Drop for TensorOwner {
     fn drop(&mut self) {
         let context = self.stream.context();
         context.record_err(context.bind_to_thread().and_then(|()| self.stream.wait(&self.queued)));
@@ -122,34 +122,6 @@ pub fn all_reduce<T: TensorElement>(
         }
     }
     Ok(results)
-}
-
-/// Each variable's gradient, reduced over the ranks. A rank that has none counts as zeros, and a
-/// variable that no rank used gets none.
-pub(super) fn reduce_gradients(
-    group: &Group,
-    variables: &[Var],
-    mut gradients: Vec<Option<Tensor>>,
-    op: ReduceOp,
-) -> Result<Vec<Option<Tensor>>> {
-    let mut is_used = Vec::from_iter(gradients.iter().map(Option::is_some));
-    group.blocking().all_reduce(&mut is_used, ReduceOp::Or)?;
-    for is_narrow in [true, false] {
-        let chosen = Vec::from_iter(
-            (0..variables.len())
-                .filter(|&index| is_used[index] && fits_f32(&variables[index]) == is_narrow),
-        );
-        let own = chosen.iter().map(|&index| {
-            gradients[index].take().map_or_else(|| variables[index].zeros_like(), Ok)
-        });
-        let reduce = if is_narrow { all_reduce::<f32> } else { all_reduce::<f64> };
-        for (&index, reduced) in
-            chosen.iter().zip(reduce(group, &own.collect::<Result<Vec<_>, _>>()?, op)?)
-        {
-            gradients[index] = Some(reduced.to_dtype(variables[index].dtype())?);
-        }
-    }
-    Ok(gradients)
 }
 
 /// A flat tensor that shares no memory with any other, since it may be reduced in place.

@@ -10,7 +10,7 @@ use crate::Result;
 
 impl Reducer {
     /// Whether the ranks have reduced a gradient for the variable.
-    pub(super) fn has_result(&self, variable: usize) -> bool {
+    pub(crate) fn has_result(&self, variable: usize) -> bool {
         self.is_finished
             && self.states.get(variable).is_some_and(|it| it.is_used)
             && self.plan.is_reduced(variable)
@@ -24,7 +24,7 @@ impl Reducer {
     }
 
     /// A variable's result where it was reduced, if it lies in one place on the device.
-    pub(super) fn result_in_place(&self, variable: usize) -> Option<View<'_>> {
+    pub(crate) fn result_in_place(&self, variable: usize) -> Option<View<'_>> {
         self.dense_result(self.home(variable)?)
     }
 

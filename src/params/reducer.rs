@@ -39,16 +39,15 @@ pub(crate) struct Reducer {
 }
 
 impl Reducer {
-    /// One that averages on the host, with no weights beside it.
-    pub(crate) fn averaging(group: Group, plan: Plan) -> Result<Self> {
-        let offload = crate::offload::start(&group, &Default::default(), &Default::default(), None);
-        Self::new(
-            group,
-            plan,
-            ReduceOp::Average,
-            None,
-            Memory { offload, compute: Compute::on_host(1)? },
-        )
+    /// One that averages, with no weights beside it.
+    pub(crate) fn averaging(group: Group, plan: Plan, compute: Compute) -> Result<Self> {
+        let offload = crate::offload::start(
+            &group,
+            &Default::default(),
+            &Default::default(),
+            compute.kernels.gpu(),
+        );
+        Self::new(group, plan, ReduceOp::Average, None, Memory { offload, compute })
     }
 
     pub(super) fn new(
@@ -71,6 +70,10 @@ impl Reducer {
 
     pub(crate) fn group(&self) -> &Group {
         &self.buckets.group
+    }
+
+    pub(crate) fn compute(&self) -> &Compute {
+        &self.buckets.memory.compute
     }
 
     pub(crate) fn refuse(&self, call: &str, reason: impl fmt::Display) -> Error {
@@ -154,7 +157,7 @@ impl Reducer {
         variable: usize,
         write: impl FnOnce(&mut [f32], bool),
     ) -> Result<()> {
-        let compute = self.buckets.memory.compute.clone();
+        let compute = self.compute().clone();
         self.write(variable, |Target { view, adds }| {
             if !view.view().is_on_gpu() {
                 return view.host().map(|values| write(values, adds));
@@ -169,7 +172,7 @@ impl Reducer {
     /// Adds `f32` values on the device to a variable's gradient.
     pub(crate) fn add(&mut self, variable: usize, gradient: View<'_>) -> Result<()> {
         self.check(variable, self.variable(variable, "a gradient")?.size(), gradient.len())?;
-        let kernels = self.buckets.memory.compute.kernels.clone();
+        let kernels = self.compute().kernels.clone();
         self.write(variable, |Target { view, adds }| {
             let sum = view.reshape(gradient.shape())?;
             if adds { kernels.add(gradient, sum) } else { kernels.copy(gradient, sum) }
@@ -178,11 +181,7 @@ impl Reducer {
 
     /// Adds the host's values to a variable's gradient.
     pub(crate) fn add_slice(&mut self, variable: usize, gradient: &[f32]) -> Result<()> {
-        self.buckets
-            .memory
-            .compute
-            .clone()
-            .with_uploaded(gradient, |gradient| self.add(variable, gradient))
+        self.compute().clone().with_uploaded(gradient, |gradient| self.add(variable, gradient))
     }
 
     /// Adds each row of `values` on the device to that of `rows`, unless that is `NO_ROW`.
@@ -192,7 +191,7 @@ impl Reducer {
         rows: &[u32],
         values: View<'_>,
     ) -> Result<()> {
-        let kernels = self.buckets.memory.compute.kernels.clone();
+        let kernels = self.compute().kernels.clone();
         self.write(variable, |Target { mut view, adds }| {
             if !adds {
                 kernels.fill(view.reborrow(), 0.0)?;
@@ -221,7 +220,7 @@ impl Reducer {
         let numbers = numbers.collect::<Result<Vec<_>, _>>();
         let rows = numbers
             .map_err(|_| self.refuse("a gradient", "so many rows need a sparse variable"))?;
-        self.buckets.memory.compute.clone().with_uploaded(values, |values| {
+        self.compute().clone().with_uploaded(values, |values| {
             self.add_rows(variable, &rows, values.reshape([rows.len(), width])?)
         })
     }

@@ -233,15 +233,34 @@ impl ParamStore {
     /// Gives the variables their first values. `read` gives a range of one, and is asked for this rank's
     /// shard, or only on rank 0 if every rank has all of it. This is a collective, and it blocks.
     pub(crate) fn load<E: From<Error> + fmt::Display>(
-        mut self,
-        mut read: impl FnMut(usize, Range<usize>) -> Result<Vec<f32>, E>,
+        self,
+        read: impl FnMut(usize, Range<usize>) -> Result<Vec<f32>, E>,
     ) -> Result<Self, E> {
         let group = self.group().clone();
+        self.load_on(&group, read)
+    }
+
+    /// Does as [`load`](Self::load) with no deadline, for a `read` that may wait for a slow disk.
+    #[cfg(feature = "train")]
+    pub(crate) fn load_patiently<E: From<Error> + fmt::Display>(
+        self,
+        read: impl FnMut(usize, Range<usize>) -> Result<Vec<f32>, E>,
+    ) -> Result<Self, E> {
+        let group = self.group().with_timeout(None);
+        self.load_on(&group, read)
+    }
+
+    fn load_on<E: From<Error> + fmt::Display>(
+        mut self,
+        group: &Group,
+        mut read: impl FnMut(usize, Range<usize>) -> Result<Vec<f32>, E>,
+    ) -> Result<Self, E> {
         for &index in self.plan.clone().order.iter().rev() {
             let sharding = self.params[index].sharding;
             let reads = sharding.parts > 1 || group.rank() == 0;
             let values = reads.then(|| read(index, sharding.range(group.rank()))).transpose();
-            let loaded = self.load_one(index, values.inspect_err(|error| self.abort(error))?);
+            let loaded =
+                self.load_one(group, index, values.inspect_err(|error| self.abort(error))?);
             self.or_fail(loaded)?;
         }
         let pulled = group.blocking().barrier().and_then(|()| self.refresh(Some(0)));
@@ -250,9 +269,9 @@ impl ParamStore {
         Ok(self)
     }
 
-    fn load_one(&mut self, variable: usize, read: Option<Vec<f32>>) -> Result<()> {
+    fn load_one(&mut self, group: &Group, variable: usize, read: Option<Vec<f32>>) -> Result<()> {
         let (name, sharding) = (&self.variables[variable].name, self.params[variable].sharding);
-        let (group, is_local) = (self.group().named(name.as_str()), self.plan.is_local(variable));
+        let (group, is_local) = (group.named(name.as_str()), self.plan.is_local(variable));
         let range = sharding.range(group.rank());
         let mut values = match read {
             Some(values) if values.len() != range.len() => {

@@ -45,8 +45,8 @@ impl ParamStore {
             let arriving = next.take().map_or_else(|| self.open(variable), Ok)?;
             next = variables.get(place + 1).map(|&next| self.open(next)).transpose()?;
             let offload = &self.memory.offload;
-            let mut weights = arriving.weights.wait(offload)?;
-            let gradient = arriving.gradient.map(|it| it.wait(offload)).transpose()?;
+            let mut weights = self.arrive(arriving.weights)?;
+            let gradient = arriving.gradient.map(|it| self.arrive(it)).transpose()?;
             let mut moments = arriving.moments.wait(offload)?;
             let mut working = self.new_working(variable, &weights)?;
             self.params[variable].steps += 1;
@@ -88,6 +88,17 @@ impl ParamStore {
             values = values.reshape([rows.len(), self.variables[variable].width()])?;
         }
         Ok(Some(Assembled { values: self.memory.kernels().upload(values)?, rows }))
+    }
+
+    /// Offloaded values arrive on the host, from where a GPU that holds the optimizer's state must fetch them.
+    fn arrive(&self, values: Opening) -> Result<Open> {
+        let (offload, has_gpu) = (&self.memory.offload, self.memory.kernels().gpu().is_some());
+        let values = values.wait(offload)?;
+        if has_gpu && !self.updates_on_host {
+            values.on_device(offload).map(Open::Device)
+        } else {
+            Ok(values)
+        }
     }
 
     fn open(&mut self, variable: usize) -> Result<Arriving> {

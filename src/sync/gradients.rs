@@ -6,8 +6,8 @@ use rankwise_engine::error;
 
 use super::{Residuals, Strategy, Variable};
 use crate::group::agreement::private_group;
-use crate::params::Reducer;
 use crate::params::agreement::common_plan;
+use crate::params::{Compute, Reducer};
 use crate::{Group, Result};
 
 /// The all-reduce synchronizer alone: the ranks' mean gradients, reduced while the backward pass
@@ -31,7 +31,7 @@ use crate::{Group, Result};
 /// })?;
 /// # Ok::<_, rankwise::Error>(())
 /// ```
-pub struct Gradients(Reducer);
+pub struct Gradients(pub(crate) Reducer);
 
 impl Gradients {
     /// Sets up the gradients of `variables`, for a strategy that has no parameter server. This is a
@@ -40,13 +40,23 @@ impl Gradients {
     /// Ranks are matched by name. Rank 0 should list the variables in the order in which the model
     /// uses them, so that gradients become ready in the reverse.
     pub fn new(group: &Group, variables: &[Variable], strategy: &Strategy) -> Result<Self> {
+        Self::on(group, variables, strategy, Compute::on_host(1)?)
+    }
+
+    /// Does as [`new`](Self::new) with the buckets on the device of `compute`.
+    pub(crate) fn on(
+        group: &Group,
+        variables: &[Variable],
+        strategy: &Strategy,
+        compute: Compute,
+    ) -> Result<Self> {
         let group = private_group(group, "gradients")?;
         let plan = common_plan(&group, strategy, variables, Ok(String::new()))?;
         if let Some(piece) = plan.pieces.iter().find(|piece| piece.serving().is_some()) {
             let problem = "a parameter server runs the optimizer itself, so it needs a `Replica`";
             return Err(error::variable(&variables[piece.variable].name, problem));
         }
-        Reducer::averaging(group, plan).map(Self)
+        Reducer::averaging(group, plan, compute).map(Self)
     }
 
     /// Lets `write` store a variable's gradient with no copy. The flag says whether the slice

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::Result;
 use crate::config::DeviceChoice;
+use crate::group::agreement::all_gather_object;
 use crate::params::Compute;
 use crate::{Config, Session};
 
@@ -25,9 +26,6 @@ pub(super) struct Gpu(Arc<rankwise_engine::compute::cuda::Cuda>);
 
 #[cfg(feature = "cuda")]
 impl Gpu {
-    /// What stays free for NCCL's buffers and the driver's own needs.
-    const MARGIN: u64 = 512 << 20;
-
     fn open(session: &Session) -> crate::Result<Self> {
         use rankwise_engine::{compute::cuda::Cuda, device::Reuse};
         Ok(Self(Arc::new(Cuda::new(&session.device()?, Reuse::Split)?)))
@@ -41,10 +39,9 @@ impl Gpu {
         Ok(self.0.free_memory()? as u64)
     }
 
-    /// Takes `bytes` from the driver, or what it can spare, so that no step has to.
+    /// Takes `bytes` from the driver, so that no step has to.
     pub(super) fn reserve(&self, bytes: u64) -> Result<()> {
-        let bytes = bytes.min(self.free_memory()?.saturating_sub(Self::MARGIN));
-        Ok(if bytes > 0 { self.0.reserve(bytes as usize) } else { Ok(()) }?)
+        Ok(self.0.reserve(bytes as usize)?)
     }
 
     pub(super) fn peak(&self) -> GpuMemory {
@@ -93,6 +90,14 @@ pub(super) fn open_gpu(session: &Session, config: &Config) -> Result<Option<Gpu>
         }
         gpu => Ok(gpu?),
     }
+}
+
+/// This rank, and those that share its GPU. This is a collective on the world.
+pub(super) fn ranks_on_this_gpu(session: &Session) -> Result<Vec<usize>> {
+    let (world, visible) = (session.world(), std::env::var("CUDA_VISIBLE_DEVICES").ok());
+    let own = (world.hosts()[world.rank()], visible, session.runtime().gpu());
+    let all = all_gather_object(world, "their GPUs", Ok(own.clone()))?;
+    Ok((0..all.len()).filter(|&rank| all[rank] == own).collect())
 }
 
 pub(super) fn compute(session: &Session, config: &Config, gpu: Option<&Gpu>) -> Result<Compute> {

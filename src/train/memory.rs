@@ -15,6 +15,9 @@ use crate::sync::{RankBytes, Strategy};
 use crate::zero::Footprint;
 use crate::{Config, DType};
 
+/// What NCCL's buffers and cuBLAS's kernels may take of a GPU once training has begun.
+const LIBRARY_BYTES: u64 = 2 << 30;
+
 /// The bytes that each rank is expected to need. It prints as a table.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -45,7 +48,7 @@ pub struct RankMemory {
 }
 
 impl RankMemory {
-    pub(super) fn on_device(&self) -> u64 {
+    fn on_device(&self) -> u64 {
         self.device.saturating_add(self.of_passes())
     }
 
@@ -130,18 +133,7 @@ impl MemoryPlan {
 
     /// Refuses a run whose `local` ranks do not fit this machine, or whose `own` rank does not fit its GPU.
     pub(super) fn check(&self, config: &Config, local: &[usize], own: usize) -> Result<()> {
-        if let Some(free) = self.gpu_free.filter(|&free| self.ranks[own].on_device() > free) {
-            let rank = &self.ranks[own];
-            let (key, advice) =
-                self.advice(config, rank.device <= free, rank.of_passes() > rank.device, Tier::Cpu);
-            let (needed, free) = (ByteSize(rank.on_device()), ByteSize(free));
-            return Err(Error::setting(
-                key,
-                format!(
-                    "rank {own} needs {needed} of its GPU, and {free} are free; {advice}\n{self}"
-                ),
-            ));
-        }
+        self.check_gpu(config, &[own])?;
         let sum = |bytes: &dyn Fn(&RankMemory) -> u64| {
             local.iter().map(|&rank| bytes(&self.ranks[rank])).fold(0, u64::saturating_add)
         };
@@ -171,6 +163,41 @@ impl MemoryPlan {
             }
             None => Ok(()),
         }
+    }
+
+    fn on_device(&self, ranks: &[usize]) -> u64 {
+        ranks.iter().map(|&rank| self.ranks[rank].on_device()).fold(0, u64::saturating_add)
+    }
+
+    /// Refuses a run whose `ranks` do not fit this rank's GPU together.
+    fn check_gpu(&self, config: &Config, ranks: &[usize]) -> Result<()> {
+        let needed = self.on_device(ranks);
+        let Some(free) = self.gpu_free.filter(|&free| needed > free) else { return Ok(()) };
+        let state = ranks.iter().map(|&rank| self.ranks[rank].device).fold(0, u64::saturating_add);
+        let (key, advice) = self.advice(config, state <= free, needed - state > state, Tier::Cpu);
+        let (needed, free) = (ByteSize(needed), ByteSize(free));
+        let problem = match ranks {
+            [rank] => format!("rank {rank} needs {needed} of its GPU"),
+            _ => format!("ranks {ranks:?} share one GPU and need {needed} of it"),
+        };
+        Err(Error::setting(key, format!("{problem}, and {free} are free; {advice}\n{self}")))
+    }
+
+    /// The bytes that the `own` rank is to take of a GPU that `ranks` share: those of the plan for the
+    /// longest rows, `most`, or those of this one if that would leave the libraries too little.
+    pub(super) fn gpu_reservation(
+        &self,
+        most: &Self,
+        config: &Config,
+        ranks: &[usize],
+        own: usize,
+    ) -> Result<u64> {
+        self.check_gpu(config, ranks)?;
+        // Freed ranges do not always fit what comes next.
+        let with_slack = |bytes: u64| bytes.saturating_add(bytes / 32);
+        let spare = self.gpu_free.unwrap_or(0).saturating_sub(LIBRARY_BYTES);
+        let fits = with_slack(most.on_device(ranks)) <= spare;
+        Ok(if fits { with_slack(most.ranks[own].on_device()) } else { self.ranks[own].on_device() })
     }
 
     /// The setting to change, and how. State makes room by moving as far as `tier`.

@@ -32,6 +32,8 @@ pub struct Setup {
     rows_of_an_epoch: u64,
     plan: MemoryPlan,
     pub(super) gpu: Option<Gpu>,
+    /// The bytes that it takes of that GPU before the first step.
+    reservation: u64,
     /// That of this rank's data group. Shards follow none.
     strategy: Option<Strategy>,
     /// Whether the checkpoints in the output folder are this run's, so that its last step adds one.
@@ -49,6 +51,24 @@ impl Setup {
         let (inputs, plan, strategies) =
             tell_others(world, read_inputs(session, config, gpu.as_ref()))?;
         tell_others(world, inputs.agree(world, config, gpu.is_some()))?;
+        let reservation = gpu.as_ref().map_or(Ok(0), |_| {
+            // Any micro-batch may consist of the longest rows.
+            let (ranks, longest) = ((world.size(), &strategies[..]), row_lens(&inputs)[1]);
+            let most = MemoryPlan::new(
+                &inputs.source.architecture,
+                config,
+                ranks,
+                [longest; 2],
+                plan.gpu_free,
+            )?;
+            plan.gpu_reservation(
+                &most,
+                config,
+                &device::ranks_on_this_gpu(session)?,
+                session.rank(),
+            )
+        });
+        let reservation = tell_others(world, reservation)?;
         let rows = train.epochs.map_or(Ok(0), |_| inputs.data.count_rows(&inputs.source, world));
         // A requeued job must find that it is done.
         let has_checkpoints =
@@ -62,6 +82,7 @@ impl Setup {
             inputs,
             plan,
             gpu,
+            reservation,
             has_checkpoints,
             claim: None,
         })
@@ -154,21 +175,7 @@ impl Setup {
         let variables = architecture.trained_variables(place, &config.sync)?;
         let read = |index: usize, range| first.read(index, &variables[index], range);
         if let Some(gpu) = &self.gpu {
-            // Any micro-batch may consist of the longest rows.
-            let (strategies, longest) = (
-                strategies(architecture, config, &session.world().hosts())?,
-                row_lens(&self.inputs)[1],
-            );
-            let worst = MemoryPlan::new(
-                architecture,
-                config,
-                (session.world_size(), &strategies),
-                [longest; 2],
-                Some(0),
-            )?;
-            let bytes = worst.ranks[session.rank()].on_device();
-            // Freed ranges do not always fit what comes next.
-            gpu.reserve(bytes.saturating_add(bytes / 32))?;
+            gpu.reserve(self.reservation)?;
         }
         session.world().with_timeout(None).named("weights are checked").blocking().barrier()?;
         let compute = device::compute(session, config, self.gpu.as_ref())?;
@@ -182,7 +189,10 @@ impl Setup {
             ),
             None => ParamStore::sharded(mesh.clone(), &variables, config, None, compute),
         };
-        Ok(store?.load(read)?.into())
+        let store = store?.load_patiently(read)?;
+        // Ranks that hold other slices may have had more to read.
+        session.world().with_timeout(None).named("weights are read").blocking().barrier()?;
+        Ok(store.into())
     }
 
     /// Gives the ranks of the world and of the mesh the cause of a failure.

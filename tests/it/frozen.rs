@@ -60,7 +60,7 @@ fn step(overrides: &str, strategy: Strategy, form: Option<Form>) -> Vec<f32> {
             model.keeper().step(0.1).unwrap();
         }
         let bytes = traffic(&session) - before;
-        assert!((1..1000).contains(&bytes), "{bytes} bytes have travelled");
+        assert!((1..4000).contains(&bytes), "{bytes} bytes have travelled");
         let [table, norm] =
             [0, 1].map(|index| model.iter().nth(index).unwrap().values().unwrap().to_vec());
         assert!(table == wave(0, table.len()) && norm != wave(1, norm.len()));

@@ -32,7 +32,7 @@ void __syncthreads();
 
 #define __global__
 #define __device__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
 #define threadIdx standin_thread()
 #define blockIdx standin_block()

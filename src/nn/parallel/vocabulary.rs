@@ -130,7 +130,9 @@ pub(in crate::nn) fn summed_loss(
     let mesh = &exchange.mesh;
     let rows = pair(exchange, Mapping::into_layer(mesh), input, token_axis(input))?;
     let rows = rows.reshape(((), input.dim(D::Minus1)?))?;
-    let losses = chunks(mesh, vocabulary, targets.len()).map(|chunk| {
+    // No rows are one empty chunk.
+    let losses = chunks(mesh, vocabulary, targets.len().max(1)).map(|chunk| {
+        let chunk = chunk.start..chunk.end.min(targets.len());
         let rows = rows.narrow(0, chunk.start, chunk.len())?;
         let (own, weight, bias, targets) =
             (mesh.clone(), weight.clone(), bias.cloned(), targets[chunk].to_vec());

@@ -75,13 +75,14 @@ fn shards_tiers_meshes_and_strategies_run_on_the_device() {
     let divided = "tensor_parallel.tp_size=2 tensor_parallel.sequence_parallel=true";
     for layout in [
         "zero.stage=3 zero.keep_whole=0 train.micro_batch=4 cluster.backend=nccl",
-        "zero.stage=2 offload.optimizer=cpu offload.grads=cpu",
+        "zero.stage=2 offload.optimizer=cpu",
+        "zero.stage=2 zero.keep_whole=0 offload.grads=disk offload.params=cpu",
         &format!("{divided} tensor_parallel.memory_optimization_level=3"),
         "sync.builder=parallax",
     ] {
         assert_close(&on_cuda(&format!("{model} train.steps=2 {layout}")), &expected[..2], 2e-5);
     }
-    for layout in ["zero.stage=3 zero.keep_whole=0 offload.params=cpu", divided] {
+    for layout in ["zero.stage=3 zero.keep_whole=0 offload.params=cpu offload.grads=cpu", divided] {
         assert_close_in_bf16(
             &on_cuda(&format!("{model} train.steps=2 train.precision=bf16 {layout}")),
             &expected[..2],
@@ -130,7 +131,12 @@ fn what_is_old_missing_or_too_small_is_an_error_with_a_remedy() {
     for (settings, variable, says) in [
         ("", ("STANDIN_CAPABILITY", "75"), ["compute capability is 7.5", "cluster.device"]),
         ("", ("STANDIN_DRIVER", "11080"), ["CUDA 11.8", "install driver 525"]),
-        (large, ("STANDIN_MEMORY", "100000000"), ["of its GPU", "zero.stage: rank"]),
+        (large, ("STANDIN_MEMORY", "100000000"), ["of its GPU", "zero.stage"]),
+        (
+            &format!("{large} cluster.device=cuda:0"),
+            ("STANDIN_MEMORY", "450000000"),
+            ["share one GPU", "are free"],
+        ),
         ("", ("STANDIN_MEMORY", "1000000"), ["OUT_OF_MEMORY", "end other programs"]),
     ] {
         let ended = on_gpus(train(&format!("{CUDA} {settings}")), &[variable]);

@@ -14,6 +14,9 @@ use crate::element::DType;
 const MAX_SCORES: usize = 1 << 26;
 /// The queries of a block. Keys after the last of them are skipped, and fewer slow the products down.
 const BLOCK: Range<usize> = 16..256;
+/// With its padding, a run has at most this many times its tokens. A run for each sequence would
+/// leave the GPU waiting for launches.
+const MAX_PADDED: usize = 3;
 /// Rows of scores are padded to this, since tensor cores need aligned rows.
 const ALIGNMENT: usize = 8;
 
@@ -27,12 +30,14 @@ pub fn scratch_bytes(heads: usize, width: usize, tokens: usize, longest: usize) 
     values.saturating_mul(size_of::<f32>())
 }
 
-/// Consecutive sequences of one length, whose products are batched.
+/// Consecutive sequences whose products are batched. Each is padded to `len`.
 struct Run<'a> {
     cuda: &'a Cuda,
     attention: Attention<'a>,
     dtype: DType,
     tokens: Range<usize>,
+    /// Where each sequence starts within those, and where the last ends.
+    starts: Tensor,
     len: usize,
     /// The queries of a block.
     block: usize,
@@ -61,15 +66,33 @@ fn runs<'a>(cuda: &'a Cuda, attention: Attention<'a>, input: View<'_>) -> Result
     }
     input.having(input.dtype(), [end.unwrap_or(usize::MAX), (queries + 2 * key_values) * width])?;
     rope.rows(0..longest).having(DType::F32, [longest, width])?;
-    let mut runs = Vec::new();
-    for alike in sequences.chunk_by(|one, other| one.len() == other.len()) {
-        let len = alike[0].len();
-        let fitting = MAX_SCORES / (queries * len).max(1) / ALIGNMENT * ALIGNMENT;
-        let block = fitting.clamp(BLOCK.start, BLOCK.end).min(len);
-        for batch in alike.chunks((fitting / block).max(1)) {
-            let tokens = batch[0].start..batch[0].start + batch.len() * len;
-            runs.push(Run { cuda, attention, dtype: input.dtype(), tokens, len, block });
+    let (mut runs, mut rest) = (Vec::new(), sequences);
+    while let [first, ..] = rest {
+        // The queries of all sequences together whose scores may exist at once.
+        let fitting = |len: usize| MAX_SCORES / (queries * len).max(1) / ALIGNMENT * ALIGNMENT;
+        let block = |len: usize| fitting(len).clamp(BLOCK.start, BLOCK.end).min(len);
+        let (mut count, mut len) = (1, first.len());
+        while let Some(next) = rest.get(count)
+            && let longest = len.max(next.len())
+            && (count + 1) * block(longest) <= fitting(longest)
+            && (count + 1) * longest <= MAX_PADDED * (next.end - first.start)
+        {
+            (count, len) = (count + 1, longest);
         }
+        let tokens = first.start..rest[count - 1].end;
+        let edges = rest[..count].iter().map(|it| it.start).chain([tokens.end]);
+        let starts = edges.map(|edge| u32::try_from(edge - tokens.start).map_err(misfit));
+        let starts = cuda.upload_view(starts.collect::<Result<Vec<_>>>()?[..].into())?;
+        runs.push(Run {
+            cuda,
+            attention,
+            dtype: input.dtype(),
+            tokens,
+            starts,
+            len,
+            block: block(len),
+        });
+        rest = &rest[count..];
     }
     Ok(runs)
 }
@@ -102,9 +125,13 @@ impl Run<'_> {
         self.attention.queries / self.attention.key_values
     }
 
+    fn sequences(&self) -> usize {
+        self.starts.len() - 1
+    }
+
     /// The matrices of a batch: one for each sequence and key head.
     fn count(&self) -> usize {
-        self.tokens.len() / self.len * self.attention.key_values
+        self.sequences() * self.attention.key_values
     }
 
     fn queries(&self) -> Heads {
@@ -151,18 +178,20 @@ impl Run<'_> {
             Strided(rows.having(self.dtype, [tokens, columns])?),
             Dense(split.having(split.dtype(), self.shape_of(heads))?),
             if heads.is_rotated { Dense(rope) } else { Null },
-            Count(tokens),
+            Dense(self.starts.view()),
+            Count(self.sequences()),
             Count(self.len),
             Count(key_values),
             Count(heads.group),
             Count(width),
         ];
-        // SAFETY: the caller's promise. Both sides have their shapes, and `runs` has checked the rope.
+        // SAFETY: the caller's promise. Both sides have their shapes, and `runs` has made the starts and
+        // checked the rope.
         unsafe {
             self.cuda.module.launch(
                 kernel,
                 self.dtype,
-                Grid::Warps(tokens * key_values),
+                Grid::Warps(self.count() * self.len),
                 &arguments,
             )
         }
@@ -248,7 +277,7 @@ impl Run<'_> {
     }
 }
 
-/// The same queries of each sequence of a run.
+/// One range of positions, whose queries are taken from each sequence of a run.
 struct Block<'a> {
     run: &'a Run<'a>,
     tokens: Range<usize>,

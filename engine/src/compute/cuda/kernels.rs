@@ -44,7 +44,7 @@ fn pieces(input: View<'_>, width: usize) -> Result<usize> {
 }
 
 impl Cuda {
-    fn upload_view(&self, values: View<'_>) -> Result<Tensor> {
+    pub(super) fn upload_view(&self, values: View<'_>) -> Result<Tensor> {
         let mut tensor = self.empty(values.dtype(), values.shape())?;
         self.staging.lock().upload(values, tensor.view_mut()).map(|()| tensor)
     }

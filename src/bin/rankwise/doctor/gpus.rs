@@ -48,6 +48,16 @@ pub(super) fn libraries() -> impl Iterator<Item = Finding> {
     [driver].into_iter().chain(["cublas", "nccl"].into_iter().zip(versions).map(of_library))
 }
 
+/// Why the kernels do not load, for each GPU on which they do not.
+pub(super) fn unfit_gpus() -> Vec<Finding> {
+    #[cfg(feature = "cuda")]
+    let causes =
+        all_gpus().into_iter().flatten().filter_map(|gpu| super::kernels::Bench::new(&gpu).err());
+    #[cfg(not(feature = "cuda"))]
+    let causes = all_gpus().err().into_iter();
+    causes.map(|cause| finding("kernels", Status::Unavailable, cause.to_string())).collect()
+}
+
 /// Checks the kernels on the first GPU of each model.
 #[cfg_attr(not(feature = "cuda"), expect(unused_variables, reason = "there is no GPU"))]
 pub(super) fn check_kernels(report: &mut Report) -> anyhow::Result<()> {

@@ -90,7 +90,7 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<()> {
             it.status != Status::Ok && arguments.require.iter().any(|piece| piece.needs(&it.check))
         };
         if !arguments.require.is_empty() {
-            report.add(gpus::libraries().filter(is_missing))?;
+            report.add(gpus::libraries().chain(gpus::unfit_gpus()).filter(is_missing))?;
         }
     } else {
         check_machine(&mut report)?;

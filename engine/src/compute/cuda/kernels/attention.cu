@@ -1,21 +1,25 @@
-// What attention needs beside its products, for sequences that all have `len` tokens.
+// What attention needs beside its products.
 //
-// Rows are [sequence, token][key head, head of its group, width]. The products take the heads as
-// [sequence, key head][token, head of its group][width], so that a block of queries is one matrix.
+// Rows are [sequence, token][key head, head of its group, width], and sequence s has the rows from
+// starts[s] to starts[s + 1]. The products take the heads as [sequence, key head][token, head of its
+// group][width], so that a block of queries is one matrix, with every sequence padded to `len` tokens.
 // With `rope`, element i of a head is rotated with element i + width / 2.
 
-KERNEL NAMED(split_heads)(In<T> rows, u64 stride, Out<T> heads, In<float> rope, u64 tokens, u64 len,
-                          u64 key_heads, u64 group, u64 width) {
+// Padding becomes zeros. It comes last, so no token attends to it.
+KERNEL NAMED(split_heads)(In<T> rows, u64 stride, Out<T> heads, In<float> rope, In<u32> starts,
+                          u64 sequences, u64 len, u64 key_heads, u64 group, u64 width) {
     u64 pairs = width / 2;
-    FOR_WARPS(i, tokens * key_heads) {
-        u64 token = i / key_heads, key_head = i % key_heads, position = token % len;
-        const T* from = &rows[token * stride + key_head * group * width];
-        T* to = &heads[((token / len * key_heads + key_head) * len + position) * group * width];
-        IN_WARP(pair, pairs) {
+    FOR_WARPS(i, sequences * len * key_heads) {
+        u64 sequence = i / key_heads / len, position = i / key_heads % len, key_head = i % key_heads;
+        u64 row = starts[sequence] + position, from = row * stride + key_head * group * width;
+        bool is_token = row < starts[sequence + 1];
+        T* to = &heads[((sequence * key_heads + key_head) * len + position) * group * width];
+        for (u64 pair = threadIdx.x % WARP; pair < pairs; pair += WARP) {
             float cosine = rope ? rope[position * width + pair] : 1.0f;
             float sine = rope ? rope[position * width + pairs + pair] : 0.0f;
             for (u64 at = pair; at < group * width; at += width) {
-                float x = load(&from[at]), y = load(&from[at + pairs]);
+                float x = is_token ? load(&rows[from + at]) : 0.0f;
+                float y = is_token ? load(&rows[from + at + pairs]) : 0.0f;
                 store(&to[at], x * cosine - y * sine);
                 store(&to[at + pairs], y * cosine + x * sine);
             }
@@ -24,14 +28,18 @@ KERNEL NAMED(split_heads)(In<T> rows, u64 stride, Out<T> heads, In<float> rope, 
 }
 
 // Undoes `split_heads`, and its rotation.
-KERNEL NAMED(merge_heads)(Out<T> rows, u64 stride, In<float> heads, In<float> rope, u64 tokens, u64 len,
-                          u64 key_heads, u64 group, u64 width) {
+KERNEL NAMED(merge_heads)(Out<T> rows, u64 stride, In<float> heads, In<float> rope, In<u32> starts,
+                          u64 sequences, u64 len, u64 key_heads, u64 group, u64 width) {
     u64 pairs = width / 2;
-    FOR_WARPS(i, tokens * key_heads) {
-        u64 token = i / key_heads, key_head = i % key_heads, position = token % len;
-        const float* from = &heads[((token / len * key_heads + key_head) * len + position) * group * width];
-        T* to = &rows[token * stride + key_head * group * width];
-        IN_WARP(pair, pairs) {
+    FOR_WARPS(i, sequences * len * key_heads) {
+        u64 sequence = i / key_heads / len, position = i / key_heads % len, key_head = i % key_heads;
+        u64 row = starts[sequence] + position;
+        if (row >= starts[sequence + 1]) {
+            continue;
+        }
+        const float* from = &heads[((sequence * key_heads + key_head) * len + position) * group * width];
+        T* to = &rows[row * stride + key_head * group * width];
+        for (u64 pair = threadIdx.x % WARP; pair < pairs; pair += WARP) {
             float cosine = rope ? rope[position * width + pair] : 1.0f;
             float sine = rope ? rope[position * width + pairs + pair] : 0.0f;
             for (u64 at = pair; at < group * width; at += width) {

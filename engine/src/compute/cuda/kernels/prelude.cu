@@ -22,7 +22,8 @@ template <class V> using Out = V* __restrict__;
 #define NO_ROW 0xffffffffu
 #define LOWEST (-3.402823466e38f)
 
-#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
+// Four blocks to a multiprocessor leave a thread 64 registers. Left to itself, ptxas spills to fit more.
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 4)
 
 // Each index below `count` goes to one thread, one warp or one block of the grid.
 #define FOR_THREADS(i, count) \
@@ -31,15 +32,17 @@ template <class V> using Out = V* __restrict__;
     for (u64 i = (u64)blockIdx.x * WARPS + threadIdx.x / WARP; i < (count); i += (u64)gridDim.x * WARPS)
 #define FOR_BLOCKS(i, count) for (u64 i = blockIdx.x; i < (count); i += gridDim.x)
 
-// Each index below `count` goes to one thread of this warp, or of this block.
-#define IN_WARP(i, count) for (u64 i = threadIdx.x % WARP; i < (count); i += WARP)
-#define IN_BLOCK(i, count) for (u64 i = threadIdx.x; i < (count); i += THREADS)
+// Each index below `count` goes to one thread of this warp, or of this block. Unrolling keeps
+// several loads of a thread in flight.
+#define UNROLLED _Pragma("unroll 4")
+#define IN_WARP(i, count) UNROLLED for (u64 i = threadIdx.x % WARP; i < (count); i += WARP)
+#define IN_BLOCK(i, count) UNROLLED for (u64 i = threadIdx.x; i < (count); i += THREADS)
 
 // Each cell of a matrix goes to one thread. A block takes a tile of a row, so it seldom divides.
 #define FOR_CELLS(row, column, rows, columns)                                                   \
     for (u64 tiles = ((columns) + TILE - 1) / TILE, tile = blockIdx.x; tile < (rows) * tiles;   \
          tile += gridDim.x)                                                                     \
-        for (u64 row = tile / tiles, column = tile % tiles * TILE + threadIdx.x,                \
+        UNROLLED for (u64 row = tile / tiles, column = tile % tiles * TILE + threadIdx.x,       \
                  end = smaller(columns, (tile % tiles + 1) * TILE);                             \
              column < end; column += THREADS)
 
