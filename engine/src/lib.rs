@@ -8,7 +8,6 @@ pub mod call;
 pub mod compute;
 pub mod device;
 pub mod element;
-pub mod errand;
 pub mod error;
 pub mod executor;
 pub mod gradient;
@@ -25,5 +24,6 @@ pub mod sim;
 pub mod transport;
 pub mod update;
 pub mod wait;
+pub mod work;
 
 pub use error::{Error, Result};

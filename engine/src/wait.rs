@@ -61,7 +61,7 @@ impl Waiting {
         if let Self::Real(spin) = self { spin } else { Duration::ZERO }
     }
 
-    /// The same without polling, for an answer that will not come soon.
+    /// Waits without polling, for an answer that will not come soon.
     #[must_use]
     pub fn asleep(self) -> Self {
         if let Self::Real(_) = self { Self::Real(Duration::ZERO) } else { self }

@@ -36,7 +36,7 @@ pub struct ModelConfig {
 pub struct DataConfig {
     /// Text files, JSON Lines files, or folders of them.
     pub path: Vec<PathBuf>,
-    /// The same for the data that the model is evaluated on.
+    /// The files or folders that the model is evaluated on.
     pub eval_path: Vec<PathBuf>,
     /// Whether each pass over the data takes the rows in a new order.
     pub shuffle: bool,

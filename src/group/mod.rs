@@ -91,7 +91,7 @@ impl Group {
         Some(self.runtime().route(self.settings.carrier, *peer))
     }
 
-    /// The same calls on borrowed slices, blocking this thread.
+    /// This group's calls in forms that take borrowed slices and block this thread.
     pub fn blocking(&self) -> Blocking<'_> {
         Blocking { group: self }
     }

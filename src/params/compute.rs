@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+#[cfg(feature = "candle")]
+use rankwise_engine::compute::Tensor;
 use rankwise_engine::compute::cpu::Cpu;
-use rankwise_engine::compute::{Kernels, Tensor, View};
+use rankwise_engine::compute::{Kernels, View};
 
 use crate::{DType, Result};
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use rankwise_actors::server::protocol::{Figures, Receipt, Reply, Request, Stamp, violation};
-use rankwise_actors::server::{Charter, Connection, Holding, Service};
+use rankwise_actors::server::{Connection, Holding, ServerSpec, Service};
 use rankwise_engine::gradient::Gradient;
 use rankwise_engine::update::squares;
 use rankwise_engine::wait;
@@ -77,21 +77,20 @@ impl Servers {
             }
         };
         let (by_rank, hosts) = (plan.servers(), group.hosts());
-        let charters = Vec::from_iter(by_rank.iter().map(|(&rank, numbers)| {
+        let specs = Vec::from_iter(by_rank.iter().map(|(&rank, numbers)| {
             let pieces = Vec::from_iter(numbers.iter().map(holding));
             let is_cached = pieces.iter().any(|piece| piece.is_replicated);
             let caches = if is_cached { cache_readers(rank, &hosts) } else { Vec::new() };
-            Charter { rank, pieces, caches, staleness, outlives_workers }
+            ServerSpec { rank, pieces, caches, staleness, outlives_workers }
         }));
-        let (service, connections) = Service::start(group.handle(), &charters, group.timeout())?;
+        let (service, connections) = Service::start(group.handle(), &specs, group.timeout())?;
 
         let (mut all, mut places) = (Vec::new(), vec![None; plan.pieces.len()]);
-        for ((pieces, connection), charter) in by_rank.into_values().zip(connections).zip(charters)
-        {
+        for ((pieces, connection), spec) in by_rank.into_values().zip(connections).zip(specs) {
             (0..)
                 .zip(&pieces)
                 .for_each(|(there, &number)| places[number] = Some((all.len(), there)));
-            let has_rounds = charter.has_rounds();
+            let has_rounds = spec.has_rounds();
             all.push(Server {
                 connection,
                 pieces,

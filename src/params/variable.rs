@@ -41,7 +41,7 @@ impl Variable {
         Self { is_sparse: true, ..Self::dense(name, shape) }
     }
 
-    /// The same variable, frozen.
+    /// Freezes it, as `requires_grad = False` does in PyTorch.
     #[must_use]
     pub fn frozen(self) -> Self {
         Self { is_frozen: true, ..self }

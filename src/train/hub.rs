@@ -53,7 +53,7 @@ pub fn download(name: &str) -> Result<PathBuf> {
     }
 }
 
-/// The same, and `check` sees its `config.json` before the weights are
+/// Does as [`download`], and `check` sees its `config.json` before the weights are
 /// downloaded.
 pub(super) fn fetch(name: &str, check: impl Fn(&Path) -> Result<()>) -> Result<PathBuf> {
     let failed = |error: io::Error| Error::model(name, error);

@@ -110,7 +110,7 @@ impl Tokenizer {
         Ok(tokens)
     }
 
-    /// The same, with each token's bytes.
+    /// Tokenizes a text, and gives each token's bytes too.
     pub(super) fn locate(
         &self,
         text: &str,

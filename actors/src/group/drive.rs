@@ -20,7 +20,7 @@ impl GroupState {
         let mut may_spin = std::mem::take(&mut self.has_yielded);
         for _ in 0..STEPS_PER_POLL {
             if !self.is_busy() {
-                return self.apply_doom();
+                return self.fail_if_due();
             }
             if self.step() || (may_spin && self.linger()) {
                 may_spin = !self.answer_finished();

@@ -166,7 +166,7 @@ impl GroupState {
         self.fail_telling(error, told, began_here);
     }
 
-    /// The same, with another error for the other members.
+    /// Fails the group with `error` here, and with `told` on the other members.
     pub(super) fn fail_telling(&mut self, error: Error, told: Error, began_here: bool) {
         if self.failed.is_some() {
             return;
@@ -200,7 +200,7 @@ impl GroupState {
 
     fn regroup(&mut self, request: RegroupRequest) {
         let cause = Departure::Aborted("it has asked to regroup".to_owned());
-        self.apply_doom();
+        self.fail_if_due();
         self.fail(error::rank_lost(self.services.fabric.rank, cause), true);
         let (group, members) = (self.shared.membership.id, self.shared.membership.members.clone());
         self.services.rank.do_send(RankMessage::Regroup {

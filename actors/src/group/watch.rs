@@ -61,7 +61,7 @@ pub(super) struct Watch {
     claims: BTreeMap<usize, Claim>,
     departed: BTreeMap<usize, Departed>,
     /// The earliest failure that another rank has told of.
-    doom: Option<Failure>,
+    coming_failure: Option<Failure>,
     /// A lane that has met a fault only waits to learn the cause.
     pub(super) collective_is_blocked: bool,
     pub(super) tagged_is_blocked: bool,
@@ -136,7 +136,7 @@ impl GroupState {
         if !self.watch.claims.is_empty() {
             self.compare_claims();
         }
-        self.apply_doom();
+        self.fail_if_due();
     }
 
     pub(super) fn on_fault(&mut self, Fault { peer, cause }: Fault) {
@@ -174,8 +174,13 @@ impl GroupState {
                 self.compare_claims();
             }
             Notice::Failed(failure) => {
-                if self.watch.doom.as_ref().is_none_or(|doom| failure.sequence < doom.sequence) {
-                    self.watch.doom = Some(failure);
+                if self
+                    .watch
+                    .coming_failure
+                    .as_ref()
+                    .is_none_or(|coming_failure| failure.sequence < coming_failure.sequence)
+                {
+                    self.watch.coming_failure = Some(failure);
                 }
             }
             Notice::Left => self.on_departure(peer, Departure::Left, false),
@@ -201,10 +206,12 @@ impl GroupState {
 
     /// Fails the group if another rank has, unless a collective from before that is still to end.
     #[inline]
-    pub(super) fn apply_doom(&mut self) {
+    pub(super) fn fail_if_due(&mut self) {
         let sequence = self.sequence;
-        if let Some(doom) = self.watch.doom.take_if(|doom| doom.sequence <= sequence) {
-            self.fail(doom.error, false);
+        if let Some(coming_failure) =
+            self.watch.coming_failure.take_if(|coming_failure| coming_failure.sequence <= sequence)
+        {
+            self.fail(coming_failure.error, false);
         }
     }
 
@@ -236,7 +243,7 @@ impl GroupState {
 
     /// Does what is due for calls that cannot move, and sets a timer for what is due next.
     pub(super) fn keep_watch(&mut self, task: &mut task::Context<'_>) {
-        self.apply_doom();
+        self.fail_if_due();
         while self.is_busy() {
             let now = self.services.machine.now();
             // Later looks only keep the stats of a stuck group up to date.

@@ -180,7 +180,7 @@ impl Handle {
         })
     }
 
-    /// The same if there is room now. Needed transfers overtake it until `urgency` is raised.
+    /// Fetches a place if there is room now. Needed transfers overtake it until `urgency` is raised.
     pub fn prefetch(&self, stored: &Stored, urgency: Urgency) -> Result<Pending<OnDevice>> {
         self.check(stored, stored.len)?;
         let room = Some(self.mover.usage.take(Tier::Device, stored.len)?);

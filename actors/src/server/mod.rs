@@ -7,9 +7,9 @@ mod actor;
 mod cache;
 mod client;
 mod link;
+mod pieces;
 pub mod protocol;
 mod service;
-mod shelf;
 mod state;
 
 use std::sync::Arc;
@@ -39,7 +39,7 @@ pub struct Holding {
 
 /// One server of a group. All members must describe it alike. Ranks are those of the group.
 #[derive(Clone, Debug)]
-pub struct Charter {
+pub struct ServerSpec {
     /// The rank that serves.
     pub rank: usize,
     /// What it holds.
@@ -52,7 +52,7 @@ pub struct Charter {
     pub outlives_workers: bool,
 }
 
-impl Charter {
+impl ServerSpec {
     /// Whether a step ends only when all workers have pushed their gradients.
     pub fn has_rounds(&self) -> bool {
         self.pieces.iter().any(|piece| piece.is_lockstep)

@@ -13,7 +13,7 @@ use super::client::Postbox;
 use super::link::Link;
 use super::protocol::{Letter, Request};
 use super::state::State;
-use super::{Charter, Client};
+use super::{Client, ServerSpec};
 use crate::group::GroupHandle;
 use crate::lane::Lane;
 use crate::worker::{Worker, mailbox};
@@ -50,7 +50,7 @@ pub struct Service {
 #[derive(Clone, Copy)]
 struct Wiring<'a> {
     group: &'a GroupHandle,
-    charter: &'a Charter,
+    spec: &'a ServerSpec,
     timeout: Option<Duration>,
 }
 
@@ -60,8 +60,8 @@ impl Wiring<'_> {
     }
 
     fn link(self, ends: [usize; 2], is_for_cache: bool) -> Arc<Link> {
-        let largest = self.charter.pieces.iter().map(|piece| piece.rows * piece.width).max();
-        let purpose = (self.charter.rank, is_for_cache);
+        let largest = self.spec.pieces.iter().map(|piece| piece.rows * piece.width).max();
+        let purpose = (self.spec.rank, is_for_cache);
         Link::open(self.group, ends, purpose, self.timeout, largest.unwrap_or(0))
     }
 
@@ -91,51 +91,51 @@ impl Wiring<'_> {
 }
 
 impl Service {
-    /// Starts this rank's share of `charters`, and gives its worker a connection to each. All
+    /// Starts this rank's share of `specs`, and gives its worker a connection to each. All
     /// members of `group` call it once. It needs no communication.
     pub fn start(
         group: &GroupHandle,
-        charters: &[Charter],
+        specs: &[ServerSpec],
         timeout: Option<Duration>,
     ) -> Result<(Self, Vec<Connection>)> {
         let (mut service, own) = (Self::default(), group.membership().rank);
-        let keeps = |charter: &Charter| {
-            charter.rank == own || charter.caches.iter().any(|readers| readers[0] == own)
+        let keeps = |spec: &ServerSpec| {
+            spec.rank == own || spec.caches.iter().any(|readers| readers[0] == own)
         };
-        if charters.iter().any(keeps) {
+        if specs.iter().any(keeps) {
             let name = format!("rankwise-ps-{}", group.rank().fabric().rank);
             service.thread = Some(Worker::start(group.rank().machine(), name)?);
         }
-        let connect = |charter| {
-            let wiring = Wiring { group, charter, timeout };
-            let server = match charter.rank == own {
+        let connect = |spec| {
+            let wiring = Wiring { group, spec, timeout };
+            let server = match spec.rank == own {
                 true => service.start_server(wiring),
-                false => wiring.client(charter.rank, false),
+                false => wiring.client(spec.rank, false),
             };
-            let readers = charter.caches.iter().find(|readers| readers.contains(&own));
+            let readers = spec.caches.iter().find(|readers| readers.contains(&own));
             let cache = readers.map(|readers| match readers[0] == own {
                 true => service.start_cache(wiring, readers),
                 false => wiring.client(readers[0], true),
             });
             Connection { server, cache }
         };
-        let connections = charters.iter().map(connect).collect();
+        let connections = specs.iter().map(connect).collect();
         Ok((service, connections))
     }
 
     fn start_server(&mut self, wiring: Wiring<'_>) -> Client {
-        let Wiring { group, charter, timeout } = wiring;
+        let Wiring { group, spec, timeout } = wiring;
         let ((actor, mailbox), members) =
             (mailbox::<ServerActor>(), group.membership().members.clone());
         let (actor, (promise, finished)) = (actor.recipient(), group.rank().promise());
         let workers = (0..members.len()).map(|rank| (rank, false));
-        let caches = charter.caches.iter().map(|readers| (readers[0], true));
+        let caches = spec.caches.iter().map(|readers| (readers[0], true));
         let links = wiring.listen(&actor, workers.chain(caches));
         self.links.extend(links.iter().cloned());
         self.finished.push(finished);
 
-        let senders = Senders::new(members.len() + charter.caches.len(), promise);
-        let state = State::new(charter.clone(), members);
+        let senders = Senders::new(members.len() + spec.caches.len(), promise);
+        let state = State::new(spec.clone(), members);
         let server =
             ServerActor::new(state, senders, links, group.rank().machine().clone(), timeout);
         if let Some(thread) = &self.thread {
@@ -145,12 +145,12 @@ impl Service {
     }
 
     fn start_cache(&mut self, wiring: Wiring<'_>, readers: &[usize]) -> Client {
-        let Wiring { group, charter, .. } = wiring;
+        let Wiring { group, spec, .. } = wiring;
         let (actor, mailbox) = mailbox::<CacheActor>();
         let (actor, (promise, finished)) = (actor.recipient(), group.rank().promise());
         self.links.extend(wiring.listen(&actor, readers.iter().map(|&rank| (rank, true))));
 
-        let server = wiring.client(charter.rank, true);
+        let server = wiring.client(spec.rank, true);
         self.upstream.push(server.clone());
         let upstream = server.clone();
         // Whatever has become of this rank's own worker.
@@ -160,7 +160,7 @@ impl Service {
                 let _ = upstream.ask(vec![Request::Goodbye]).await;
             }
         }));
-        let pieces = (0..charter.pieces.len()).filter(|&piece| charter.pieces[piece].is_replicated);
+        let pieces = (0..spec.pieces.len()).filter(|&piece| spec.pieces[piece].is_replicated);
         let senders = Senders::new(readers.len(), promise);
         let cache = CacheActor { server, senders, pieces: pieces.collect(), copy: None };
         if let Some(thread) = &self.thread {

@@ -6,9 +6,9 @@ use rankwise_engine::gradient::Gradient;
 use rankwise_engine::update::Rates;
 use rankwise_engine::{Error, Result};
 
-use super::Charter;
+use super::ServerSpec;
+use super::pieces::ServedPieces;
 use super::protocol::{Figures, Receipt, Reply, Request, Selection, Stamp, Tally, violation};
-use super::shelf::Shelf;
 
 #[derive(Default)]
 struct Worker {
@@ -42,7 +42,7 @@ struct Rounds {
 }
 
 pub(super) struct State {
-    shelf: Shelf,
+    served: ServedPieces,
     /// The job's rank of the server, and of each worker.
     pub(super) rank: usize,
     members: Arc<[usize]>,
@@ -63,14 +63,14 @@ pub(super) struct Slowest {
 }
 
 impl State {
-    pub(super) fn new(charter: Charter, members: Arc<[usize]>) -> Self {
+    pub(super) fn new(spec: ServerSpec, members: Arc<[usize]>) -> Self {
         Self {
             workers: members.iter().map(|_| Worker::default()).collect(),
-            rounds: charter.has_rounds().then(Rounds::default),
-            rank: members[charter.rank],
-            staleness: charter.staleness,
-            outlives_workers: charter.outlives_workers,
-            shelf: Shelf::new(charter.pieces),
+            rounds: spec.has_rounds().then(Rounds::default),
+            rank: members[spec.rank],
+            staleness: spec.staleness,
+            outlives_workers: spec.outlives_workers,
+            served: ServedPieces::new(spec.pieces),
             version: 0,
             lost: Vec::new(),
             members,
@@ -85,21 +85,21 @@ impl State {
             (Request::Goodbye, Some(_)) | (_, None) => {
                 return Err(violation("a request came out of turn"));
             }
-            (Request::Load(piece, first), _) => self.shelf.load(piece, first.values)?,
+            (Request::Load(piece, first), _) => self.served.load(piece, first.values)?,
             (Request::Save(piece), _) => return Ok(Wish::State(piece)),
             (Request::Restore(piece, steps, arrays), _) => {
-                self.shelf.restore(piece, steps, arrays)?;
+                self.served.restore(piece, steps, arrays)?;
                 self.version += 1;
             }
             (Request::Push((piece, rows), payload), Some(worker)) => {
                 let gradient = Gradient { rows, values: payload.values };
-                let kept = self.shelf.accept(sender, piece, gradient)?;
+                let kept = self.served.accept(sender, piece, gradient)?;
                 worker.pushed.extend(kept.map(|gradient| (piece, gradient)));
             }
             (Request::Commit { figures, scale }, Some(worker)) => {
                 for (piece, gradient) in worker.pushed.drain(..) {
                     if let Some((Figures { lr, .. }, gradient_scale)) = figures.zip(scale) {
-                        self.shelf.apply(piece, &gradient, Rates { lr, gradient_scale });
+                        self.served.apply(piece, &gradient, Rates { lr, gradient_scale });
                     }
                 }
                 (worker.figures, worker.committed) = (figures, worker.committed + 1);
@@ -113,7 +113,7 @@ impl State {
                 let is_due = |rounds: &&mut Rounds| rounds.applied < step && rounds.closed == step;
                 if let Some(rounds) = self.rounds.as_mut().filter(is_due) {
                     let lr = rounds.receipt.tally.lr;
-                    self.shelf
+                    self.served
                         .apply_round(scale.map(|gradient_scale| Rates { lr, gradient_scale }));
                     rounds.applied = step;
                 }
@@ -170,7 +170,7 @@ impl State {
         {
             let tally = Tally::of_round(committed, &self.figures())?;
             let receipt =
-                Receipt { tally, squares: self.shelf.close_round(), ..Receipt::default() };
+                Receipt { tally, squares: self.served.close_round(), ..Receipt::default() };
             self.rounds = Some(Rounds { closed: committed, applied, receipt });
         }
         Ok(Slowest { committed, completed })
@@ -200,11 +200,11 @@ impl State {
                 })
             }
             (Wish::Values(selections, wanted), _) if self.stamp(slowest).satisfies(*wanted) => {
-                let values = selections.iter().map(|selection| self.shelf.read(selection));
+                let values = selections.iter().map(|selection| self.served.read(selection));
                 Some(Reply::Values(values.collect::<Result<_>>()?, self.stamp(slowest)))
             }
             (Wish::Values(..), _) => None,
-            (Wish::State(piece), _) => Some(self.shelf.save(*piece)?),
+            (Wish::State(piece), _) => Some(self.served.save(*piece)?),
             (Wish::AllLeft, _) => {
                 (slowest.committed == u64::MAX).then(|| receipt(Receipt::default()))
             }

@@ -9,7 +9,7 @@ use super::roles::Placing;
 use super::{Buffers, Region};
 use crate::device::Placed;
 use crate::element::DType;
-use crate::errand::{Errand, Estate, Owner, Trouble};
+use crate::work::{Owner, Trouble, Work, WorkState};
 use crate::{Error, Result, error};
 
 /// Where a call's bytes are.
@@ -33,14 +33,14 @@ impl Regions {
 
 trait Reply: Send {
     /// Does nothing the second time.
-    fn send(&mut self, outcome: Result<()>, heir: Option<&Estate>);
+    fn send(&mut self, outcome: Result<()>, holder: Option<&WorkState>);
 }
 
 impl<B: Send + 'static, F: FnOnce(Option<B>, Result<()>) + Send> Reply for Option<(B, F)> {
-    fn send(&mut self, outcome: Result<()>, heir: Option<&Estate>) {
+    fn send(&mut self, outcome: Result<()>, holder: Option<&WorkState>) {
         let Some((owner, reply)) = self.take() else { return };
-        let Some(heir) = heir else { return reply(Some(owner), outcome) };
-        heir.keep(Box::new(owner));
+        let Some(holder) = holder else { return reply(Some(owner), outcome) };
+        holder.keep(Box::new(owner));
         reply(None, outcome.and(Err(Error::Closed)));
     }
 }
@@ -60,8 +60,8 @@ pub struct JobFacts {
     /// They must not be read as the host's memory if the job is [`placed`](Job::placed).
     pub(crate) regions: Regions,
     placing: Placing,
-    /// Gets the buffers in place of the caller, while an errand may be using them.
-    heir: Option<Arc<Estate>>,
+    /// Gets the buffers in place of the caller, while a piece of work may be using them.
+    holder: Option<Arc<WorkState>>,
     is_borrowed: bool,
     is_answered: bool,
     /// The type and the bytes of the message that this empty one announces, if it does.
@@ -73,8 +73,16 @@ pub struct JobFacts {
 impl JobFacts {
     #[inline(always)]
     fn new(regions: Regions, placing: Placing, is_borrowed: bool) -> Self {
-        let (heir, stands_for) = (None, None);
-        Self { regions, placing, heir, is_borrowed, is_answered: false, stands_for, started: false }
+        let (holder, stands_for) = (None, None);
+        Self {
+            regions,
+            placing,
+            holder,
+            is_borrowed,
+            is_answered: false,
+            stands_for,
+            started: false,
+        }
     }
 }
 
@@ -133,29 +141,29 @@ impl Job {
 
     /// Has `owner` run `work` on the job's memory, which stays valid and unused by anything else until
     /// the work ends, or for good if that is given up.
-    pub(crate) fn send_errand<T: Send + 'static>(
+    pub(crate) fn send_work<T: Send + 'static>(
         &mut self,
         owner: &Owner,
-        work: impl AsyncFnOnce(&Regions, Option<&Placed>, &Estate) -> Result<T, Trouble>
+        body: impl AsyncFnOnce(&Regions, Option<&Placed>, &WorkState) -> Result<T, Trouble>
         + Send
         + 'static,
-    ) -> Result<Errand<T>> {
+    ) -> Result<Work<T>> {
         let unusable = |reason: &str| error::system("hand buffers to a library", reason);
-        if self.is_borrowed || self.heir.is_some() {
+        if self.is_borrowed || self.holder.is_some() {
             return Err(unusable("they are not the call's own"));
         }
         let placed = self.placing.clone().transpose().map_err(|problem| unusable(&problem))?;
         let regions = self.regions.clone();
-        let errand =
-            owner.send(async move |estate| work(&regions, placed.as_deref(), estate).await);
-        (self.heir, self.started) = (Some(errand.estate.clone()), true);
-        Ok(errand)
+        let work =
+            owner.send(async move |work_state| body(&regions, placed.as_deref(), work_state).await);
+        (self.holder, self.started) = (Some(work.work_state.clone()), true);
+        Ok(work)
     }
 
-    /// The outcome of the errand that [`send_errand`](Self::send_errand) gave last, once it has one.
-    pub(crate) fn collect<T>(&mut self, errand: &Errand<T>) -> Result<Option<T>, Trouble> {
-        let result = errand.take().transpose()?;
-        self.heir.take_if(|heir| result.is_some() && Arc::ptr_eq(heir, &errand.estate));
+    /// The outcome of the work that [`send_work`](Self::send_work) gave last, once it has one.
+    pub(crate) fn collect<T>(&mut self, work: &Work<T>) -> Result<Option<T>, Trouble> {
+        let result = work.take().transpose()?;
+        self.holder.take_if(|holder| result.is_some() && Arc::ptr_eq(holder, &work.work_state));
         Ok(result)
     }
 
@@ -201,7 +209,7 @@ impl Job {
         self.is_answered = true;
         if self.started
             && self.dtype() == DType::Bool
-            && self.heir.is_none()
+            && self.holder.is_none()
             && !self.is_on_device()
         {
             for output in &self.regions.outputs {
@@ -212,7 +220,7 @@ impl Job {
             }
         }
         let Held { facts, reply } = &mut *self.0;
-        reply.send(outcome, facts.heir.as_deref());
+        reply.send(outcome, facts.holder.as_deref());
     }
 }
 

@@ -79,7 +79,7 @@ impl Tensor {
         self.len() == 0
     }
 
-    /// The same values in another shape of the same size.
+    /// Its values in another shape of the same size.
     pub fn reshape(self, shape: [usize; 2]) -> Result<Self> {
         self.view().reshape(shape)?;
         Ok(Self { shape, ..self })

@@ -6,9 +6,9 @@ use super::TransferDirection::{self, CpuToGpu, GpuToCpu};
 use super::{Device, DeviceBuffer, Event};
 use crate::buffer::{Buffer, Region};
 use crate::element::Element;
-use crate::errand::{give_way, note_progress};
 use crate::pending::{Pending, Promise};
 use crate::wait::Waiting;
+use crate::work::{give_way, note_progress};
 use crate::{Result, error};
 
 /// The driver blocks on ordinary host memory, so that goes through two pinned blocks of this size.
@@ -85,7 +85,7 @@ impl Device {
         pending
     }
 
-    /// Copies on the stream for this direction. Only an errand may await it, and to its end.
+    /// Copies on the stream for this direction. Only a piece of work may await it, and to its end.
     ///
     /// # Safety
     /// The regions must be equally long and apart, lie where `direction` says, and be unused by

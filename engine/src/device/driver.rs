@@ -85,10 +85,10 @@ impl Event {
         self.driver.is_done(self)
     }
 
-    /// Only for an errand, whose thread polls.
+    /// Only for a piece of work, whose thread polls.
     pub(crate) async fn done(&self) -> Result<()> {
         while !self.is_done()? {
-            crate::errand::give_way().await;
+            crate::work::give_way().await;
         }
         Ok(())
     }

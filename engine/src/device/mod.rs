@@ -28,7 +28,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use staging::{Access, Staged};
 
 use crate::Result;
-use crate::errand::{Owner, Pace};
+use crate::work::{Owner, Pace};
 
 /// Most copies and kernels end within this time, and a nap would add to it.
 const PACE: Pace = Pace { spin: Duration::from_micros(200), idle: None };

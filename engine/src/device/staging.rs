@@ -31,7 +31,7 @@ impl Access {
 }
 
 pub(crate) struct Staged {
-    /// The same shape as the call's own, on the host.
+    /// Regions like the call's own, on the host.
     pub(crate) regions: Regions,
     _blocks: Vec<Block>,
 }

@@ -1,10 +1,10 @@
 //! Runs one group's collectives, one at a time. Most go straight to the group's own links, and those
-//! on a device or a library take a [`Detour`].
+//! on a device or a library run as an [`ExternalCall`].
 
 use std::sync::Arc;
 use std::task::Context;
 
-use super::detour::{Detour, Means};
+use super::external::{ExternalCall, Means};
 use super::rounds::Rounds;
 use super::{Collective, Fault, Membership, Wait};
 use crate::buffer::Job;
@@ -15,7 +15,7 @@ use crate::transport::{Fabric, Traffic};
 /// The executor of a group's collectives.
 pub struct Collectives {
     means: Means,
-    detour: Option<Box<Detour>>,
+    external_call: Option<Box<ExternalCall>>,
 }
 
 impl Collectives {
@@ -24,13 +24,16 @@ impl Collectives {
         let (rounds, traffic) = (Rounds::new(fabric, group), Traffic::default());
         Self {
             means: Means { rounds, backend, communicator: None, group: group.clone(), traffic },
-            detour: None,
+            external_call: None,
         }
     }
 
     /// The signature of the running call.
     pub fn signature(&self) -> Option<&Signature> {
-        self.detour.as_ref().map(|detour| &detour.call.signature).or(self.means.rounds.signature())
+        self.external_call
+            .as_ref()
+            .map(|external_call| &external_call.call.signature)
+            .or(self.means.rounds.signature())
     }
 
     /// Starts the group's call number `sequence`. No other may be running.
@@ -40,44 +43,47 @@ impl Collectives {
         if self.means.backend.is_none() && !job.is_on_device() {
             return self.means.rounds.start(call, job, label);
         }
-        self.start_detour(call, job, label);
+        self.start_external_call(call, job, label);
     }
 
     #[inline(never)]
-    fn start_detour(&mut self, call: Collective, job: Job, label: [u64; 2]) {
-        self.detour = Some(Box::new(Detour::new(call, job, label)));
+    fn start_external_call(&mut self, call: Collective, job: Job, label: [u64; 2]) {
+        self.external_call = Some(Box::new(ExternalCall::new(call, job, label)));
     }
 
     /// Moves the running call on by one chunk, and says whether it moved.
     #[inline]
     pub fn step(&mut self) -> Result<bool, Fault> {
-        match &mut self.detour {
+        match &mut self.external_call {
             None => self.means.rounds.step(),
-            Some(detour) => detour.step(&mut self.means),
+            Some(external_call) => external_call.step(&mut self.means),
         }
     }
 
     /// Whether the running call is complete.
     #[inline]
     pub fn is_finished(&self) -> bool {
-        self.detour
-            .as_ref()
-            .map_or_else(|| self.means.rounds.is_finished(), |detour| detour.is_done())
+        self.external_call.as_ref().map_or_else(
+            || self.means.rounds.is_finished(),
+            |external_call| external_call.is_done(),
+        )
     }
 
     /// Whether another thread has the running call, and may need this one's core.
     #[inline]
     pub fn is_away(&self) -> bool {
-        self.detour.is_some() && self.means.rounds.signature().is_none()
+        self.external_call.is_some() && self.means.rounds.signature().is_none()
     }
 
     /// Takes the running call's job if the call is complete.
     #[inline(always)]
     pub fn take_finished(&mut self) -> Option<Job> {
-        if self.detour.is_none() {
+        if self.external_call.is_none() {
             return self.means.rounds.take_finished();
         }
-        self.detour.take_if(|detour| detour.is_done()).map(|detour| detour.job)
+        self.external_call
+            .take_if(|external_call| external_call.is_done())
+            .map(|external_call| external_call.job)
     }
 
     /// Closes the links for good, and takes the running call's job.
@@ -87,7 +93,10 @@ impl Collectives {
             .iter()
             .filter(|_| has_failed)
             .for_each(|communicator| communicator.on_failure());
-        self.detour.take().map(|detour| detour.abandon(communicator)).or(direct)
+        self.external_call
+            .take()
+            .map(|external_call| external_call.abandon(communicator))
+            .or(direct)
     }
 
     /// Whether all members are known to be in the library's call, so that one who leaves has done its part.
@@ -124,13 +133,13 @@ impl Collectives {
 
     /// Asks to be woken when the call can go on. The caller must step once more before it sleeps.
     pub fn wake_on_progress(&mut self, context: &mut Context<'_>) -> Result<(), Fault> {
-        self.detour.iter().for_each(|detour| detour.wake_on_progress(context));
+        self.external_call.iter().for_each(|external_call| external_call.wake_on_progress(context));
         self.means.rounds.wake_on_progress(context)
     }
 
     fn is_in_library(&self) -> bool {
         self.means.backend.is_some()
-            && self.detour.as_ref().is_some_and(|detour| detour.has_errand())
+            && self.external_call.as_ref().is_some_and(|external_call| external_call.has_work())
     }
 }
 

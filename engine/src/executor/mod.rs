@@ -2,7 +2,7 @@
 //! them to a library.
 
 mod collective;
-mod detour;
+mod external;
 mod lane;
 mod request;
 mod round;
@@ -21,8 +21,8 @@ pub use tagged::{Direction, Transfer};
 pub use transfers::Transfers;
 
 use crate::call::Difference;
-use crate::errand::Trouble;
 use crate::transport::{Fabric, GroupId, Lane, LinkError, Links};
+use crate::work::Trouble;
 
 /// A group as one of its members sees it.
 #[derive(Clone, Debug)]

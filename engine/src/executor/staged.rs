@@ -4,18 +4,18 @@ use std::sync::Arc;
 
 use crate::buffer::Job;
 use crate::device::{Access, Staged};
-use crate::errand::Errand;
 use crate::transport::Traffic;
+use crate::work::Work;
 use crate::{Error, Result, error};
 
 fn not_placed() -> Error {
     error::system("stage a call", "its buffers are not all on one device")
 }
 
-pub(super) fn fetch(job: &mut Job, access: Access) -> Result<Errand<Arc<Staged>>> {
+pub(super) fn fetch(job: &mut Job, access: Access) -> Result<Work<Arc<Staged>>> {
     let owner = job.placed().ok_or_else(not_placed)?.device.owner();
-    job.send_errand(owner, async move |regions, placed, _| {
-        // SAFETY: the errand has the job's memory.
+    job.send_work(owner, async move |regions, placed, _| {
+        // SAFETY: the work has the job's memory.
         Ok(Arc::new(
             unsafe { Staged::fetch(placed.ok_or_else(not_placed)?, regions, access) }.await?,
         ))
@@ -29,10 +29,10 @@ pub(super) fn twin(staged: &Arc<Staged>) -> Job {
     unsafe { Job::borrowing(staged.regions.clone(), |_| drop(held)) }
 }
 
-pub(super) fn store(job: &mut Job, staged: Arc<Staged>, access: Access) -> Result<Errand<Traffic>> {
+pub(super) fn store(job: &mut Job, staged: Arc<Staged>, access: Access) -> Result<Work<Traffic>> {
     let owner = job.placed().ok_or_else(not_placed)?.device.owner();
-    job.send_errand(owner, async move |regions, placed, _| {
-        // SAFETY: the errand has the job's memory, and the twin has ended.
+    job.send_work(owner, async move |regions, placed, _| {
+        // SAFETY: the work has the job's memory, and the twin has ended.
         unsafe { staged.store(placed.ok_or_else(not_placed)?, regions, access) }.await?;
         Ok(Traffic::default())
     })

@@ -13,9 +13,9 @@ use super::tagged::Tagged;
 use super::{Direction, Fault, Membership, Transfer, Wait, staged};
 use crate::buffer::{Buffers, Job};
 use crate::device::{Access, Staged};
-use crate::errand::Errand;
 use crate::library::Backend;
 use crate::transport::{Fabric, Traffic};
+use crate::work::Work;
 
 #[derive(Clone, Copy)]
 struct Address {
@@ -31,8 +31,8 @@ enum Cargo<T> {
     Description(Transfer<T>, Address, Arc<Backend>),
 }
 
-/// A transfer that has not reached the links, with the errand that fetches it from its device.
-struct Held<T>(Address, Transfer<T>, Option<Errand<Arc<Staged>>>);
+/// A transfer that has not reached the links, with the work that fetches it from its device.
+struct Held<T>(Address, Transfer<T>, Option<Work<Arc<Staged>>>);
 
 /// The executor of a group's sends and receives. Peers are ranks of the group.
 pub struct Transfers<T> {
@@ -42,7 +42,7 @@ pub struct Transfers<T> {
     group: Membership,
     /// One queue, so that messages keep their order.
     held: VecDeque<Held<T>>,
-    storing: Vec<(Transfer<T>, Errand<Traffic>)>,
+    storing: Vec<(Transfer<T>, Work<Traffic>)>,
     lanes: BTreeMap<(usize, Direction), Lane<T>>,
     /// Those that have met a fault.
     stranded: Vec<Transfer<T>>,
@@ -121,8 +121,8 @@ impl<T> Transfers<T> {
             moved = true;
         }
         for index in (0..self.storing.len()).rev() {
-            let (transfer, errand) = &mut self.storing[index];
-            if transfer.job.collect(errand).map_err(Fault::trouble(self.group.rank))?.is_some() {
+            let (transfer, work) = &mut self.storing[index];
+            if transfer.job.collect(work).map_err(Fault::trouble(self.group.rank))?.is_some() {
                 self.finished.push(self.storing.swap_remove(index).0);
                 moved = true;
             }
@@ -165,7 +165,7 @@ impl<T> Transfers<T> {
             Cargo::CopyOf(mut transfer, staged) => {
                 job.finish(Ok(()));
                 match staged::store(&mut transfer.job, staged, Access::TAGGED) {
-                    Ok(errand) => self.storing.push((transfer, errand)),
+                    Ok(work) => self.storing.push((transfer, work)),
                     Err(error) => {
                         self.stranded.push(transfer);
                         return Err(Fault::trouble(self.group.rank)(error));
@@ -203,8 +203,8 @@ impl<T> Transfers<T> {
             .front()
             .iter()
             .flat_map(|held| &held.2)
-            .for_each(|errand| errand.wake_at_end(context));
-        self.storing.iter().for_each(|(_, errand)| errand.wake_at_end(context));
+            .for_each(|work| work.wake_at_end(context));
+        self.storing.iter().for_each(|(_, work)| work.wake_at_end(context));
         for (&(peer, _), lane) in &mut self.lanes {
             lane.pair.wake_on_progress(context).map_err(|fault| Fault { peer, ..fault })?;
         }

@@ -60,7 +60,7 @@ fn copy_ends<'a>(from: &'a [u8], into: &'a mut [u8]) -> (&'a [[u8; LINE]], &'a m
     (from, into)
 }
 
-/// The same for a piece of a transfer of which `left` bytes remain, this piece included. What the
+/// Copies a piece of a transfer of which `left` bytes remain, this piece included. What the
 /// rest would push out of the cache goes straight to memory, which spares reading it first.
 pub(crate) fn copy_piece(from: &[u8], into: &mut [u8], left: usize) {
     const CACHED_BYTES: usize = 2 << 20;

@@ -12,13 +12,13 @@
 mod board;
 #[cfg(feature = "gloo")]
 pub mod gloo;
+mod launch_order;
 #[cfg(feature = "mpi")]
 pub mod mpi;
 #[cfg(feature = "cuda")]
 pub mod nccl;
 mod plan;
 mod rounds;
-mod turnstile;
 
 use std::sync::Arc;
 
@@ -26,17 +26,17 @@ pub use board::{Board, Outbox, Post};
 use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures_util::StreamExt;
 use futures_util::future::LocalBoxFuture;
+pub(crate) use launch_order::{Claim, LaunchOrder};
 use parking_lot::Mutex;
 pub(crate) use plan::{is_native, run_collective};
-pub(crate) use turnstile::{Claim, Turnstile};
 
 use crate::Result;
 use crate::buffer::Region;
 use crate::call::Signature;
 use crate::device::{Device, Event};
-use crate::errand::{Estate, Owner, Trouble};
 use crate::kernel::Reducer;
 use crate::transport::Route;
+use crate::work::{Owner, Trouble, WorkState};
 
 /// The most bytes in one message or one collective, since libraries count in `int`s.
 const MAX_BYTES: usize = 1 << 30;
@@ -62,7 +62,7 @@ pub(crate) type Open = UnboundedSender<()>;
 
 /// The ranks that share a communicator.
 pub(crate) struct Team {
-    /// The same on all of them.
+    /// All members have the same one.
     pub(crate) key: u64,
     /// Ranks of the job.
     pub(crate) members: Arc<[usize]>,
@@ -84,7 +84,7 @@ impl Team {
     async fn share(
         &self,
         make: impl FnOnce() -> Result<Vec<u8>, Trouble>,
-        estate: &Estate,
+        work_state: &WorkState,
     ) -> Result<Vec<u8>, Trouble> {
         if self.rank == 0 {
             self.publish("", make()?);
@@ -92,8 +92,8 @@ impl Team {
         loop {
             match self.board.read(self.key, "", std::time::Duration::ZERO) {
                 Some(value) => return Ok(value),
-                None if estate.is_cancelled() => return Err(crate::Error::Closed.into()),
-                None => crate::errand::give_way().await,
+                None if work_state.is_cancelled() => return Err(crate::Error::Closed.into()),
+                None => crate::work::give_way().await,
             }
         }
     }
@@ -118,14 +118,14 @@ pub(crate) enum Op<'a> {
 /// The circumstances of an [`Op`].
 #[derive(Clone, Copy)]
 pub(crate) struct Setting<'a> {
-    pub(crate) estate: &'a Estate,
-    /// Whether the call has the [`Turnstile`]'s turn, and so may block.
+    pub(crate) work_state: &'a WorkState,
+    /// Whether the call has the [`LaunchOrder`]'s turn, and so may block.
     pub(crate) has_turn: bool,
     /// If the regions are on the communicator's device: the events that the op must come after.
     pub(crate) on_device: Option<&'a [Event]>,
 }
 
-/// A library's connections among one team. It has one errand at a time, on its owner.
+/// A library's connections among one team. It has one piece of work at a time, on its owner.
 pub(crate) trait Communicator: Send + Sync {
     fn team(&self) -> &Team;
 
@@ -139,18 +139,18 @@ pub(crate) trait Communicator: Send + Sync {
     /// Whether the library has this collective, and computes it as we do but for the order.
     fn offers(&self, signature: &Signature) -> bool;
 
-    /// The turnstile that a call must pass, if any. All members give the same answer.
-    fn turnstile(
+    /// The launch order that a call must keep, if any. All members give the same answer.
+    fn launch_order(
         &self,
         _signature: &Signature,
         _is_checked: bool,
         _is_native: bool,
-    ) -> Option<(Arc<Turnstile>, u64)> {
+    ) -> Option<(Arc<LaunchOrder>, u64)> {
         None
     }
 
     /// Connects the team, unless that is done.
-    fn connect<'a>(&'a self, estate: &'a Estate) -> LocalBoxFuture<'a, Result<(), Trouble>>;
+    fn connect<'a>(&'a self, work_state: &'a WorkState) -> LocalBoxFuture<'a, Result<(), Trouble>>;
 
     /// When it ends, even in an error, the library has let go of the memory.
     ///
@@ -170,7 +170,7 @@ pub(crate) trait Communicator: Send + Sync {
     /// Its group has failed, so peers may have sent what will never be received.
     fn on_failure(&self) {}
 
-    /// Its errand has been cancelled. It is called on another thread than the owner, and does not block.
+    /// Its work has been cancelled. It is called on another thread than the owner, and does not block.
     fn interrupt(&self, _has_turn: bool) {}
 }
 

@@ -4,10 +4,10 @@ use super::{Communicator, MAX_BYTES, Op, Setting};
 use crate::buffer::{Region, Regions, Scratch};
 use crate::call::{CallKind, CollectiveCommunication, Layout};
 use crate::device::{Access, Event, Placed, Staged};
-use crate::errand::{Trouble, note_progress};
 use crate::executor::Collective;
 use crate::pack::first_pack;
 use crate::transport::Traffic;
+use crate::work::{Trouble, note_progress};
 
 /// One call's ops. Its `unsafe` methods all need the regions that they are given to be alive, unused
 /// by anything else, and where `setting` says.
@@ -19,7 +19,7 @@ pub(super) struct Plan<'a> {
 }
 
 /// # Safety
-/// As in [`Job::send_errand`](crate::buffer::Job::send_errand), whose arguments these are.
+/// As in [`Job::send_work`](crate::buffer::Job::send_work), whose arguments these are.
 pub(crate) async unsafe fn run_collective(
     communicator: &dyn Communicator,
     (call, is_reproducible): (&Collective, bool),
@@ -83,7 +83,7 @@ async unsafe fn where_it_can_run<'a>(
     setting: Setting<'a>,
     body: impl AsyncFnOnce(&mut Plan<'a>, &Regions) -> Result<(), Trouble>,
 ) -> Result<Traffic, Trouble> {
-    communicator.connect(setting.estate).await?;
+    communicator.connect(setting.work_state).await?;
     let mut plan = Plan { communicator, setting, traffic: Traffic::default() };
     match placed {
         Some(placed) if needs_host || communicator.device() != Some(&placed.device) => {
@@ -198,7 +198,7 @@ impl Plan<'_> {
     }
 
     async unsafe fn run(&self, op: Op<'_>) -> Result<(), Trouble> {
-        if self.setting.estate.is_cancelled() {
+        if self.setting.work_state.is_cancelled() {
             return Err(crate::Error::Closed.into());
         }
         note_progress();

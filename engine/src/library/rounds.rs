@@ -2,10 +2,10 @@
 
 use super::plan::Plan;
 use crate::buffer::{Region, Scratch};
-use crate::errand::Trouble;
 use crate::executor::{Collective, Memory};
 use crate::kernel::Operand;
 use crate::schedule::{Round, Schedule, Source, Tuning};
+use crate::work::Trouble;
 
 /// Operands are stored before they are reduced, so a segment bounds that memory.
 const TUNING: Tuning = Tuning { small_bytes: 64 << 10, pair_bytes: 64 << 10, slice_bytes: 1 << 20 };

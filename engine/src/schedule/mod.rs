@@ -160,7 +160,7 @@ pub struct Shape<'a> {
 pub struct Tuning {
     /// A reduction that has each rank receive at most this many bytes is done whole on each.
     pub small_bytes: usize,
-    /// The same limit for a group of two, which moves as many bytes in one round as in two.
+    /// The limit of a small call in a group of two, which moves as many bytes in one round as in two.
     pub pair_bytes: usize,
     /// A large reduction goes in segments that give each rank this many bytes to reduce, so that
     /// the result is passed on while it is still in the cache.

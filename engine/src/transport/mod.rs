@@ -82,8 +82,8 @@ pub struct Header {
 pub(crate) enum Usage {
     /// It leaves the payload as it is.
     Kept,
-    /// The same, but between processes two copies beat the kernel's one: the sender has no other
-    /// work, or the payload is reduced on arrival or is still in the cache.
+    /// It leaves it as it is, but between processes two copies beat the kernel's one: the sender has no
+    /// other work, or the payload is reduced on arrival or is still in the cache.
     Streamed,
     /// It overwrites what the link has released, so the payload cannot be read in place.
     Overwritten,

@@ -126,7 +126,7 @@ impl Strategy {
         group.blocking().barrier().map(|()| strategy)
     }
 
-    /// The same with no job: rank `r` is on the host with the number `hosts[r]`.
+    /// The strategy of these settings, with no job: rank `r` is on the host with the number `hosts[r]`.
     pub fn for_hosts(config: &SyncConfig, variables: &[Variable], hosts: &[usize]) -> Result<Self> {
         Config { sync: config.clone(), ..Config::default() }.validate()?;
         if let Some(rank) = config.servers.iter().find(|&&rank| rank >= hosts.len()) {

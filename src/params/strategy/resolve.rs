@@ -220,7 +220,7 @@ impl Strategy {
         Ok(assignments)
     }
 
-    /// The same strategy as AutoDist would hold it for a job of `ranks`: with a node for each
+    /// This strategy as AutoDist would hold it for a job of `ranks`: with a node for each
     /// variable and each part, no patterns and no default, and with replicas.
     pub fn spelled_out(&self, variables: &[Variable], ranks: usize) -> Result<Self> {
         let assignments = self.assign(variables, ranks)?;

@@ -12,9 +12,9 @@ use shim::{Context, Device, Store};
 use super::{Communicator, Library, Loaded, Op, Setting, Team};
 use crate::call::{CallKind, Signature};
 use crate::element::ReduceOp;
-use crate::errand::{Estate, Owner, Pace, Trouble};
 use crate::kernel::Reducer;
 use crate::transport::Route;
+use crate::work::{Owner, Pace, Trouble, WorkState};
 use crate::{Error, Result, error};
 
 /// How often a thread that waits for an address looks whether its call is cancelled.
@@ -94,7 +94,7 @@ impl Communicator for GlooCommunicator {
         }
     }
 
-    fn connect<'a>(&'a self, _: &'a Estate) -> LocalBoxFuture<'a, Result<(), Trouble>> {
+    fn connect<'a>(&'a self, _: &'a WorkState) -> LocalBoxFuture<'a, Result<(), Trouble>> {
         Box::pin(async {
             if self.context.get().is_none() {
                 let context = self.device.connect(

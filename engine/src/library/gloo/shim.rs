@@ -5,9 +5,9 @@ use std::ptr::NonNull;
 use std::time::Duration;
 
 use crate::buffer::Region;
-use crate::errand::Trouble;
 use crate::error;
 use crate::kernel::{Operand, Reducer, Stage};
+use crate::work::Trouble;
 
 #[repr(C)]
 struct Problem([u8; 1024]);

@@ -8,7 +8,7 @@ use mpi::ffi::{self, MPI_Comm, MPI_Datatype, MPI_Op, MPI_Request};
 use crate::buffer::{Region, Scratch};
 use crate::call::{CallKind, Signature};
 use crate::element::{DType, ReduceOp};
-use crate::errand::{Estate, Trouble, give_way};
+use crate::work::{Trouble, WorkState, give_way};
 use crate::{Error, error};
 
 /// More than any library's `MPI_MAX_ERROR_STRING` and `MPI_MAX_LIBRARY_VERSION_STRING`.
@@ -92,11 +92,11 @@ unsafe fn made<T>(make: impl FnOnce(*mut T) -> c_int) -> Result<T, Trouble> {
 }
 
 /// Polls until the requests are done. MPI cannot take one back, so after an error or a cancellation
-/// the errand is given up, with all its memory.
-async fn finish(requests: Result<Vec<MPI_Request>, Trouble>, estate: &Estate) {
+/// the work is given up, with all its memory.
+async fn finish(requests: Result<Vec<MPI_Request>, Trouble>, work_state: &WorkState) {
     let polled = async {
         let (mut requests, mut is_done) = (requests?, 0);
-        while !estate.is_cancelled() && !has_ended() {
+        while !work_state.is_cancelled() && !has_ended() {
             let count = requests.len() as c_int;
             // SAFETY: the requests are MPI's, and the pointers are to ours.
             check(unsafe {
@@ -115,7 +115,7 @@ async fn finish(requests: Result<Vec<MPI_Request>, Trouble>, estate: &Estate) {
         Err(Error::Closed.into())
     };
     if let Err(trouble) = polled.await {
-        estate.give_up(trouble).await;
+        work_state.give_up(trouble).await;
     }
 }
 
@@ -183,14 +183,14 @@ unsafe impl Send for Comm {}
 unsafe impl Sync for Comm {}
 
 impl Comm {
-    pub(super) async fn copy_of_world(estate: &Estate) -> Result<Self, Trouble> {
-        // SAFETY: MPI may store the handle at any time until the request is done, and the errand keeps
+    pub(super) async fn copy_of_world(work_state: &WorkState) -> Result<Self, Trouble> {
+        // SAFETY: MPI may store the handle at any time until the request is done, and the work keeps
         // the box until then.
         unsafe {
             let mut comm = Box::new(ffi::RSMPI_COMM_NULL);
             let request =
                 made(|request| ffi::MPI_Comm_idup(ffi::RSMPI_COMM_WORLD, &mut *comm, request));
-            finish(request.map(|request| vec![request]), estate).await;
+            finish(request.map(|request| vec![request]), work_state).await;
             Self(*comm).returning_errors()
         }
     }
@@ -240,17 +240,17 @@ impl Comm {
         self,
         own: &[u8],
         ranks: usize,
-        estate: &Estate,
+        work_state: &WorkState,
     ) -> Result<Vec<u8>, Trouble> {
         let (mut all, len) = (vec![0; own.len() * ranks], own.len() as c_int);
-        // SAFETY: the buffers fit, and the errand keeps them until the request is done.
+        // SAFETY: the buffers fit, and the work keeps them until the request is done.
         let request = unsafe {
             let (byte, to) = (ffi::RSMPI_UINT8_T, all.as_mut_ptr().cast());
             made(|request| {
                 ffi::MPI_Iallgather(own.as_ptr().cast(), len, byte, to, len, byte, self.0, request)
             })
         };
-        finish(request.map(|request| vec![request]), estate).await;
+        finish(request.map(|request| vec![request]), work_state).await;
         Ok(all)
     }
 
@@ -260,7 +260,7 @@ impl Comm {
         self,
         [sends, receives]: [&[(usize, Region)]; 2],
         (rank_of, tag): (impl Fn(usize) -> usize, c_int),
-        estate: &Estate,
+        work_state: &WorkState,
     ) {
         let post = |&(peer, region): &(usize, Region), is_send: bool| {
             let (start, len, peer) =
@@ -278,8 +278,11 @@ impl Comm {
             }
         };
         let receives = receives.iter().map(|message| post(message, false));
-        finish(receives.chain(sends.iter().map(|message| post(message, true))).collect(), estate)
-            .await;
+        finish(
+            receives.chain(sends.iter().map(|message| post(message, true))).collect(),
+            work_state,
+        )
+        .await;
     }
 
     /// Libraries tune their blocking collectives far better, so those are used if it `may_block`.
@@ -292,7 +295,7 @@ impl Comm {
         [input, output]: [Region; 2],
         (rank, ranks): (usize, usize),
         may_block: bool,
-        estate: &Estate,
+        work_state: &WorkState,
     ) {
         macro_rules! either {
             ($blocking:ident, $polled:ident, $($argument:expr),*) => {
@@ -351,7 +354,7 @@ impl Comm {
             }
         };
         if !requests.as_ref().is_ok_and(Vec::is_empty) {
-            finish(requests, estate).await;
+            finish(requests, work_state).await;
         }
     }
 }

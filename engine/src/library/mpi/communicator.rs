@@ -9,8 +9,8 @@ use super::World;
 use super::calls::{self, Comm};
 use crate::call::{CallKind, Layout, Signature, digest};
 use crate::element::ReduceOp;
-use crate::errand::{Estate, Owner, Trouble};
-use crate::library::{Communicator, Op, Setting, Team, Turnstile};
+use crate::library::{Communicator, LaunchOrder, Op, Setting, Team};
+use crate::work::{Owner, Trouble, WorkState};
 use crate::{Error, error};
 
 /// Below this, the vote for a blocking call costs more than that call gains.
@@ -55,12 +55,12 @@ impl Communicator for MpiCommunicator {
     }
 
     /// MPI has no way to make a communicator without blocking.
-    fn turnstile(
+    fn launch_order(
         &self,
         signature: &Signature,
         is_checked: bool,
         is_native: bool,
-    ) -> Option<(Arc<Turnstile>, u64)> {
+    ) -> Option<(Arc<LaunchOrder>, u64)> {
         let len = match &signature.layout {
             Layout::Even(len) => *len,
             Layout::List { lengths, .. } => lengths.iter().sum(),
@@ -69,11 +69,11 @@ impl Communicator for MpiCommunicator {
         let is_large = is_checked && len * signature.dtype.size() >= BLOCKING_BYTES;
         let blocks = !self.team.is_pair && (self.link.get().is_none() || (is_large && is_native));
         blocks.then(|| {
-            (self.world.process.turnstile.clone(), digest(&(self.world.number, self.team.key)))
+            (self.world.process.launch_order.clone(), digest(&(self.world.number, self.team.key)))
         })
     }
 
-    fn connect<'a>(&'a self, estate: &'a Estate) -> LocalBoxFuture<'a, Result<(), Trouble>> {
+    fn connect<'a>(&'a self, work_state: &'a WorkState) -> LocalBoxFuture<'a, Result<(), Trouble>> {
         Box::pin(async move {
             if self.link.get().is_some() || calls::has_ended() {
                 return Ok(());
@@ -81,7 +81,7 @@ impl Communicator for MpiCommunicator {
             let link = if self.team.is_pair {
                 let tag = self
                     .team
-                    .share(|| Ok(self.world.new_tag().to_le_bytes().into()), estate)
+                    .share(|| Ok(self.world.new_tag().to_le_bytes().into()), work_state)
                     .await?;
                 (self.world.comm, i32::from_le_bytes(tag.try_into().map_err(|_| Error::Closed)?))
             } else {
@@ -103,7 +103,7 @@ impl Communicator for MpiCommunicator {
                 Op::Exchange { sends, receives } => {
                     let rank_of = |peer| if *is_pair { members[peer] } else { peer };
                     // SAFETY: the caller's promise.
-                    unsafe { comm.exchange([sends, receives], (rank_of, tag), setting.estate) }
+                    unsafe { comm.exchange([sends, receives], (rank_of, tag), setting.work_state) }
                         .await;
                 }
                 Op::Collective { signature, reducer, input, output } => {
@@ -115,7 +115,7 @@ impl Communicator for MpiCommunicator {
                             [input, output],
                             place,
                             setting.has_turn,
-                            setting.estate,
+                            setting.work_state,
                         )
                     }
                     .await;

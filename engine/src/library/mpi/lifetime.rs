@@ -7,8 +7,8 @@ use std::time::Duration;
 use mpi::ffi;
 
 use super::calls::{self, check};
-use crate::errand::{Owner, Pace, Trouble};
-use crate::library::Turnstile;
+use crate::library::LaunchOrder;
+use crate::work::{Owner, Pace, Trouble};
 use crate::{Result, error};
 
 /// MPI moves data only while it is called. That holds for a send that it has reported as done too,
@@ -22,7 +22,7 @@ const STUCK_AFTER: Duration = Duration::from_secs(5);
 
 pub(super) struct Process {
     pub(super) owner: Owner,
-    pub(super) turnstile: Arc<Turnstile>,
+    pub(super) launch_order: Arc<LaunchOrder>,
     started_sessions: AtomicU32,
     pub(super) open_sessions: AtomicU32,
     /// Set if we have started MPI: in which process, and how long its exit waits for the other ranks.
@@ -36,7 +36,7 @@ impl Process {
         let start = || {
             Ok(Self {
                 owner: Owner::start("rankwise-mpi".to_owned(), PACE)?,
-                turnstile: Arc::default(),
+                launch_order: Arc::default(),
                 started_sessions: 0.into(),
                 open_sessions: 0.into(),
                 started: OnceLock::new(),

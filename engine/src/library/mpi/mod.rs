@@ -18,8 +18,8 @@ use lifetime::Process;
 use parking_lot::Mutex;
 
 use super::{Communicator, Library, Loaded, Open, Team};
-use crate::errand::Errand;
 use crate::transport::Route;
+use crate::work::Work;
 use crate::{Error, Result, error, wait};
 
 /// The most bytes that each rank can give to [`Mpi::share`].
@@ -53,16 +53,16 @@ impl Mpi {
     /// Starts MPI or joins the one that runs, and blocks for at most `patience` until all ranks have.
     pub fn start(patience: Duration) -> Result<Self> {
         let process = Process::get()?;
-        let errand = process.owner.send(async move |estate| {
+        let work = process.owner.send(async move |work_state| {
             let number = process.open_session(patience)?;
-            let comm = Comm::copy_of_world(estate).await?;
+            let comm = Comm::copy_of_world(work_state).await?;
             let highest_tag = calls::highest_tag()?;
             let world =
                 World { process, comm, number, highest_tag, next_tag: 0.into(), open: None.into() };
             let (rank, size) = comm.place()?;
             Ok(Self { world: Arc::new(world), patience, rank, size, version: calls::version()? })
         });
-        block_on(&errand, patience).inspect_err(|_| process.taint())
+        block_on(&work, patience).inspect_err(|_| process.taint())
     }
 
     /// Gives every rank all ranks' bytes, each padded with zeros. It blocks.
@@ -72,12 +72,10 @@ impl Mpi {
         }
         own.resize(SHARED_BYTES, 0);
         let (world, size) = (self.world.clone(), self.size);
-        let errand = self
-            .world
-            .process
-            .owner
-            .send(async move |estate| world.comm.all_gather_bytes(&own, size, estate).await);
-        Ok(block_on(&errand, self.patience)?.chunks(SHARED_BYTES).map(<[u8]>::to_vec).collect())
+        let work = self.world.process.owner.send(async move |work_state| {
+            world.comm.all_gather_bytes(&own, size, work_state).await
+        });
+        Ok(block_on(&work, self.patience)?.chunks(SHARED_BYTES).map(<[u8]>::to_vec).collect())
     }
 
     /// The library, for a rank to use.
@@ -88,11 +86,11 @@ impl Mpi {
     }
 }
 
-fn block_on<T>(errand: &Errand<T>, patience: Duration) -> Result<T> {
+fn block_on<T>(work: &Work<T>, patience: Duration) -> Result<T> {
     wait::may_block()?;
     let outcome = std::future::poll_fn(|context| {
-        errand.wake_at_end(context);
-        errand.take().map_or(std::task::Poll::Pending, std::task::Poll::Ready)
+        work.wake_at_end(context);
+        work.take().map_or(std::task::Poll::Pending, std::task::Poll::Ready)
     });
     let late =
         || error::join(format!("MPI's other ranks did not start a session within {patience:?}"));

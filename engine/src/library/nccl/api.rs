@@ -7,7 +7,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
 use crate::device::libraries::{self, functions};
-use crate::errand::Trouble;
+use crate::work::Trouble;
 use crate::{Result, error};
 
 /// Older ones cannot have calls of two non-blocking communicators in progress on one thread.

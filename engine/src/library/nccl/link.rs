@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::api::{Api, Code, Comm, Config, IN_PROGRESS, UniqueId};
 use crate::device::{Device, Event, Stream};
-use crate::errand::{Estate, Trouble, give_way};
+use crate::work::{Trouble, WorkState, give_way};
 use crate::{Error, error};
 
 /// How long an abort may take, until the stream is empty.
@@ -15,7 +15,7 @@ const DRAIN_LIMIT: Duration = Duration::from_secs(10);
 /// How long a communicator may take to close in good order. That can need its peers to close too.
 const CLOSE_LIMIT: Duration = Duration::from_secs(1);
 
-pub(super) struct Link {
+pub(super) struct Connection {
     api: &'static Api,
     device: Device,
     /// Null once it is aborted.
@@ -24,7 +24,7 @@ pub(super) struct Link {
 }
 
 // SAFETY: it holds only handles, and is only used on the device's thread.
-unsafe impl Send for Link {}
+unsafe impl Send for Connection {}
 
 pub(super) fn new_id(api: &Api) -> Result<Vec<u8>, Trouble> {
     let mut id = UniqueId([0; _]);
@@ -33,13 +33,13 @@ pub(super) fn new_id(api: &Api) -> Result<Vec<u8>, Trouble> {
     Ok(id.0.into())
 }
 
-impl Link {
+impl Connection {
     pub(super) async fn connect(
         api: &'static Api,
         device: &Device,
         id: Vec<u8>,
         (rank, size): (usize, usize),
-        estate: &Estate,
+        work_state: &WorkState,
     ) -> Result<Self, Trouble> {
         let id =
             UniqueId(id.try_into().map_err(|_| error::system("use NCCL", "a peer sent a bad id"))?);
@@ -58,11 +58,11 @@ impl Link {
         link.comm = *comm;
         let connected = async {
             begun?;
-            link.settle(|| estate.is_cancelled()).await
+            link.settle(|| work_state.is_cancelled()).await
         };
         match connected.await {
             Ok(()) => Ok(link),
-            Err(trouble) => Err(link.fail(trouble, estate).await),
+            Err(trouble) => Err(link.fail(trouble, work_state).await),
         }
     }
 
@@ -71,7 +71,7 @@ impl Link {
     pub(super) async fn run(
         &mut self,
         after: &[Event],
-        estate: &Estate,
+        work_state: &WorkState,
         enqueue: impl FnOnce(Comm, *mut std::ffi::c_void) -> Code,
     ) -> Result<(), Trouble> {
         if self.comm.is_null() {
@@ -82,11 +82,11 @@ impl Link {
             after.iter().try_for_each(|event| driver.hold(self.stream, event))?;
             self.call(|| enqueue(self.comm, self.stream.0 as _))?;
             // Until then the work may not be on the stream yet.
-            self.settle(|| estate.is_cancelled()).await?;
+            self.settle(|| work_state.is_cancelled()).await?;
             let done = Event::record(driver, self.stream)?;
             while !done.is_done()? {
                 self.is_in_progress()?;
-                if estate.is_cancelled() {
+                if work_state.is_cancelled() {
                     return Err(Error::Closed.into());
                 }
                 give_way().await;
@@ -95,7 +95,7 @@ impl Link {
             self.is_in_progress().map(drop)
         };
         let Err(trouble) = ran.await else { return Ok(()) };
-        Err(self.fail(trouble, estate).await)
+        Err(self.fail(trouble, work_state).await)
     }
 
     pub(super) async fn close(mut self) {
@@ -144,8 +144,8 @@ impl Link {
             .ok()
     }
 
-    /// Aborts, and returns once NCCL has let go of all memory. If it does not, the errand is given up.
-    async fn fail(&mut self, trouble: Trouble, estate: &Estate) -> Trouble {
+    /// Aborts, and returns once NCCL has let go of all memory. If it does not, the work is given up.
+    async fn fail(&mut self, trouble: Trouble, work_state: &WorkState) -> Trouble {
         let (start, aborting) = (Instant::now(), self.end(self.api.abort));
         until_finished(aborting.as_ref(), start).await;
         let drained = Event::record(self.device.driver(), self.stream);
@@ -154,7 +154,7 @@ impl Link {
             give_way().await;
         }
         if is_drained() != Some(true) || aborting.is_some_and(|thread| !thread.is_finished()) {
-            estate.give_up(trouble.clone()).await;
+            work_state.give_up(trouble.clone()).await;
         }
         trouble
     }
@@ -167,7 +167,7 @@ async fn until_finished(thread: Option<&JoinHandle<()>>, start: Instant) {
     }
 }
 
-impl Drop for Link {
+impl Drop for Connection {
     fn drop(&mut self) {
         self.end(self.api.abort);
         // SAFETY: the stream is this link's own, and NCCL queues nothing more on it.

@@ -8,16 +8,16 @@ use std::sync::Arc;
 
 use api::{Api, Code, Comm};
 use futures_util::future::LocalBoxFuture;
-use link::Link;
+use link::Connection;
 use parking_lot::Mutex;
 
-use super::{Communicator, Library, Loaded, Op, Setting, Team, Turnstile};
+use super::{Communicator, LaunchOrder, Library, Loaded, Op, Setting, Team};
 use crate::buffer::Region;
 use crate::call::{CallKind, CollectiveCommunication, Signature};
 use crate::device::{Access, Device, TransferDirection};
 use crate::element::{DType, ReduceOp};
-use crate::errand::{Estate, Owner, Trouble};
 use crate::transport::Route;
+use crate::work::{Owner, Trouble, WorkState};
 use crate::{Error, Result, error};
 
 /// `ncclUint8`, and `ncclSum`.
@@ -35,14 +35,14 @@ pub fn load(device: Device) -> Result<Loaded> {
     if device.ordinal().is_none() {
         return Err(error::system("use NCCL", "it needs a GPU, and cluster.device is the host"));
     }
-    Ok(Loaded(Box::new(Nccl { api: Api::get()?, device, turnstile: Arc::default() })))
+    Ok(Loaded(Box::new(Nccl { api: Api::get()?, device, launch_order: Arc::default() })))
 }
 
 #[derive(Clone)]
 struct Nccl {
     api: &'static Api,
     device: Device,
-    turnstile: Arc<Turnstile>,
+    launch_order: Arc<LaunchOrder>,
 }
 
 impl Library for Nccl {
@@ -90,8 +90,8 @@ fn reduction(signature: &Signature) -> Option<(c_int, c_int)> {
 struct NcclCommunicator {
     nccl: Nccl,
     team: Team,
-    /// The errand that uses it takes it out meanwhile.
-    link: Mutex<Option<Link>>,
+    /// The work that uses it takes it out meanwhile.
+    link: Mutex<Option<Connection>>,
 }
 
 impl Communicator for NcclCommunicator {
@@ -114,8 +114,13 @@ impl Communicator for NcclCommunicator {
     }
 
     /// Kernels of two communicators can wait for each other if ranks start them in different orders.
-    fn turnstile(&self, _: &Signature, is_checked: bool, _: bool) -> Option<(Arc<Turnstile>, u64)> {
-        (is_checked || self.team.is_pair).then(|| (self.nccl.turnstile.clone(), self.team.key))
+    fn launch_order(
+        &self,
+        _: &Signature,
+        is_checked: bool,
+        _: bool,
+    ) -> Option<(Arc<LaunchOrder>, u64)> {
+        (is_checked || self.team.is_pair).then(|| (self.nccl.launch_order.clone(), self.team.key))
     }
 
     /// A kernel that is aborted still tells its peers that its data is ready.
@@ -123,13 +128,19 @@ impl Communicator for NcclCommunicator {
         true
     }
 
-    fn connect<'a>(&'a self, estate: &'a Estate) -> LocalBoxFuture<'a, Result<(), Trouble>> {
+    fn connect<'a>(&'a self, work_state: &'a WorkState) -> LocalBoxFuture<'a, Result<(), Trouble>> {
         Box::pin(async move {
             if self.link.lock().is_none() {
                 let (Nccl { api, device, .. }, team) = (&self.nccl, &self.team);
-                let id = team.share(|| link::new_id(api), estate).await?;
-                let link =
-                    Link::connect(api, device, id, (team.rank, team.members.len()), estate).await?;
+                let id = team.share(|| link::new_id(api), work_state).await?;
+                let link = Connection::connect(
+                    api,
+                    device,
+                    id,
+                    (team.rank, team.members.len()),
+                    work_state,
+                )
+                .await?;
                 *self.link.lock() = Some(link);
             }
             Ok(())
@@ -208,7 +219,7 @@ impl NcclCommunicator {
         // SAFETY: the caller's promise, and the link waits until NCCL has let go.
         let enqueue = |comm, stream| unsafe { enqueue(self.nccl.api, op, comm, stream) };
         let outcome =
-            link.run(setting.on_device.unwrap_or_default(), setting.estate, enqueue).await;
+            link.run(setting.on_device.unwrap_or_default(), setting.work_state, enqueue).await;
         *self.link.lock() = Some(link);
         outcome
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::{Deserialize, Serialize};
 
-use super::door::{self, SHORTAGE_RETRIES};
+use super::acceptor::{self, SHORTAGE_RETRIES};
 use super::handshake::{self, Key, Refusal, Token};
 use super::remote::Process;
 use super::roster::{Fallbacks, Roster};
@@ -128,7 +128,7 @@ impl Directory {
         in_memory: bool,
     ) -> io::Result<Socket> {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof, WouldBlock};
-        /// A crowded door may drop us this often. If the peer has died, the next try is refused.
+        /// A crowded acceptor may drop us this often. If the peer has died, the next try is refused.
         const REDIALS: u32 = 200;
         let ((shortage_retries, pause), mut tries) = (SHORTAGE_RETRIES, 0);
         loop {
@@ -171,7 +171,7 @@ impl Directory {
             },
         )?;
         self.was_reached[peer].store(true, Ordering::Relaxed);
-        door::enter(&mut socket, purpose).await?;
+        acceptor::enter(&mut socket, purpose).await?;
         Ok(socket)
     }
 }

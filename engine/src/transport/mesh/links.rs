@@ -8,8 +8,8 @@ use futures_channel::mpsc::UnboundedSender;
 use futures_channel::oneshot;
 use futures_util::FutureExt;
 
+use super::acceptor::Acceptor;
 use super::directory::{Directory, Purpose};
-use super::door::Door;
 use super::pipe::SocketPipe;
 use super::socket::{Listener, Socket};
 use super::task::Task;
@@ -28,11 +28,12 @@ pub(super) async fn serve(
     inbox: Arc<Inbox>,
     events: UnboundedSender<ControlEvent>,
 ) {
-    let mut door = Door::new(&directory.machine, listeners, directory.key_of(directory.rank));
+    let mut acceptor =
+        Acceptor::new(&directory.machine, listeners, directory.key_of(directory.rank));
     let (spawner, mut tasks) = (&directory.spawner, Vec::new());
     loop {
         let (directory, inbox, events) = (directory.clone(), inbox.clone(), events.clone());
-        match door.next().await {
+        match acceptor.next().await {
             Ok((Purpose::Control(peer), socket)) if directory.has(peer) => {
                 tasks.push(spawner.spawn(pass_on_messages(peer, socket, events)));
             }

@@ -4,10 +4,10 @@
 //! other when it first needs a link. Neighbours on one machine use local sockets and shared
 //! windows, and the others TCP. Every connection starts with the same [`handshake`].
 
+mod acceptor;
 mod address;
 mod control;
 mod directory;
-mod door;
 pub mod frame;
 pub mod handshake;
 mod links;

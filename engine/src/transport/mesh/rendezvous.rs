@@ -14,7 +14,7 @@ use futures_util::future::join_all;
 use serde::Serialize;
 use tokio::io::AsyncReadExt;
 
-use super::door::{self, Door};
+use super::acceptor::{self, Acceptor};
 use super::handshake::{self, Key, Refusal};
 use super::listening::{self, is_loopback, needs_token};
 use super::roster::{Applicant, Fallbacks, Roster};
@@ -125,7 +125,9 @@ async fn apply(placement: &Placement, key: &Key, deadline: Duration) -> Result<J
     let (near_end, meeting_ip) = socket.ips()?.map(|[near, far]| (near, far)).unzip();
     let (listeners, member) = listening::open_own(placement, near_end).await?;
     let applicant = Applicant::new(placement, member, deadline.saturating_sub(machine.now()));
-    machine.before(machine.after(ATTEMPT_LIMIT), door::enter(&mut socket, &applicant)).await??;
+    machine
+        .before(machine.after(ATTEMPT_LIMIT), acceptor::enter(&mut socket, &applicant))
+        .await??;
 
     // Rank 0 answers by our deadline, and names who is missing.
     let roster = frame::read::<Result<Roster>>(&mut socket);
@@ -148,7 +150,7 @@ async fn lead(placement: &Placement, key: Key, deadline: Duration) -> Result<Joi
     let machine = &placement.machine;
     let mut gathering = Gathering { machine, own, others: BTreeMap::new() };
     let formed = async {
-        gathering.wait_for_all(Door::new(machine, vec![meeting], key), deadline).await?;
+        gathering.wait_for_all(Acceptor::new(machine, vec![meeting], key), deadline).await?;
         gathering.agree(placement).await
     };
     let formed = formed.await;
@@ -174,7 +176,7 @@ fn is_still_there(socket: &mut Socket) -> bool {
 impl Gathering<'_> {
     async fn wait_for_all(
         &mut self,
-        mut door: Door<Applicant>,
+        mut acceptor: Acceptor<Applicant>,
         mut deadline: Duration,
     ) -> Result<()> {
         let Applicant { world_size, patience: limit, .. } = self.own;
@@ -187,7 +189,7 @@ impl Gathering<'_> {
                     return Ok(());
                 }
             }
-            let Ok(next) = machine.before(deadline, door.next()).await else {
+            let Ok(next) = machine.before(deadline, acceptor.next()).await else {
                 let missing: Vec<_> =
                     (1..world_size).filter(|r| !self.others.contains_key(r)).collect();
                 return Err(error::join(format!(

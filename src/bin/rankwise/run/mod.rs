@@ -21,7 +21,7 @@ use crate::PREEMPTED;
 const GRACES: [(Duration, Signal); 2] =
     [(Duration::from_millis(500), Signal::TERM), (Duration::from_secs(5), Signal::KILL)];
 
-/// The same after a rank has been preempted, while the others may still be flushing their files.
+/// How long the others get after a rank has been preempted, since they may still be flushing files.
 const GRACE_AFTER_PREEMPTION: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]

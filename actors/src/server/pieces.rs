@@ -22,9 +22,9 @@ impl Piece {
     }
 }
 
-pub(super) struct Shelf(Vec<Piece>);
+pub(super) struct ServedPieces(Vec<Piece>);
 
-impl Shelf {
+impl ServedPieces {
     pub(super) fn new(holdings: Vec<Holding>) -> Self {
         let empty = |holding| Piece {
             holding,

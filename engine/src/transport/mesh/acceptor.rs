@@ -24,14 +24,14 @@ const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
 pub(super) const SHORTAGE_RETRIES: (u32, Duration) = (10, Duration::from_millis(100));
 
 /// `T` is the first message of a connection.
-pub(super) struct Door<T> {
+pub(super) struct Acceptor<T> {
     machine: Machine,
     listeners: Vec<Listener>,
     key: Key,
     waiting: VecDeque<BoxFuture<'static, Result<(T, Socket), Refusal>>>,
 }
 
-impl<T: DeserializeOwned + Send + 'static> Door<T> {
+impl<T: DeserializeOwned + Send + 'static> Acceptor<T> {
     pub(super) fn new(machine: &Machine, listeners: Vec<Listener>, key: Key) -> Self {
         Self { machine: machine.clone(), listeners, key, waiting: VecDeque::new() }
     }
@@ -84,7 +84,7 @@ impl<T: DeserializeOwned + Send + 'static> Door<T> {
     }
 }
 
-/// The dialer's last step, after the handshake. Until it has ended, the door may still drop the
+/// The dialer's last step, after the handshake. Until it has ended, the acceptor may still drop the
 /// connection.
 pub(super) async fn enter(socket: &mut Socket, first: &impl serde::Serialize) -> io::Result<()> {
     frame::write(socket, first).await?;

@@ -14,7 +14,7 @@ use std::task::{Context, Waker};
 use parking_lot::Mutex;
 
 #[derive(Default)]
-pub(crate) struct Turnstile(Mutex<State>);
+pub(crate) struct LaunchOrder(Mutex<State>);
 
 #[derive(Default)]
 struct State {
@@ -26,20 +26,20 @@ struct State {
 
 /// A call's wish for the turn, and the turn itself once it has that. All members must have made the call.
 pub(crate) struct Claim {
-    turnstile: Arc<Turnstile>,
+    launch_order: Arc<LaunchOrder>,
     key: u64,
 }
 
 impl Claim {
     /// No other claim on this rank may have the key.
-    pub(crate) fn new(turnstile: Arc<Turnstile>, key: u64) -> Self {
-        turnstile.0.lock().claims.insert(key);
-        Self { turnstile, key }
+    pub(crate) fn new(launch_order: Arc<LaunchOrder>, key: u64) -> Self {
+        launch_order.0.lock().claims.insert(key);
+        Self { launch_order, key }
     }
 
     /// This rank's vote, or `None` to wait.
     pub(crate) fn offer(&self) -> Option<bool> {
-        let state = &mut *self.turnstile.0.lock();
+        let state = &mut *self.launch_order.0.lock();
         if !state.is_running && state.claims.first() != Some(&self.key) {
             return Some(false);
         }
@@ -48,12 +48,12 @@ impl Claim {
 
     /// Whether no call with a lower key wants the turn.
     pub(crate) fn is_first(&self) -> bool {
-        self.turnstile.0.lock().claims.first() == Some(&self.key)
+        self.launch_order.0.lock().claims.first() == Some(&self.key)
     }
 
     /// The caller must look once more before it sleeps.
     pub(crate) fn wake_on_change(&self, context: &Context<'_>) {
-        let waiters = &mut self.turnstile.0.lock().waiters;
+        let waiters = &mut self.launch_order.0.lock().waiters;
         if !waiters.iter().any(|waiter| waiter.will_wake(context.waker())) {
             waiters.push(context.waker().clone());
         }
@@ -61,12 +61,12 @@ impl Claim {
 
     /// All members have voted yes.
     pub(crate) fn win(&self) {
-        self.turnstile.0.lock().is_running = true;
+        self.launch_order.0.lock().is_running = true;
     }
 
     /// Gives the turn up, if it has it.
     pub(crate) fn let_go(&self) {
-        let mut state = self.turnstile.0.lock();
+        let mut state = self.launch_order.0.lock();
         if state.holder.take_if(|holder| *holder == self.key).is_some() {
             state.is_running = false;
         }
@@ -78,7 +78,7 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.turnstile.0.lock().claims.remove(&self.key);
+        self.launch_order.0.lock().claims.remove(&self.key);
         self.let_go();
     }
 }

@@ -1,7 +1,7 @@
 //! Work that an actor hands to the thread that owns a library or a device, and never waits for.
 //!
-//! A library cannot be made to let go of memory. So when a call fails while its errand is out, its
-//! buffers do not go back to the caller: they pass to the errand's estate, which is freed when
+//! A library cannot be made to let go of memory. So when a call fails while its work is out, its
+//! buffers do not go back to the caller: they pass to the work's state, which is freed when
 //! the work ends, and never if it does not.
 
 mod owner;
@@ -32,9 +32,9 @@ impl From<Error> for Trouble {
     }
 }
 
-/// What an errand's work and its sender share.
+/// What a piece of work and its sender share.
 #[derive(Default)]
-pub(crate) struct Estate {
+pub(crate) struct WorkState {
     is_cancelled: AtomicBool,
     /// The work will never be polled again, nor dropped.
     is_given_up: AtomicBool,
@@ -43,7 +43,7 @@ pub(crate) struct Estate {
     kept: Mutex<Vec<Box<dyn Send>>>,
 }
 
-impl Estate {
+impl WorkState {
     /// Keeps `owner` alive for as long as the work may use its memory.
     pub(crate) fn keep(&self, owner: Box<dyn Send>) {
         self.kept.lock().push(owner);
@@ -69,26 +69,30 @@ impl Estate {
 }
 
 /// The sender's end. Dropping it cancels the work, as far as that can be.
-pub(crate) struct Errand<T> {
-    pub(crate) estate: Arc<Estate>,
+pub(crate) struct Work<T> {
+    pub(crate) work_state: Arc<WorkState>,
     result: Arc<Mutex<Option<T>>>,
 }
 
-impl<T> Errand<T> {
+impl<T> Work<T> {
     /// The outcome, once there is one. After `Ok`, the work uses its memory no more.
     pub(crate) fn take(&self) -> Option<Result<T, Trouble>> {
-        self.result.lock().take().map(Ok).or_else(|| self.estate.trouble.lock().clone().map(Err))
+        self.result
+            .lock()
+            .take()
+            .map(Ok)
+            .or_else(|| self.work_state.trouble.lock().clone().map(Err))
     }
 
     /// Asks to be woken when there is. The caller must look once more before it sleeps.
     pub(crate) fn wake_at_end(&self, context: &Context<'_>) {
-        self.estate.sender.register(context.waker());
+        self.work_state.sender.register(context.waker());
     }
 }
 
-impl<T> Drop for Errand<T> {
+impl<T> Drop for Work<T> {
     fn drop(&mut self) {
-        self.estate.is_cancelled.store(true, Ordering::Relaxed);
+        self.work_state.is_cancelled.store(true, Ordering::Relaxed);
     }
 }
 

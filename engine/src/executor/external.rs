@@ -16,9 +16,11 @@ use crate::buffer::{Buffers, Job};
 use crate::call::{CallKind, CollectiveCommunication, Difference, Layout, digest};
 use crate::device::{Access, Staged};
 use crate::element::ReduceOp;
-use crate::errand::Errand;
-use crate::library::{Backend, Claim, Communicator, Setting, Turnstile, is_native, run_collective};
+use crate::library::{
+    Backend, Claim, Communicator, LaunchOrder, Setting, is_native, run_collective,
+};
 use crate::transport::Traffic;
+use crate::work::Work;
 use crate::{Result, error};
 
 /// What a group has for running its collectives.
@@ -34,7 +36,7 @@ pub(super) struct Means {
 
 enum Phase {
     New,
-    Fetching(Errand<Arc<Staged>>),
+    Fetching(Work<Arc<Staged>>),
     Staged(Arc<Staged>),
     /// The ranks compare the lengths of an uneven all-to-all.
     Counting,
@@ -44,23 +46,23 @@ enum Phase {
     Voting,
     /// The vote was lost, and would be again until a lower key has had its turn.
     Resting,
-    Away(Errand<Traffic>),
+    Away(Work<Traffic>),
     Confirming,
     Done,
 }
 
-pub(super) struct Detour {
+pub(super) struct ExternalCall {
     pub(super) call: Collective,
     pub(super) job: Job,
     label: [u64; 2],
     phase: Phase,
     /// The result of the last check or vote.
     answers: Arc<Mutex<Vec<u64>>>,
-    turnstile: Option<(Arc<Turnstile>, u64)>,
+    launch_order: Option<(Arc<LaunchOrder>, u64)>,
     claim: Option<Claim>,
 }
 
-impl Detour {
+impl ExternalCall {
     pub(super) fn new(call: Collective, job: Job, label: [u64; 2]) -> Self {
         Self {
             call,
@@ -68,7 +70,7 @@ impl Detour {
             label,
             phase: Phase::New,
             answers: Arc::default(),
-            turnstile: None,
+            launch_order: None,
             claim: None,
         }
     }
@@ -77,23 +79,23 @@ impl Detour {
         matches!(self.phase, Phase::Done)
     }
 
-    pub(super) fn has_errand(&self) -> bool {
+    pub(super) fn has_work(&self) -> bool {
         matches!(self.phase, Phase::Away(_))
     }
 
     pub(super) fn wake_on_progress(&self, context: &Context<'_>) {
         match (&self.phase, &self.claim) {
-            (Phase::Fetching(errand), _) => errand.wake_at_end(context),
-            (Phase::Away(errand), _) => errand.wake_at_end(context),
+            (Phase::Fetching(work), _) => work.wake_at_end(context),
+            (Phase::Away(work), _) => work.wake_at_end(context),
             (Phase::Offering | Phase::Resting, Some(claim)) => claim.wake_on_change(context),
             _ => {}
         }
     }
 
     pub(super) fn abandon(self, communicator: Option<Arc<dyn Communicator>>) -> Job {
-        if let (Phase::Away(errand), Some(communicator)) = (self.phase, communicator) {
-            let is_out = errand.take().is_none_or(|outcome| outcome.is_err());
-            drop(errand);
+        if let (Phase::Away(work), Some(communicator)) = (self.phase, communicator) {
+            let is_out = work.take().is_none_or(|outcome| outcome.is_err());
+            drop(work);
             if is_out {
                 communicator.interrupt(self.claim.is_some());
             }
@@ -119,8 +121,8 @@ impl Detour {
         let next = match &self.phase {
             Phase::New if means.backend.is_some() => self.begin(means),
             Phase::New => staged::fetch(&mut self.job, access).map(Phase::Fetching),
-            Phase::Fetching(errand) => {
-                let Some(staged) = self.job.collect(errand).map_err(Fault::trouble(rank))? else {
+            Phase::Fetching(work) => {
+                let Some(staged) = self.job.collect(work).map_err(Fault::trouble(rank))? else {
                     return Ok(false);
                 };
                 means.rounds.start(self.call.clone(), staged::twin(&staged), self.label);
@@ -134,8 +136,10 @@ impl Detour {
                 self.barrier(means, Phase::Checking)
             }
             Phase::Checking => {
-                let claim =
-                    self.turnstile.take().map(|(turnstile, key)| Claim::new(turnstile, key));
+                let claim = self
+                    .launch_order
+                    .take()
+                    .map(|(launch_order, key)| Claim::new(launch_order, key));
                 self.claim = self.claim.take().or(claim);
                 Ok(Phase::Offering)
             }
@@ -155,8 +159,8 @@ impl Detour {
                 self.barrier(means, Phase::Checking)
             }
             Phase::Resting => return Ok(false),
-            Phase::Away(errand) => {
-                let Some(traffic) = self.job.collect(errand).map_err(Fault::trouble(rank))? else {
+            Phase::Away(work) => {
+                let Some(traffic) = self.job.collect(work).map_err(Fault::trouble(rank))? else {
                     return Ok(false);
                 };
                 means.traffic = traffic;
@@ -177,13 +181,13 @@ impl Detour {
         let (backend, communicator) = means.library(self.is_message())?;
         let (signature, is_checked) = (&self.call.signature, backend.checks_signatures);
         let is_native = is_native(&*communicator, &self.call, backend.is_reproducible);
-        self.turnstile = communicator.turnstile(signature, is_checked, is_native);
+        self.launch_order = communicator.launch_order(signature, is_checked, is_native);
         match (&signature.layout, &self.call.offsets) {
             // These lengths differ from rank to rank, so no signature has them.
             (Layout::Pairwise, Some(offsets)) => self
                 .ask(means, CallKind::AllToAll, lengths(&offsets[0]).collect())
                 .map(|()| Phase::Counting),
-            _ if self.turnstile.is_some() || (is_checked && !self.is_message()) => {
+            _ if self.launch_order.is_some() || (is_checked && !self.is_message()) => {
                 self.barrier(means, Phase::Checking)
             }
             _ => Ok(Phase::Offering),
@@ -249,16 +253,16 @@ impl Detour {
         let (call, has_turn, held) =
             (self.call.clone(), self.claim.is_some(), communicator.clone());
         let is_reproducible = backend.is_reproducible;
-        let errand =
-            self.job.send_errand(communicator.owner(), async move |regions, placed, estate| {
-                let setting = Setting { estate, has_turn, on_device: None };
-                // SAFETY: the errand has the job's memory, which the call was checked against.
+        let work =
+            self.job.send_work(communicator.owner(), async move |regions, placed, work_state| {
+                let setting = Setting { work_state, has_turn, on_device: None };
+                // SAFETY: the work has the job's memory, which the call was checked against.
                 unsafe {
                     run_collective(&*held, (&call, is_reproducible), (regions, placed), setting)
                 }
                 .await
             });
-        errand.map(Phase::Away)
+        work.map(Phase::Away)
     }
 }
 

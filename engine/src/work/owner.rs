@@ -12,7 +12,7 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use futures_util::future::LocalBoxFuture;
 use parking_lot::Mutex;
 
-use super::{Errand, Estate, Trouble};
+use super::{Trouble, Work, WorkState};
 use crate::error::{self, Departure};
 use crate::machine::Start;
 use crate::{Result, wait};
@@ -48,78 +48,78 @@ pub(crate) struct Pace {
 
 /// The thread ends once this is dropped and its work is done.
 pub(crate) struct Owner {
-    work: Sender<Start>,
-    errands: Mutex<Result<Vec<Weak<Estate>>>>,
+    body: Sender<Start>,
+    open_work: Mutex<Result<Vec<Weak<WorkState>>>>,
 }
 
 impl Owner {
     pub(crate) fn start(name: String, pace: Pace) -> Result<Self> {
-        let (work, arrivals) = crossbeam_channel::unbounded();
+        let (body, arrivals) = crossbeam_channel::unbounded();
         let thread = std::thread::Builder::new().name(name).spawn(move || serve(&arrivals, pace));
         thread.map_err(|error| error::system("start a thread", error))?;
-        Ok(Self { work, errands: Mutex::new(Ok(Vec::new())) })
+        Ok(Self { body, open_work: Mutex::new(Ok(Vec::new())) })
     }
 
     /// Runs work whose result nobody needs.
     pub(crate) fn spawn<F: Future<Output = ()> + 'static>(
         &self,
-        work: impl FnOnce() -> F + Send + 'static,
+        body: impl FnOnce() -> F + Send + 'static,
     ) {
         // The thread outlives this sender.
-        let _ = self.work.send(Box::new(|| Box::pin(async { work().await })));
+        let _ = self.body.send(Box::new(|| Box::pin(async { body().await })));
     }
 
-    /// Runs `work`, which holds the estate until it ends.
+    /// Runs `body`, which holds its state until it ends.
     pub(crate) fn send<T: Send + 'static>(
         &self,
-        work: impl AsyncFnOnce(&Estate) -> Result<T, Trouble> + Send + 'static,
-    ) -> Errand<T> {
-        let errand = Errand { estate: Arc::default(), result: Arc::default() };
-        let (estate, result) = (errand.estate.clone(), errand.result.clone());
-        match &mut *self.errands.lock() {
-            Ok(errands) => {
-                errands.retain(|errand| errand.strong_count() > 0);
-                errands.push(Arc::downgrade(&estate));
+        body: impl AsyncFnOnce(&WorkState) -> Result<T, Trouble> + Send + 'static,
+    ) -> Work<T> {
+        let work = Work { work_state: Arc::default(), result: Arc::default() };
+        let (work_state, result) = (work.work_state.clone(), work.result.clone());
+        match &mut *self.open_work.lock() {
+            Ok(open_work) => {
+                open_work.retain(|work| work.strong_count() > 0);
+                open_work.push(Arc::downgrade(&work_state));
             }
             Err(verdict) => {
-                estate.fail(verdict.clone().into());
-                return errand;
+                work_state.fail(verdict.clone().into());
+                return work;
             }
         }
         self.spawn(async move || {
-            let held = estate.clone();
-            let mut work = Box::pin(async move { work(&held).await });
+            let held = work_state.clone();
+            let mut body = Box::pin(async move { body(&held).await });
             let outcome = poll_fn(|context| {
-                match catch_unwind(AssertUnwindSafe(|| work.as_mut().poll(context))) {
-                    Ok(Poll::Pending) if estate.is_given_up.load(Ordering::Relaxed) => {
+                match catch_unwind(AssertUnwindSafe(|| body.as_mut().poll(context))) {
+                    Ok(Poll::Pending) if work_state.is_given_up.load(Ordering::Relaxed) => {
                         Poll::Ready(None)
                     }
                     Ok(polled) => polled.map(Some),
                     Err(panic) => {
-                        estate.fail(
+                        work_state.fail(
                             error::system("use a library", Departure::from_panic(&*panic)).into(),
                         );
-                        std::mem::forget(estate.clone());
+                        std::mem::forget(work_state.clone());
                         Poll::Ready(None)
                     }
                 }
             });
             match outcome.await {
                 Some(Ok(value)) => *result.lock() = Some(value),
-                Some(Err(trouble)) => estate.fail(trouble),
-                None => std::mem::forget(work),
+                Some(Err(trouble)) => work_state.fail(trouble),
+                None => std::mem::forget(body),
             }
-            estate.sender.wake();
+            work_state.sender.wake();
         });
-        errand
+        work
     }
 
-    /// Fails all errands, present and future, since the thread may never come back from a call.
+    /// Fails all work, present and future, since the thread may never come back from a call.
     #[cfg(feature = "mpi")]
     pub(crate) fn condemn(&self, verdict: &crate::Error) {
-        let errands = std::mem::replace(&mut *self.errands.lock(), Err(verdict.clone()));
-        for estate in errands.iter().flatten().filter_map(Weak::upgrade) {
-            estate.fail(Trouble { error: verdict.clone(), may_be_remote: true });
+        let open_work = std::mem::replace(&mut *self.open_work.lock(), Err(verdict.clone()));
+        for work_state in open_work.iter().flatten().filter_map(Weak::upgrade) {
+            work_state.fail(Trouble { error: verdict.clone(), may_be_remote: true });
         }
     }
 }
