@@ -10,7 +10,7 @@ use crate::buffer::sealed::Stable;
 use crate::buffer::{Buffer, Region};
 use crate::device::{Device, DeviceBuffer, Residence};
 use crate::element::{DType, Element};
-use crate::{Result, error};
+use crate::{Error, Result, error};
 
 /// A shape and an element type over a range of one device's memory. Rows lie end to end.
 pub struct Tensor {
@@ -34,6 +34,18 @@ fn words_of(dtype: DType, [rows, columns]: [usize; 2]) -> usize {
     words(dtype, rows.saturating_mul(columns))
 }
 
+/// Adds the remedy to an error that says that the device has no memory left.
+pub(super) fn with_advice(cause: Error) -> Error {
+    match cause {
+        Error::System { action, reason, .. } if reason.contains("OUT_OF_MEMORY") => {
+            let advice = "lower train.micro_batch or train.seq_len, raise zero.stage or \
+                          tensor_parallel.memory_optimization_level, or end other programs on this GPU";
+            error::system(action, format!("{reason}; {advice}"))
+        }
+        other => other,
+    }
+}
+
 impl Tensor {
     /// Zeros on a GPU, or with none on the host.
     pub fn zeros(gpu: Option<&Device>, dtype: DType, shape: [usize; 2]) -> Result<Self> {
@@ -41,7 +53,7 @@ impl Tensor {
         let too_many =
             |()| error::system(format!("allocate {len} values"), "there is not enough memory");
         let memory = match gpu {
-            Some(gpu) => Memory::Gpu(gpu.zeros(len)?),
+            Some(gpu) => Memory::Gpu(gpu.zeros(len).map_err(with_advice)?),
             None => Memory::Host(bytemuck::allocation::try_zeroed_vec(len).map_err(too_many)?),
         };
         Ok(Self { memory, dtype, shape })
@@ -50,7 +62,11 @@ impl Tensor {
     /// Memory of a GPU that holds whatever its last user left.
     #[cfg(feature = "cuda")]
     pub(super) fn empty_on(gpu: &Device, dtype: DType, shape: [usize; 2]) -> Result<Self> {
-        Ok(Self { memory: Memory::Gpu(gpu.empty(words_of(dtype, shape))?), dtype, shape })
+        Ok(Self {
+            memory: Memory::Gpu(gpu.empty(words_of(dtype, shape)).map_err(with_advice)?),
+            dtype,
+            shape,
+        })
     }
 
     /// One row over a GPU's buffer. Kernels run on the device's own stream, so the buffer moves there.

@@ -3,14 +3,19 @@
 use std::path::Path;
 use std::process::Command;
 
+use candle_core::{Device, Tensor};
+use rankwise::nn::{Attention, Form, Heads};
+use rankwise::train::Trainer;
 use serde_json::Value;
 
 use super::on_gpus;
 use crate::cli::{json_lines, rankwise};
-use crate::support::processes::{Ended, Process};
+use crate::support::processes::{Ended, Process, role, this_test};
 use crate::support::stand_ins::StandIns;
-use crate::support::training::{assert_close, assert_close_in_bf16, expected, json_figures};
-use crate::support::{assert_says, data};
+use crate::support::training::{
+    assert_close, assert_close_in_bf16, expected, json_figures, reference_settings,
+};
+use crate::support::{assert_says, data, with_config};
 
 const CUDA: &str = "cluster.device=cuda";
 
@@ -123,6 +128,38 @@ fn a_rank_that_is_alone_brings_only_its_figures_to_the_host() {
     let ended = on_gpus(train(&format!("{CUDA} cluster.world_size=1 train.steps=2")), &[]);
     // A loss and a norm for each step.
     assert_eq!(summary(&ended)["stats"]["ranks"]["0"]["transfers"]["GpuToCpu"]["bytes"], 32);
+}
+
+#[test]
+fn a_pass_of_your_own_takes_the_parameters_of_a_trainer_on_a_gpu() {
+    if role().is_none() {
+        return Process::start(StandIns::new().give_to(&mut this_test("alone"))).passes();
+    }
+    let run = |device: &str, form: Form| {
+        let config = reference_settings(&["cluster.world_size=1", device]).unwrap();
+        let mut by_rank = with_config(config.clone(), move |session| {
+            let trainer = Trainer::new(&session, &config).unwrap();
+            let (model, tokens) = (trainer.parameters(), [5, 9, 5, 2]);
+            let (pass, table) = (model.pass(form.clone()).unwrap(), model.iter().next().unwrap());
+            let rows = pass.embed(&table, &tokens, None).unwrap();
+            let heads = Heads::new(1, 1, table.shape()[1]).unwrap();
+            let all = Tensor::cat(&[&rows; 3], 1).unwrap();
+            let attended =
+                pass.attention(&all, &Attention::new(heads, 100.0, &[3, 1]).unwrap()).unwrap();
+            let loss = pass.cross_entropy(&attended, &table, &tokens).unwrap();
+            pass.backward(&(&loss * 3.0).unwrap()).unwrap();
+            [
+                f64::from(loss.to_scalar::<f32>().unwrap()),
+                model.keeper().step(0.1).unwrap().grad_norm,
+            ]
+        });
+        [by_rank.swap_remove(0)]
+    };
+    assert_close(
+        &run(CUDA, Form::Fused),
+        &run("cluster.device=host", Form::Plain(Device::Cpu)),
+        2e-5,
+    );
 }
 
 #[test]

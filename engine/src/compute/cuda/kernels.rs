@@ -3,6 +3,7 @@
 use super::module::Argument::{self, Count, Dense, Null, Real, Strided};
 use super::module::Grid;
 use super::{Cuda, attention};
+use crate::Result;
 use crate::compute::{
     Attention, Kernels, NO_ROW, Operand, Probabilities, Target, Tensor, Update, View, ViewMut,
     check_rows, misfit,
@@ -11,24 +12,11 @@ use crate::device::Device;
 use crate::element::DType::{self, F32, F64, U32};
 use crate::kernel::optimizer::AdamWFactors;
 use crate::update::OptimizerStep;
-use crate::{Error, Result, error};
 
 /// A sum over rows has at most this many partial sums, each of at least 16 rows.
 const MAX_PARTIALS: usize = 256;
 /// The fewest values that a block of a sum of squares takes.
 const SQUARES_OF_A_BLOCK: usize = 1 << 14;
-
-/// Adds the remedy to an error that says that the device has no memory left.
-pub(super) fn with_advice(cause: Error) -> Error {
-    match cause {
-        Error::System { action, reason, .. } if reason.contains("OUT_OF_MEMORY") => {
-            let advice = "lower train.micro_batch or train.seq_len, raise zero.stage or \
-                          tensor_parallel.memory_optimization_level, or end other programs on this GPU";
-            error::system(action, format!("{reason}; {advice}"))
-        }
-        other => other,
-    }
-}
 
 /// Two matrices of one shape, as one long row each if both are contiguous.
 fn flattened<'a>(one: View<'a>, other: View<'a>) -> [View<'a>; 2] {
@@ -100,11 +88,7 @@ impl Kernels for Cuda {
     }
 
     fn empty(&self, dtype: DType, shape: [usize; 2]) -> Result<Tensor> {
-        Tensor::empty_on(&self.memory.0, dtype, shape).map_err(with_advice)
-    }
-
-    fn zeros(&self, dtype: DType, shape: [usize; 2]) -> Result<Tensor> {
-        Tensor::zeros(self.gpu(), dtype, shape).map_err(with_advice)
+        Tensor::empty_on(&self.memory.0, dtype, shape)
     }
 
     fn upload(&self, tensor: Tensor) -> Result<Tensor> {

@@ -59,7 +59,11 @@ impl Cuda {
 
     /// Takes `bytes` from the driver now, so that tensors need not.
     pub fn reserve(&self, bytes: usize) -> Result<()> {
-        self.memory.0.pool().reserve(bytes.next_multiple_of(2 << 20)).map_err(kernels::with_advice)
+        self.memory
+            .0
+            .pool()
+            .reserve(bytes.next_multiple_of(2 << 20))
+            .map_err(super::tensor::with_advice)
     }
 
     /// The most memory that its tensors have needed.
