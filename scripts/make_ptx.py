@@ -17,7 +17,7 @@ CUDA = Path(__file__).resolve().parent.parent / "engine" / "src" / "compute" / "
 SOURCE, PTX = CUDA / "kernels" / "all.cu", CUDA / "kernels.ptx"
 NVIDIA = Path(sysconfig.get_path("purelib")) / "nvidia"
 # Without fused multiply-adds, the optimizers give the bits of the host's.
-OPTIONS = ["--gpu-architecture=compute_80", "--std=c++17", "--fmad=false"]
+OPTIONS = ["--gpu-architecture=compute_80", "--std=c++17", "--fmad=false", "--device-int128"]
 # A driver refuses PTX that declares a later version than its own. This is that of CUDA 12.0, and
 # ptxas fails below if an instruction needs more.
 PTX_VERSION = "8.0"

@@ -39,6 +39,7 @@ void __syncthreads();
 #define gridDim standin_grid()
 #define __float_as_uint(value) __builtin_bit_cast(unsigned, (float)(value))
 #define __uint_as_float(bits) __builtin_bit_cast(float, (unsigned)(bits))
+#define __longlong_as_double(bits) __builtin_bit_cast(double, (long long)(bits))
 
 template <class V> V __shfl_xor_sync(unsigned mask, V value, int distance) {
     using Bits = std::conditional_t<sizeof(V) == 8, uint64_t, uint32_t>;

@@ -82,10 +82,10 @@ pub(crate) fn free_memory(gpu: &Device) -> Result<usize> {
     check(format_args!("read the free memory of {gpu}"), asked).map(|()| free)
 }
 
-/// Waits for the work on a GPU's own stream.
-pub(crate) fn synchronize(gpu: &Device) -> Result<()> {
-    // SAFETY: the driver is loaded, since this is a GPU, and the stream lives for good.
-    let waited = gpu.enter(|| unsafe { sys::cuStreamSynchronize(gpu.stream().0 as _) })?;
+/// Waits for the work on one of a GPU's streams.
+pub(crate) fn synchronize(gpu: &Device, stream: Stream) -> Result<()> {
+    // SAFETY: the driver is loaded, since this is a GPU, and a `Stream` is one that is alive.
+    let waited = gpu.enter(|| unsafe { sys::cuStreamSynchronize(stream.0 as _) })?;
     check(format_args!("finish queued work on {gpu}"), waited)
 }
 

@@ -33,8 +33,9 @@ pub(crate) use plan::{is_native, run_collective};
 use crate::Result;
 use crate::buffer::Region;
 use crate::call::Signature;
-use crate::device::{Device, Event};
-use crate::kernel::Reducer;
+use crate::device::{Block, Device, Event};
+use crate::element::{DType, ReduceOp};
+use crate::kernel::{Reducer, Stage};
 use crate::transport::Route;
 use crate::work::{Owner, Trouble, WorkState};
 
@@ -125,6 +126,28 @@ pub(crate) struct Setting<'a> {
     pub(crate) on_device: Option<&'a [Event]>,
 }
 
+/// One step of a schedule's reduction, as [`Reducer::fold`] takes it.
+#[derive(Clone, Copy)]
+pub(crate) struct Fold<'a> {
+    pub(crate) dtype: DType,
+    pub(crate) op: ReduceOp,
+    pub(crate) stage: Stage,
+    pub(crate) target: Region,
+    /// Each is the target itself, or apart from it.
+    pub(crate) operands: &'a [Region],
+    pub(crate) ranks: usize,
+}
+
+/// Our own reductions, in a device's memory.
+pub(crate) trait DeviceReducer: Send + Sync {
+    /// Starts `fold`, and puts the scratch memory that it takes in `blocks`.
+    ///
+    /// # Safety
+    /// The regions must be on its device and aligned for their type. They and the blocks must be alive,
+    /// and unused by anything else, until the event is done.
+    unsafe fn queue(&self, fold: Fold<'_>, blocks: &mut Vec<Block>) -> Result<Event>;
+}
+
 /// A library's connections among one team. It has one piece of work at a time, on its owner.
 pub(crate) trait Communicator: Send + Sync {
     fn team(&self) -> &Team;
@@ -133,6 +156,11 @@ pub(crate) trait Communicator: Send + Sync {
 
     /// The device whose memory it takes. It always takes the host's.
     fn device(&self) -> Option<&Device> {
+        None
+    }
+
+    /// What reduces in that memory. With none, a call that we must reduce is staged through the host.
+    fn device_reducer(&self) -> Option<&dyn DeviceReducer> {
         None
     }
 

@@ -28,7 +28,8 @@ pub(crate) async unsafe fn run_collective(
 ) -> Result<Traffic, Trouble> {
     let (signature, team) = (&call.signature, communicator.team());
     let is_native = is_native(communicator, call, is_reproducible);
-    let needs_host = call.reducer.is_some() && !is_native;
+    let needs_host =
+        call.reducer.is_some() && !is_native && communicator.device_reducer().is_none();
     let access = Access::of(signature, team.rank);
     let body = async |plan: &mut Plan<'_>, regions: &Regions| {
         // SAFETY: the caller's promise, or else they are the staged copy.

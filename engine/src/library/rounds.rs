@@ -1,7 +1,9 @@
 //! Runs one of our own schedules, with a library to move its messages.
 
+use super::Fold;
 use super::plan::Plan;
 use crate::buffer::{Region, Scratch};
+use crate::device::{Block, Device, Event};
 use crate::executor::{Collective, Memory};
 use crate::kernel::Operand;
 use crate::schedule::{Round, Schedule, Source, Tuning};
@@ -9,10 +11,34 @@ use crate::work::Trouble;
 
 /// Operands are stored before they are reduced, so a segment bounds that memory.
 const TUNING: Tuning = Tuning { small_bytes: 64 << 10, pair_bytes: 64 << 10, slice_bytes: 1 << 20 };
+/// Each round of a GPU's library costs a launch and a wait, so its segments are longer.
+const DEVICE_TUNING: Tuning = Tuning { slice_bytes: 16 << 20, ..TUNING };
 const ALIGNMENT: usize = 64;
 
+/// Memory for partial results, beside a call's own.
+enum Room<'a> {
+    Host(Scratch),
+    Device(&'a Device, Option<Block>),
+}
+
+impl Room<'_> {
+    /// It takes the place of the region that was given last.
+    fn take(&mut self, bytes: usize) -> crate::Result<Region> {
+        match self {
+            Self::Host(scratch) => Ok(Region::of_mut(scratch.bytes(bytes))),
+            Self::Device(..) if bytes == 0 => Ok(Region::EMPTY),
+            Self::Device(device, block) => {
+                let kept = block.take().filter(|it| it.region().len() >= bytes);
+                Ok(block
+                    .insert(kept.map_or_else(|| device.scratch(bytes), Ok)?)
+                    .region()
+                    .part(0, bytes))
+            }
+        }
+    }
+}
+
 impl Plan<'_> {
-    /// If the call reduces, the regions must be the host's.
     pub(super) async unsafe fn rounds(
         &mut self,
         call: &Collective,
@@ -20,16 +46,16 @@ impl Plan<'_> {
         output: Region,
     ) -> Result<(), Trouble> {
         let team = self.communicator.team();
-        let shape = call.shape((team.rank, team.members.len()), 1, output.len(), TUNING);
-        let (mut schedule, mut scratch, mut operands) =
-            (Schedule::default(), Scratch::default(), Scratch::default());
+        // All members must cut the call alike, wherever their buffers are.
+        let tuning = if self.communicator.device().is_some() { DEVICE_TUNING } else { TUNING };
+        let shape = call.shape((team.rank, team.members.len()), 1, output.len(), tuning);
+        let device = self.communicator.device().filter(|_| self.setting.on_device.is_some());
+        let room =
+            || device.map_or_else(|| Room::Host(Scratch::default()), |it| Room::Device(it, None));
+        let (mut schedule, mut scratch, mut operands) = (Schedule::default(), room(), room());
         for segment in 0.. {
             schedule.plan(&shape, segment);
-            let memory = Memory {
-                input,
-                output,
-                scratch: Region::of_mut(scratch.bytes(schedule.scratch_bytes)),
-            };
+            let memory = Memory { input, output, scratch: scratch.take(schedule.scratch_bytes)? };
             for round in schedule.rounds() {
                 // SAFETY: the caller's promise, and the scratch memory is ours.
                 unsafe { self.round(call, round, memory, &mut operands) }.await?;
@@ -46,11 +72,11 @@ impl Plan<'_> {
         call: &Collective,
         round: &Round,
         memory: Memory,
-        operands: &mut Scratch,
+        operands: &mut Room<'_>,
     ) -> Result<(), Trouble> {
         let target = round.fold.map_or(Region::EMPTY, |(_, target)| memory.at(target));
         let stride = target.len().next_multiple_of(ALIGNMENT);
-        let stored = Region::of_mut(operands.bytes(stride * round.operands.len()));
+        let stored = operands.take(stride * round.operands.len())?;
         let place_of = |index: usize| stored.part(index * stride, target.len());
         let arrivals =
             round.operands.iter().enumerate().filter_map(|(index, source)| match *source {
@@ -67,21 +93,30 @@ impl Plan<'_> {
                 self.copy(memory.at(from), memory.at(to)).await?;
             }
         }
-        let Some(((stage, span), reducer)) =
-            round.fold.zip(call.reducer).filter(|_| !target.is_empty())
-        else {
+        let reduction = round.fold.zip(call.reducer).zip(call.signature.op);
+        let Some((((stage, _), reducer), op)) = reduction.filter(|_| !target.is_empty()) else {
             return Ok(());
         };
-        let operands = round.operands.iter().enumerate().map(|(index, source)| {
-            let region = match *source {
-                Source::Local(local) if local == span => return Operand::Target,
-                Source::Local(local) => memory.at(local),
-                Source::Peer(_) => place_of(index),
-            };
-            // SAFETY: it is the host's memory, alive, and apart from the target.
-            Operand::Bytes(unsafe { region.bytes() })
+        let operands = round.operands.iter().enumerate().map(|(index, source)| match *source {
+            Source::Local(local) => memory.at(local),
+            Source::Peer(_) => place_of(index),
         });
-        let ranks = self.communicator.team().members.len();
+        let (operands, ranks) = (Vec::from_iter(operands), self.communicator.team().members.len());
+        if let Some((ready, on_device)) =
+            self.setting.on_device.zip(self.communicator.device_reducer())
+        {
+            Event::all_done(ready).await?;
+            let fold =
+                Fold { dtype: call.signature.dtype, op, stage, target, operands: &operands, ranks };
+            let mut blocks = Vec::new();
+            // SAFETY: the caller's promise, the library has let go of the memory, and this waits for the event.
+            return Ok(unsafe { on_device.queue(fold, &mut blocks) }?.done().await?);
+        }
+        let operands = operands.iter().map(|operand| match operand.start() == target.start() {
+            true => Operand::Target,
+            // SAFETY: it is the host's memory, alive, and apart from the target.
+            false => Operand::Bytes(unsafe { operand.bytes() }),
+        });
         // SAFETY: as above, and the library has let go of it.
         reducer.fold(stage, unsafe { target.bytes_mut() }, &Vec::from_iter(operands), ranks);
         Ok(())

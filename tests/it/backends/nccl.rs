@@ -1,7 +1,9 @@
 //! The CUDA and NCCL code, on the stand-ins.
 
 use rankwise::config::{DeviceChoice, Loader};
-use rankwise::{CollectiveCommunication, CommunicationBackend, ReduceOp, Session, f16};
+use rankwise::{
+    CollectiveCommunication, CommunicationBackend, Element, Group, ReduceOp, Session, f16,
+};
 
 use super::scenarios::{self, CALLS, CONFORMANCE, DEVICES, LOSSES, Run};
 use crate::support::processes::{Process, role, this_test};
@@ -81,6 +83,66 @@ fn device_buffers_reach_nccl_with_no_transfer_and_halves_only_when_it_is_asked_f
                     .with_communication(communication)
                     .all_reduce(vec![tiniest], ReduceOp::Average);
                 assert_eq!(average.wait().unwrap(), [expected]);
+            }
+        });
+    });
+}
+
+/// Reductions of device buffers must give the bits of the host's, and move nothing through the host.
+fn compare_on_device<T: Element + bytemuck::Pod>(
+    session: &Session,
+    group: &Group,
+    op: ReduceOp,
+    len: usize,
+) {
+    let (device, ranks) = (session.device().unwrap(), group.size());
+    let mut random = crate::support::random::Random(group.rank() as u64 + 1);
+    let own = Vec::from_iter((0..len * ranks).map(|_| {
+        bytemuck::pod_read_unaligned::<T>(&random.below(usize::MAX).to_ne_bytes()[..size_of::<T>()])
+    }));
+    let mut counts = vec![len; ranks];
+    (counts[0], counts[1]) = (0, 2 * len);
+    let share = vec![T::zeroed(); counts[group.rank()]];
+    let expected = [
+        group.all_reduce(own.clone(), op).wait().unwrap(),
+        group.reduce_scatter_uneven(own.clone(), share.clone(), &counts, op).wait().unwrap().1,
+    ];
+    let [whole, input, output] =
+        [own.clone(), own, share].map(|it| device.upload(it).wait().unwrap());
+    let transfers = || {
+        session.stats().wait().unwrap().ranks[&session.rank()]
+            .transfers
+            .values()
+            .map(|it| it.bytes)
+            .sum::<u64>()
+    };
+    let before = transfers();
+    let results = [
+        group.all_reduce(whole, op).wait().unwrap(),
+        group.reduce_scatter_uneven(input, output, &counts, op).wait().unwrap().1,
+    ];
+    assert_eq!(transfers(), before);
+    for (result, expected) in results.into_iter().zip(expected) {
+        let [ours, expected] = [result.download().wait().unwrap().1, expected]
+            .map(|it| bytemuck::cast_slice::<T, u8>(&it).to_vec());
+        assert!(ours == expected, "{op:?} of {} values of {}", len * ranks, T::DTYPE);
+    }
+}
+
+#[test]
+fn what_nccl_computes_otherwise_is_reduced_on_the_device() {
+    with_gpus("3", || {
+        let mut config = on_nccl(3);
+        config.collective.reproducible = true;
+        with_config(config, |session| {
+            let ring = session.world().with_communication(CollectiveCommunication::RING);
+            for (group, len) in [(session.world(), 5), (session.world(), 20_000), (&ring, 700)] {
+                compare_on_device::<rankwise::bf16>(&session, group, ReduceOp::Sum, len);
+                compare_on_device::<f16>(&session, group, ReduceOp::Average, len);
+                compare_on_device::<f32>(&session, group, ReduceOp::Min, len);
+                compare_on_device::<f64>(&session, group, ReduceOp::Sum, len);
+                compare_on_device::<i64>(&session, group, ReduceOp::Average, len);
+                compare_on_device::<u8>(&session, group, ReduceOp::Xor, len);
             }
         });
     });

@@ -32,7 +32,12 @@ fn with_planted(file: &str, old: &str, new: &str) -> Ended {
 fn it_checks_and_times_the_kernels_and_nccl() {
     let findings =
         json_lines(&on_gpus(rankwise(&["doctor", "--json", "--require=cuda,nccl"]), &[]));
-    let kernels = ["kernels: attention bf16", "kernels: matmul f32", "kernels: adamw bf16"];
+    let kernels = [
+        "kernels: attention bf16",
+        "kernels: matmul f32",
+        "kernels: adamw bf16",
+        "kernels: reductions",
+    ];
     let calls = ["nccl: copies", "nccl: device calls", "nccl: all-reduce", "nccl: abort"];
     for check in ["cuda", "cublas", "nccl"].iter().chain(&kernels).chain(&calls) {
         let is_it = |found: &Value| found["check"] == *check && found["status"] == "ok";

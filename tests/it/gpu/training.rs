@@ -87,6 +87,7 @@ fn shards_tiers_meshes_and_strategies_run_on_the_device() {
     ] {
         assert_close(&on_cuda(&format!("{model} train.steps=2 {layout}")), &expected[..2], 2e-5);
     }
+    let divided = &format!("{divided} cluster.backend=nccl");
     for layout in ["zero.stage=3 zero.keep_whole=0 offload.params=cpu offload.grads=cpu", divided] {
         assert_close_in_bf16(
             &on_cuda(&format!("{model} train.steps=2 train.precision=bf16 {layout}")),

@@ -5,6 +5,7 @@ mod attention;
 mod cublas;
 mod kernels;
 mod module;
+mod reduce;
 mod staging;
 
 use std::sync::Arc;
@@ -14,9 +15,9 @@ use cublas::Cublas;
 pub use cublas::version as cublas_version;
 use module::Module;
 use parking_lot::Mutex;
+pub(crate) use reduce::Reductions;
 use staging::Staging;
 
-use super::misfit;
 use crate::Result;
 use crate::device::{self, Device, Peak, Reuse};
 
@@ -42,10 +43,9 @@ impl Drop for Memory {
 impl Cuda {
     /// Loads the kernels and cuBLAS. The error says what is missing or too old.
     pub fn new(device: &Device, reuse: Reuse) -> Result<Self> {
-        let ordinal = device.ordinal().ok_or_else(|| misfit("the host has no CUDA kernels"))?;
         let memory = Memory(device.with_own_pool(reuse));
         Ok(Self {
-            module: Module::of(device, ordinal)?,
+            module: Module::of(device)?,
             cublas: Mutex::new(Cublas::new(&memory.0)?),
             staging: Mutex::new(Staging::new(&memory.0)?),
             memory,

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use parking_lot::Mutex;
 
+use crate::buffer::Region;
 use crate::compute::{View, misfit};
-use crate::device::Device;
 use crate::device::cuda::{attribute, check, driver_version};
+use crate::device::{Device, Stream};
 use crate::element::DType;
 use crate::{Result, error};
 
@@ -43,6 +44,8 @@ pub(super) enum Argument<'a> {
     Dense(View<'a>),
     /// An address and then its stride.
     Strided(View<'a>),
+    /// Memory that the caller knows to be on this device.
+    Address(Region),
     Null,
     Count(usize),
     Real(f32),
@@ -57,7 +60,8 @@ pub(super) struct Module {
 
 impl Module {
     /// It is loaded once for each GPU, and stays.
-    pub(super) fn of(device: &Device, ordinal: usize) -> Result<Arc<Self>> {
+    pub(super) fn of(device: &Device) -> Result<Arc<Self>> {
+        let ordinal = device.ordinal().ok_or_else(|| misfit("the host has no CUDA kernels"))?;
         static LOADED: Mutex<BTreeMap<usize, Arc<Module>>> = Mutex::new(BTreeMap::new());
         let mut loaded = LOADED.lock();
         if let Some(module) = loaded.get(&ordinal) {
@@ -98,6 +102,22 @@ impl Module {
         grid: Grid,
         arguments: &[Argument<'_>],
     ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_on(self.device.stream(), name, dtype, grid, arguments) }
+    }
+
+    /// Does as [`launch`](Self::launch) on another stream than the device's own.
+    ///
+    /// # Safety
+    /// As for that, and the stream must be ordered after the last use of the memory.
+    pub(super) unsafe fn launch_on(
+        &self,
+        stream: Stream,
+        name: &str,
+        dtype: impl Into<Option<DType>>,
+        grid: Grid,
+        arguments: &[Argument<'_>],
+    ) -> Result<()> {
         let name = dtype.into().map_or_else(|| name.to_owned(), |dtype| format!("{name}_{dtype}"));
         let function =
             self.functions.get(&*name).ok_or_else(|| misfit(format!("there is no {name}")))?;
@@ -108,7 +128,7 @@ impl Module {
         let mut values = self.pack(arguments)?;
         let mut pointers =
             values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
-        let stream = self.device.stream().0 as sys::CUstream;
+        let stream = stream.0 as sys::CUstream;
         // SAFETY: the caller's promise. The driver copies the arguments before it returns.
         #[rustfmt::skip]
         let launched = self.device.enter(|| unsafe {
@@ -127,6 +147,7 @@ impl Module {
             match argument {
                 Argument::Dense(view) => values.push(address(view.flat()?)?),
                 Argument::Strided(view) => values.extend([address(view)?, view.stride() as u64]),
+                Argument::Address(region) => values.push(region.start() as u64),
                 Argument::Null => values.push(0),
                 Argument::Count(count) => values.push(count as u64),
                 Argument::Real(real) => values.push(real.to_bits().into()),
@@ -138,7 +159,7 @@ impl Module {
 }
 
 fn check_support(device: &Device, ordinal: usize) -> Result<()> {
-    let refuse = |reason: String| Err(error::system(format!("train on {device}"), reason));
+    let refuse = |reason: String| Err(error::system(format!("run kernels on {device}"), reason));
     let major = attribute(ordinal, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
     let minor = attribute(ordinal, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
     if [major, minor] < OLDEST_GPU {

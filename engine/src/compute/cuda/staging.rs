@@ -23,7 +23,7 @@ impl Staging {
     }
 
     pub(super) fn synchronize(&mut self) -> Result<()> {
-        cuda::synchronize(&self.device).map(|()| self.used = 0)
+        cuda::synchronize(&self.device, self.device.stream()).map(|()| self.used = 0)
     }
 
     pub(super) fn upload(&mut self, from: View<'_>, to: ViewMut<'_>) -> Result<()> {

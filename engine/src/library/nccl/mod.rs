@@ -11,9 +11,10 @@ use futures_util::future::LocalBoxFuture;
 use link::Connection;
 use parking_lot::Mutex;
 
-use super::{Communicator, LaunchOrder, Library, Loaded, Op, Setting, Team};
+use super::{Communicator, DeviceReducer, LaunchOrder, Library, Loaded, Op, Setting, Team};
 use crate::buffer::Region;
 use crate::call::{CallKind, CollectiveCommunication, Signature};
+use crate::compute::cuda::Reductions;
 use crate::device::{Access, Device, TransferDirection};
 use crate::element::{DType, ReduceOp};
 use crate::transport::Route;
@@ -35,13 +36,26 @@ pub fn load(device: Device) -> Result<Loaded> {
     if device.ordinal().is_none() {
         return Err(error::system("use NCCL", "it needs a GPU, and cluster.device is the host"));
     }
-    Ok(Loaded(Box::new(Nccl { api: Api::get()?, device, launch_order: Arc::default() })))
+    let api = Api::get()?;
+    // Loading may wait for the device, so it must come before any of NCCL's kernels.
+    let reductions = Reductions::new(&device).map(Arc::new).inspect_err(|cause| {
+        tracing::warn!(
+            "reductions that NCCL does not compute as we do will go through the host: {cause}"
+        );
+    });
+    Ok(Loaded(Box::new(Nccl {
+        api,
+        reductions: reductions.ok(),
+        device,
+        launch_order: Arc::default(),
+    })))
 }
 
 #[derive(Clone)]
 struct Nccl {
     api: &'static Api,
     device: Device,
+    reductions: Option<Arc<Reductions>>,
     launch_order: Arc<LaunchOrder>,
 }
 
@@ -105,6 +119,10 @@ impl Communicator for NcclCommunicator {
 
     fn device(&self) -> Option<&Device> {
         Some(&self.nccl.device)
+    }
+
+    fn device_reducer(&self) -> Option<&dyn DeviceReducer> {
+        self.nccl.reductions.as_deref().map(|it| it as _)
     }
 
     fn offers(&self, signature: &Signature) -> bool {

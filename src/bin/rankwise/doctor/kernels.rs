@@ -3,11 +3,13 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use rankwise::{DType, Device};
+use rankwise::{DType, Device, ReduceOp};
 use rankwise_engine::compute::cpu::Cpu;
 use rankwise_engine::compute::cuda::Cuda;
 use rankwise_engine::compute::{Kernels, Tensor};
 use rankwise_engine::device::Reuse;
+use rankwise_engine::kernel::{Operand, Reducer, Stage};
+use rankwise_engine::mix::mix;
 
 use super::twins::{self, Size, Twin};
 use super::{Finding, Status, finding};
@@ -49,13 +51,45 @@ impl Bench {
     pub(super) fn findings(&self) -> impl Iterator<Item = Finding> {
         let all =
             twins::ALL.iter().flat_map(|twin| [DType::F32, DType::BF16].map(|dtype| (twin, dtype)));
-        all.map(|(twin, dtype)| {
-            let name = format!("kernels: {} {dtype}", twin.name);
-            match self.check(twin, dtype) {
-                Ok(detail) => finding(name, Status::Ok, detail),
-                Err(error) => finding(name, Status::Failed, format!("{error:#}")),
-            }
+        let checks =
+            all.map(|(twin, dtype)| (format!("{} {dtype}", twin.name), self.check(twin, dtype)));
+        let reductions =
+            std::iter::once_with(|| ("reductions".to_owned(), self.check_reductions()));
+        checks.chain(reductions).map(|(name, outcome)| match outcome {
+            Ok(detail) => finding(format!("kernels: {name}"), Status::Ok, detail),
+            Err(error) => finding(format!("kernels: {name}"), Status::Failed, format!("{error:#}")),
         })
+    }
+
+    /// Every type and operator of a collective, on random bits, which include NaNs and subnormal numbers.
+    fn check_reductions(&self) -> anyhow::Result<String> {
+        const WORDS: u64 = 150;
+        let pairs =
+            DType::ALL.iter().flat_map(|&dtype| ReduceOp::ALL.iter().map(move |&op| (dtype, op)));
+        for (dtype, op, reducer) in
+            pairs.filter_map(|(dtype, op)| Some((dtype, op, Reducer::new(dtype, op)?)))
+        {
+            let mask = if dtype == DType::Bool { u64::from_ne_bytes([1; 8]) } else { u64::MAX };
+            let of_rank = |rank| Vec::from_iter((0..WORDS).map(|word| mix(rank, word) & mask));
+            let all = Vec::from_iter((0..15).map(of_rank));
+            for ranks in [2, 5, all.len()] {
+                let operands =
+                    Vec::from_iter(all[..ranks].iter().map(|words| bytemuck::cast_slice(words)));
+                let mut expected = all[0].clone();
+                let expected = bytemuck::cast_slice_mut(&mut expected);
+                reducer.fold(
+                    Stage::Whole,
+                    expected,
+                    &Vec::from_iter(operands.iter().map(|it| Operand::Bytes(it))),
+                    ranks,
+                );
+                ensure!(
+                    self.exact.reduce(dtype, op, &operands)? == expected,
+                    "{op:?} of {dtype} on {ranks} ranks differs from the CPU's"
+                );
+            }
+        }
+        Ok("every type and operator gives the CPU's bits".to_owned())
     }
 
     fn check(&self, twin: &Twin, dtype: DType) -> anyhow::Result<String> {
