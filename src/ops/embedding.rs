@@ -107,7 +107,7 @@ impl Op for Embedding {
         let ([table], kernels, rows) = (&self.table, context.kernels(), self.rows(self.padding));
         if !table.requires_grad() {
             context.close_use(table, |_| Ok(()))?;
-            return Ok(Tensor::default());
+            return Ok(kernels.empty(upstream.dtype(), [0, 0])?);
         }
         let gather = Mapping::out_of_layer(context.mesh()).backward;
         let upstream = self.exchange.run(kernels, gather, Values::Borrowed(upstream))?;
@@ -120,6 +120,6 @@ impl Op for Embedding {
                 context.params.compute.take_vec(kernels.gather_rows(upstream.view(), &places)?)?;
             reducer.add_row_slices(table.index, &rows, &values)
         })?;
-        Ok(Tensor::default())
+        Ok(kernels.empty(upstream.view().dtype(), [0, 0])?)
     }
 }
