@@ -28,6 +28,9 @@ pub struct ZeroConfig {
     /// What the ranks divide among them: from 1 the optimizer's state, from 2 the gradients too, and
     /// at 3 the parameters too.
     pub stage: usize,
+    /// The adjacent ranks that divide one copy of that state; all by default. Such groups are replicas of
+    /// each other, as under FSDP's `HYBRID_SHARD`.
+    pub shard_size: Option<usize>,
     /// The type in which working copies of the parameters are stored and sent: `f32`, `bf16` or `f16`.
     pub param_dtype: DType,
     /// A parameter of up to this many bytes as `f32` stays whole, on the device.
@@ -38,7 +41,30 @@ pub struct ZeroConfig {
 
 impl Default for ZeroConfig {
     fn default() -> Self {
-        Self { stage: 0, param_dtype: DType::F32, keep_whole: 4 << 10, prefetch: None }
+        Self {
+            stage: 0,
+            shard_size: None,
+            param_dtype: DType::F32,
+            keep_whole: 4 << 10,
+            prefetch: None,
+        }
+    }
+}
+
+impl ZeroConfig {
+    /// How many of the `ranks` that divide the data also divide one copy of the state.
+    pub(crate) fn shards(&self, ranks: usize) -> crate::Result<usize> {
+        match self.shard_size {
+            _ if self.stage == 0 => Ok(1),
+            None => Ok(ranks.max(1)),
+            Some(size) if size > 0 && ranks.is_multiple_of(size) => Ok(size),
+            Some(size) => Err(super::refuse(
+                "zero.shard_size",
+                format!(
+                    "it is {size}, which does not divide the {ranks} ranks that divide the data"
+                ),
+            )),
+        }
     }
 }
 
@@ -93,6 +119,7 @@ impl Config {
 pub(super) fn read(reader: &mut Reader, config: &mut Config) {
     let Config { zero, offload, .. } = config;
     reader.read("zero.stage", &mut zero.stage, Whole(0..=3));
+    reader.read("zero.shard_size", &mut zero.shard_size, OrNone(Whole(1..=1 << 16)));
     reader.read("zero.param_dtype", &mut zero.param_dtype, DTYPES);
     reader.read("zero.keep_whole", &mut zero.keep_whole, Size(0..=1 << 44));
     reader.read("zero.prefetch", &mut zero.prefetch, OrNone(Size(0..=1 << 44)));
@@ -105,6 +132,9 @@ pub(super) fn read(reader: &mut Reader, config: &mut Config) {
 
     if !matches!(zero.param_dtype, DType::F32 | DType::BF16 | DType::F16) {
         reader.refuse("zero.param_dtype", "expected f32, bf16 or f16");
+    }
+    if zero.shard_size.is_some() && zero.stage == 0 {
+        reader.refuse("zero.shard_size", "nothing is sharded at zero.stage 0");
     }
     if zero.param_dtype == DType::F16 && config.train.precision == DType::BF16 {
         reader.refuse(

@@ -12,7 +12,12 @@ use crate::{Error, Result};
 
 /// A group of the same ranks, whose calls are outside the order of the user's.
 pub(crate) fn private_group(group: &Group, label: &str) -> Result<Group> {
-    let group = group.blocking().split(0, 0)?.ok_or(Error::Closed)?.named(label);
+    private_subgroup(group, 0, label)
+}
+
+/// A [`private_group`] of the ranks that give the same `color`.
+pub(crate) fn private_subgroup(group: &Group, color: usize, label: &str) -> Result<Group> {
+    let group = group.blocking().split(color as u64, 0)?.ok_or(Error::Closed)?.named(label);
     group.set_label(label);
     Ok(group)
 }

@@ -14,7 +14,7 @@ use rankwise_engine::kernel::compress::ABSENT;
 
 use super::footprint::WINDOW;
 use super::plan::{Method, Plan};
-use super::reduction::{Compression, Contents, Reduction};
+use super::reduction::{Compression, Contents, Hybrid, Reduction};
 use super::sharding::Sharding;
 use super::tiered::{Memory, Open, Tiered};
 use crate::{CollectiveCommunication, Error, Group, Pending, ReduceOp, Result};
@@ -25,6 +25,7 @@ pub(super) struct Zero<'a> {
     pub(super) shardings: &'a [Sharding],
     /// Where results wait for the step.
     pub(super) tier: Tier,
+    pub(super) hybrid: Option<&'a Hybrid>,
 }
 
 pub(super) struct Bucket {
@@ -58,6 +59,7 @@ pub(super) struct Buckets {
     /// For each piece that is reduced, its bucket and its range there.
     pub(super) places: Vec<Option<(usize, Range<usize>)>>,
     pub(super) is_zero: bool,
+    pub(super) hybrid: Option<Hybrid>,
     /// How many have started in this round of reductions.
     started: usize,
     /// How many have ended in this step.
@@ -103,7 +105,11 @@ fn fill_buckets(
         let sharding = zero.map(|zero| zero.shardings[piece.variable]);
         let (len, shards) = sharding.map_or((piece.cut.len(), 1), |it| (it.padded(), it.parts));
         let compressor = synchronizer.compressor;
-        all.push((Reduction { group, op, compressor, row_width, len, shards }, vec![number]));
+        let hybrid = zero.and_then(|zero| zero.hybrid).map(|it| it.named(&variable.name));
+        all.push((
+            Reduction { group, op, compressor, row_width, len, shards, hybrid },
+            vec![number],
+        ));
     }
     all
 }
@@ -151,6 +157,7 @@ impl Buckets {
         Ok(Self {
             lane: Lane::new(group.runtime()),
             is_zero: zero.is_some(),
+            hybrid: zero.and_then(|zero| zero.hybrid.cloned()),
             started: 0,
             finished: 0,
             running: VecDeque::new(),

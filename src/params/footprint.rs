@@ -46,8 +46,9 @@ impl Footprint {
     ) -> Result<Self> {
         check_sizes(variables)?;
         let Config { zero, offload, .. } = config;
+        let parts = zero.shards(ranks)?;
         let shardings =
-            Vec::from_iter(variables.iter().map(|it| Sharding::new(it, ranks, precision, config)));
+            Vec::from_iter(variables.iter().map(|it| Sharding::new(it, parts, precision, config)));
         let trained = || shardings.iter().copied().filter(|it| !it.is_frozen);
         let mut lasting = [0_u128; 3];
         for it in &shardings {

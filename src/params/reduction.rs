@@ -8,7 +8,8 @@ use rankwise_engine::gradient::{Gradient, TreeSum};
 use rankwise_engine::kernel::compress::{ABSENT, accumulate, pack, packed_len, unpack};
 
 use crate::config::sync::Compressor;
-use crate::{Group, ReduceOp, Result};
+use crate::group::agreement::private_subgroup;
+use crate::{Error, Group, ReduceOp, Result};
 
 /// What goes to the lane with a reduction, and comes back. Gradients are this rank's before it, and
 /// the result after it.
@@ -30,6 +31,34 @@ pub(super) struct Compression {
     packed: [Vec<f16>; 3],
 }
 
+/// The groups of `zero.shard_size`: gradients are reduce-scattered within one copy of the state, and each
+/// shard is then all-reduced across the copies.
+#[derive(Clone)]
+pub(super) struct Hybrid {
+    shards: Group,
+    /// The ranks that hold the same shards as this one.
+    pub(super) replicas: Group,
+}
+
+impl Hybrid {
+    /// This is a collective on `group`, and it blocks.
+    pub(super) fn new(group: &Group, shard_size: usize) -> Result<Self> {
+        let shards = private_subgroup(group, group.rank() / shard_size, "gradients")?;
+        Ok(Self {
+            shards,
+            replicas: private_subgroup(group, group.rank() % shard_size, "replicas")?,
+        })
+    }
+
+    pub(super) fn named(&self, name: &str) -> Self {
+        Self { shards: self.shards.named(name), replicas: self.replicas.named(name) }
+    }
+
+    pub(super) fn fail(&self, error: &Error) {
+        [&self.shards, &self.replicas].into_iter().for_each(|group| group.fail(error.clone()));
+    }
+}
+
 /// How a bucket is reduced.
 #[derive(Clone)]
 pub(super) struct Reduction {
@@ -42,6 +71,8 @@ pub(super) struct Reduction {
     pub(super) len: usize,
     /// How many ranks divide the result. With 1, each gets all of it.
     pub(super) shards: usize,
+    /// If those are fewer than the group, but several.
+    pub(super) hybrid: Option<Hybrid>,
 }
 
 impl Reduction {
@@ -99,15 +130,25 @@ impl Reduction {
             return Ok(());
         }
         let len = dense.len() + shard.as_ref().map_or(0, OnDevice::len);
-        let group = self.group.room(len * size_of::<f32>()).await;
+        let group = self.hybrid.as_ref().map_or(&self.group, |hybrid| &hybrid.shards);
+        let group = group.room(len * size_of::<f32>()).await;
         let input = take(tensor_mut(dense)).typed::<f32>();
         let result = match shard {
             None => group.all_reduce(input, self.op).await?,
             Some(mut shard) => {
                 let output = take(tensor_mut(&mut shard)).typed();
-                let (_, output) = group.reduce_scatter(input, output, self.op).await?;
+                let output = group.reduce_scatter(input, output, self.op).await?.1;
                 *dense = shard;
-                output
+                match &self.hybrid {
+                    Some(Hybrid { replicas, .. }) => {
+                        replicas
+                            .room(dense.len() * size_of::<f32>())
+                            .await
+                            .all_reduce(output, self.op)
+                            .await?
+                    }
+                    None => output,
+                }
             }
         };
         *tensor_mut(dense) = result.tensor();

@@ -47,14 +47,14 @@ impl Sharding {
         }
     }
 
-    /// As `[zero]` and `[offload]` say, for ops that compute in `precision`.
+    /// As `[zero]` and `[offload]` say, in `parts` shards, for ops that compute in `precision`.
     pub(super) fn new(
         variable: &Variable,
-        ranks: usize,
+        parts: usize,
         precision: DType,
         Config { zero, offload, .. }: &Config,
     ) -> Self {
-        let (size, parts) = (variable.size(), if zero.stage == 0 { 1 } else { ranks.max(1) });
+        let size = variable.size();
         let is_small = size <= zero.keep_whole / size_of::<f32>();
         Self {
             shard: size.div_ceil(parts).next_multiple_of(2),

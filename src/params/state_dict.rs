@@ -35,9 +35,11 @@ impl ParamStore {
         (self.optimizer.name(), self.optimizer.moments())
     }
 
-    /// The ranks take turns at saving the variables that all hold, and at sending them back to their servers.
+    /// The ranks that hold the same part of a variable take turns at saving it, and at sending it back to
+    /// its servers.
     fn is_in_charge_of(&self, variable: usize) -> bool {
-        self.plan.spans[variable].start % self.group().size() == self.group().rank()
+        let (group, parts) = (self.group(), self.params[variable].sharding.parts);
+        self.plan.spans[variable].start % (group.size() / parts) == group.rank() / parts
     }
 
     fn own_range(&self, variable: usize) -> Range<usize> {
@@ -46,8 +48,7 @@ impl ParamStore {
 
     /// What this rank saves. The ranks' ranges make up the variable.
     pub(crate) fn saved_range(&self, variable: usize) -> Option<Range<usize>> {
-        let is_divided = self.params[variable].sharding.parts > 1;
-        (is_divided || self.is_in_charge_of(variable)).then(|| self.own_range(variable))
+        self.is_in_charge_of(variable).then(|| self.own_range(variable))
     }
 
     pub(crate) fn loaded_range(&self, variable: usize) -> Range<usize> {
@@ -61,7 +62,8 @@ impl ParamStore {
         let (mut weights, shard) = (param.weights().to_vec(&self.memory)?, param.sharding.shard);
         if weights.len() > shard {
             // A frozen variable has no shard beside its whole working copy.
-            weights = weights[self.group().rank() * shard..][..shard].to_vec();
+            weights =
+                weights[self.group().rank() % param.sharding.parts * shard..][..shard].to_vec();
         }
         Ok(weights)
     }

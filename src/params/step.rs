@@ -181,7 +181,8 @@ impl ParamStore {
             move |group: Group| group.named("loss").all_gather(own, vec![0.0; 4 * group.size()]);
         let (_, all) = self.reducer.buckets.call(gather).wait()?;
         let all = all.as_chunks::<4>().0;
-        let owners = if self.stage > Some(0) { all } else { &all[..1] };
+        // The first ranks hold one whole copy of the gradient.
+        let owners = &all[..self.params.first().map_or(1, |param| param.sharding.parts)];
         *squares = owners.iter().fold(0.0, |sum, [.., squares]| sum + squares);
         let ranks = self.group().members().iter().zip(all);
         let figures =

@@ -12,6 +12,7 @@ use super::agreement::{common_order, common_plan, describe_optimizer};
 use super::buckets::Zero;
 use super::optimizer::Optimizer;
 use super::plan::Plan;
+use super::reduction::Hybrid;
 use super::servers::Servers;
 use super::sharding::Sharding;
 use super::step::Progress;
@@ -19,7 +20,7 @@ use super::tiered::{Memory, Tiered};
 use super::unshard::Gathers;
 use super::{Compute, ElementWise, Footprint, Reducer, Slicing, Strategy, Unsharded, Variable};
 use crate::config::OptimizerConfig;
-use crate::group::agreement::{agree_on, private_group};
+use crate::group::agreement::{agree_on, private_group, private_subgroup};
 use crate::{Config, Departure, Error, Group, Mesh, ReduceOp, Result};
 
 const MAX_MOMENTS: usize = 16;
@@ -149,9 +150,14 @@ impl ParamStore {
         let slicing = Slicing::agree(mesh, variables, settings.clone())?;
         let optimizer = Optimizer { config: config.optimizer.clone(), own };
         Self::new(slicing, variables, optimizer, |mesh, optimizer| {
-            // Two groups, since ranks may finish a gradient at different points between their gathers.
-            let parameters = private_group(mesh.data(), "parameters")?;
             let group = private_group(mesh.data(), "gradients")?;
+            // A wrong size is refused below, on all ranks.
+            let parts = zero.shards(group.size()).unwrap_or(1);
+            let is_hybrid = 1 < parts && parts < group.size();
+            // Gathers have a group of their own, since ranks may finish a gradient at different points
+            // between them.
+            let replica = if is_hybrid { group.rank() / parts } else { 0 };
+            let parameters = private_subgroup(mesh.data(), replica, "parameters")?;
             let order = common_order(&group, variables)?.into_iter().rev().collect();
             let (ranks, moments, precision) =
                 (group.size(), optimizer.moments(), compute.precision);
@@ -167,7 +173,7 @@ impl ParamStore {
                 }
                 let window = Footprint::of(variables, ranks, config, moments, precision)?.prefetch;
                 let shardings =
-                    variables.iter().map(|it| Sharding::new(it, ranks, precision, config));
+                    variables.iter().map(|it| Sharding::new(it, parts, precision, config));
                 let params = shardings.map(|it| Param::new(it, moments, tiers.optimizer, &memory));
                 // A folder that cannot be written shows now, and on all ranks.
                 Tiered::new(&memory.offload, 0, tiers.grads)?;
@@ -184,7 +190,9 @@ impl ParamStore {
             agree_on(&group, "their shards", "settings", settings)?;
             let (window, params) = made?;
             let shardings = Vec::from_iter(params.iter().map(|param| param.sharding));
-            let buckets = Some(Zero { shardings: &shardings, tier: tiers.grads });
+            let hybrid = is_hybrid.then(|| Hybrid::new(&group, parts)).transpose()?;
+            let buckets =
+                Some(Zero { shardings: &shardings, tier: tiers.grads, hybrid: hybrid.as_ref() });
             Ok(Layout {
                 params,
                 gathers: Gathers::new(parameters, window),
@@ -230,8 +238,8 @@ impl ParamStore {
         })
     }
 
-    /// Gives the variables their first values. `read` gives a range of one, and is asked for this rank's
-    /// shard, or only on rank 0 if every rank has all of it. This is a collective, and it blocks.
+    /// Gives the variables their first values. `read` gives a range of one, and is asked for a shard only
+    /// on the first rank that holds it. This is a collective, and it blocks.
     pub(crate) fn load<E: From<Error> + fmt::Display>(
         self,
         read: impl FnMut(usize, Range<usize>) -> Result<Vec<f32>, E>,
@@ -257,7 +265,7 @@ impl ParamStore {
     ) -> Result<Self, E> {
         for &index in self.plan.clone().order.iter().rev() {
             let sharding = self.params[index].sharding;
-            let reads = sharding.parts > 1 || group.rank() == 0;
+            let reads = group.rank() < sharding.parts;
             let values = reads.then(|| read(index, sharding.range(group.rank()))).transpose();
             let loaded =
                 self.load_one(group, index, values.inspect_err(|error| self.abort(error))?);
@@ -295,7 +303,14 @@ impl ParamStore {
         if !is_local {
             return Ok(());
         }
-        if sharding.parts < group.size() {
+        if let Some(hybrid) = &self.reducer.buckets.hybrid {
+            hybrid
+                .replicas
+                .with_timeout(group.timeout())
+                .named(name.as_str())
+                .blocking()
+                .broadcast(&mut values, 0)?;
+        } else if sharding.parts < group.size() {
             group.blocking().broadcast(&mut values, 0)?;
         }
         self.set_weights(variable, values)
@@ -357,6 +372,7 @@ impl ParamStore {
                 let told = self.group().for_others(error);
                 self.group().fail(told.clone());
                 self.gathers.group.fail(told.clone());
+                self.reducer.buckets.hybrid.iter().for_each(|hybrid| hybrid.fail(&told));
                 self.servers.abort(&told);
                 self.slicing.mesh.pass_on(&told);
             }

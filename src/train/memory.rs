@@ -119,7 +119,7 @@ impl MemoryPlan {
         let passes = of_passes(model, config, place, [tokens, longest], has_gpu)?;
         // A checkpoint copies one variable's weights and moments at a time.
         let largest = variables.iter().map(|variable| variable.size()).max().unwrap_or(0);
-        let largest = largest.div_ceil(if config.zero.stage > 0 { ranks } else { 1 }) as u64;
+        let largest = largest.div_ceil(config.zero.shards(ranks)?) as u64;
         let arrays = config.train.checkpoint_every.map_or(0, |_| 1 + moments);
         let saving = largest * (arrays * size_of::<f32>()) as u64;
         let whole = |state: RankMemory| RankMemory {

@@ -40,7 +40,7 @@ pub struct Sharded(pub(crate) ParamStore);
 impl Sharded {
     /// Takes the variables in the order in which the model uses them, and `zero`, `offload` and
     /// `optimizer` from `config`. `load` gives a range of a variable's first values, and is asked only
-    /// for this rank's shard. This is a collective, and it blocks.
+    /// for this rank's shard, by the first of the ranks that hold it. This is a collective, and it blocks.
     ///
     /// `ranks` is a [`Group`](crate::Group), or a [`Mesh`] if variables are [`sliced`](Variable::sliced). Then its
     /// data group shards each slice, and ranges are within the slice.

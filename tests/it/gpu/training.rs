@@ -80,7 +80,7 @@ fn shards_tiers_meshes_and_strategies_run_on_the_device() {
     let divided = "tensor_parallel.tp_size=2 tensor_parallel.sequence_parallel=true";
     for layout in [
         "zero.stage=3 zero.keep_whole=0 train.micro_batch=4 cluster.backend=nccl",
-        "zero.stage=2 offload.optimizer=cpu",
+        "zero.stage=3 zero.shard_size=2 cluster.world_size=4 offload.optimizer=cpu",
         "zero.stage=2 zero.keep_whole=0 offload.grads=disk offload.params=cpu",
         &format!("{divided} tensor_parallel.memory_optimization_level=3"),
         "sync.builder=parallax",

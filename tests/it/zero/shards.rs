@@ -333,3 +333,29 @@ fn ranks_with_other_settings_or_no_disk_are_all_told() {
         }
     });
 }
+
+#[test]
+fn groups_of_shards_start_alike_gather_within_themselves_and_fail_together() {
+    on_ranks(4, |session| {
+        let config =
+            settings("optimizer.kind=sgd zero.keep_whole=0 zero.stage=3 zero.shard_size=2");
+        let own = |_, range: std::ops::Range<usize>| {
+            Ok::<_, rankwise::Error>(vec![session.rank() as f32; range.len()])
+        };
+        let variables = [Variable::dense("w", [4]), Variable::dense("frozen", [4]).frozen()];
+        let mut sharded = Sharded::new(session.world(), &variables, &config, own).unwrap();
+        sharded.add(0, &[session.rank() as f32, 0.0, 0.0, 2.0]).unwrap();
+        assert_eq!(sharded.step(1.0).unwrap().grad_norm, 2.5);
+        assert_eq!(sharded.values(0).unwrap()[..], [-1.5, 0.0, 1.0, -1.0]);
+        assert_eq!(sharded.master_weights(1).unwrap(), [0.0, 0.0, 1.0, 1.0]);
+        // The second group gathers once more than the first.
+        if session.rank() >= 2 {
+            sharded.values(0).unwrap();
+        }
+        session.world().blocking().barrier().unwrap();
+        match session.rank() {
+            3 => sharded.abort("it gave up"),
+            _ => assert_says(sharded.step(1.0).unwrap_err(), &["rank 3", "it gave up"]),
+        }
+    });
+}

@@ -25,6 +25,39 @@ fn every_stage_and_placement_matches_pytorch_and_has_the_same_losses() {
 }
 
 #[test]
+fn groups_of_shards_match_pytorch_and_resume_on_other_layouts() {
+    let run = |layout: &str| figures(&train(layout).unwrap());
+    let losses = |layout: &str| {
+        let steps = run(&format!("cluster.world_size=4 optimizer.clip_norm=0 {layout}"));
+        Vec::from_iter(steps.iter().map(|[loss, _]| loss.to_bits()))
+    };
+    let (plain, expected) = (losses(""), expected("expected.json", "clipped"));
+    for (stage, size) in [(1, 2), (2, 2), (3, 2), (3, 1)] {
+        assert_eq!(losses(&format!("zero.stage={stage} zero.shard_size={size}")), plain);
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let saved = format!(
+        "zero.stage=3 train.micro_batch=1 train.resume=auto train.output={}",
+        folder.path().display()
+    );
+    let layouts = [
+        "train.steps=3 cluster.world_size=6 zero.shard_size=3 offload.optimizer=disk",
+        "train.steps=6 cluster.world_size=8 zero.shard_size=2 tensor_parallel.tp_size=2",
+        "cluster.world_size=3",
+    ];
+    assert_close(
+        &layouts.map(|layout| run(&format!("{saved} {layout}"))).concat(),
+        &expected,
+        2e-5,
+    );
+    assert_says(
+        train("cluster.world_size=3 zero.stage=3 zero.shard_size=2").unwrap_err(),
+        &["zero.shard_size", "the 3 ranks"],
+    );
+    assert_says(train("zero.shard_size=2").unwrap_err(), &["zero.shard_size", "zero.stage 0"]);
+}
+
+#[test]
 fn ranks_may_have_fewer_micro_batches_than_others_or_none() {
     let fresh = "model.path=none model.hidden_size=48 model.num_hidden_layers=1 model.num_attention_heads=2 \
                  model.tie_word_embeddings=false train.micro_batch=1 train.threads=2";
