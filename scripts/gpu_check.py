@@ -204,9 +204,9 @@ def main() -> None:
     for part in parts:
         try:
             part()
-        except Failure as failure:
+        except Exception as failure:
             failures += 1
-            print(f"FAILED      {failure}")
+            print(f"FAILED      {type(failure).__name__}: {failure}")
         sys.stdout.flush()
     if failures:
         sys.exit(f"{failures} checks failed")

@@ -118,8 +118,9 @@ impl DataParallel {
                 interop::to_tensor(reducer, result.ok_or(crate::Error::Closed)?, variable)?
             } else {
                 let own = store.remove(variable).map_or_else(|| variable.zeros_like(), Ok)?;
-                let blocking = self.group.blocking();
-                on_host::<f64>(&own, |values| blocking.all_reduce(values, ReduceOp::Average))?
+                super::all_reduce::<f64>(&self.group, &[own], ReduceOp::Average)?
+                    .swap_remove(0)
+                    .to_dtype(variable.dtype())?
             };
             store.insert(variable, average);
         }

@@ -18,7 +18,9 @@ pub(super) fn compute_on(group: &Group, device: &Device) -> Result<Compute> {
         let gpu = group.runtime().ledger().observe(crate::Device::cuda(gpu_id)?);
         match Cuda::new(&gpu, Reuse::Whole) {
             Ok(cuda) => return Ok(Compute { kernels: std::sync::Arc::new(cuda), ..on_host }),
-            Err(cause) => tracing::warn!("gradients go through the host's memory: {cause}"),
+            Err(cause) => {
+                tracing::warn!("gradients and any optimizer state are kept on the host: {cause}")
+            }
         }
     }
     Ok(on_host)

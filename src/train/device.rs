@@ -35,6 +35,10 @@ impl Gpu {
         self.0.clone()
     }
 
+    fn uuid(&self) -> crate::Result<[u8; 16]> {
+        self.0.uuid()
+    }
+
     pub(super) fn free_memory(&self) -> Result<u64> {
         Ok(self.0.free_memory()? as u64)
     }
@@ -61,6 +65,10 @@ impl Gpu {
     }
 
     fn kernels(&self) -> Arc<dyn Kernels> {
+        match *self {}
+    }
+
+    fn uuid(&self) -> crate::Result<[u8; 16]> {
         match *self {}
     }
 
@@ -93,11 +101,9 @@ pub(super) fn open_gpu(session: &Session, config: &Config) -> Result<Option<Gpu>
 }
 
 /// This rank, and those that share its GPU. This is a collective on the world.
-pub(super) fn ranks_on_this_gpu(session: &Session) -> Result<Vec<usize>> {
-    let (world, visible) = (session.world(), std::env::var("CUDA_VISIBLE_DEVICES").ok());
-    let own = (world.hosts()[world.rank()], visible, session.runtime().gpu());
-    let all = all_gather_object(world, "their GPUs", Ok(own.clone()))?;
-    Ok((0..all.len()).filter(|&rank| all[rank] == own).collect())
+pub(super) fn ranks_on(gpu: &Gpu, session: &Session) -> Result<Vec<usize>> {
+    let all = all_gather_object(session.world(), "their GPUs", gpu.uuid())?;
+    Ok((0..all.len()).filter(|&rank| all[rank] == all[session.rank()]).collect())
 }
 
 pub(super) fn compute(session: &Session, config: &Config, gpu: Option<&Gpu>) -> Result<Compute> {

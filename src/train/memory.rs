@@ -87,10 +87,8 @@ impl MemoryPlan {
     ) -> Result<Vec<RankMemory>> {
         let variables = model.trained_variables(place, &config.sync)?;
         let rows = config.train.global_batch.div_ceil(ranks);
-        let tokens = rows
-            .min(config.train.micro_batch.unwrap_or(usize::MAX))
-            .saturating_mul(mean)
-            .max(longest);
+        let rows = rows.min(config.train.micro_batch.unwrap_or(usize::MAX));
+        let tokens = rows.saturating_mul(mean).max(longest);
         let (precision, moments) = (config.train.precision, config.optimizer.method().moments());
         let states = if let Some(strategy) = strategy {
             let overview = strategy.overview(&variables, ranks, &config.optimizer, tokens)?;
@@ -116,7 +114,7 @@ impl MemoryPlan {
                 Footprint::of(&variables, ranks, config, moments, precision)?;
             vec![RankMemory { device, cpu, disk, ..RankMemory::default() }; ranks]
         };
-        let passes = of_passes(model, config, place, [tokens, longest], has_gpu)?;
+        let passes = of_passes(model, config, place, Pass { rows, tokens, longest }, has_gpu)?;
         // A checkpoint copies one variable's weights and moments at a time.
         let largest = variables.iter().map(|variable| variable.size()).max().unwrap_or(0);
         let largest = largest.div_ceil(config.zero.shards(ranks)?) as u64;
@@ -245,15 +243,25 @@ impl MemoryPlan {
     }
 }
 
-/// What a pass over `tokens` keeps, in rows of at most `longest`.
+/// The size of a micro-batch.
+struct Pass {
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only a GPU pads rows"))]
+    rows: usize,
+    tokens: usize,
+    /// The most tokens of one row.
+    longest: usize,
+}
+
+/// What a pass keeps.
 fn of_passes(
     model: &Architecture,
     config: &Config,
     (tp_size, rank): Place,
-    [tokens, longest]: [usize; 2],
+    pass: Pass,
     has_gpu: bool,
 ) -> Result<RankMemory> {
     let (settings, own) = (&config.tensor_parallel, model.heads.share(tp_size, rank)?.heads);
+    let Pass { tokens, longest, .. } = pass;
     let level = settings.memory_optimization_level;
     let precision = config.train.precision;
     let bytes =
@@ -291,6 +299,7 @@ fn of_passes(
             own.queries,
             own.width,
             tokens,
+            pass.rows,
             longest,
         );
         passing = passing.max(scratch as u64);

@@ -51,7 +51,7 @@ impl Setup {
         let (inputs, plan, strategies) =
             tell_others(world, read_inputs(session, config, gpu.as_ref()))?;
         tell_others(world, inputs.agree(world, config, gpu.is_some()))?;
-        let reservation = gpu.as_ref().map_or(Ok(0), |_| {
+        let reservation = gpu.as_ref().map_or(Ok(0), |gpu| {
             // Any micro-batch may consist of the longest rows.
             let (ranks, longest) = ((world.size(), &strategies[..]), row_lens(&inputs)[1]);
             let most = MemoryPlan::new(
@@ -61,12 +61,7 @@ impl Setup {
                 [longest; 2],
                 plan.gpu_free,
             )?;
-            plan.gpu_reservation(
-                &most,
-                config,
-                &device::ranks_on_this_gpu(session)?,
-                session.rank(),
-            )
+            plan.gpu_reservation(&most, config, &device::ranks_on(gpu, session)?, session.rank())
         });
         let reservation = tell_others(world, reservation)?;
         let rows = train.epochs.map_or(Ok(0), |_| inputs.data.count_rows(&inputs.source, world));

@@ -102,6 +102,7 @@ functions! {
     fn cuDeviceGetCount(gpus: &mut i32) { *gpus = count() }
     fn cuDeviceGet(device: &mut i32, ordinal: i32) { *device = ordinal }
     fn cuDeviceGetName(name: &mut [u8; 9], _: i32, _: i32) { *name = *b"stand-in\0" }
+    fn cuDeviceGetUuid_v2(uuid: &mut [u8; 16], device: i32) { *uuid = [device as u8; 16] }
     fn cuDevicePrimaryCtxRetain(context: &mut usize, device: i32) { *context = device as usize + 1 }
     fn cuCtxPushCurrent_v2(context: usize) { CONTEXTS.with_borrow_mut(|all| all.push(context)) }
     fn cuCtxPopCurrent_v2(context: &mut usize) { *context = CONTEXTS.with_borrow_mut(Vec::pop).unwrap() }

@@ -21,7 +21,8 @@ const SYMBOLS: &str = "cuInit cuGetErrorName cuDeviceGetCount cuDeviceGet cuDevi
     cuMemHostAlloc cuMemFreeHost cuStreamCreate cuStreamDestroy_v2 cuStreamWaitEvent \
     cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuMemsetD8Async cuEventCreate \
     cuEventRecord cuEventQuery cuEventDestroy_v2 cuDriverGetVersion cuDeviceGetAttribute \
-    cuMemGetInfo_v2 cuStreamSynchronize cuModuleLoadData cuModuleGetFunction cuLaunchKernel";
+    cuMemGetInfo_v2 cuStreamSynchronize cuModuleLoadData cuModuleGetFunction cuLaunchKernel \
+    cuDeviceGetUuid_v2";
 
 /// How many GPUs there are, at least one.
 pub(super) fn count() -> Result<usize> {
@@ -72,6 +73,19 @@ pub(crate) fn attribute(ordinal: usize, which: sys::CUdevice_attribute) -> Resul
         check(&action, sys::cuDeviceGetAttribute(&mut value, which, device))?;
     }
     Ok(value)
+}
+
+/// What tells a GPU, or a slice of one, from all others. Its number can be the same in each process.
+pub(crate) fn uuid(ordinal: usize) -> Result<[u8; 16]> {
+    count()?;
+    let (action, mut device, mut uuid) =
+        (format!("identify GPU {ordinal}"), 0, sys::CUuuid { bytes: [0; 16] });
+    // SAFETY: the driver is loaded, and the pointers are to locals.
+    unsafe {
+        check(&action, sys::cuDeviceGet(&mut device, ordinal as c_int))?;
+        check(&action, sys::cuDeviceGetUuid_v2(&mut uuid, device))?;
+    }
+    Ok(bytemuck::cast(uuid.bytes))
 }
 
 /// The bytes of a GPU that no process is using.

@@ -9,7 +9,8 @@ use crate::kernel::Operand;
 use crate::schedule::{Round, Schedule, Source, Tuning};
 use crate::work::Trouble;
 
-/// Operands are stored before they are reduced, so a segment bounds that memory.
+/// Operands are stored before they are reduced, so a segment bounds that memory. A reduce-scatter has
+/// only one.
 const TUNING: Tuning = Tuning { small_bytes: 64 << 10, pair_bytes: 64 << 10, slice_bytes: 1 << 20 };
 /// Each round of a GPU's library costs a launch and a wait, so its segments are longer.
 const DEVICE_TUNING: Tuning = Tuning { slice_bytes: 16 << 20, ..TUNING };

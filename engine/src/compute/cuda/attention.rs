@@ -20,9 +20,16 @@ const MAX_PADDED: usize = 3;
 /// Rows of scores are padded to this, since tensor cores need aligned rows.
 const ALIGNMENT: usize = 8;
 
-/// The most bytes that attention needs beside its inputs and outputs, for `tokens` in sequences of at
+/// The most bytes that attention needs beside its inputs and outputs, for `tokens` in `sequences` of at
 /// most `longest`.
-pub fn scratch_bytes(heads: usize, width: usize, tokens: usize, longest: usize) -> usize {
+pub fn scratch_bytes(
+    heads: usize,
+    width: usize,
+    tokens: usize,
+    sequences: usize,
+    longest: usize,
+) -> usize {
+    let tokens = tokens.saturating_mul(MAX_PADDED).min(sequences.saturating_mul(longest));
     let all = heads.saturating_mul(tokens).saturating_mul(longest.min(BLOCK.end));
     let scores = all.min(MAX_SCORES).max(heads.saturating_mul(longest).saturating_mul(BLOCK.start));
     // Four arrays of scores, and at most seven of heads.

@@ -52,6 +52,11 @@ impl Cuda {
         })
     }
 
+    /// What tells its GPU from all others, in any process.
+    pub fn uuid(&self) -> Result<[u8; 16]> {
+        device::cuda::uuid(self.memory.0.ordinal().unwrap_or_default())
+    }
+
     /// The bytes of the GPU that no process is using.
     pub fn free_memory(&self) -> Result<usize> {
         device::cuda::free_memory(&self.memory.0)
