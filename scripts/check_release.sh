@@ -34,7 +34,7 @@ make_tree() {
     cp -r --parents examples tests/it tests/data ../new
     mapfile -t sources < <(find src -name '*.rs' | sort)
     doc_examples README.md docs/*.md "${sources[@]}" >../new/src/released.rs
-    echo '#[cfg(doctest)] mod released;' >>../new/src/lib.rs
+    echo '#[cfg(doctest)] #[allow(non_camel_case_types)] mod released;' >>../new/src/lib.rs
 
     cd "$work"
     # Cargo goes by file times, so exactly the files that did not change keep theirs.

@@ -26,6 +26,10 @@ impl Heads {
 #[derive(Clone, Debug)]
 pub struct Attention(Sequences);
 
+// Its tensor is on the host and never changes, so no panic can leave it half changed.
+impl std::panic::UnwindSafe for Attention {}
+impl std::panic::RefUnwindSafe for Attention {}
+
 impl Attention {
     /// For this rank's `heads`, and sequences of these `lengths`.
     pub fn new(heads: Heads, rotary: impl Into<Rotary>, lengths: &[usize]) -> Result<Self> {
