@@ -50,6 +50,8 @@ fn step(overrides: &str, strategy: Strategy, form: Option<Form>) -> Vec<f32> {
             .is_none()
             .then(|| Resident::new(session.world(), &model, &Device::Cpu, &config.optimizer));
         let before = traffic(&session);
+        // The server's rank must have looked before the other sends it anything.
+        session.world().blocking().barrier().unwrap();
         if let Some(mut resident) = resident.map(Result::unwrap) {
             resident.accumulate(&loss(&resident.pass().unwrap(), &model, token)).unwrap();
             resident.step(0.1).and_then(|_| resident.store()).unwrap();
