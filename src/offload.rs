@@ -54,12 +54,19 @@ pub(crate) fn start(
     config: &OffloadConfig,
     sim: &SimConfig,
     gpu: Option<&Device>,
+    is_stream_ordered: bool,
 ) -> Handle {
     let dir = config.folder();
     let simulated_rates = [sim.copy_bandwidth, sim.disk_bandwidth];
     Handle::start(
         group.runtime(),
-        Settings { gpu: gpu.cloned(), budget: config.device_budget, dir, simulated_rates },
+        Settings {
+            gpu: gpu.cloned(),
+            is_stream_ordered,
+            budget: config.device_budget,
+            dir,
+            simulated_rates,
+        },
     )
 }
 
@@ -70,7 +77,7 @@ impl Offload {
         let rank = session.world().runtime().clone();
         let gpu = rank.gpu().map(|_| session.device()).transpose()?;
         Ok(Self {
-            handle: start(session.world(), config, &session.config().sim, gpu.as_ref()),
+            handle: start(session.world(), config, &session.config().sim, gpu.as_ref(), false),
             rank,
         })
     }
@@ -100,7 +107,7 @@ impl Offload {
 
     /// Moves values from the device to a place, which frees their room.
     pub fn store(&self, place: &Stored, values: OnDevice) -> Pending<()> {
-        self.handle.store(place, values)
+        self.handle.store(place, values).pending
     }
 
     /// A copy of a place on the host.

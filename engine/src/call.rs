@@ -108,6 +108,41 @@ pub enum Layout {
     },
 }
 
+/// How a collective is ordered on a device's library.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mode {
+    /// It is answered once it is queued on the device, and waits for no earlier call to end there.
+    pub is_stream_ordered: bool,
+    /// All ranks make it at the same place among their other such calls, so it needs no vote.
+    pub is_in_program_order: bool,
+    /// It goes over the ranks' own links, and not through their library.
+    pub skips_library: bool,
+}
+
+impl Mode {
+    /// That of an ordinary call.
+    pub const PLAIN: Self =
+        Self { is_stream_ordered: false, is_in_program_order: false, skips_library: false };
+
+    fn flags(self) -> [bool; 3] {
+        [self.is_stream_ordered, self.is_in_program_order, self.skips_library]
+    }
+
+    #[inline(always)]
+    fn bits(self) -> u8 {
+        self.flags().into_iter().fold(0, |bits, flag| bits << 1 | u8::from(flag))
+    }
+
+    fn describe(self) -> String {
+        let names = ["stream-ordered", "in program order", "outside the library"];
+        let set = names.into_iter().zip(self.flags()).filter(|(_, is_set)| *is_set);
+        match Vec::from_iter(set.map(|(name, _)| name))[..] {
+            [] => "plain".to_owned(),
+            ref names => names.join(" and "),
+        }
+    }
+}
+
 /// Everything about a collective that must be equal on all ranks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Signature {
@@ -125,6 +160,8 @@ pub struct Signature {
     pub communication: CollectiveCommunication,
     /// The caller's name for the call.
     pub name: Option<Arc<str>>,
+    /// How it is ordered.
+    pub mode: Mode,
 }
 
 /// A field in which two calls differ, and its value in each.
@@ -151,10 +188,11 @@ impl Signature {
     /// Its [`digest`] within the group whose members have this one.
     #[inline(always)]
     pub(crate) fn digest(&self, members: u64) -> u64 {
-        let Self { kind, dtype, ref layout, op, root, communication, ref name } = *self;
+        let Self { kind, dtype, ref layout, op, root, communication, ref name, mode } = *self;
         let op = op.map_or(u8::MAX, |op| op as u8);
         // One word, since each costs a round.
-        let small = u32::from_le_bytes([kind as u8, dtype as u8, op, communication as u8]);
+        let path = communication as u8 | mode.bits() << 4;
+        let small = u32::from_le_bytes([kind as u8, dtype as u8, op, path]);
         let word = u64::from(small) | root.map_or(0, |root| root as u64 + 1) << 32;
         match (layout, name) {
             (Layout::Even(length), None) => digest(&(members, word, length)),
@@ -185,6 +223,7 @@ impl Signature {
                     format!("{choice:?}")
                 })
             })
+            .or_else(|| Difference::between("mode", both.map(|s| s.mode), Mode::describe))
     }
 }
 

@@ -43,6 +43,9 @@ pub struct SimConfig {
     /// A rank's floating-point operations a second in the products of linear layers. With none, they
     /// take no time.
     pub flops: Option<f64>,
+    /// The bits a second at which the other kernels of a simulated GPU read and write its memory. With none,
+    /// they take no time.
+    pub memory_bandwidth: Option<u64>,
     /// The hosts whose connection differs from the above.
     pub hosts: Vec<LineConfig>,
     /// The pairs of hosts whose link differs from what their connections give.
@@ -72,6 +75,7 @@ impl Default for SimConfig {
             copy_bandwidth: 200_000_000_000,
             disk_bandwidth: 16_000_000_000,
             flops: None,
+            memory_bandwidth: None,
             hosts: Vec::new(),
             links: Vec::new(),
             faults: Vec::new(),
@@ -108,6 +112,7 @@ pub(super) fn read(reader: &mut Reader, sim: &mut SimConfig) {
     reader.read("sim.copy_bandwidth", &mut sim.copy_bandwidth, Bandwidth);
     reader.read("sim.disk_bandwidth", &mut sim.disk_bandwidth, Bandwidth);
     reader.read("sim.flops", &mut sim.flops, OrNone(FLOPS));
+    reader.read("sim.memory_bandwidth", &mut sim.memory_bandwidth, OrNone(Bandwidth));
     reader.read_tables("sim.hosts", &mut sim.hosts, LineConfig::default, |reader, line| {
         read_line(reader, line);
         if line.hosts.is_empty() {

@@ -50,6 +50,16 @@ impl Config {
         self.cluster.backend == backend || self.second_backend() == Some(backend)
     }
 
+    /// `cluster.device`, which NCCL turns from `auto` into a GPU.
+    pub(crate) fn device(&self) -> super::DeviceChoice {
+        match self.cluster.device {
+            super::DeviceChoice::Auto if self.uses(Backend::NCCL) => {
+                super::DeviceChoice::Cuda(None)
+            }
+            choice => choice,
+        }
+    }
+
     pub(crate) fn has_library(&self) -> bool {
         [Backend::MPI, Backend::Gloo, Backend::NCCL].into_iter().any(|it| self.uses(it))
     }

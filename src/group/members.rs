@@ -24,6 +24,7 @@ impl Group {
             name: None,
             communication,
             is_idle: false,
+            mode: Default::default(),
         };
         let settings = Settings { options, config, carrier: Carrier::Session };
         let (members, position) = ((0..rank.fabric().world_size).collect(), rank.fabric().rank);
@@ -96,8 +97,9 @@ impl Group {
         parent_family: Option<u64>,
         members: Arc<[usize]>,
         position: usize,
-        settings: Settings,
+        mut settings: Settings,
     ) -> Self {
+        settings.options.mode = Default::default();
         // Sorted, so that members who list the ranks in different orders meet and are told so.
         let mut sorted = members.to_vec();
         sorted.sort_unstable();
@@ -108,6 +110,6 @@ impl Group {
             members,
             position,
         );
-        Self { handle: Arc::new(handle), settings, reserved: None }
+        Self { handle: Arc::new(handle), settings, reserved: None, turn: None }
     }
 }

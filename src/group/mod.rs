@@ -5,6 +5,7 @@ mod blocking;
 mod calls;
 mod members;
 mod regroup;
+mod streams;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -18,6 +19,7 @@ use rankwise_actors::rank::{Carrier, Rank};
 use rankwise_engine::buffer::{Buffers, Job};
 use rankwise_engine::error;
 use rankwise_engine::executor::{Counts, Request};
+use rankwise_engine::library::Turn;
 pub use regroup::{Regroup, Regrouped};
 
 use crate::config::CollectiveConfig;
@@ -59,6 +61,8 @@ pub struct Group {
     settings: Settings,
     /// Room for the next call.
     reserved: Option<Arc<Mutex<Option<Permit>>>>,
+    /// The next call's place in the program order, if it was taken ahead of the call.
+    turn: Option<Arc<Mutex<Option<Turn>>>>,
 }
 
 /// What a handle passes on to its clones and to the groups that are split from it.
@@ -236,7 +240,10 @@ impl Group {
     }
 
     #[inline(always)]
-    fn submit(&self, call: Call<'_>, job: Job, mut admission: Admission) {
+    fn submit(&self, call: Call<'_>, mut job: Job, mut admission: Admission) {
+        if self.settings.options.mode.is_in_program_order && matches!(call, Call::Collective(_)) {
+            job.turn = self.take_turn();
+        }
         if let Some(reserved) = &self.reserved {
             let permit = reserved.lock().take();
             // A blocking call finds the room that is given up here, or waits for more.

@@ -51,8 +51,11 @@ struct Grid {
     /// All ranks, if there are other axes.
     everyone: Option<Group>,
     config: TensorParallelConfig,
-    /// At level 3, what takes the blocks' inputs.
-    offload: Option<(Handle, OffloadConfig)>,
+    /// Where the blocks' inputs may go.
+    tiers: OffloadConfig,
+    /// At level 3, what takes them from the host's memory.
+    #[cfg_attr(not(feature = "candle"), expect(dead_code, reason = "only blocks have inputs"))]
+    offload: Option<Handle>,
     /// How many dropout masks have been drawn.
     #[cfg_attr(not(feature = "candle"), expect(dead_code, reason = "only layers draw"))]
     draws: AtomicU64,
@@ -66,6 +69,7 @@ impl Grid {
             others: Vec::new(),
             everyone: None,
             config,
+            tiers: OffloadConfig::default(),
             offload: None,
             draws: 0.into(),
         }
@@ -100,11 +104,15 @@ impl Mesh {
     fn build(group: &Group, config: &Config, everyone: &Group) -> Result<Self> {
         let section = &config.tensor_parallel;
         check_size(section.tp_size, group.size())?;
-        let offload = (section.memory_optimization_level == 3).then(|| {
-            let tiers = OffloadConfig { device_budget: None, ..config.offload.clone() };
-            (crate::offload::start(group, &tiers, &group.session_config().sim, None), tiers)
-        });
-        let mut grid = Grid { config: section.clone(), offload, ..Grid::of(group) };
+        let tiers = OffloadConfig { device_budget: None, ..config.offload.clone() };
+        let start =
+            || crate::offload::start(group, &tiers, &group.session_config().sim, None, false);
+        let offload = (section.memory_optimization_level == 3).then(|| start().outside_budget());
+        if let Some(offload) = &offload {
+            // A folder that cannot be written shows now, and not in the first pass.
+            offload.reserve(0, tiers.activations_tier(group.runtime().gpu().is_some()))?;
+        }
+        let mut grid = Grid { config: section.clone(), tiers, offload, ..Grid::of(group) };
         if section.tp_size > 1 {
             let data = members_along(group, group.size() / section.tp_size, section.tp_size);
             grid.data = group.of_job_ranks(&data, Carrier::Session)?;
@@ -112,10 +120,6 @@ impl Mesh {
             let tensor = tensor_group(group, config, &members_along(group, section.tp_size, 1))?;
             grid.others.push((Axis::Tensor, tensor));
             grid.everyone = Some(everyone.clone());
-        }
-        if let Some((offload, tiers)) = &grid.offload {
-            // A folder that cannot be written shows now, and not in the first pass.
-            offload.reserve(0, tiers.activations_tier(group.runtime().gpu().is_some()))?;
         }
         Ok(Self(Arc::new(grid)))
     }
@@ -173,6 +177,10 @@ impl Mesh {
         self.wider().chain([self.data()]).for_each(|group| group.abort(&reason));
     }
 
+    pub(crate) fn activation_tiers(&self) -> &OffloadConfig {
+        &self.0.tiers
+    }
+
     /// All its ranks, if they are more than those that divide the data.
     pub(crate) fn everyone(&self) -> Option<&Group> {
         self.0.everyone.as_ref()
@@ -199,7 +207,7 @@ impl Mesh {
         self.config().memory_optimization_level
     }
 
-    pub(crate) fn offload(&self) -> Option<&(Handle, OffloadConfig)> {
+    pub(crate) fn offload(&self) -> Option<&Handle> {
         self.0.offload.as_ref()
     }
 
@@ -209,13 +217,10 @@ impl Mesh {
 
     /// In a simulation, lets the time pass that `sim.flops` gives a product of these three sizes.
     pub(crate) fn charge_product(&self, sizes: [usize; 3]) -> Result<()> {
-        use rankwise_engine::machine::Machine::Simulated;
-        let (rank, flops) = (self.data().runtime(), self.data().session_config().sim.flops);
-        let (Simulated(node), Some(flops)) = (rank.machine(), flops) else { return Ok(()) };
-        let seconds = sizes.iter().fold(2.0 / flops, |time, &size| time * size as f64);
-        let time =
-            std::time::Duration::try_from_secs_f64(seconds).unwrap_or(std::time::Duration::MAX);
-        rank.sleep(node.compute_time(time), ()).wait()
+        let Some(flops) = self.data().session_config().sim.flops else { return Ok(()) };
+        self.data()
+            .runtime()
+            .charge(sizes.iter().fold(2.0 / flops, |time, &size| time * size as f64))
     }
 }
 

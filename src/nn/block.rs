@@ -39,9 +39,10 @@ impl Pass {
                 .collect::<Result<Vec<_>>>()
         };
         let first = input.detach().contiguous()?;
-        let (output, recompute) = Recompute::forward(self.mesh(), first, 1, |_, input: Tensor| {
-            Ok(compute(&weights(&parameters, false)?, &input)?.detach())
-        })?;
+        let (output, recompute) =
+            Recompute::forward(self.mesh(), None, first, 1, |_, input: Tensor| {
+                Ok(compute(&weights(&parameters, false)?, &input)?.detach())
+            })?;
         let (context, recompute) = (self.context.clone(), Mutex::new(recompute));
         let backward = move |_, input: Tensor, upstream: Tensor| {
             let weights = weights(&parameters, true)?;

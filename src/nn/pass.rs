@@ -9,7 +9,6 @@ use candle_core::{DType, Device, Shape, Storage, Tensor, TensorId, Var, bail};
 use parking_lot::Mutex;
 
 use super::autograd::{self, Output};
-use super::data_parallel::to_host;
 use super::parameters::to_tensor;
 use super::plain::Plain;
 use super::recompute::{self, Run};
@@ -216,10 +215,13 @@ pub(super) fn add_gradient(
     parameter: &Param,
     gradient: Option<&Tensor>,
 ) -> Result<()> {
-    let gradient = gradient.map(to_host).transpose()?;
-    Ok(context.close_use(parameter, |reducer| {
-        gradient.map_or(Ok(()), |it| reducer.add_slice(parameter.index, &it))
-    })?)
+    if let Some(gradient) = gradient {
+        let mut store = context.params.store();
+        store.with_reducer(|reducer| {
+            Ok(super::interop::add_gradient(reducer, parameter.index, gradient))
+        })??;
+    }
+    Ok(context.close_use(parameter, |_| Ok(()))?)
 }
 
 fn backward(

@@ -38,7 +38,7 @@ pub(super) fn recomputed(
 ) -> Result<Tensor> {
     let mut variables = Vec::<Tensor>::new();
     let (output, recompute) =
-        Recompute::forward(mesh, input.detach(), count, |index, input: Tensor| {
+        Recompute::forward(mesh, None, input.detach(), count, |index, input: Tensor| {
             let tracked = block(Run { index, is_again: false }, &input)?;
             for node in tracked.sorted_nodes().into_iter().filter(|node| node.is_variable()) {
                 if variables.iter().all(|known| known.id() != node.id()) {
@@ -83,10 +83,14 @@ impl Activation for Tensor {
     fn export(&self) -> Result<Option<Exported<Self::Form>>> {
         let form = (self.shape().clone(), self.dtype(), self.device().clone());
         let values = fits_f32(self).then(|| to_host(self)).transpose()?;
-        Ok(values.map(|values| Exported { values, form, is_from_gpu: !self.device().is_cpu() }))
+        Ok(values.map(|values| Exported {
+            words: values.into(),
+            form,
+            is_from_gpu: !self.device().is_cpu(),
+        }))
     }
 
-    fn import(values: &[f32], (shape, dtype, device): Self::Form) -> Result<Self> {
-        Self::from_slice(values, shape, &device)?.to_dtype(dtype)
+    fn import(words: crate::ops::Tensor, (shape, dtype, device): Self::Form) -> Result<Self> {
+        Self::from_vec(words.into_vec().map_err(Error::wrap)?, shape, &device)?.to_dtype(dtype)
     }
 }

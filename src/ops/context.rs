@@ -1,14 +1,19 @@
 //! What the ops of one pass share: their device, and the way of their gradients to the store.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rankwise_engine::compute::{Kernels, Operand, Target};
+use rankwise_engine::compute::{Kernels, Operand, Target, ViewMut};
 
 use super::exchange::{Collective, Exchange, Transfer, Values};
 use super::{Op, Param, Params, Result, Tensor, View, bail};
-use crate::params::Reducer;
+use crate::params::{Compute, Reducer};
 use crate::{DType, Mesh};
+
+/// About so many values of a narrow weight are widened at once, in a multiple of so many rows.
+const TILE: usize = 2 << 20;
+const TILE_ROWS: usize = 256;
 
 pub(crate) struct Context {
     pub(crate) params: Arc<Params>,
@@ -36,6 +41,18 @@ impl Context {
         &*self.params.compute.kernels
     }
 
+    pub(super) fn compute(&self) -> &Compute {
+        &self.params.compute
+    }
+
+    /// Whether a forward pass divides products so that its collectives run beside them. A host's cores
+    /// would only take turns at the two.
+    pub(super) fn overlaps_forward(&self) -> bool {
+        self.compute().has_streams
+            && self.mesh().tensor().is_some()
+            && self.mesh().config().async_communication
+    }
+
     pub(crate) fn mesh(&self) -> &Mesh {
         &self.params.slicing.mesh
     }
@@ -58,6 +75,50 @@ impl Context {
         let (left, right) = (left.into(), right.into());
         self.kernels().matmul(left, right, product.into())?;
         self.mesh().charge_product([left.shape()[0], left.shape()[1], right.shape()[1]])
+    }
+
+    /// `input` times the transpose of `weight`.
+    pub(super) fn linear(
+        &self,
+        input: View<'_>,
+        weight: View<'_>,
+        mut output: ViewMut<'_>,
+    ) -> crate::Result<()> {
+        self.in_tiles(weight, input.dtype(), |rows, tile| {
+            self.matmul(input, tile.t(), output.reborrow().columns(rows))
+        })
+    }
+
+    /// The gradient of the input of [`linear`](Self::linear).
+    pub(super) fn linear_backward(
+        &self,
+        upstream: View<'_>,
+        weight: View<'_>,
+        gradient: Target<'_>,
+    ) -> crate::Result<()> {
+        let Target { mut view, adds } = gradient;
+        self.in_tiles(weight, upstream.dtype(), |rows, tile| {
+            let sum = Target { view: view.reborrow(), adds: adds || rows.start > 0 };
+            self.matmul(upstream.columns(rows), tile, sum)
+        })
+    }
+
+    /// Gives `each` the rows of `weight` in `dtype`. A narrow weight is widened a few rows at a time, so
+    /// that no whole copy undoes what it saves.
+    fn in_tiles(
+        &self,
+        weight: View<'_>,
+        dtype: DType,
+        mut each: impl FnMut(Range<usize>, View<'_>) -> crate::Result<()>,
+    ) -> crate::Result<()> {
+        let [rows, width] = weight.shape();
+        if weight.dtype() == dtype {
+            return each(0..rows, weight);
+        }
+        let step = (TILE / width.max(1)).max(1).next_multiple_of(TILE_ROWS);
+        (0..rows).step_by(step).map(|start| start..rows.min(start + step)).try_for_each(|rows| {
+            each(rows.clone(), self.kernels().cast(weight.rows(rows), dtype)?.view())
+        })
     }
 
     /// Refuses parameters of another store.
@@ -141,7 +202,7 @@ impl Context {
         let place = whole.view_mut().columns(window.columns());
         kernels.copy(own.view().reshape(place.view().shape())?, place)?;
         let exchange = Exchange::undivided(self.mesh());
-        let sum = exchange.start(kernels, Collective::AllReduce, Values::Owned(whole))?;
+        let sum = exchange.start(self.compute(), Collective::AllReduce, Values::Owned(whole))?;
         self.sums.lock().push((parameter.clone(), sum));
         Ok(())
     }

@@ -104,7 +104,7 @@ impl CrossEntropy {
 
     fn scored_rows<'a>(&self, context: &Context, input: View<'a>) -> crate::Result<Values<'a>> {
         let gather = Mapping::into_layer(context.mesh()).forward;
-        let all = self.exchange.run(context.kernels(), gather, Values::Borrowed(input))?;
+        let all = self.exchange.run(context.compute(), gather, Values::Borrowed(input))?;
         if self.scored.len() == self.targets.len() {
             return Ok(all);
         }
@@ -124,7 +124,7 @@ impl CrossEntropy {
     ) -> crate::Result<Tensor> {
         let mut logits = context.kernels().empty(DType::F32, [rows.len(), self.own.len()])?;
         context
-            .matmul(factors.scored.rows(rows), factors.weight.t(), logits.view_mut())
+            .linear(factors.scored.rows(rows), factors.weight, logits.view_mut())
             .map(|()| logits)
     }
 
@@ -139,8 +139,11 @@ impl CrossEntropy {
         let (kernels, logits) = (context.kernels(), self.logits(context, factors, rows.clone())?);
         let own = kernels.log_sum_exp(logits.view(), &self.own_targets(rows.clone()))?;
         let own = Values::Owned(own.reshape([1, 2 * rows.len()])?);
-        let parts =
-            Exchange::of_single_rows(context.mesh()).run(kernels, Collective::AllGather, own)?;
+        let parts = Exchange::of_single_rows(context.mesh()).run(
+            context.compute(),
+            Collective::AllGather,
+            own,
+        )?;
         Ok(Chunk {
             rows,
             totals: kernels.cross_entropy(parts.view(), loss.view_mut())?,
@@ -169,7 +172,11 @@ impl CrossEntropy {
                 upstream,
                 scored.dtype(),
             )?;
-            context.matmul(of_logits.view(), weight, of_scored.view_mut().rows(rows.clone()))?;
+            context.linear_backward(
+                of_logits.view(),
+                weight,
+                of_scored.view_mut().rows(rows.clone()).into(),
+            )?;
             if rows.end == self.scored.len() {
                 leaving = Some(self.send_back(context, std::mem::take(&mut of_scored))?);
             }
@@ -199,7 +206,7 @@ impl CrossEntropy {
             gradient = context.kernels().gather_rows(gradient.view(), &places)?;
         }
         self.exchange.start(
-            context.kernels(),
+            context.compute(),
             Mapping::into_layer(context.mesh()).backward,
             Values::Owned(gradient),
         )
@@ -219,7 +226,8 @@ impl Op for CrossEntropy {
     }
 
     fn forward(&mut self, context: &Context, input: View<'_>) -> Result<Tensor> {
-        let (scored, weight) = (self.scored_rows(context, input)?, self.weight[0].unshard()?);
+        let (scored, weight) =
+            (self.scored_rows(context, input)?, self.weight[0].unshard_stored()?);
         let factors = Factors { scored: scored.view(), weight: weight.view()? };
         let mut loss = context.kernels().zeros(DType::F64, [1, 1])?;
         let chunks = chunks(context.mesh(), self.vocabulary(), self.scored.len());
@@ -249,7 +257,7 @@ impl Op for CrossEntropy {
             Some(Kept::Chunks(chunks)) => {
                 let upstream = context.params.compute.to_vec(upstream)?[0];
                 let (scored, weight) =
-                    (self.scored_rows(context, input)?, self.weight[0].unshard()?);
+                    (self.scored_rows(context, input)?, self.weight[0].unshard_stored()?);
                 let factors = Factors { scored: scored.view(), weight: weight.view()? };
                 self.gradients(context, factors, chunks.into_iter().map(Ok), upstream)?
             }

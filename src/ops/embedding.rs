@@ -93,10 +93,14 @@ impl Op for Embedding {
         let own = if is_remote {
             self.pull(context, &rows)?
         } else {
-            kernels.gather_rows(table.unshard()?.view()?, &rows)?
+            let (own, precision) = (
+                kernels.gather_rows(table.unshard_stored()?.view()?, &rows)?,
+                context.compute().precision,
+            );
+            if own.dtype() == precision { own } else { kernels.cast(own.view(), precision)? }
         };
         let sum = self.exchange.run(
-            kernels,
+            context.compute(),
             Mapping::out_of_layer(context.mesh()).forward,
             Values::Owned(own),
         )?;
@@ -110,7 +114,7 @@ impl Op for Embedding {
             return Ok(kernels.empty(upstream.dtype(), [0, 0])?);
         }
         let gather = Mapping::out_of_layer(context.mesh()).backward;
-        let upstream = self.exchange.run(kernels, gather, Values::Borrowed(upstream))?;
+        let upstream = self.exchange.run(context.compute(), gather, Values::Borrowed(upstream))?;
         context.close_use(table, |reducer| {
             if !table.variable().is_sparse {
                 return reducer.add_rows(table.index, &rows, upstream.view());

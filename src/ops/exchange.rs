@@ -9,7 +9,8 @@ use rankwise_engine::wait;
 
 use super::{Result, Tensor, View, bail};
 use crate::mesh::share;
-use crate::{DType, Element, Group, Mesh, ReduceOp, bf16};
+use crate::params::Compute;
+use crate::{Buffer, DType, Element, Group, Mesh, ReduceOp, bf16};
 
 /// What the tensor-parallel ranks do with their rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -150,20 +151,20 @@ impl Exchange {
     /// Begins `collective` on the device's `values`. Without `async_communication` it also ends here.
     pub(crate) fn start<'a>(
         &self,
-        kernels: &dyn Kernels,
+        compute: &Compute,
         collective: Collective,
         values: Values<'a>,
     ) -> crate::Result<Transfer<'a>> {
         let dtype = values.view().dtype();
         let transfer = match (collective, self.mesh.tensor()) {
             (Collective::Identity, _) | (_, None) => return Ok(Transfer::Done(values)),
-            (Collective::Split, _) => {
-                Transfer::Done(Values::Owned(kernels.cast(values.view().rows(self.own()), dtype)?))
-            }
+            (Collective::Split, _) => Transfer::Done(Values::Owned(
+                compute.kernels.cast(values.view().rows(self.own()), dtype)?,
+            )),
             (_, Some(group)) if dtype == DType::BF16 => {
-                self.call::<bf16>(group, kernels, collective, values)?
+                self.call::<bf16>(group, compute, collective, values)?
             }
-            (_, Some(group)) => self.call::<f32>(group, kernels, collective, values)?,
+            (_, Some(group)) => self.call::<f32>(group, compute, collective, values)?,
         };
         if self.mesh.config().async_communication {
             Ok(transfer)
@@ -175,36 +176,57 @@ impl Exchange {
     /// Runs `collective` to its end.
     pub(super) fn run<'a>(
         &self,
-        kernels: &dyn Kernels,
+        compute: &Compute,
         collective: Collective,
         values: Values<'a>,
     ) -> crate::Result<Values<'a>> {
-        self.start(kernels, collective, values)?.wait()
+        self.start(compute, collective, values)?.wait()
     }
 
     fn call<T: Element + Pod>(
         &self,
         group: &Group,
-        kernels: &dyn Kernels,
+        compute: &Compute,
         collective: Collective,
         input: Values<'_>,
     ) -> crate::Result<Transfer<'static>> {
         group.runtime().waiting().may_block()?;
-        let input = input.into_tensor(kernels)?;
-        let (width, rows) = (input.shape()[1], self.rows_after(collective, 0));
-        let bytes = (input.len() + rows * width) * size_of::<T>();
-        let (group, input) =
-            (wait::block_on(group.room(bytes), Duration::ZERO), input.typed::<T>());
-        if collective == Collective::AllReduce {
+        let input = input.into_tensor(&*compute.kernels)?;
+        let shape = [self.rows_after(collective, 0), input.shape()[1]];
+        let output =
+            (collective != Collective::AllReduce).then(|| compute.kernels.empty(T::DTYPE, shape));
+        let (bytes, output) =
+            ((input.len() + shape[0] * shape[1]) * size_of::<T>(), output.transpose()?);
+        let group = compute.next_call(&wait::block_on(group.room(bytes), Duration::ZERO));
+        let wait = self.launch(
+            &group,
+            collective,
+            input.typed::<T>(),
+            output.map(Tensor::typed),
+            shape[1],
+        );
+        Ok(Transfer::Running(Box::new(|| Ok(wait()?.tensor()))))
+    }
+
+    /// Makes the call for `collective` on rows of `width` values. Only an all-reduce has no `output`. What it
+    /// returns waits for the result.
+    pub(crate) fn launch<B: Buffer>(
+        &self,
+        group: &Group,
+        collective: Collective,
+        input: B,
+        output: Option<B>,
+        width: usize,
+    ) -> Box<dyn FnOnce() -> crate::Result<B> + Send> {
+        let Some(output) = output else {
             let sum = group.all_reduce(input, ReduceOp::Sum);
-            return Ok(Transfer::Running(Box::new(|| Ok(sum.wait()?.tensor()))));
-        }
-        let output = kernels.empty(T::DTYPE, [rows, width])?.typed();
+            return Box::new(|| sum.wait());
+        };
         let counts = Vec::from_iter(self.lens.iter().map(|len| len * width));
         let pending = match collective {
             Collective::AllGather => group.all_gather_uneven(input, output, &counts),
             _ => group.reduce_scatter_uneven(input, output, &counts, ReduceOp::Sum),
         };
-        Ok(Transfer::Running(Box::new(|| Ok(pending.wait()?.1.tensor()))))
+        Box::new(|| Ok(pending.wait()?.1))
     }
 }

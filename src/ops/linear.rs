@@ -7,6 +7,9 @@ use rankwise_engine::compute::Target;
 use super::exchange::{Collective, Exchange, Mapping, Transfer, Values};
 use super::{Context, Op, Param, Result, Tensor, View, bail};
 
+/// Tensor cores are fastest on rows of a multiple of this many values.
+const ALIGNED_COLUMNS: usize = 8;
+
 /// Multiplies each row by the transpose of each weight, and puts the results side by side.
 pub(crate) struct Linear {
     /// The weights, and then the biases.
@@ -77,6 +80,28 @@ impl Linear {
         })
     }
 
+    /// A row layer whose first half of the outputs is summed while the second is computed.
+    fn forward_in_halves(&self, context: &Context, input: View<'_>) -> crate::Result<Tensor> {
+        let (kernels, weight) = (context.kernels(), self.parameters[0].unshard_stored()?);
+        let (rows, outputs) = (input.shape()[0], self.parameters[0].shape()[0]);
+        let middle = (outputs / 2).next_multiple_of(ALIGNED_COLUMNS).min(outputs);
+        let mut sums = Vec::new();
+        for columns in [0..middle, middle..outputs].into_iter().filter(|it| !it.is_empty()) {
+            let mut half = kernels.empty(input.dtype(), [rows, columns.len()])?;
+            context.linear(input, weight.view()?.rows(columns.clone()), half.view_mut())?;
+            sums.push((
+                columns,
+                self.exchange.start(context.compute(), self.after.forward, Values::Owned(half))?,
+            ));
+        }
+        let shape = [self.exchange.rows_after(self.after.forward, rows), outputs];
+        let mut output = kernels.empty(input.dtype(), shape)?;
+        for (columns, sum) in sums {
+            kernels.copy(sum.wait()?.view(), output.view_mut().columns(columns))?;
+        }
+        Ok(output)
+    }
+
     fn trains_a_weight(&self) -> bool {
         self.parameters[..self.weights].iter().any(Param::requires_grad)
     }
@@ -102,12 +127,38 @@ impl Op for Linear {
 
     fn forward(&mut self, context: &Context, input: View<'_>) -> Result<Tensor> {
         let kernels = context.kernels();
-        let whole = self.exchange.run(kernels, self.before.forward, Values::Borrowed(input))?;
+        if context.overlaps_forward() && self.after.forward != Collective::Identity {
+            return Ok(self.forward_in_halves(context, input)?);
+        }
+        let rows = self.exchange.rows_after(self.before.forward, input.shape()[0]);
+        let gather =
+            self.exchange.start(context.compute(), self.before.forward, Values::Borrowed(input))?;
         let outputs = self.parts().map(|(.., columns)| columns.len()).sum();
-        let mut output = kernels.empty(input.dtype(), [whole.view().shape()[0], outputs])?;
+        let mut output = kernels.empty(input.dtype(), [rows, outputs])?;
+        // This rank has its own rows already, so their first product runs beside the gather.
+        let (mut first, mut own) = (None, 0..0);
+        if context.overlaps_forward() && self.before.forward == Collective::AllGather {
+            own = self.exchange.own();
+            let weight = first.insert(self.parameters[0].unshard_stored()?).view()?;
+            context.linear(
+                input,
+                weight,
+                output.view_mut().rows(own.clone()).columns(0..weight.shape()[0]),
+            )?;
+        }
+        let whole = gather.wait()?;
         for (weight, bias, columns) in self.parts() {
             let mut part = output.view_mut().columns(columns);
-            context.matmul(whole.view(), weight.unshard()?.view()?.t(), part.reborrow())?;
+            let weight = first.take().map_or_else(|| weight.unshard_stored(), Ok)?;
+            let done = std::mem::take(&mut own);
+            for rows in [0..done.start, done.end..rows].into_iter().filter(|it| !it.is_empty()) {
+                context.linear(
+                    whole.view().rows(rows.clone()),
+                    weight.view()?,
+                    part.reborrow().rows(rows),
+                )?;
+            }
+            drop(weight);
             if let Some(bias) = bias {
                 kernels.add(bias.unshard()?.view()?.flat()?, part)?;
             }
@@ -116,7 +167,7 @@ impl Op for Linear {
             whole.owned().filter(|_| context.mesh().level() == 0 && self.trains_a_weight());
         Ok(self
             .exchange
-            .run(kernels, self.after.forward, Values::Owned(output))?
+            .run(context.compute(), self.after.forward, Values::Owned(output))?
             .into_tensor(kernels)?)
     }
 
@@ -129,23 +180,33 @@ impl Op for Linear {
         upstream: View<'_>,
     ) -> Result<Tensor> {
         let kernels = context.kernels();
-        let upstream =
-            self.exchange.run(kernels, self.after.backward, Values::Borrowed(upstream))?;
+        let upstream = self.exchange.run(
+            context.compute(),
+            self.after.backward,
+            Values::Borrowed(upstream),
+        )?;
         let upstream = upstream.view();
         let gather =
             if self.trains_a_weight() { self.before.forward } else { Collective::Identity };
         let whole = match self.gathered.take() {
             Some(gathered) => Transfer::Done(Values::Owned(gathered)),
-            None => self.exchange.start(kernels, gather, Values::Borrowed(input))?,
+            None => self.exchange.start(context.compute(), gather, Values::Borrowed(input))?,
         };
         let mut gradient = kernels.empty(input.dtype(), [upstream.shape()[0], input.shape()[1]])?;
         for (weight, _, columns) in self.parts() {
             let sum = Target { view: gradient.view_mut(), adds: columns.start > 0 };
-            context.matmul(upstream.columns(columns), weight.unshard()?.view()?, sum)?;
+            context.linear_backward(
+                upstream.columns(columns),
+                weight.unshard_stored()?.view()?,
+                sum,
+            )?;
         }
         let whole = whole.wait()?;
-        let gradient =
-            self.exchange.start(kernels, self.before.backward, Values::Owned(gradient))?;
+        let gradient = self.exchange.start(
+            context.compute(),
+            self.before.backward,
+            Values::Owned(gradient),
+        )?;
         for (weight, bias, columns) in self.parts() {
             let upstream = upstream.columns(columns);
             context.gradient(weight, self.is_partial, |sum| {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::MappedMutexGuard;
+use rankwise_actors::offload::Handle;
 
 use super::{Result, bail};
 use crate::params::{Compute, ParamStore, Slicing, Unsharded, Variable};
@@ -19,6 +20,9 @@ pub(crate) struct Params {
     pub(crate) variables: Arc<[Variable]>,
     pub(crate) slicing: Slicing,
     pub(crate) compute: Compute,
+    /// What takes activations off a device that has streams.
+    #[cfg_attr(not(feature = "train"), expect(dead_code, reason = "only the trainer has streams"))]
+    pub(super) offload: Option<Handle>,
     shared: Arc<dyn SharedStore>,
 }
 
@@ -27,8 +31,9 @@ impl Params {
         let store = shared.store();
         let variables = store.variables.clone();
         let (slicing, compute) = (store.slicing.clone(), store.compute().clone());
+        let offload = store.activation_offload();
         drop(store);
-        Arc::new(Self { variables, slicing, compute, shared })
+        Arc::new(Self { variables, slicing, compute, offload, shared })
     }
 
     pub(crate) fn store(&self) -> MappedMutexGuard<'_, ParamStore> {
@@ -69,6 +74,11 @@ impl Param {
 
     pub(super) fn unshard(&self) -> crate::Result<Unsharded> {
         self.params.store().unshard(self.index)
+    }
+
+    /// Its weights in `zero.param_dtype`, for an op that widens only what it needs at once.
+    pub(super) fn unshard_stored(&self) -> crate::Result<Unsharded> {
+        self.params.store().unshard_stored(self.index)
     }
 
     /// Whether any two tensor-parallel ranks hold the same of it.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::recompute::{Activation, Exported, Recompute};
 use super::{Context, Error, Op, Result, Tensor};
+use crate::DType;
 use crate::params::Compute;
 
 /// Runs the block of this number on a tape.
@@ -88,12 +89,17 @@ impl<'a> Tape<'a> {
         }
         let first =
             Checkpointed { value: self.value.clone(), compute: context.params.compute.clone() };
-        let (last, recompute) =
-            Recompute::forward(context.mesh(), first, count, |index, input| {
+        let (last, recompute) = Recompute::forward(
+            context.mesh(),
+            context.params.offload.as_ref(),
+            first,
+            count,
+            |index, input| {
                 let mut tape =
                     Self { is_again: self.is_again, ..Self::new(context, input.value, false) };
                 block(&mut tape, index).map(|()| Checkpointed { value: tape.value, ..input })
-            })?;
+            },
+        )?;
         self.value = last.value;
         self.record(Step::Blocks(recompute, Box::new(block)));
         Ok(())
@@ -147,23 +153,19 @@ struct Checkpointed {
 }
 
 impl Activation for Checkpointed {
-    type Form = (Compute, [usize; 2]);
+    type Form = (Compute, DType, [usize; 2]);
     type Error = Error;
 
     fn export(&self) -> Result<Option<Exported<Self::Form>>> {
-        let view = self.value.view();
-        let form = (self.compute.clone(), view.shape());
+        let (view, compute) = (self.value.view(), &self.compute);
         Ok(Some(Exported {
-            values: self.compute.to_vec(view)?,
-            form,
-            is_from_gpu: view.is_on_gpu(),
+            words: compute.kernels.cast(view, view.dtype())?.into_words(),
+            form: (compute.clone(), view.dtype(), view.shape()),
+            is_from_gpu: compute.has_streams,
         }))
     }
 
-    fn import(values: &[f32], (compute, shape): Self::Form) -> Result<Self> {
-        Ok(Self {
-            value: compute.to_device(Tensor::from(values.to_vec()).reshape(shape)?)?.into(),
-            compute,
-        })
+    fn import(words: Tensor, (compute, dtype, shape): Self::Form) -> Result<Self> {
+        Ok(Self { value: words.reinterpret(dtype, shape)?.into(), compute })
     }
 }

@@ -7,17 +7,19 @@ use std::ops::Range;
 
 use futures_util::FutureExt;
 use rankwise_actors::lane::Lane;
-use rankwise_actors::offload::{OnDevice, Tier, tensor_mut};
-use rankwise_engine::compute::ViewMut;
+use rankwise_actors::offload::{self, OnDevice, Storing, Tier, tensor, tensor_mut};
+use rankwise_engine::compute::{Tensor, ViewMut};
 use rankwise_engine::gradient::Gradient;
 use rankwise_engine::kernel::compress::ABSENT;
+use rankwise_engine::pack::first_pack;
 
-use super::footprint::WINDOW;
+use super::footprint::Windows;
+use super::fusion::ranges;
 use super::plan::{Method, Plan};
 use super::reduction::{Compression, Contents, Hybrid, Reduction};
 use super::sharding::Sharding;
 use super::tiered::{Memory, Open, Tiered};
-use crate::{CollectiveCommunication, Error, Group, Pending, ReduceOp, Result};
+use crate::{CollectiveCommunication, DType, Error, Group, Pending, ReduceOp, Result};
 
 /// Under ZeRO, each variable is a bucket of its own, which takes up room only while it is in use.
 #[derive(Clone, Copy)]
@@ -26,6 +28,7 @@ pub(super) struct Zero<'a> {
     /// Where results wait for the step.
     pub(super) tier: Tier,
     pub(super) hybrid: Option<&'a Hybrid>,
+    pub(super) windows: Windows,
 }
 
 pub(super) struct Bucket {
@@ -47,13 +50,20 @@ pub(super) struct Bucket {
     pub(super) result: Tiered,
     has_result: bool,
     /// The sum of that result's squares, if it has left the device.
-    pub(super) squares: f64,
+    pub(super) squares: Option<Tensor>,
+}
+
+enum Flight {
+    /// The reduction of some buckets, with its input.
+    Reducing(Range<usize>, Pending<Contents>, offload::Source),
+    /// A result on its way off the device.
+    Leaving(Storing),
 }
 
 pub(super) struct Buckets {
     pub(super) group: Group,
     /// All calls of the group go through it, since some reductions are several calls.
-    lane: Lane,
+    pub(super) lane: Lane,
     /// In the order in which they start.
     pub(super) all: Vec<Bucket>,
     /// For each piece that is reduced, its bucket and its range there.
@@ -64,11 +74,11 @@ pub(super) struct Buckets {
     started: usize,
     /// How many have ended in this step.
     pub(super) finished: usize,
-    running: VecDeque<(usize, Pending<Contents>)>,
-    /// Results on their way off the device, each with its length.
-    leaving: VecDeque<(usize, Pending<()>)>,
-    /// The values in both.
+    /// Oldest first, each with the number of its values.
+    flights: VecDeque<(Flight, usize)>,
+    /// The values of all those.
     in_flight: usize,
+    windows: Windows,
     pub(super) memory: Memory,
 }
 
@@ -136,7 +146,7 @@ impl Buckets {
                 compression: Some(reduction.compression()),
                 result: Tiered::new(&memory.offload, reduction.result_len(), tier)?,
                 has_result: false,
-                squares: 0.0,
+                squares: None,
                 reduction,
                 pieces,
             })
@@ -160,8 +170,8 @@ impl Buckets {
             hybrid: zero.and_then(|zero| zero.hybrid.cloned()),
             started: 0,
             finished: 0,
-            running: VecDeque::new(),
-            leaving: VecDeque::new(),
+            flights: VecDeque::new(),
+            windows: zero.map_or_else(Windows::default, |zero| zero.windows),
             in_flight: 0,
             group,
             all,
@@ -205,89 +215,181 @@ impl Buckets {
 
     /// Starts the buckets that are complete and whose turn it is, and takes those that have ended.
     pub(super) fn advance(&mut self, is_end_of_pass: bool) -> Result<()> {
-        while let Some(bucket) = self.all.get(self.started)
-            && bucket.ready == bucket.pieces.len()
-            && (is_end_of_pass || !bucket.is_last)
+        let is_due = |it: &Bucket| it.ready == it.pieces.len() && (is_end_of_pass || !it.is_last);
+        while let pack = self.next_pack()
+            && !pack.is_empty()
+            && self.all[pack.clone()].iter().all(is_due)
         {
-            self.start(self.started)?;
-            self.started += 1;
+            self.started = pack.end;
+            self.start(pack)?;
         }
-        while self.settle_one(false)? {}
+        // With streams, taking a result makes the device wait for it, so that is left to the window.
+        while !self.memory.compute.has_streams && self.settle_one(false)? {}
         Ok(())
     }
 
-    fn start(&mut self, index: usize) -> Result<()> {
-        // Memory stays bounded when the links or the disk are slower than the backward pass.
-        while self.is_zero && self.in_flight > WINDOW / size_of::<f32>() && self.settle_one(true)? {
+    /// The buckets that share the next call.
+    fn next_pack(&self) -> Range<usize> {
+        let rest = &self.all[self.started..];
+        let alike = rest.iter().take_while(|bucket| bucket.is_last == rest[0].is_last);
+        let limit = if self.group.size() > 1 { self.windows.pack } else { 0 };
+        let count = first_pack(alike.map(|bucket| bucket.reduction.padded_len().max(1)), limit);
+        self.started..self.started + count
+    }
+
+    /// A dense bucket's gradients, with what this rank lacks marked as such.
+    fn take_dense(&mut self, index: usize) -> Result<OnDevice> {
+        let mut dense = self.take_local(index)?;
+        for range in self.all[index].absent.drain(..) {
+            self.memory.kernels().fill(tensor_mut(&mut dense).view_mut().columns(range), ABSENT)?;
         }
-        let reduction = self.all[index].reduction.clone();
-        let mut dense =
-            reduction.row_width.is_none().then(|| self.take_local(index)).transpose()?;
+        Ok(dense)
+    }
+
+    fn start(&mut self, pack: Range<usize>) -> Result<()> {
+        // Memory stays bounded when the links or the disk are slower than the backward pass.
+        while self.is_zero && self.in_flight > self.windows.reductions && self.settle_one(true)? {}
+        let mut reduction = self.all[pack.start].reduction.clone();
+        let mut dense = if pack.len() > 1 {
+            let parts = pack.clone().map(|it| self.take_dense(it)).collect::<Result<Vec<_>>>()?;
+            reduction.len = parts.iter().map(OnDevice::len).sum();
+            self.make_room(reduction.len)?;
+            let parts = Vec::from_iter(parts.iter().map(|part| tensor(part).view()));
+            Some(self.memory.fuse(&parts, reduction.shards, DType::F32)?)
+        } else {
+            reduction.row_width.is_none().then(|| self.take_dense(pack.start)).transpose()?
+        };
         let shard = (reduction.shards > 1).then(|| {
             self.make_room(reduction.result_len())?;
             self.memory.empty(reduction.result_len())
         });
-        let (bucket, kernels) = (&mut self.all[index], self.memory.kernels());
+        let (shard, bucket) = (shard.transpose()?, &mut self.all[pack.start]);
         let mut on_host = take(&mut bucket.rows);
-        if let Some(values) = dense.as_mut().map(tensor_mut) {
-            for range in bucket.absent.drain(..) {
-                kernels.fill(values.view_mut().columns(range), ABSENT)?;
-            }
-            if reduction.is_packed() {
-                on_host.values = kernels.to_host(take(values))?.into_vec()?;
-            }
+        if let Some(values) = dense.as_mut().map(tensor_mut).filter(|_| reduction.is_packed()) {
+            on_host.values = self.memory.kernels().to_host(take(values))?.into_vec()?;
         }
+        dense.iter().chain(&shard).try_for_each(|values| tensor(values).mark_ready())?;
         let compression = bucket.compression.take().unwrap_or_default();
-        let contents = Contents { dense, shard: shard.transpose()?, on_host, compression };
-        self.in_flight += reduction.padded_len();
-        self.running.push_back((index, self.lane.run(|| reduction.run(contents))));
+        let contents = Contents { dense, shard, on_host, compression };
+        let (len, (sender, source)) = (reduction.padded_len(), self.memory.offload.source());
+        reduction.take_turns(&self.memory.compute);
+        let reduced = self.lane.run(|| reduction.run(contents, sender));
+        self.push(Flight::Reducing(pack, reduced, source), len);
         Ok(())
     }
 
-    /// Takes the oldest transfer or reduction that has ended, or if `waits` one that is to end. It says
-    /// whether there was one.
+    fn push(&mut self, flight: Flight, len: usize) {
+        self.in_flight += len;
+        self.flights.push_back((flight, len));
+    }
+
+    /// Takes the oldest transfer or reduction if it has ended, or if `waits` once it has. It says whether
+    /// there was one.
     pub(super) fn settle_one(&mut self, waits: bool) -> Result<bool> {
-        if let Some((len, left)) =
-            pop_ended(&mut self.leaving, waits, |it| self.memory.offload.wait(it))
-        {
-            self.in_flight -= len;
-            return left.map(|()| true);
-        }
-        let Some((index, contents)) = pop_ended(&mut self.running, waits, Pending::wait) else {
+        let Some((mut flight, len)) = self.flights.pop_front() else { return Ok(false) };
+        let ended = match &mut flight {
+            _ if waits => None,
+            Flight::Reducing(_, reduced, _) => reduced.now_or_never().map(|it| it.map(Some)),
+            Flight::Leaving(storing) => {
+                (&mut storing.pending).now_or_never().map(|it| it.map(|()| None))
+            }
+        };
+        if !waits && ended.is_none() {
+            self.flights.push_front((flight, len));
             return Ok(false);
-        };
-        let (bucket, Contents { dense, on_host, compression, .. }) =
-            (&mut self.all[index], contents?);
-        bucket.compression = Some(compression);
-        self.in_flight -= bucket.reduction.padded_len();
-        self.finished += 1;
-        let Some(mut reduced) = dense else {
-            bucket.rows = on_host;
-            return Ok(true);
-        };
-        if bucket.reduction.is_packed() {
-            *tensor_mut(&mut reduced) = self.memory.kernels().upload(on_host.values.into())?;
         }
-        if let Some(leaving) = bucket.accumulate(&self.memory, reduced)? {
-            self.leaving.push_back((bucket.reduction.result_len(), leaving));
-            self.in_flight += bucket.reduction.result_len();
+        self.in_flight -= len;
+        match (flight, ended.transpose()?) {
+            (Flight::Reducing(pack, reduced, source), ended) => {
+                let contents = ended.flatten().map_or_else(|| reduced.wait(), Ok)?;
+                drop(source);
+                self.take_result(pack, contents)?;
+            }
+            (Flight::Leaving(storing), None) => self.memory.offload.finish(storing)?,
+            (Flight::Leaving(_), Some(_)) => {}
         }
         Ok(true)
     }
 
-    /// Waits for gradients to leave the device, until it has room for `len` values or none are left.
-    pub(super) fn make_room(&mut self, len: usize) -> Result<()> {
-        while self.memory.offload.room() / size_of::<f32>() < len && self.settle_one(true)? {}
+    fn take_result(&mut self, pack: Range<usize>, contents: Contents) -> Result<()> {
+        let (bucket, Contents { dense, on_host, compression, .. }) =
+            (&mut self.all[pack.start], contents);
+        bucket.compression = Some(compression);
+        self.finished += pack.len();
+        let Some(mut reduced) = dense else {
+            bucket.rows = on_host;
+            return Ok(());
+        };
+        if bucket.reduction.is_packed() {
+            *tensor_mut(&mut reduced) = self.memory.kernels().upload(on_host.values.into())?;
+        }
+        if pack.len() == 1 {
+            return self.accumulate(pack.start, reduced);
+        }
+        let lens =
+            Vec::from_iter(self.all[pack.clone()].iter().map(|it| it.reduction.result_len()));
+        for (index, columns) in pack.zip(ranges(lens)) {
+            self.make_room_for_result(columns.len())?;
+            self.accumulate(index, self.memory.unfuse(&reduced, 1, columns)?)?;
+        }
         Ok(())
     }
 
-    /// Queues other calls of the group behind the buckets that have started.
+    /// Adds a round's result to the step's.
+    fn accumulate(&mut self, index: usize, reduced: OnDevice) -> Result<()> {
+        let (len, mut sum) = (reduced.len(), Open::Device(reduced));
+        if std::mem::replace(&mut self.all[index].has_result, true) {
+            if self.memory.compute.has_streams {
+                self.make_room_for_result(self.all[index].result.words_to_take())?;
+            }
+            let (memory, offload) = (&self.memory, &self.memory.offload);
+            let mut earlier = self.all[index].result.take(memory, false)?.wait(offload)?;
+            let reduced = match (&earlier, sum) {
+                (Open::Host(_), Open::Device(it)) => {
+                    Open::Host(offload.wait(offload.download(it))?)
+                }
+                (_, reduced) => reduced,
+            };
+            memory.kernels_for(&earlier).add(reduced.view(), earlier.view_mut())?;
+            sum = earlier;
+        }
+        let (bucket, memory) = (&mut self.all[index], &self.memory);
+        if let Tiered::Away(_) = bucket.result {
+            bucket.squares = Some(memory.kernels_for(&sum).sum_of_squares(&[sum.view()])?);
+        }
+        if let Some(storing) = bucket.result.put(&memory.offload, sum)? {
+            self.push(Flight::Leaving(storing), len);
+        }
+        Ok(())
+    }
+
+    /// Waits for gradients to leave the device, until it has room for `len` values or none are left.
+    pub(super) fn make_room(&mut self, len: usize) -> Result<()> {
+        while self.memory.room() < len && self.settle_one(true)? {}
+        Ok(())
+    }
+
+    /// Makes room while a result is being taken. It takes no later one, which may be of the same bucket
+    /// and must be added after it.
+    fn make_room_for_result(&mut self, len: usize) -> Result<()> {
+        let is_leaving = |(flight, _): &(Flight, usize)| matches!(flight, Flight::Leaving(_));
+        while self.memory.room() < len
+            && let Some(place) = self.flights.iter().position(is_leaving)
+            && let Some((Flight::Leaving(storing), len)) = self.flights.remove(place)
+        {
+            self.in_flight -= len;
+            self.memory.offload.finish(storing)?;
+        }
+        Ok(())
+    }
+
+    /// Queues a call on the host's values behind the buckets that have started.
     pub(super) fn call<T, F>(&self, call: impl FnOnce(Group) -> F + Send + 'static) -> Pending<T>
     where
         T: Send + 'static,
         F: Future<Output = Result<T>> + 'static,
     {
-        let group = self.group.clone();
+        let group = self.group.between_hosts();
         self.lane.run(|| call(group))
     }
 
@@ -302,44 +404,10 @@ impl Buckets {
         self.next_round();
         self.finished = 0;
         for bucket in &mut self.all {
-            bucket.has_result = false;
+            (bucket.has_result, bucket.squares) = (false, None);
             bucket.local = bucket.result.vacate().filter(|_| !self.is_zero);
         }
     }
-}
-
-impl Bucket {
-    /// Adds a round's result to the step's. It gives the transfer if that leaves the device.
-    fn accumulate(&mut self, memory: &Memory, reduced: OnDevice) -> Result<Option<Pending<()>>> {
-        let offload = &memory.offload;
-        let mut sum = Open::Device(reduced);
-        if std::mem::replace(&mut self.has_result, true) {
-            let mut earlier = self.result.take(memory, false)?.wait(offload)?;
-            let reduced = match (&earlier, sum) {
-                (Open::Host(_), Open::Device(it)) => {
-                    Open::Host(offload.wait(offload.download(it))?)
-                }
-                (_, reduced) => reduced,
-            };
-            memory.kernels_for(&earlier).add(reduced.view(), earlier.view_mut())?;
-            sum = earlier;
-        }
-        if let Tiered::Away(_) = self.result {
-            self.squares = memory.kernels_for(&sum).sum_of_squares(&[sum.view()])?;
-        }
-        self.result.put(offload, sum)
-    }
-}
-
-/// The first of `queue` with its outcome, if it has ended or this `waits`.
-fn pop_ended<T>(
-    queue: &mut VecDeque<(usize, Pending<T>)>,
-    waits: bool,
-    wait: impl FnOnce(Pending<T>) -> Result<T>,
-) -> Option<(usize, Result<T>)> {
-    let ended = (&mut queue.front_mut()?.1).now_or_never();
-    let (key, pending) = queue.pop_front_if(|_| ended.is_some() || waits)?;
-    Some((key, ended.unwrap_or_else(|| wait(pending))))
 }
 
 /// Where a ready piece's gradient is.

@@ -7,7 +7,7 @@ use rankwise_engine::compute::Tensor;
 use rankwise_engine::compute::cpu::Cpu;
 use rankwise_engine::compute::{Kernels, View};
 
-use crate::{DType, Result};
+use crate::{DType, Group, Result};
 
 #[derive(Clone)]
 pub(crate) struct Compute {
@@ -16,13 +16,32 @@ pub(crate) struct Compute {
     pub(crate) host: Arc<Cpu>,
     /// The type of the weights that ops get, and of their activations: `f32` or `bf16`.
     pub(crate) precision: DType,
+    /// Whether calls and copies are ordered by a device's streams, real or simulated, while the host runs
+    /// ahead. All ranks must then make their calls in one program order.
+    pub(crate) has_streams: bool,
+}
+
+/// What the layout of a store's state depends on, beside its settings.
+#[derive(Clone, Copy)]
+pub(crate) struct Execution {
+    pub(crate) precision: DType,
+    pub(crate) has_streams: bool,
 }
 
 impl Compute {
     /// In `f32` on the host.
     pub(crate) fn on_host(threads: usize) -> Result<Self> {
         let host = Arc::new(Cpu::new(threads)?);
-        Ok(Self { kernels: host.clone(), host, precision: DType::F32 })
+        Ok(Self { kernels: host.clone(), host, precision: DType::F32, has_streams: false })
+    }
+
+    pub(crate) fn execution(&self) -> Execution {
+        Execution { precision: self.precision, has_streams: self.has_streams }
+    }
+
+    /// The handle for the next call of `group` on the device's values. Take it in program order.
+    pub(crate) fn next_call(&self, group: &Group) -> Group {
+        if self.has_streams { group.next_in_order() } else { group.clone() }
     }
 
     /// Calls `read` with the host's values on the device. On the host that takes no copy.
@@ -60,6 +79,10 @@ impl Compute {
 
     /// A copy of the device's values, as `f32` on the host.
     pub(crate) fn to_vec(&self, values: View<'_>) -> Result<Vec<f32>> {
-        self.kernels.to_host(self.kernels.cast(values, DType::F32)?)?.into_vec()
+        match values.flat() {
+            Ok(flat) if values.dtype() == DType::F32 => self.kernels.download(flat),
+            _ => self.kernels.to_host(self.kernels.cast(values, DType::F32)?),
+        }?
+        .into_vec()
     }
 }

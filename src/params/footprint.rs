@@ -1,19 +1,43 @@
 //! The memory that sharded state takes.
 
+use std::ops::RangeInclusive;
+
 use bytesize::ByteSize;
 use rankwise_actors::offload::Tier;
 use serde::Serialize;
 
-use super::Variable;
 use super::plan::check_sizes;
 use super::sharding::Sharding;
+use super::{Execution, Variable};
 use crate::config::refuse;
 use crate::{Config, DType, Result};
 
 /// The gradients that may be unfinished at once: a tied one, and those of an op with three weights.
 const OPEN_GRADIENTS: usize = 4;
-/// Unless it is set, prefetching may always go this many bytes ahead. Reductions lag by as many.
-pub(super) const WINDOW: usize = 32 << 20;
+/// Unless it is set, prefetching may always go this many words ahead. Reductions lag by as many.
+const WINDOW: usize = 8 << 20;
+/// With streams, a window is full all the time. So one is at most this share of a small model, and a pack
+/// or a chunk at most a share of the window.
+const WINDOWS_IN_A_MODEL: usize = 16;
+/// The values of a chunk of optimizer state. Copies of this size run at a bus's full speed.
+const CHUNKS: RangeInclusive<usize> = 256..=4 << 20;
+/// This many chunks are on their way to the device, and as many back.
+const CHUNKS_AHEAD: usize = 2;
+
+/// How much of a store's state is on its way at once, in words.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Windows {
+    /// Of weights, ahead of their use.
+    pub(super) prefetch: usize,
+    /// Of gradients, behind the backward pass.
+    pub(super) reductions: usize,
+    /// Of the variables that share one call. With 0, each has its own.
+    pub(super) pack: usize,
+    /// The most values whose optimizer state travels at once.
+    pub(super) chunk: usize,
+    /// Of what an update brings to the device ahead of its turn, and of what it sends back.
+    pub(super) update: usize,
+}
 
 /// The bytes that one rank of a [`Sharded`](crate::zero::Sharded) needs, beside activations.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -28,13 +52,14 @@ pub struct Footprint {
     /// On the disk.
     pub disk: u64,
     #[serde(skip)]
-    pub(super) prefetch: usize,
+    pub(super) windows: Windows,
 }
 
 impl Footprint {
     /// For `variables` on `ranks` ranks, with the settings and the optimizer of `config`.
     pub fn new(variables: &[Variable], ranks: usize, config: &Config) -> Result<Self> {
-        Self::of(variables, ranks, config, config.optimizer.method().moments(), DType::F32)
+        let execution = Execution { precision: DType::F32, has_streams: false };
+        Self::of(variables, ranks, config, config.optimizer.method().moments(), execution)
     }
 
     pub(crate) fn of(
@@ -42,13 +67,13 @@ impl Footprint {
         ranks: usize,
         config: &Config,
         moments: usize,
-        precision: DType,
+        execution: Execution,
     ) -> Result<Self> {
         check_sizes(variables)?;
         let Config { zero, offload, .. } = config;
         let parts = zero.shards(ranks)?;
         let shardings =
-            Vec::from_iter(variables.iter().map(|it| Sharding::new(it, parts, precision, config)));
+            Vec::from_iter(variables.iter().map(|it| Sharding::new(it, parts, execution, config)));
         let trained = || shardings.iter().copied().filter(|it| !it.is_frozen);
         let mut lasting = [0_u128; 3];
         for it in &shardings {
@@ -71,8 +96,20 @@ impl Footprint {
         let publishing =
             largest(shardings.iter().map(|it| it.shard_words() + it.working_words()), 2);
         let bytes = |words: u128| u64::try_from(words * 4).unwrap_or(u64::MAX);
-        let least_budget =
-            bytes(lasting[0] + (open + reducing + in_use).max(publishing + reducing));
+        let [mut passing, mut updating] = [open + reducing + in_use, publishing + reducing];
+        let mut windows = Windows { reductions: WINDOW, chunk: usize::MAX, ..Windows::default() };
+        if execution.has_streams {
+            windows = Windows::with_streams(&shardings, moments, config);
+            // A pack's gradients wait for each other, and are then copied into one buffer.
+            passing += 3 * windows.pack as u128;
+            let are_kept = zero.stage < 2 && offload.grads == Tier::Device;
+            updating +=
+                if are_kept { largest(trained().map(|it| it.shard), usize::MAX) } else { 0 };
+            let chunk =
+                if offload.optimizer == Tier::Device { 0 } else { windows.chunk * (1 + moments) };
+            updating += reducing + (chunk + 3 * windows.pack) as u128;
+        }
+        let least_budget = bytes(lasting[0] + passing.max(updating));
 
         let budget = offload.device_budget.map_or(u64::MAX, |budget| budget as u64);
         let Some(spare) = budget.checked_sub(least_budget) else {
@@ -85,13 +122,18 @@ impl Footprint {
             return Err(refuse("offload.device_budget", problem));
         };
         let fetches = || shardings.iter().map(|it| it.fetch_words());
-        // The two largest are often the embeddings, which no other layer resembles.
-        let usual = bytes(3 * (largest(fetches(), 3) - largest(fetches(), 2))).max(WINDOW as u64);
+        let least = if execution.has_streams { least_window(&shardings) } else { WINDOW };
+        let usual = bytes(three_layers(fetches()).max(least as u128));
         let prefetch = zero.prefetch.map_or(usual, |bytes| bytes as u64).min(spare);
-        let ahead = prefetch.min(bytes(2 * largest(fetches(), usize::MAX)));
+        windows.prefetch = prefetch as usize / size_of::<f32>();
+        let mut ahead = prefetch.min(bytes(2 * largest(fetches(), usize::MAX)));
+        if execution.has_streams {
+            let lag = bytes(2 * windows.reductions as u128);
+            ahead = ahead.saturating_add(lag).max(bytes(2 * windows.update as u128)).min(spare);
+        }
 
         let is_offloaded = [offload.params, offload.grads, offload.optimizer] != [Tier::Device; 3];
-        let passing = if is_offloaded {
+        let on_host = if is_offloaded {
             (2 + moments as u128) * largest(trained().map(|it| it.shard), 2)
         } else {
             0
@@ -99,11 +141,42 @@ impl Footprint {
         Ok(Self {
             device: least_budget.saturating_add(ahead),
             least_budget,
-            cpu: bytes(lasting[1] + passing),
+            cpu: bytes(lasting[1] + on_host),
             disk: bytes(lasting[2]),
-            prefetch: prefetch as usize,
+            windows,
         })
     }
+}
+
+impl Windows {
+    /// All but `prefetch`, which depends on the budget.
+    fn with_streams(shardings: &[Sharding], moments: usize, config: &Config) -> Self {
+        let (least, parts) = (least_window(shardings), shardings.first().map_or(1, |it| it.parts));
+        let trained = shardings.iter().filter(|it| !it.is_frozen).map(|it| it.padded());
+        let chunk = (share_of_model(shardings) / parts / 4).clamp(*CHUNKS.start(), *CHUNKS.end());
+        // Narrow weights fill whole words of each chunk.
+        let chunk = chunk.next_multiple_of(*CHUNKS.start());
+        Self {
+            prefetch: 0,
+            reductions: least.max(three_layers(trained) as usize),
+            pack: (config.collective.bytes_per_pack / size_of::<f32>()).min(least / 2),
+            chunk: if config.offload.optimizer == Tier::Device { usize::MAX } else { chunk },
+            update: least.max(CHUNKS_AHEAD * chunk * (2 + moments)),
+        }
+    }
+}
+
+fn share_of_model(shardings: &[Sharding]) -> usize {
+    (largest(shardings.iter().map(|it| it.size), usize::MAX) / WINDOWS_IN_A_MODEL as u128) as usize
+}
+
+fn least_window(shardings: &[Sharding]) -> usize {
+    share_of_model(shardings).min(WINDOW)
+}
+
+/// Three times the third largest. The two largest are often the embeddings, which no other layer resembles.
+fn three_layers(lens: impl Iterator<Item = usize> + Clone) -> u128 {
+    3 * (largest(lens.clone(), 3) - largest(lens, 2))
 }
 
 /// The sum of the `count` largest.

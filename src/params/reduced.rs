@@ -28,6 +28,12 @@ impl Reducer {
         self.dense_result(self.home(variable)?)
     }
 
+    /// Under ZeRO, where this rank's shard of a variable's result is.
+    pub(super) fn shard(&self, variable: usize) -> Option<&Tiered> {
+        let (bucket, _) = self.buckets.places[self.home(variable)?].as_ref()?;
+        self.buckets.is_zero.then(|| &self.buckets.all[*bucket].result)
+    }
+
     /// Under ZeRO, takes this rank's shard of a variable's result, so that its room is free after the update.
     pub(super) fn take_shard(&mut self, variable: usize, on_host: bool) -> Result<Option<Opening>> {
         let place = self.home(variable).and_then(|piece| self.buckets.places[piece].clone());
@@ -37,7 +43,7 @@ impl Reducer {
 
     /// The sum of the squares of this rank's results, for the variables that are `counted`.
     pub(super) fn squares(&self, counted: impl Fn(usize) -> bool) -> Result<f64> {
-        let (mut on_device, mut on_host, mut offloaded) = (Vec::new(), Vec::new(), 0.0);
+        let (mut on_device, mut on_host, mut offloaded) = (Vec::new(), Vec::new(), Vec::new());
         for (number, piece) in self.plan.pieces.iter().enumerate() {
             let place = self.buckets.places[number].as_ref();
             let Some((bucket, _)) =
@@ -48,13 +54,15 @@ impl Reducer {
             let bucket = &self.buckets.all[*bucket];
             match (bucket.reduction.row_width, &bucket.result) {
                 (Some(_), _) => on_host.push(bucket.rows.values[..].into()),
-                (None, Tiered::Away(_)) => offloaded += bucket.squares,
+                (None, Tiered::Away(_)) => offloaded.extend(&bucket.squares),
                 (None, Tiered::Device(..)) => on_device.extend(self.dense_result(number)),
             }
         }
         let Compute { kernels, host, .. } = &self.buckets.memory.compute;
-        let on_host = host.sum_of_squares(&on_host)?;
-        Ok(kernels.sum_of_squares(&on_device)? + on_host + offloaded)
+        let (on_device, on_host) =
+            (kernels.sum_of_squares(&on_device)?, host.sum_of_squares(&on_host)?);
+        offloaded.push(&on_device);
+        Ok(kernels.total(&offloaded)? + host.total(&[&on_host])?)
     }
 
     /// A variable's whole result on the host, if any rank had a gradient.

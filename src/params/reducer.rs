@@ -41,13 +41,8 @@ pub(crate) struct Reducer {
 impl Reducer {
     /// One that averages, with no weights beside it.
     pub(crate) fn averaging(group: Group, plan: Plan, compute: Compute) -> Result<Self> {
-        let offload = crate::offload::start(
-            &group,
-            &Default::default(),
-            &Default::default(),
-            compute.kernels.gpu(),
-        );
-        Self::new(group, plan, ReduceOp::Average, None, Memory { offload, compute })
+        let memory = Memory::start(&group, &Default::default(), &Default::default(), compute);
+        Self::new(group, plan, ReduceOp::Average, None, memory)
     }
 
     pub(super) fn new(

@@ -3,10 +3,11 @@
 use std::mem::take;
 
 use half::f16;
-use rankwise_actors::offload::{OnDevice, tensor_mut};
+use rankwise_actors::offload::{OnDevice, SourceSender, tensor_mut};
 use rankwise_engine::gradient::{Gradient, TreeSum};
 use rankwise_engine::kernel::compress::{ABSENT, accumulate, pack, packed_len, unpack};
 
+use super::Compute;
 use crate::config::sync::Compressor;
 use crate::group::agreement::private_subgroup;
 use crate::{Error, Group, ReduceOp, Result};
@@ -35,7 +36,7 @@ pub(super) struct Compression {
 /// shard is then all-reduced across the copies.
 #[derive(Clone)]
 pub(super) struct Hybrid {
-    shards: Group,
+    pub(super) shards: Group,
     /// The ranks that hold the same shards as this one.
     pub(super) replicas: Group,
 }
@@ -107,11 +108,28 @@ impl Reduction {
         Compression { residuals: lens.map(|len| vec![0.0; len]), ..Compression::default() }
     }
 
-    pub(super) async fn run(self, mut contents: Contents) -> Result<Contents> {
+    /// Takes its calls' places in the program order, if they are on the device's values.
+    pub(super) fn take_turns(&mut self, compute: &Compute) {
+        match &mut self.hybrid {
+            _ if self.row_width.is_some() || self.compressor != Compressor::NoneCompressor => {}
+            None => self.group = compute.next_call(&self.group),
+            Some(Hybrid { shards, replicas }) => {
+                *shards = compute.next_call(shards);
+                *replicas = compute.next_call(replicas);
+            }
+        }
+    }
+
+    /// `source` gets the input of a reduce-scatter.
+    pub(super) async fn run(
+        self,
+        mut contents: Contents,
+        source: SourceSender,
+    ) -> Result<Contents> {
         match (self.row_width, contents.dense.as_mut()) {
             (Some(width), _) => self.sum_rows(&mut contents, width).await?,
             (None, Some(dense)) if !self.is_packed() => {
-                self.reduce(dense, contents.shard.take()).await?;
+                self.reduce(dense, contents.shard.take(), source).await?;
                 return Ok(contents);
             }
             (None, _) => self.sum_packed(&mut contents).await?,
@@ -124,11 +142,12 @@ impl Reduction {
     }
 
     /// An all-reduce, or a reduce-scatter whose `shard` takes the place of `dense`.
-    async fn reduce(&self, dense: &mut OnDevice, shard: Option<OnDevice>) -> Result<()> {
-        // A rank that is alone has the result, and a call would take it through the host.
-        if self.group.size() == 1 && tensor_mut(dense).view().is_on_gpu() {
-            return Ok(());
-        }
+    async fn reduce(
+        &self,
+        dense: &mut OnDevice,
+        shard: Option<OnDevice>,
+        source: SourceSender,
+    ) -> Result<()> {
         let len = dense.len() + shard.as_ref().map_or(0, OnDevice::len);
         let group = self.hybrid.as_ref().map_or(&self.group, |hybrid| &hybrid.shards);
         let group = group.room(len * size_of::<f32>()).await;
@@ -137,8 +156,9 @@ impl Reduction {
             None => group.all_reduce(input, self.op).await?,
             Some(mut shard) => {
                 let output = take(tensor_mut(&mut shard)).typed();
-                let output = group.reduce_scatter(input, output, self.op).await?.1;
-                *dense = shard;
+                let (input, output) = group.reduce_scatter(input, output, self.op).await?;
+                *tensor_mut(dense) = input.tensor();
+                source.send(std::mem::replace(dense, shard));
                 match &self.hybrid {
                     Some(Hybrid { replicas, .. }) => {
                         replicas

@@ -5,7 +5,7 @@ use std::ops::Range;
 use rankwise_actors::offload::Tier;
 use rankwise_engine::compute::words;
 
-use super::Variable;
+use super::{Execution, Variable};
 use crate::{Config, DType};
 
 /// One variable's placement on the data axis, and the tier of its working copy. All lengths are in
@@ -23,11 +23,14 @@ pub(super) struct Sharding {
     pub(super) is_widened: bool,
     /// Whether a rank has only its shard of the working copy.
     pub(super) is_gathered: bool,
+    /// Whether that shard is the `f32` one, which is rounded for each gather.
+    pub(super) is_rounded_late: bool,
     /// Where the working copy lives.
     pub(super) tier: Tier,
     pub(super) is_frozen: bool,
     /// Whether its gradient waits for the end of the pass. Ranks may use a whole variable at different
-    /// points between their gathers, and one that waited for its reduction there could block them.
+    /// points between their gathers, and one that waited for its reduction there could block them. With
+    /// streams, small gradients wait at every stage, to travel together.
     pub(super) is_reduced_last: bool,
 }
 
@@ -41,29 +44,33 @@ impl Sharding {
             dtype: precision,
             is_widened: false,
             is_gathered: false,
+            is_rounded_late: false,
             tier: Tier::Device,
             is_frozen: variable.is_frozen,
             is_reduced_last: false,
         }
     }
 
-    /// As `[zero]` and `[offload]` say, in `parts` shards, for ops that compute in `precision`.
+    /// As `[zero]` and `[offload]` say, in `parts` shards.
     pub(super) fn new(
         variable: &Variable,
         parts: usize,
-        precision: DType,
+        Execution { precision, has_streams }: Execution,
         Config { zero, offload, .. }: &Config,
     ) -> Self {
         let size = variable.size();
         let is_small = size <= zero.keep_whole / size_of::<f32>();
+        let is_gathered = zero.stage == 3 && parts > 1 && !is_small;
         Self {
             shard: size.div_ceil(parts).next_multiple_of(2),
-            is_gathered: zero.stage == 3 && parts > 1 && !is_small,
+            is_gathered,
+            is_rounded_late: is_gathered
+                && [offload.params, offload.optimizer] == [Tier::Device; 2],
             tier: if is_small { Tier::Device } else { offload.params },
             dtype: if precision == DType::F32 { zero.param_dtype } else { precision },
             is_widened: precision == DType::F32 && zero.param_dtype != DType::F32,
             is_frozen: variable.is_frozen,
-            is_reduced_last: zero.stage == 3 && parts > 1 && is_small,
+            is_reduced_last: is_small && (has_streams || zero.stage == 3 && parts > 1),
             size,
             parts,
         }
@@ -85,7 +92,11 @@ impl Sharding {
 
     /// Of the working copy that a rank keeps.
     pub(super) fn working_words(self) -> usize {
-        self.shard_words() * if self.is_gathered { 1 } else { self.parts }
+        match (self.is_rounded_late, self.is_gathered) {
+            (true, _) => self.shard,
+            (false, true) => self.shard_words(),
+            (false, false) => self.shard_words() * self.parts,
+        }
     }
 
     /// Whether each rank keeps a whole working copy, which is gathered after each update.
@@ -95,7 +106,7 @@ impl Sharding {
 
     /// Whether the `f32` shard that is updated is apart from the working copy.
     pub(super) fn has_master(self) -> bool {
-        self.dtype != DType::F32 || self.is_regathered() && !self.is_frozen
+        self.dtype != DType::F32 && !self.is_rounded_late || self.is_regathered() && !self.is_frozen
     }
 
     /// Whether a use has to wait for a transfer.

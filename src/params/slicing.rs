@@ -101,6 +101,7 @@ impl Slicing {
         let mut squares = [squares];
         if let Some(group) = self.mesh.tensor() {
             group
+                .between_hosts()
                 .named("the gradient's norm")
                 .blocking()
                 .all_reduce(&mut squares, ReduceOp::Sum)?;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{ParamStore, Residuals};
-use crate::{Pending, Result};
+use crate::Result;
 
 /// A range of one variable's state.
 pub(crate) struct ParamState {
@@ -21,7 +21,7 @@ impl ParamStore {
             return self.or_fail(Err(self.reducer.refuse(call, "a step has begun")));
         }
         // Prefetches for an evaluation would bring the weights from before a load.
-        let ended = self.end_pass();
+        let ended = self.end_pass().and_then(|()| self.confirm());
         self.or_fail(ended)
     }
 
@@ -59,7 +59,7 @@ impl ParamStore {
     /// This rank's `f32` shard of a variable, with its padding.
     fn own_weights(&self, variable: usize) -> Result<Vec<f32>> {
         let param = &self.params[variable];
-        let (mut weights, shard) = (param.weights().to_vec(&self.memory)?, param.sharding.shard);
+        let (mut weights, shard) = (param.read_weights(&self.memory)?, param.sharding.shard);
         if weights.len() > shard {
             // A frozen variable has no shard beside its whole working copy.
             weights =
@@ -78,9 +78,7 @@ impl ParamStore {
         };
         if self.plan.is_local(variable) {
             state.weights = self.own_weights(variable)?;
-            let all = param.moments.to_vec(&self.memory)?;
-            let moments = state.moments.iter_mut().zip(all.chunks(param.sharding.shard.max(1)));
-            moments.for_each(|(moment, values)| *moment = values.to_vec());
+            param.read_moments(&self.memory, &mut state.moments)?;
         }
         for (number, piece) in self.plan.served(variable) {
             let (steps, arrays) = self.servers.save(number)?;
@@ -116,23 +114,14 @@ impl ParamStore {
         if !self.plan.is_reduced(variable) {
             return Ok(());
         }
-        let param = &mut self.params[variable];
-        let (shard, mut all) =
-            (param.sharding.shard, vec![0.0; param.sharding.shard * moments.len()]);
-        for (place, moment) in all.chunks_mut(shard.max(1)).zip(moments) {
-            place[..moment.len()].copy_from_slice(&moment);
-        }
-        param.steps = steps;
-        param.moments.vacate();
-        let len = all.len();
-        let all = param.moments.stage(&self.memory, all, len)?;
-        param.moments.put(&self.memory.offload, all)?.map_or(Ok(()), Pending::wait)
+        self.params[variable].steps = steps;
+        self.params[variable].write_moments(&self.memory, &moments)
     }
 
     /// Takes what the servers now hold, once all ranks have loaded everything.
     pub(crate) fn finish_loading(&mut self) -> Result<()> {
         let fresh = self.servers.reload()?;
-        self.take_fresh(fresh)
+        self.take_fresh(fresh).and_then(|()| self.confirm())
     }
 
     pub(crate) fn set_residuals(&mut self, variable: usize, residuals: &Residuals) -> Result<()> {

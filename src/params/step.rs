@@ -147,6 +147,8 @@ impl ParamStore {
             self.servers.commit(figures, self.optimizer.config.clip_factor(own_squares.sqrt()));
         self.reducer.finish()?;
         let mut squares = self.reducer.squares(|variable| !self.slicing.is_copy(variable))?;
+        // The ranks' figures then tell each that all ranks of the other groups have confirmed too.
+        self.confirm()?;
         let tally =
             self.plan.has_collectives().then(|| self.gather_figures(step, figures, &mut squares));
         let tally = tally.transpose()?;

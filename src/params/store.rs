@@ -5,66 +5,30 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use rankwise_actors::lane::Lane;
 use rankwise_actors::offload::Tier;
 use rankwise_engine::error;
 
 use super::agreement::{common_order, common_plan, describe_optimizer};
 use super::buckets::Zero;
+use super::footprint::Windows;
+use super::gathers::Gathers;
 use super::optimizer::Optimizer;
+use super::param::Param;
 use super::plan::Plan;
 use super::reduction::Hybrid;
 use super::servers::Servers;
 use super::sharding::Sharding;
 use super::step::Progress;
 use super::tiered::{Memory, Tiered};
-use super::unshard::Gathers;
-use super::{Compute, ElementWise, Footprint, Reducer, Slicing, Strategy, Unsharded, Variable};
+use super::{Compute, ElementWise, Footprint, Reducer, Slicing, Strategy, Variable};
 use crate::config::OptimizerConfig;
 use crate::group::agreement::{agree_on, private_group, private_subgroup};
-use crate::{Config, Departure, Error, Group, Mesh, ReduceOp, Result};
+use crate::{Config, Departure, Error, Group, Mesh, Pending, ReduceOp, Result};
 
 const MAX_MOMENTS: usize = 16;
 /// A store is mostly dropped early by an error or a panic, which gets this long to be told first.
 const DROP_GRACE: Duration = Duration::from_millis(100);
-
-/// What a rank keeps of one variable.
-pub(super) struct Param {
-    pub(super) sharding: Sharding,
-    /// The weights that ops use, or this rank's shard of them. What servers hold of a sparse variable
-    /// is not here.
-    pub(super) working: Tiered,
-    /// This rank's `f32` shard, if that is apart from the working copy.
-    pub(super) master: Option<Tiered>,
-    pub(super) moments: Tiered,
-    /// How often it has been updated.
-    pub(super) steps: u64,
-    /// A whole `f32` copy on the host, if one has been asked for since the last step.
-    pub(super) pulled: OnceLock<Unsharded>,
-}
-
-impl Param {
-    /// `tier` is that of the optimizer's state.
-    fn new(sharding: Sharding, moments: usize, tier: Tier, memory: &Memory) -> Result<Self> {
-        let tiered = |len, tier| Tiered::new(&memory.offload, len, tier);
-        Ok(Self {
-            working: tiered(sharding.working_words(), sharding.tier)?,
-            master: sharding.has_master().then(|| tiered(sharding.shard, tier)).transpose()?,
-            moments: tiered(if sharding.is_frozen { 0 } else { sharding.shard * moments }, tier)?,
-            steps: 0,
-            pulled: OnceLock::new(),
-            sharding,
-        })
-    }
-
-    /// Where the `f32` weights are.
-    pub(super) fn weights(&self) -> &Tiered {
-        self.master.as_ref().unwrap_or(&self.working)
-    }
-
-    pub(super) fn weights_mut(&mut self) -> &mut Tiered {
-        self.master.as_mut().unwrap_or(&mut self.working)
-    }
-}
 
 /// One rank's weights, gradients and optimizer state. Variables go by their index in `variables`.
 ///
@@ -82,8 +46,10 @@ pub(crate) struct ParamStore {
     pub(super) optimizer: Optimizer,
     /// `zero.stage`, or `None` for whole replicas that follow a strategy.
     pub(crate) stage: Option<usize>,
-    /// Whether the optimizer's state is off the device, so that the update runs on the host's copies.
+    /// Whether the optimizer's state is off a device that has no streams, so that the update runs on the
+    /// host's copies.
     pub(super) updates_on_host: bool,
+    pub(super) windows: Windows,
     pub(super) progress: Progress,
     /// Its first failure, which all later calls give.
     failure: OnceLock<Error>,
@@ -97,6 +63,7 @@ struct Layout {
     gathers: Gathers,
     stage: Option<usize>,
     updates_on_host: bool,
+    windows: Windows,
 }
 
 impl ParamStore {
@@ -115,23 +82,24 @@ impl ParamStore {
             let plan =
                 common_plan(&group, strategy, variables, describe_optimizer(&optimizer.config))?;
             mesh.tensor().map_or(Ok(()), |_| plan.check_lockstep())?;
-            let offload = crate::offload::start(
+            // Only activations may leave the device.
+            let memory = Memory::start(
                 &group,
-                &Default::default(),
-                &Default::default(),
-                compute.kernels.gpu(),
+                mesh.activation_tiers(),
+                &group.session_config().sim,
+                compute,
             );
-            let memory = Memory { offload, compute };
             let param = |variable| {
                 let sharding = Sharding::replicated(variable, memory.compute.precision);
-                Param::new(sharding, optimizer.moments(), Tier::Device, &memory)
+                Param::new(sharding, optimizer.moments(), (Tier::Device, usize::MAX), &memory)
             };
             Ok(Layout {
                 params: variables.iter().map(param).collect::<Result<_>>()?,
-                gathers: Gathers::new(group.clone(), 0),
+                gathers: Gathers::new(group.clone()),
                 reducer: Reducer::new(group, plan, ReduceOp::Sum, None, memory)?,
                 stage: None,
                 updates_on_host: false,
+                windows: Windows::default(),
             })
         })
     }
@@ -159,10 +127,9 @@ impl ParamStore {
             let replica = if is_hybrid { group.rank() / parts } else { 0 };
             let parameters = private_subgroup(mesh.data(), replica, "parameters")?;
             let order = common_order(&group, variables)?.into_iter().rev().collect();
-            let (ranks, moments, precision) =
-                (group.size(), optimizer.moments(), compute.precision);
-            let offload = crate::offload::start(&group, tiers, &config.sim, compute.kernels.gpu());
-            let memory = Memory { offload, compute };
+            let (ranks, moments, execution) =
+                (group.size(), optimizer.moments(), compute.execution());
+            let memory = Memory::start(&group, tiers, &config.sim, compute);
             let made = config.validate().and_then(|()| {
                 if moments > MAX_MOMENTS {
                     return Err(error::refused(
@@ -171,31 +138,37 @@ impl ParamStore {
                         "it has over 16 moments",
                     ));
                 }
-                let window = Footprint::of(variables, ranks, config, moments, precision)?.prefetch;
+                let windows = Footprint::of(variables, ranks, config, moments, execution)?.windows;
                 let shardings =
-                    variables.iter().map(|it| Sharding::new(it, parts, precision, config));
-                let params = shardings.map(|it| Param::new(it, moments, tiers.optimizer, &memory));
+                    variables.iter().map(|it| Sharding::new(it, parts, execution, config));
+                let params = shardings
+                    .map(|it| Param::new(it, moments, (tiers.optimizer, windows.chunk), &memory));
                 // A folder that cannot be written shows now, and on all ranks.
                 Tiered::new(&memory.offload, 0, tiers.grads)?;
-                Ok((window, params.collect::<Result<Vec<_>>>()?))
+                Ok((windows, params.collect::<Result<Vec<_>>>()?))
             });
             // Prefetches are collectives, so all that decides them must be equal.
-            let settings = made.as_ref().map_err(Error::clone).and_then(|(window, _)| {
-                let (name, tier) = (optimizer.name(), tiers.params);
+            let settings = made.as_ref().map_err(Error::clone).and_then(|(windows, _)| {
+                let (name, tier, window) =
+                    (optimizer.name(), tiers.params, windows.prefetch * size_of::<f32>());
                 Ok(format!(
                     "{}, {name} with {moments} moments, params on {tier:?}, {window} bytes ahead",
                     settings?
                 ))
             });
             agree_on(&group, "their shards", "settings", settings)?;
-            let (window, params) = made?;
+            let (windows, params) = made?;
             let shardings = Vec::from_iter(params.iter().map(|param| param.sharding));
             let hybrid = is_hybrid.then(|| Hybrid::new(&group, parts)).transpose()?;
-            let buckets =
-                Some(Zero { shardings: &shardings, tier: tiers.grads, hybrid: hybrid.as_ref() });
+            let buckets = Some(Zero {
+                shardings: &shardings,
+                tier: tiers.grads,
+                hybrid: hybrid.as_ref(),
+                windows,
+            });
             Ok(Layout {
                 params,
-                gathers: Gathers::new(parameters, window),
+                gathers: Gathers::new(parameters),
                 reducer: Reducer::new(
                     group,
                     Plan::whole(variables, order),
@@ -204,7 +177,8 @@ impl ParamStore {
                     memory,
                 )?,
                 stage: Some(zero.stage),
-                updates_on_host: tiers.optimizer != Tier::Device,
+                updates_on_host: tiers.optimizer != Tier::Device && !execution.has_streams,
+                windows,
             })
         })
     }
@@ -216,7 +190,7 @@ impl ParamStore {
         lay_out: impl FnOnce(&Mesh, &Optimizer) -> Result<Layout>,
     ) -> Result<Self> {
         let mesh = &slicing.mesh;
-        let Layout { params, reducer, gathers, stage, updates_on_host } =
+        let Layout { params, reducer, gathers, stage, updates_on_host, windows } =
             lay_out(mesh, &optimizer).inspect_err(|error| mesh.pass_on(error))?;
         let servers =
             Servers::start(reducer.group(), reducer.plan.clone(), &slicing, &optimizer.config);
@@ -235,6 +209,7 @@ impl ParamStore {
             optimizer,
             stage,
             updates_on_host,
+            windows,
         })
     }
 
@@ -271,7 +246,11 @@ impl ParamStore {
                 self.load_one(group, index, values.inspect_err(|error| self.abort(error))?);
             self.or_fail(loaded)?;
         }
-        let pulled = group.blocking().barrier().and_then(|()| self.refresh(Some(0)));
+        let pulled = group
+            .blocking()
+            .barrier()
+            .and_then(|()| self.confirm())
+            .and_then(|()| self.refresh(Some(0)));
         // No worker may change the values before all have them.
         self.or_fail(pulled.and_then(|()| group.blocking().barrier()))?;
         Ok(self)
@@ -320,6 +299,50 @@ impl ParamStore {
         &self.memory.compute
     }
 
+    /// With streams, the actor that carries activations to and from the device.
+    #[cfg(feature = "candle")]
+    pub(crate) fn activation_offload(&self) -> Option<rankwise_actors::offload::Handle> {
+        self.compute().has_streams.then(|| self.memory.offload.outside_budget())
+    }
+
+    /// Waits until the stream-ordered calls so far have ended well on all ranks that made them, so that no
+    /// aborted call's values are used. This is a collective.
+    pub(crate) fn confirm(&self) -> Result<()> {
+        let buckets = &self.reducer.buckets;
+        let hybrid = buckets.hybrid.iter().flat_map(|it| [&it.shards, &it.replicas]);
+        let groups = hybrid.chain(self.plan.has_collectives().then_some(&buckets.group));
+        self.confirm_on(
+            groups
+                .map(|group| (&buckets.lane, group))
+                .chain(self.stage.map(|_| self.gather_lane())),
+        )
+    }
+
+    /// Does as [`confirm`](Self::confirm) for the calls of forward passes alone.
+    #[cfg(feature = "train")]
+    pub(crate) fn confirm_passes(&self) -> Result<()> {
+        self.or_fail(
+            self.confirm_on((self.stage == Some(3)).then(|| self.gather_lane()).into_iter()),
+        )
+    }
+
+    fn gather_lane(&self) -> (&Lane, &Group) {
+        (&self.gathers.lane, &self.gathers.group)
+    }
+
+    /// Confirms on each group behind the calls of its lane, and on the tensor axis.
+    fn confirm_on<'a>(&self, groups: impl Iterator<Item = (&'a Lane, &'a Group)>) -> Result<()> {
+        if !self.compute().has_streams {
+            return Ok(());
+        }
+        let confirm = |(lane, group): (&Lane, &Group)| {
+            let group = group.clone();
+            lane.run(async move || group.room(0).await.confirm().await)
+        };
+        let calls = groups.map(confirm).chain(self.slicing.mesh.tensor().map(Group::confirm));
+        Vec::from_iter(calls).into_iter().try_for_each(Pending::wait)
+    }
+
     /// Has a store on the host compute on `threads` threads.
     pub(crate) fn set_threads(&mut self, threads: usize) -> Result<()> {
         let on_host = Compute::on_host(threads)?;
@@ -342,7 +365,10 @@ impl ParamStore {
         write: impl FnOnce(&mut Reducer) -> Result<T>,
     ) -> Result<T> {
         let outcome = write(&mut self.reducer);
-        if self.reducer.failure().is_some() { self.or_fail(outcome) } else { outcome }
+        match self.reducer.failure() {
+            Some(failure) => self.or_fail(outcome.and(Err(failure.clone()))),
+            None => outcome,
+        }
     }
 
     /// The ranks that divide the data, in a group that is idle between steps.

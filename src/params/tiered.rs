@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
-use rankwise_actors::offload::{Handle, HostBuffer, OnDevice, Stored, Tier, tensor, tensor_mut};
+use rankwise_actors::offload::{
+    Handle, HostBuffer, OnDevice, Source, Stored, Storing, Tier, Urgency, tensor, tensor_mut,
+};
 use rankwise_engine::compute::{Kernels, View, ViewMut};
 
 use super::Compute;
-use crate::{DType, Pending, Result};
+use crate::config::{OffloadConfig, SimConfig};
+use crate::{DType, Group, Pending, Result};
 
 /// A rank's tiers, and the device that computes on the first of them.
 #[derive(Clone)]
@@ -16,6 +19,23 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
+    /// Starts an offload actor on the rank of `group`.
+    pub(super) fn start(
+        group: &Group,
+        tiers: &OffloadConfig,
+        sim: &SimConfig,
+        compute: Compute,
+    ) -> Self {
+        let offload =
+            crate::offload::start(group, tiers, sim, compute.kernels.gpu(), compute.has_streams);
+        Self { offload, compute }
+    }
+
+    /// The words that the budget has left.
+    pub(super) fn room(&self) -> usize {
+        self.offload.room() / size_of::<f32>()
+    }
+
     pub(super) fn kernels(&self) -> &dyn Kernels {
         &*self.compute.kernels
     }
@@ -38,7 +58,7 @@ impl Memory {
     }
 }
 
-/// It holds zeros until it is first given values, and again once they are taken.
+/// It holds zeros until it is first given values.
 pub(super) enum Tiered {
     Device(usize, Option<Arc<OnDevice>>),
     Away(Stored),
@@ -53,14 +73,16 @@ pub(super) enum Open {
 /// Values that are on their way out of their place.
 pub(super) enum Opening {
     Done(Open),
-    Coming(Pending<HostBuffer>),
+    ToHost(Pending<HostBuffer>),
+    ToDevice(Pending<OnDevice>),
 }
 
 impl Opening {
     pub(super) fn wait(self, offload: &Handle) -> Result<Open> {
         match self {
             Self::Done(open) => Ok(open),
-            Self::Coming(pending) => offload.wait(pending).map(Open::Host),
+            Self::ToHost(pending) => offload.wait(pending).map(Open::Host),
+            Self::ToDevice(pending) => offload.wait(pending).map(Open::Device),
         }
     }
 }
@@ -71,6 +93,14 @@ impl Open {
         match other {
             Self::Device(_) => memory.empty(len).map(Self::Device),
             Self::Host(_) => memory.offload.host_buffer(len).map(Self::Host),
+        }
+    }
+
+    /// The number of its words.
+    pub(super) fn len(&self) -> usize {
+        match self {
+            Self::Device(values) => values.len(),
+            Self::Host(values) => values.len(),
         }
     }
 
@@ -109,10 +139,23 @@ impl Tiered {
         if let Self::Device(_, Some(values)) = self { Some(tensor(values).view()) } else { None }
     }
 
-    /// Takes the values out. Those on the device stay there unless they are wanted `on_host`.
+    /// The room on the device that [`take`](Self::take) needs with streams.
+    pub(super) fn words_to_take(&self) -> usize {
+        match self {
+            Self::Device(_, Some(_)) => 0,
+            Self::Device(len, None) => *len,
+            Self::Away(place) => place.len(),
+        }
+    }
+
+    /// Takes the values out, until they are put back. Those on the device stay there unless they are wanted
+    /// `on_host`. The others come to the host, or with streams to the device.
     pub(super) fn take(&mut self, memory: &Memory, on_host: bool) -> Result<Opening> {
         let values = match self {
-            Self::Away(place) => return Ok(Opening::Coming(memory.offload.read(place, true))),
+            Self::Away(place) if memory.compute.has_streams => {
+                return memory.offload.prefetch(place, Urgency::needed()).map(Opening::ToDevice);
+            }
+            Self::Away(place) => return Ok(Opening::ToHost(memory.offload.read(place, true))),
             Self::Device(len, None) if on_host => {
                 return Ok(Opening::Done(Open::Host(memory.offload.host_buffer(*len)?)));
             }
@@ -123,16 +166,19 @@ impl Tiered {
             },
         };
         Ok(match on_host {
-            true => Opening::Coming(memory.offload.download(values)),
+            true => Opening::ToHost(memory.offload.download(values)),
             false => Opening::Done(Open::Device(values)),
         })
     }
 
     /// Puts values in. It gives the transfer if that is still running.
-    pub(super) fn put(&mut self, offload: &Handle, values: Open) -> Result<Option<Pending<()>>> {
+    pub(super) fn put(&mut self, offload: &Handle, values: Open) -> Result<Option<Storing>> {
         match (self, values) {
             (Self::Away(place), Open::Device(values)) => Ok(Some(offload.store(place, values))),
-            (Self::Away(place), Open::Host(values)) => Ok(Some(offload.write(place, values))),
+            (Self::Away(place), Open::Host(values)) => Ok(Some(Storing {
+                pending: offload.write(place, values),
+                source: Source::default(),
+            })),
             (Self::Device(_, own), values) => {
                 *own = None;
                 *own = Some(Arc::new(values.on_device(offload)?));

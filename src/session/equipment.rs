@@ -26,7 +26,7 @@ pub(super) fn probe(config: &Config) -> Result<()> {
             return Err(refuse(key, problem));
         }
     }
-    if let DeviceChoice::Cuda(_) = choice(config) {
+    if let DeviceChoice::Cuda(_) = config.device() {
         Device::cuda_count()?;
     }
     #[cfg(feature = "cuda")]
@@ -34,13 +34,6 @@ pub(super) fn probe(config: &Config) -> Result<()> {
         rankwise_engine::library::nccl::version()?;
     }
     Ok(())
-}
-
-fn choice(config: &Config) -> DeviceChoice {
-    match config.cluster.device {
-        DeviceChoice::Auto if config.uses(CommunicationBackend::NCCL) => DeviceChoice::Cuda(None),
-        choice => choice,
-    }
 }
 
 /// `started` is the library that has given the rank its place, if one has.
@@ -51,7 +44,7 @@ pub(super) fn equip(
     board: Arc<Board>,
     started: Option<Loaded>,
 ) -> Result<Equipment> {
-    let device = match choice(config) {
+    let device = match config.device() {
         DeviceChoice::Cuda(Some(ordinal)) => Some(Device::cuda(ordinal)?),
         // A launcher may show each rank only its own GPU.
         DeviceChoice::Cuda(None) => Some(Device::cuda(fabric.local_rank % Device::cuda_count()?)?),

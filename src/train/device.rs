@@ -6,6 +6,7 @@ use rankwise_engine::compute::Kernels;
 use serde::Serialize;
 
 use super::Result;
+use super::simulated::Simulated;
 use crate::config::DeviceChoice;
 use crate::group::agreement::all_gather_object;
 use crate::params::Compute;
@@ -108,6 +109,12 @@ pub(super) fn ranks_on(gpu: &Gpu, session: &Session) -> Result<Vec<usize>> {
 
 pub(super) fn compute(session: &Session, config: &Config, gpu: Option<&Gpu>) -> Result<Compute> {
     let on_host = Compute::on_host(config.train.threads.unwrap_or(session.cores()))?;
-    let kernels = gpu.map_or(on_host.kernels, Gpu::kernels);
-    Ok(Compute { kernels, host: on_host.host, precision: config.train.precision })
+    let of_device =
+        gpu.map(Gpu::kernels).or_else(|| Simulated::of(session, config, on_host.host.clone()));
+    Ok(Compute {
+        has_streams: of_device.is_some(),
+        kernels: of_device.unwrap_or(on_host.kernels),
+        host: on_host.host,
+        precision: config.train.precision,
+    })
 }

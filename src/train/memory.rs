@@ -11,6 +11,7 @@ use super::{Error, Result};
 use crate::config::SyncConfig;
 use crate::offload::Tier;
 use crate::ops::cross_entropy::chunk_rows;
+use crate::params::Execution;
 use crate::sync::{RankBytes, Strategy};
 use crate::zero::Footprint;
 use crate::{Config, DType};
@@ -110,8 +111,13 @@ impl MemoryPlan {
             };
             overview.ranks.iter().map(of_rank).collect()
         } else {
-            let Footprint { device, cpu, disk, .. } =
-                Footprint::of(&variables, ranks, config, moments, precision)?;
+            let Footprint { device, cpu, disk, .. } = Footprint::of(
+                &variables,
+                ranks,
+                config,
+                moments,
+                Execution { precision, has_streams: has_gpu },
+            )?;
             vec![RankMemory { device, cpu, disk, ..RankMemory::default() }; ranks]
         };
         let passes = of_passes(model, config, place, Pass { rows, tokens, longest }, has_gpu)?;
@@ -283,12 +289,11 @@ fn of_passes(
     let layer = input.saturating_mul(4).saturating_add(bytes(tokens, width)).saturating_add(scores);
     let layers = model.layers as u64;
     let (inputs, mut memory) = (input.saturating_mul(layers), RankMemory::default());
-    let offloaded = inputs.saturating_mul((size_of::<f32>() / precision.size()) as u64);
     memory.activations = if level < 2 { layer.saturating_mul(layers) } else { layer };
     match (level, config.offload.activations_tier(has_gpu)) {
         (2, _) => memory.activations = layer.saturating_add(inputs),
-        (3, Tier::Disk) => memory.disk = offloaded,
-        (3, _) => memory.cpu = offloaded,
+        (3, Tier::Disk) => memory.disk = inputs,
+        (3, _) => memory.cpu = inputs,
         _ => {}
     }
     // The gradients of the op at work, which are at most those of the MLP, or attention's scratch.
@@ -304,7 +309,8 @@ fn of_passes(
         );
         passing = passing.max(scratch as u64);
     }
-    passing = passing.saturating_add(input.saturating_mul(3));
+    // At level 3, an input is also on its way out or in.
+    passing = passing.saturating_add(input.saturating_mul(3 + u64::from(level == 3)));
     memory.activations = memory.activations.saturating_add(passing);
     let vocabulary = model.vocabulary.div_ceil(tp_size);
     let scored = tokens.min(chunk_rows(level, vocabulary));

@@ -13,6 +13,7 @@ mod passes;
 mod preview;
 mod resume;
 mod setup;
+mod simulated;
 mod source;
 mod stop;
 mod template;

@@ -61,9 +61,6 @@ fn run(setup: &Setup, model: &Llama, batch: &[Row], upstream: Option<f32>) -> Re
         })?;
     }
     // Only now does the host wait for a GPU.
-    let read = |sum: f64, loss: &std::sync::Arc<Tensor>| {
-        params.compute.kernels.download(loss.view())?.view().to_f64().map(|loss| sum + loss)
-    };
-    let tokens = own.iter().map(|row| row.predicted()).sum::<usize>() as f64;
-    Ok(Loss { sum: losses.iter().try_fold(0.0, read)?, tokens })
+    let sum = params.compute.kernels.total(&Vec::from_iter(losses.iter().map(|loss| &**loss)))?;
+    Ok(Loss { sum, tokens: own.iter().map(|row| row.predicted()).sum::<usize>() as f64 })
 }

@@ -23,6 +23,7 @@ pub(super) struct Stop {
 impl Stop {
     pub(super) fn new(group: Group, lead: Option<u64>) -> Self {
         group.set_label("preemption");
+        let group = group.between_hosts();
         // A rank may be far behind, and it is not this call that should time out on it.
         let group = if lead == Some(0) { group } else { group.idling() };
         Self { is_asked: Arc::default(), group, lead, votes: VecDeque::new(), last_step: None }

@@ -20,6 +20,7 @@ pub(super) struct Budget {
 }
 
 /// One call's part of a budget, which must be released.
+#[derive(Default)]
 pub(super) struct Room {
     cost: usize,
     is_oversized: bool,
@@ -40,7 +41,7 @@ impl Budget {
         } else if cost > self.limit / 2 && self.oversized < OVERSIZED_SEATS {
             self.oversized += 1;
         } else {
-            return self.is_lifted.then_some(Room { cost: 0, is_oversized: false });
+            return self.is_lifted.then(Room::default);
         }
         Some(Room { cost, is_oversized })
     }

@@ -70,7 +70,8 @@ impl GroupState {
             Turn::Call(posted) => Some(&posted.ticket),
             Turn::Refused(_) => None,
         });
-        let tickets = self.running.iter().chain(queued).chain(self.tagged.tickets());
+        let in_flight = self.in_flight.iter().map(|it| &it.ticket);
+        let tickets = in_flight.chain(&self.running).chain(queued).chain(self.tagged.tickets());
         let first =
             tickets.filter(|ticket| ticket.deadline().is_some()).min_by_key(|t| t.deadline());
         self.deadlines.earliest = first.and_then(Ticket::deadline);

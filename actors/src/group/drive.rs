@@ -53,6 +53,9 @@ impl GroupState {
                     self.on_fault(fault);
                 }
             }
+            if !self.in_flight.is_empty() {
+                self.end_flights();
+            }
         }
         if self.failed.is_none() && !self.watch.tagged_is_blocked && self.tagged.is_in_use() {
             match self.tagged.step() {

@@ -7,7 +7,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use rankwise_engine::buffer::Job;
-use rankwise_engine::call::{CallKind, CollectiveCommunication};
+use rankwise_engine::call::{CallKind, CollectiveCommunication, Mode};
 use rankwise_engine::error::Ranks;
 use rankwise_engine::executor::{Direction, Membership, Request};
 use rankwise_engine::pending::{Pending, expect_answer_from};
@@ -55,6 +55,8 @@ pub struct CallOptions {
     pub communication: CollectiveCommunication,
     /// Whether the call waits for work to come, so that the stats leave out its times.
     pub is_idle: bool,
+    /// How a collective is ordered on a device.
+    pub mode: Mode,
 }
 
 /// How a call gets its room in the queue.
@@ -191,10 +193,11 @@ impl GroupHandle {
         match *call {
             Call::Collective(ref request) => {
                 let (place, name) = ((*rank, members.len()), options.name.clone());
-                let call = match request.check(&job, place, options.communication, name) {
+                let mut call = match request.check(&job, place, options.communication, name) {
                     Ok(call) => call,
                     Err(reason) => return self.refuse_collective(&making, job, refused(reason)),
                 };
+                call.signature.mode = options.mode;
                 match self.admit(&making, admission, None) {
                     Ok((slot, ticket)) => {
                         slot.post(Letter::Collective(Posted { call, job, ticket }))

@@ -28,6 +28,12 @@ pub(super) enum Turn {
     Refused(Error),
 }
 
+/// What is kept about a stream-ordered call until it has ended.
+pub(super) struct InFlight {
+    pub(super) ticket: Ticket,
+    traffic: Traffic,
+}
+
 pub(super) struct GroupState {
     pub(super) services: Services,
     pub(super) shared: Arc<Shared>,
@@ -38,6 +44,8 @@ pub(super) struct GroupState {
     pub(super) queue: VecDeque<Turn>,
     /// The one that has.
     pub(super) running: Option<Ticket>,
+    /// Stream-ordered calls that have been answered, until the device has finished them.
+    pub(super) in_flight: VecDeque<InFlight>,
     /// The number of the running collective, or else of the next.
     pub(super) sequence: u64,
     pub(super) watch: Watch,
@@ -62,6 +70,7 @@ impl GroupState {
             tagged: Transfers::new(&services.fabric, services.backend.clone(), &shared.membership),
             queue: VecDeque::new(),
             running: None,
+            in_flight: VecDeque::new(),
             sequence: 0,
             watch: Watch::default(),
             deadlines: Deadlines::default(),
@@ -76,19 +85,31 @@ impl GroupState {
         }
     }
 
-    /// Whether any call is unanswered.
+    /// Whether any call is unanswered, or still on the device.
     #[inline(always)]
     pub(super) fn is_busy(&self) -> bool {
         self.running.is_some()
             || !self.queue.is_empty()
+            || !self.in_flight.is_empty()
             || !self.tagged.finished.is_empty()
             || (self.tagged.is_in_use() && self.tagged.tickets().next().is_some())
+    }
+
+    /// How many collectives are known to have ended on this rank.
+    fn completed(&self) -> u64 {
+        self.sequence - self.in_flight.len() as u64
     }
 
     /// Starts the next collective if none is running, and says whether anything changed.
     #[inline]
     pub(super) fn start_next(&mut self) -> bool {
-        let is_due = self.running.is_none() && !self.queue.is_empty() && self.failed.is_none();
+        let is_admitted = |turn: &Turn| match turn {
+            Turn::Call(posted) => self.collectives.admits(&posted.call),
+            Turn::Refused(_) => true,
+        };
+        let is_due = self.running.is_none()
+            && self.queue.front().is_some_and(is_admitted)
+            && self.failed.is_none();
         if is_due {
             self.start_queued();
         }
@@ -136,23 +157,42 @@ impl GroupState {
         }
     }
 
+    /// Enters in the stats the stream-ordered calls that the device has finished.
+    #[inline(never)]
+    pub(super) fn end_flights(&mut self) {
+        for _ in 0..self.collectives.take_ended_flights() {
+            if let Some(InFlight { ticket, traffic }) = self.in_flight.pop_front() {
+                self.end(ticket, traffic, None);
+            }
+        }
+    }
+
     #[inline(always)]
-    fn answer(&mut self, job: Job, ticket: Ticket, outcome: Result<()>) {
-        self.on_answer();
-        let Ticket { kind, room, span, entry, started, waited_before, .. } = ticket;
-        let traffic = match kind {
-            _ if started.is_none() => Traffic::default(),
+    fn answer(&mut self, job: Job, mut ticket: Ticket, outcome: Result<()>) {
+        let traffic = match ticket.kind {
+            _ if ticket.started.is_none() => Traffic::default(),
             CallKind::Send => self.tagged.take_traffic(Direction::Send),
             CallKind::Receive => self.tagged.take_traffic(Direction::Receive),
             _ => self.collectives.take_traffic(),
         };
-        let waited = started.map_or(Duration::ZERO, |_| self.meter.total - waited_before);
-        let (ended, error) = (self.services.machine.now(), outcome.as_ref().err());
-        self.services.ledger.close(entry, Ending { started, ended, waited, traffic, error });
         // Before the answer, so that the caller's next call finds the room.
-        self.shared.mailbox.release(room);
-        drop(span);
+        self.shared.mailbox.release(std::mem::take(&mut ticket.room));
+        if job.is_in_flight {
+            self.in_flight.push_back(InFlight { ticket, traffic });
+        } else {
+            self.end(ticket, traffic, outcome.as_ref().err());
+        }
         job.finish(outcome);
+    }
+
+    #[inline(always)]
+    fn end(&mut self, ticket: Ticket, traffic: Traffic, error: Option<&Error>) {
+        self.on_answer();
+        let Ticket { span, entry, started, waited_before, .. } = ticket;
+        let waited = started.map_or(Duration::ZERO, |_| self.meter.total - waited_before);
+        let ended = self.services.machine.now();
+        self.services.ledger.close(entry, Ending { started, ended, waited, traffic, error });
+        drop(span);
     }
 
     /// Ends the group, and answers every call with `error`.
@@ -176,11 +216,16 @@ impl GroupState {
         self.show_running();
         self.end_wait();
         self.services.ledger.report_failure(&error);
-        let failure = Failure { sequence: self.sequence, error: told };
+        let failure = Failure { sequence: self.completed(), error: told };
         let group = self.shared.membership.id;
         self.services.rank.do_send(RankMessage::Failed { group, failure, began_here });
 
         self.answer_finished();
+        self.end_flights();
+        self.sequence = self.completed();
+        while let Some(InFlight { ticket, traffic }) = self.in_flight.pop_front() {
+            self.end(ticket, traffic, Some(&error));
+        }
         let running = self.collectives.abandon(true).zip(self.running.take());
         let tagged =
             self.tagged.abandon(true).into_iter().map(|Transfer { job, ticket }| (job, ticket));
@@ -225,7 +270,10 @@ impl GroupState {
             match letter {
                 Letter::Collective(posted) if self.failed.is_none() => {
                     self.note_new_call(&posted.ticket);
-                    if self.running.is_none() && self.queue.is_empty() {
+                    if self.running.is_none()
+                        && self.queue.is_empty()
+                        && self.collectives.admits(&posted.call)
+                    {
                         self.start_call(posted);
                     } else {
                         self.queue.push_back(Turn::Call(posted));

@@ -308,7 +308,8 @@ impl GroupState {
             Some((due, peer, cause))
         });
         // A collective needs every member, so one that stands still need not wait for a dead rank itself.
-        let stands_still = self.running.is_some() && !self.watch.has_changed;
+        let has_collective = self.running.is_some() || !self.in_flight.is_empty();
+        let stands_still = has_collective && !self.watch.has_changed;
         let dead = self.watch.departed.iter().filter(|(_, known)| known.is_sudden && stands_still);
         let dead = dead.map(|(&peer, known)| (known.since + DEPARTURE_GRACE, peer, &known.cause));
         let (due, peer, cause) = blamed.chain(dead).min_by_key(|(due, ..)| *due)?;

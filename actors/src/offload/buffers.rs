@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
+use futures_channel::oneshot;
 use rankwise_engine::compute::Tensor;
 use rankwise_engine::device::{DeviceBuffer, PinnedBuffer};
 
@@ -57,12 +58,38 @@ impl fmt::Debug for OnDevice {
     }
 }
 
+/// The source of a transfer or a call that is only queued. A device's stream waits for that when its source
+/// is dropped, so the caller keeps this for as long as the two are to overlap.
+#[derive(Default)]
+pub struct Source(
+    #[expect(dead_code, reason = "it only holds")] pub(super) Option<oneshot::Receiver<OnDevice>>,
+);
+
+/// The way back to a [`Source`].
+pub struct SourceSender(pub(super) Option<oneshot::Sender<OnDevice>>);
+
+impl SourceSender {
+    /// Hands `buffer` to the caller, or frees it now if nothing is stream-ordered.
+    pub fn send(self, buffer: OnDevice) {
+        if let Some(sender) = self.0 {
+            drop(sender.send(buffer));
+        }
+    }
+}
+
 /// `f32` values in the host's memory, which is pinned if there is a GPU.
 pub struct HostBuffer {
     /// Empty if they are pinned.
     pub(super) plain: Vec<f32>,
     pub(super) pinned: Option<PinnedBuffer<f32>>,
-    pub(super) _lease: Lease,
+    pub(super) lease: Lease,
+}
+
+impl HostBuffer {
+    /// The number of its values. Looking at those would wait for a copy.
+    pub(super) fn size(&self) -> usize {
+        self.lease.len
+    }
 }
 
 impl Deref for HostBuffer {

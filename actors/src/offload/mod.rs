@@ -1,9 +1,12 @@
-//! The offload actor, which moves `f32` buffers between a device, the host and a disk, and its handle.
+//! The offload actor, which moves buffers between a device, the host and a disk, and its handle.
+//!
+//! A buffer is words of four bytes, which hold `f32` values or those of any other type.
 
 mod actor;
 mod buffers;
 mod channel;
 mod mover;
+mod transfers;
 mod usage;
 
 use std::fmt;
@@ -13,8 +16,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use actix::Addr;
 use actor::{OffloadActor, Order};
-pub use buffers::{HostBuffer, OnDevice, tensor, tensor_mut};
+pub use buffers::{HostBuffer, OnDevice, Source, SourceSender, tensor, tensor_mut};
 pub use channel::Urgency;
+use futures_channel::oneshot;
 use mover::Mover;
 use rankwise_engine::compute::Tensor;
 use rankwise_engine::device::Device;
@@ -22,7 +26,8 @@ use rankwise_engine::pending::{Pending, Promise};
 use rankwise_engine::wait::Waiting;
 use rankwise_engine::{Result, error};
 use serde::{Deserialize, Serialize};
-use usage::Usage;
+use transfers::Room;
+use usage::{Lease, Usage};
 
 use crate::rank::Rank;
 use crate::worker::mailbox;
@@ -55,6 +60,8 @@ impl Tier {
 pub struct Settings {
     /// With `None`, the device is an arena.
     pub gpu: Option<Device>,
+    /// Whether a transfer between a GPU and pinned memory counts as done once it is queued.
+    pub is_stream_ordered: bool,
     /// The most bytes on the device.
     pub budget: Option<usize>,
     /// The folder of the disk tier's file.
@@ -107,6 +114,16 @@ pub struct Handle {
     mover: Arc<Mover>,
     waiting: Waiting,
     next_id: Arc<AtomicU64>,
+    /// Whether its buffers on the device count against the budget.
+    is_counted: bool,
+}
+
+/// A buffer on its way to its place.
+pub struct Storing {
+    /// Its end.
+    pub pending: Pending<()>,
+    /// The buffer, if it comes from the device.
+    pub source: Source,
 }
 
 impl Handle {
@@ -116,7 +133,38 @@ impl Handle {
         let mover = Arc::new(Mover::new(settings, usage, rank.machine().clone()));
         let ((actor, mailbox), own) = (mailbox(), mover.clone());
         rank.arbiter.start_actor(mailbox, || OffloadActor::new(own));
-        Self { actor, mover, waiting: rank.waiting().asleep(), next_id: Arc::default() }
+        Self {
+            actor,
+            mover,
+            waiting: rank.waiting().asleep(),
+            next_id: Arc::default(),
+            is_counted: true,
+        }
+    }
+
+    /// A handle to the same actor whose buffers are outside the device's budget, as activations are.
+    #[must_use]
+    pub fn outside_budget(&self) -> Self {
+        Self { is_counted: false, ..self.clone() }
+    }
+
+    fn lease(&self, len: usize) -> Result<Lease> {
+        let usage = &self.mover.usage;
+        if self.is_counted { usage.take(Tier::Device, len) } else { Ok(usage.uncounted(len)) }
+    }
+
+    fn room_for(&self, len: usize) -> Result<Room> {
+        match self.mover.settings.is_stream_ordered {
+            true => self.mover.unset_on_device(self.lease(len)?).map(Room::Allocated),
+            false => self.lease(len).map(Room::Leased),
+        }
+    }
+
+    /// The two ends of a source's way back to the caller.
+    pub fn source(&self) -> (SourceSender, Source) {
+        let (sender, receiver) =
+            self.mover.settings.is_stream_ordered.then(oneshot::channel).unzip();
+        (SourceSender(sender), Source(receiver))
     }
 
     fn order<T>(&self, check: Result<()>, order: impl FnOnce(Promise<T>) -> Order) -> Pending<T> {
@@ -158,12 +206,12 @@ impl Handle {
 
     /// Zeros on the device, if the budget has room now.
     pub fn allocate(&self, len: usize) -> Result<OnDevice> {
-        self.mover.on_device(self.mover.usage.take(Tier::Device, len)?)
+        self.mover.on_device(self.lease(len)?)
     }
 
     /// Takes room for `len` values, if the budget has it now, and lets `make` give them on the device.
     pub fn hold(&self, len: usize, make: impl FnOnce() -> Result<Tensor>) -> Result<OnDevice> {
-        let lease = self.mover.usage.take(Tier::Device, len)?;
+        let lease = self.lease(len)?;
         Ok(OnDevice { tensor: make()?, lease })
     }
 
@@ -174,7 +222,7 @@ impl Handle {
 
     /// Copies a place to the device. With no room it waits for the stores that were ordered before.
     pub fn fetch(&self, stored: &Stored) -> Pending<OnDevice> {
-        let room = self.mover.usage.take(Tier::Device, stored.len).ok();
+        let room = self.room_for(stored.len).ok();
         self.order(self.check(stored, stored.len), |reply| {
             Order::Fetch(stored.into(), room, Urgency::needed(), reply)
         })
@@ -183,15 +231,17 @@ impl Handle {
     /// Fetches a place if there is room now. Needed transfers overtake it until `urgency` is raised.
     pub fn prefetch(&self, stored: &Stored, urgency: Urgency) -> Result<Pending<OnDevice>> {
         self.check(stored, stored.len)?;
-        let room = Some(self.mover.usage.take(Tier::Device, stored.len)?);
+        let room = Some(self.room_for(stored.len)?);
         Ok(self.order(Ok(()), |reply| Order::Fetch(stored.into(), room, urgency, reply)))
     }
 
     /// Moves a buffer from the device to a place.
-    pub fn store(&self, stored: &Stored, buffer: OnDevice) -> Pending<()> {
-        self.order(self.check(stored, buffer.len()), |reply| {
-            Order::Store(stored.into(), buffer, reply)
-        })
+    pub fn store(&self, stored: &Stored, buffer: OnDevice) -> Storing {
+        let checked = self.check(stored, buffer.len()).and_then(|()| buffer.tensor.mark_ready());
+        let (sender, source) = self.source();
+        let pending =
+            self.order(checked, |reply| Order::Store(stored.into(), buffer, sender, reply));
+        Storing { pending, source }
     }
 
     /// A place's values on the host. If they are `taken`, the place holds zeros afterwards.
@@ -215,7 +265,7 @@ impl Handle {
 
     /// Moves a buffer from the host to the device, if there is room now.
     pub fn upload(&self, buffer: HostBuffer) -> Result<Pending<OnDevice>> {
-        let room = self.mover.usage.take(Tier::Device, buffer.len())?;
+        let room = self.room_for(buffer.len())?;
         Ok(self.order(Ok(()), |reply| Order::Upload(buffer, room, reply)))
     }
 
@@ -224,6 +274,11 @@ impl Handle {
         let (start, outcome) = (self.mover.machine.now(), transfer.wait());
         self.mover.usage.ledger.count_stall(self.mover.machine.now().saturating_sub(start));
         outcome
+    }
+
+    /// Blocks until a buffer is in its place, and then frees it on the device.
+    pub fn finish(&self, Storing { pending, source }: Storing) -> Result<()> {
+        self.wait(pending).map(|()| drop(source))
     }
 
     /// The bytes that the budget has left.

@@ -5,8 +5,11 @@ use std::os::unix::fs::FileExt;
 use std::sync::{Arc, OnceLock};
 
 use rankwise_engine::compute::Tensor;
+use rankwise_engine::device::TransferDirection::{self, CpuToGpu, GpuToCpu};
+use rankwise_engine::device::pinned_as_left;
 use rankwise_engine::element::DType;
 use rankwise_engine::machine::Machine;
+use rankwise_engine::pending::Pending;
 use rankwise_engine::{Result, error};
 
 use super::usage::{Lease, Usage};
@@ -45,45 +48,49 @@ impl Mover {
     }
 
     pub(super) fn on_host(&self, len: usize) -> Result<HostBuffer> {
-        let _lease = self.usage.take(Tier::Cpu, len)?;
+        let lease = self.usage.take(Tier::Cpu, len)?;
         Ok(match &self.settings.gpu {
-            Some(gpu) => HostBuffer { plain: Vec::new(), pinned: Some(gpu.pinned(len)?), _lease },
+            Some(gpu) => HostBuffer { plain: Vec::new(), pinned: Some(gpu.pinned(len)?), lease },
             None => HostBuffer {
                 plain: Tensor::zeros(None, DType::F32, [1, len])?.into_vec()?,
                 pinned: None,
-                _lease,
+                lease,
             },
         })
     }
 
-    /// If the GPU fails during the copy, `from` is left empty.
-    pub(super) fn upload(&self, from: &mut HostBuffer, lease: Lease) -> Result<OnDevice> {
-        let mut to = self.on_device(lease)?;
-        match (&self.settings.gpu, from.pinned.take()) {
-            (Some(gpu), Some(here)) => {
-                let (here, there) = gpu.copy(here, to.tensor.typed()).wait()?;
-                (from.pinned, to.tensor) = (Some(here), there.tensor());
-            }
-            (None, None) => to.tensor.view_mut().host()?.copy_from_slice(&from.plain),
-            _ => return Err(foreign()),
-        }
-        Ok(to)
+    /// Room for values that are about to be set.
+    pub(super) fn unset_on_device(&self, lease: Lease) -> Result<OnDevice> {
+        let Some(gpu) = &self.settings.gpu else { return self.on_device(lease) };
+        let tensor = Tensor::empty_on(gpu, DType::F32, [1, lease.len])?;
+        tensor.mark_ready().map(|()| OnDevice { tensor, lease })
     }
 
-    pub(super) fn download(&self, from: OnDevice) -> Result<HostBuffer> {
-        let mut to = self.on_host(from.len())?;
-        match (from.on_gpu().map(|it| it.device().clone()), to.pinned.take()) {
-            (Some(gpu), Some(here)) => {
-                to.pinned = Some(gpu.copy(from.tensor.typed(), here).wait()?.1)
-            }
-            (None, None) => to.plain.copy_from_slice(from.tensor.view().host()?),
+    pub(super) fn unset_on_host(&self, len: usize) -> Result<HostBuffer> {
+        let Some(gpu) = &self.settings.gpu else { return self.on_host(len) };
+        let lease = self.usage.take(Tier::Cpu, len)?;
+        Ok(HostBuffer { plain: Vec::new(), pinned: Some(pinned_as_left(gpu, len)?), lease })
+    }
+
+    /// A GPU only queues the copy, and the result then comes at its end.
+    pub(super) fn copy(
+        &self,
+        direction: TransferDirection,
+        here: &mut HostBuffer,
+        there: &mut OnDevice,
+    ) -> Result<Option<Pending<()>>> {
+        let HostBuffer { plain, pinned, .. } = here;
+        match (pinned, there.on_gpu().is_some(), direction) {
+            (Some(pinned), true, _) => return there.tensor.queue_copy(direction, pinned).map(Some),
+            (None, false, CpuToGpu) => there.tensor.view_mut().host()?.copy_from_slice(plain),
+            (None, false, GpuToCpu) => plain.copy_from_slice(there.tensor.view().host()?),
             _ => return Err(foreign()),
         }
-        Ok(to)
+        Ok(None)
     }
 
     pub(super) fn read(&self, offset: u64, len: usize) -> Result<HostBuffer> {
-        let mut buffer = self.on_host(len)?;
+        let mut buffer = self.unset_on_host(len)?;
         let read = self.file()?.read_exact_at(bytemuck::cast_slice_mut(&mut buffer), offset);
         read.map(|()| buffer).map_err(|cause| self.disk_error("read", cause))
     }

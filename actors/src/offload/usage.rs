@@ -21,6 +21,8 @@ pub(super) struct Lease {
     usage: Arc<Usage>,
     tier: Tier,
     pub(super) len: usize,
+    /// What it counts in its tier.
+    bytes: usize,
 }
 
 impl Usage {
@@ -51,7 +53,12 @@ impl Usage {
             *peak = *used;
             self.ledger.raise_peak(tier, *peak);
         }
-        Ok(Lease { usage: self.clone(), tier, len })
+        Ok(Lease { usage: self.clone(), tier, len, bytes })
+    }
+
+    /// Room on the device that is outside its budget.
+    pub(super) fn uncounted(self: &Arc<Self>, len: usize) -> Lease {
+        Lease { usage: self.clone(), tier: Tier::Device, len, bytes: 0 }
     }
 
     pub(super) fn room(&self) -> usize {
@@ -61,6 +68,6 @@ impl Usage {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.usage.bytes.lock()[self.tier as usize][0] -= self.len * size_of::<f32>();
+        self.usage.bytes.lock()[self.tier as usize][0] -= self.bytes;
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rankwise_engine::library::Backend;
+use rankwise_engine::library::{Backend, Turn};
 use rankwise_engine::transport::Route;
 
 use super::{Rank, Services};
@@ -40,6 +40,11 @@ impl Rank {
     /// The library that this carrier stands for, if it stands for one.
     pub fn library(&self, carrier: Carrier) -> Option<Route> {
         self.services.backend_of(carrier).map(|backend| backend.route())
+    }
+
+    /// The next place in this rank's program order, if this carrier's library has a use for one.
+    pub fn next_turn(&self, carrier: Carrier) -> Option<Turn> {
+        self.services.backend_of(carrier)?.next_turn()
     }
 
     /// How this carrier reaches `peer`, which must be a rank of the job.

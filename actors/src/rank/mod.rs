@@ -202,6 +202,13 @@ impl Rank {
         pending
     }
 
+    /// In a simulation, blocks for as long as work of `seconds` takes this rank.
+    pub fn charge(&self, seconds: f64) -> Result<()> {
+        let Machine::Simulated(node) = self.machine() else { return Ok(()) };
+        let time = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);
+        self.sleep(node.compute_time(time), ()).wait()
+    }
+
     /// Resolves after `time` on this rank's clock, once it has dropped `held`.
     pub fn sleep(&self, time: Duration, held: impl Send + 'static) -> Pending<()> {
         let (mut promise, pending) = Promise::new(self.waiting.asleep());

@@ -136,7 +136,8 @@ impl Link {
         let job = Job::owned(buffers, |buffers, outcome| promise.give_back(buffers, outcome));
         let is_idle = (direction, tag, timeout) == (Direction::Receive, ENVELOPE_TAG, None);
         let communication = CollectiveCommunication::AUTO;
-        let options = CallOptions { timeout, name: None, communication, is_idle };
+        let options =
+            CallOptions { timeout, name: None, communication, is_idle, mode: Default::default() };
         let call = Call::Tagged(direction, 1 - self.group.membership().rank, tag);
         self.group.submit(&call, job, &options, Admission::Now(Some(room)));
         pending

@@ -9,6 +9,7 @@ use super::roles::Placing;
 use super::{Buffers, Region};
 use crate::device::Placed;
 use crate::element::DType;
+use crate::library::Turn;
 use crate::work::{Owner, Trouble, Work, WorkState};
 use crate::{Error, Result, error};
 
@@ -68,6 +69,10 @@ pub struct JobFacts {
     pub(crate) stands_for: Option<(DType, usize)>,
     /// Whether a peer may have written to the outputs.
     pub(crate) started: bool,
+    /// Its place in the rank's program order, if it has one.
+    pub turn: Option<Turn>,
+    /// Whether it is complete only as far as the host goes, and the device still has it.
+    pub is_in_flight: bool,
 }
 
 impl JobFacts {
@@ -82,6 +87,8 @@ impl JobFacts {
             is_answered: false,
             stands_for,
             started: false,
+            turn: None,
+            is_in_flight: false,
         }
     }
 }
@@ -168,8 +175,8 @@ impl Job {
     }
 
     /// The device that its buffers are on.
-    pub(crate) fn placed(&self) -> Option<&Placed> {
-        self.placing.as_ref()?.as_deref().ok()
+    pub(crate) fn placed(&self) -> Option<&Arc<Placed>> {
+        self.placing.as_ref()?.as_ref().ok()
     }
 
     /// The type of the elements.

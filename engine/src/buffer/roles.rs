@@ -22,7 +22,7 @@ pub struct Buffers<B> {
 fn place<'a>(buffers: impl Iterator<Item = (Region, Option<Residence<'a>>)> + Clone) -> Placing {
     let used = buffers.filter(|(region, _)| !region.is_empty()).map(|(_, residence)| residence);
     let first = used.clone().flatten().next()?;
-    Some(Placed::new(first.0, used).map(Arc::new).map_err(Into::into))
+    Some(Placed::new(first.device, used).map(Arc::new).map_err(Into::into))
 }
 
 /// An empty buffer's address may be a device's.

@@ -200,8 +200,13 @@ pub trait Kernels: Send + Sync {
         dtype: DType,
     ) -> Result<Tensor>;
 
-    /// The sum of the squares of contiguous `f32` values, in `f64`.
-    fn sum_of_squares(&self, values: &[View<'_>]) -> Result<f64>;
+    /// The sum of the squares of contiguous `f32` values, as one `f64`.
+    fn sum_of_squares(&self, values: &[View<'_>]) -> Result<Tensor>;
+
+    /// Adds up tensors of one `f64` each, in order, with one wait for the device.
+    fn total(&self, terms: &[&Tensor]) -> Result<f64> {
+        terms.iter().try_fold(0.0, |sum, term| Ok(sum + term.view().to_f64()?))
+    }
 
     /// One step of AdamW or SGD, in one pass over memory.
     fn update(&self, step: OptimizerStep, update: Update<'_>) -> Result<()>;

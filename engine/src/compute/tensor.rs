@@ -8,8 +8,9 @@ use bytemuck::Pod;
 use super::{View, ViewMut, misfit};
 use crate::buffer::sealed::Stable;
 use crate::buffer::{Buffer, Region};
-use crate::device::{Device, DeviceBuffer, Residence};
+use crate::device::{Device, DeviceBuffer, PinnedBuffer, Residence, TransferDirection};
 use crate::element::{DType, Element};
+use crate::pending::Pending;
 use crate::{Error, Result, error};
 
 /// A shape and an element type over a range of one device's memory. Rows lie end to end.
@@ -60,8 +61,7 @@ impl Tensor {
     }
 
     /// Memory of a GPU that holds whatever its last user left.
-    #[cfg(feature = "cuda")]
-    pub(super) fn empty_on(gpu: &Device, dtype: DType, shape: [usize; 2]) -> Result<Self> {
+    pub fn empty_on(gpu: &Device, dtype: DType, shape: [usize; 2]) -> Result<Self> {
         Ok(Self {
             memory: Memory::Gpu(gpu.empty(words_of(dtype, shape)).map_err(with_advice)?),
             dtype,
@@ -97,11 +97,44 @@ impl Tensor {
 
     /// Its values in another shape of the same size.
     pub fn reshape(self, shape: [usize; 2]) -> Result<Self> {
-        self.view().reshape(shape)?;
+        if shape[0].checked_mul(shape[1]) != Some(self.len()) {
+            return Err(misfit(format!("{self:?} cannot serve as {shape:?}")));
+        }
         Ok(Self { shape, ..self })
     }
 
-    /// All of it, to be read.
+    /// Its memory as values of another type and shape, which take as many words.
+    pub fn reinterpret(self, dtype: DType, shape: [usize; 2]) -> Result<Self> {
+        if words_of(dtype, shape) != words_of(self.dtype, self.shape) {
+            return Err(misfit(format!("{self:?} cannot serve as {shape:?} of {dtype}")));
+        }
+        Ok(Self { dtype, shape, ..self })
+    }
+
+    /// Its memory as one row of `f32`, which is how tiers keep values of any type.
+    pub fn into_words(self) -> Self {
+        Self { shape: [1, words_of(self.dtype, self.shape)], dtype: DType::F32, ..self }
+    }
+
+    /// Says that the kernels so far are all that its next call or copy has to wait for.
+    pub fn mark_ready(&self) -> Result<()> {
+        self.gpu_buffer().map_or(Ok(()), |words| words.place().mark_ready())
+    }
+
+    /// Queues a copy of a GPU's tensor from or to `pinned`. Either can be used again at once, and then
+    /// waits for the copy. The result comes when that has ended.
+    pub fn queue_copy(
+        &mut self,
+        direction: TransferDirection,
+        pinned: &mut PinnedBuffer<f32>,
+    ) -> Result<Pending<()>> {
+        match &mut self.memory {
+            Memory::Gpu(words) => words.queue_copy(direction, pinned),
+            Memory::Host(_) => Err(misfit("a tensor is not on a GPU")),
+        }
+    }
+
+    /// All of it, to be read. On a GPU, later kernels wait for any call or copy that still has it.
     pub fn view(&self) -> View<'_> {
         let (start, gpu) = match &self.memory {
             Memory::Host(words) => (words.as_ptr().cast_mut(), None),

@@ -6,53 +6,26 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
+use super::order::{LastUse, Residence};
 use super::{Block, Device, Event, Stream};
 use crate::buffer::sealed::Stable;
 use crate::buffer::{Buffer, Region};
 use crate::element::Element;
 use crate::{Result, error};
 
-/// Where a buffer lies, and the stream on which its user works with it.
-#[derive(Clone, Copy)]
-pub struct Residence<'a>(pub(crate) &'a Device, pub(crate) Stream);
-
-/// The device that a call's buffers are on, and the events after which they may be used.
-pub(crate) struct Placed {
-    pub(crate) device: Device,
-    pub(crate) ready: Vec<Event>,
-}
-
-impl Placed {
-    /// It must be called on the user's thread, since a stream may be that thread's own.
-    pub(crate) fn new<'a>(
-        first: &Device,
-        buffers: impl Iterator<Item = Option<Residence<'a>>>,
-    ) -> Result<Self, String> {
-        let mut streams = Vec::new();
-        for buffer in buffers {
-            match buffer {
-                Some(Residence(device, stream)) if device == first => {
-                    streams.extend((!streams.contains(&stream)).then_some(stream));
-                }
-                _ => return Err(format!("some of its buffers are on {first}, and some are not")),
-            }
-        }
-        let ready = streams.into_iter().map(|stream| Event::record(first.driver(), stream));
-        Ok(Self {
-            device: first.clone(),
-            ready: ready.collect::<Result<_>>().map_err(|e| e.to_string())?,
-        })
-    }
-}
+/// How often the host looks whether a copy has let go of pinned memory.
+const COPY_POLL: std::time::Duration = std::time::Duration::from_micros(50);
 
 /// Elements in a device's memory. Any async call of a group takes it.
 ///
 /// A call waits for the work that was queued on the buffer's [`stream`](Self::stream) when it was
-/// made, and ends when the device has finished with the buffer.
+/// made, and ends when the device has finished with the buffer. A stream-ordered call ends earlier.
+/// The buffer's stream then waits for it from when the buffer is next used or dropped.
 pub struct DeviceBuffer<T> {
     device: Device,
     region: Region,
     stream: Stream,
+    last_use: Arc<LastUse>,
     owner: Arc<dyn Send + Sync>,
     element: PhantomData<T>,
 }
@@ -86,6 +59,7 @@ impl Device {
             device: self.clone(),
             region,
             stream,
+            last_use: Arc::default(),
             owner: Arc::new(block),
             element: PhantomData,
         })
@@ -96,8 +70,13 @@ impl Device {
         let block = self.core.pinned.take(bytes_of::<T>(len)?)?;
         // SAFETY: the block is ours, and zero is a value of every element.
         unsafe { block.region().bytes_mut() }.fill(0);
-        Ok(PinnedBuffer(block, PhantomData))
+        Ok(PinnedBuffer::of(block))
     }
+}
+
+/// Pinned memory that holds whatever its last user left, for values that are about to be set.
+pub fn pinned_as_left(device: &Device, len: usize) -> Result<PinnedBuffer<f32>> {
+    device.core.pinned.take(bytes_of::<f32>(len)?).map(PinnedBuffer::of)
 }
 
 impl<T: Element> DeviceBuffer<T> {
@@ -117,11 +96,13 @@ impl<T: Element> DeviceBuffer<T> {
     ) -> Self {
         let (region, stream) =
             (Region::new(start.cast(), len * size_of::<T>()), Stream(stream as usize));
+        let owner = Arc::new(owner);
         Self {
             device: device.clone(),
             region,
             stream,
-            owner: Arc::new(owner),
+            last_use: LastUse::keeping(owner.clone()),
+            owner,
             element: PhantomData,
         }
     }
@@ -129,10 +110,15 @@ impl<T: Element> DeviceBuffer<T> {
     /// Moves it to the device's own stream, behind the work that is queued on its present one. That makes
     /// a buffer on a thread's default stream safe to use from other threads.
     #[doc(hidden)]
-    pub fn handed_over(self) -> Result<Self> {
-        let (driver, stream) = (self.device.driver(), self.device.core.work);
-        driver.hold(stream, &Event::record(driver, self.stream)?)?;
-        Ok(Self { stream, ..self })
+    pub fn handed_over(mut self) -> Result<Self> {
+        let stream = self.device.core.work;
+        self.device.driver().hold(stream, &*self.place().ready()?)?;
+        self.stream = stream;
+        Ok(self)
+    }
+
+    pub(crate) fn place(&self) -> Residence<'_> {
+        Residence { device: &self.device, stream: self.stream, last_use: &self.last_use }
     }
 
     /// The number of elements.
@@ -150,13 +136,16 @@ impl<T: Element> DeviceBuffer<T> {
         &self.device
     }
 
-    /// Its address on the device, for your own kernels.
+    /// Its address on the device, for your own kernels. After a stream-ordered call, ask for this or for
+    /// the [`stream`](Self::stream) again, since that is what has the stream wait for the call.
     pub fn as_ptr(&self) -> *mut T {
+        self.place().join();
         self.region.start().cast()
     }
 
     /// The `CUstream` that those kernels must run on.
     pub fn stream(&self) -> *mut c_void {
+        self.place().join();
         self.stream.0 as _
     }
 
@@ -165,7 +154,15 @@ impl<T: Element> DeviceBuffer<T> {
         let at = (at <= self.len()).then(|| at * size_of::<T>())?;
         let region = self.region.part(at, usize::MAX);
         self.region = self.region.part(0, at);
-        Some(Self { device: self.device.clone(), owner: self.owner.clone(), region, ..*self })
+        let (owner, last_use) = (self.owner.clone(), self.last_use.split());
+        Some(Self { device: self.device.clone(), owner, last_use, region, ..*self })
+    }
+}
+
+impl<T> Drop for DeviceBuffer<T> {
+    /// The memory's next user works on this stream, and knows nothing of the others.
+    fn drop(&mut self) {
+        Residence { device: &self.device, stream: self.stream, last_use: &self.last_use }.join();
     }
 }
 
@@ -175,7 +172,7 @@ impl<T: Element> Stable for DeviceBuffer<T> {
     }
 
     fn residence(&self) -> Option<Residence<'_>> {
-        Some(Residence(&self.device, self.stream))
+        Some(self.place())
     }
 }
 
@@ -190,13 +187,33 @@ impl<T: Element> fmt::Debug for DeviceBuffer<T> {
 }
 
 /// A slice in pinned host memory, from a device's pool. Any async call of a group takes it.
-pub struct PinnedBuffer<T>(Block, PhantomData<T>);
+pub struct PinnedBuffer<T> {
+    /// A queued copy keeps it from its pool.
+    pub(super) block: Arc<Block>,
+    /// The end of the last copy that was queued on it.
+    pub(super) last_copy: Option<Arc<Event>>,
+    element: PhantomData<T>,
+}
+
+impl<T> PinnedBuffer<T> {
+    fn of(block: Block) -> Self {
+        Self { block: Arc::new(block), last_copy: None, element: PhantomData }
+    }
+
+    /// Its memory, once no copy is using that. After an error the device copies nothing any more.
+    fn idle_region(&self) -> Region {
+        while self.last_copy.as_ref().is_some_and(|copy| copy.is_done().is_ok_and(|done| !done)) {
+            std::thread::sleep(COPY_POLL);
+        }
+        self.block.region()
+    }
+}
 
 impl<T: Element> Deref for PinnedBuffer<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        let region = self.0.region();
+        let region = self.idle_region();
         // SAFETY: the block is ours, aligned, and holds valid elements.
         unsafe { std::slice::from_raw_parts(region.start().cast(), region.len() / size_of::<T>()) }
     }
@@ -204,7 +221,7 @@ impl<T: Element> Deref for PinnedBuffer<T> {
 
 impl<T: Element> DerefMut for PinnedBuffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        let region = self.0.region();
+        let region = self.idle_region();
         // SAFETY: as above.
         unsafe {
             std::slice::from_raw_parts_mut(region.start().cast(), region.len() / size_of::<T>())
@@ -214,7 +231,7 @@ impl<T: Element> DerefMut for PinnedBuffer<T> {
 
 impl<T: Element> Stable for PinnedBuffer<T> {
     fn region(&mut self) -> Region {
-        self.0.region()
+        self.idle_region()
     }
 }
 
@@ -224,6 +241,6 @@ impl<T: Element> Buffer for PinnedBuffer<T> {
 
 impl<T: Element> fmt::Debug for PinnedBuffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "PinnedBuffer({} of {})", self.len(), T::DTYPE)
+        write!(f, "PinnedBuffer({} of {})", self.block.region().len() / size_of::<T>(), T::DTYPE)
     }
 }

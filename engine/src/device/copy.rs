@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::TransferDirection::{self, CpuToGpu, GpuToCpu};
-use super::{Device, DeviceBuffer, Event};
+use super::{Device, DeviceBuffer, Event, Stream};
 use crate::buffer::{Buffer, Region};
 use crate::element::Element;
 use crate::pending::{Pending, Promise};
@@ -53,14 +53,14 @@ impl Device {
                 refuse(format!("the buffers have {} and {} elements", lengths[0], lengths[1]))
             }
             [None, None] => refuse("neither buffer is on a device".to_owned()),
-            _ if sides.iter().flatten().any(|side| side.0 != self) => {
+            _ if sides.iter().flatten().any(|side| side.device != self) => {
                 refuse("a buffer is on another device".to_owned())
             }
             [None, _] => Ok(Some(CpuToGpu)),
             [_, None] => Ok(Some(GpuToCpu)),
             _ => Ok(None),
         };
-        let ready = sides.iter().flatten().map(|side| Event::record(self.driver(), side.1));
+        let ready = sides.iter().flatten().map(|side| side.ready());
         let plan =
             direction.and_then(|direction| Ok((direction, ready.collect::<Result<Vec<_>>>()?)));
         let (direction, ready) = match plan {
@@ -134,6 +134,10 @@ impl Device {
         Ok(())
     }
 
+    pub(super) fn copy_stream(&self, direction: Option<TransferDirection>) -> Stream {
+        if direction == Some(GpuToCpu) { self.core.downloads } else { self.core.uploads }
+    }
+
     /// # Safety
     /// As for `transfer`, until the event is done. The host's side must be pinned.
     unsafe fn queue(
@@ -142,8 +146,7 @@ impl Device {
         from: Region,
         to: Region,
     ) -> Result<Event> {
-        let stream =
-            if direction == Some(GpuToCpu) { self.core.downloads } else { self.core.uploads };
+        let stream = self.copy_stream(direction);
         // SAFETY: the caller's promise.
         unsafe { self.driver().copy(stream, direction, from, to) }?;
         Event::record(self.driver(), stream)

@@ -93,7 +93,7 @@ impl Event {
         Ok(())
     }
 
-    pub(crate) async fn all_done(events: &[Self]) -> Result<()> {
+    pub(crate) async fn all_done(events: &[Arc<Self>]) -> Result<()> {
         for event in events {
             event.done().await?;
         }

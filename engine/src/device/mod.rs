@@ -8,7 +8,9 @@ mod driver;
 mod host;
 #[cfg(feature = "cuda")]
 pub(crate) mod libraries;
+mod order;
 mod pool;
+mod queued;
 mod staging;
 
 use std::collections::BTreeMap;
@@ -16,10 +18,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use buffers::{DeviceBuffer, PinnedBuffer};
-pub(crate) use buffers::{Placed, Residence};
+pub use buffers::{DeviceBuffer, PinnedBuffer, pinned_as_left};
 use driver::{Driver, Space};
 pub(crate) use driver::{Event, Stream};
+pub(crate) use order::{Placed, Residence};
 use parking_lot::Mutex;
 pub(crate) use pool::Block;
 use pool::Pool;
@@ -82,6 +84,8 @@ struct Core {
     work: Stream,
     uploads: Stream,
     downloads: Stream,
+    /// The copies of each of those two that nobody waits for.
+    queued: [queued::Copies; 2],
     pinned: Arc<Pool>,
     buffers: Arc<Pool>,
     /// Apart from `buffers`, whose last user's work may still be queued.
@@ -145,6 +149,7 @@ impl Device {
             work: driver.new_stream()?,
             uploads: driver.new_stream()?,
             downloads: driver.new_stream()?,
+            queued: Default::default(),
             owner: Owner::start("rankwise-device".to_owned(), PACE)?,
             pinned: Pool::new(&driver, Space::Pinned, Reuse::Whole),
             buffers: Pool::new(&driver, Space::Device, Reuse::Whole),
@@ -175,6 +180,11 @@ impl Device {
     /// Device memory that no stream is using.
     pub(crate) fn scratch(&self, bytes: usize) -> Result<Block> {
         self.core.scratch.take(bytes)
+    }
+
+    /// Memory from this handle's pool, whose last user's work may still be queued on the pool's stream.
+    pub(crate) fn block(&self, bytes: usize) -> Result<Block> {
+        self.pool.take(bytes)
     }
 }
 

@@ -19,7 +19,7 @@ const SMALLEST_SEGMENT: usize = 2 << 20;
 /// What a pool does with the *segments* that it gets from the driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reuse {
-    /// Each serves one block at a time, of about its size.
+    /// Each is as large as its first block, and later serves one at a time that is up to an eighth smaller.
     Whole,
     /// Blocks of any size are cut from the smallest free range that fits, and no segment is given back.
     Split,
@@ -72,14 +72,7 @@ impl Pool {
     }
 
     pub(super) fn take(self: &Arc<Self>, len: usize) -> Result<Block> {
-        let step = match self.reuse {
-            // Eight sizes to each doubling waste at most an eighth.
-            Reuse::Whole => {
-                (len.checked_next_power_of_two().unwrap_or(len) / 16).max(SMALLEST_BLOCK)
-            }
-            Reuse::Split => SMALLEST_BLOCK,
-            Reuse::Never => 1,
-        };
+        let step = if self.reuse == Reuse::Never { 1 } else { SMALLEST_BLOCK };
         let size = len.max(1).checked_next_multiple_of(step).unwrap_or(len);
         let splits = self.reuse == Reuse::Split;
         loop {
@@ -167,8 +160,9 @@ impl State {
     }
 
     fn cut(&mut self, size: usize, splits: bool) -> Option<Region> {
-        let &(len, start) =
-            self.by_size.range((size, 0)..).next().filter(|it| splits || it.0 == size)?;
+        let smallest = self.by_size.range((size, 0)..).next();
+        let &(len, start) = smallest.filter(|(len, _)| splits || len - size <= len / 8)?;
+        let size = if splits { size } else { len };
         let segment = self.segment_at(start)?;
         self.remove(start);
         if len > size {
@@ -240,6 +234,16 @@ mod tests {
     use super::*;
     use crate::device::host::Host;
     use crate::mix::mix;
+
+    #[test]
+    fn whole_segments_have_their_blocks_size_and_serve_slightly_smaller_ones() {
+        const LEN: usize = (1 << 20) + SMALLEST_BLOCK;
+        let pool = Pool::new(&(Arc::new(Host) as _), Space::Pinned, Reuse::Whole);
+        for len in [LEN, LEN - 100_000, LEN / 2] {
+            assert_eq!(pool.take(len).unwrap().region().len(), len);
+        }
+        assert_eq!(pool.peak().reserved, LEN + (LEN / 2).next_multiple_of(SMALLEST_BLOCK));
+    }
 
     #[test]
     fn split_blocks_never_overlap_and_join_again() {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::task::Context;
 
 use super::external::{ExternalCall, Means};
+use super::in_flight::InFlight;
 use super::rounds::Rounds;
 use super::{Collective, Fault, Membership, Wait};
 use crate::buffer::Job;
@@ -16,6 +17,8 @@ use crate::transport::{Fabric, Traffic};
 pub struct Collectives {
     means: Means,
     external_call: Option<Box<ExternalCall>>,
+    /// Whether the last call has gone over the group's own links although it has a library.
+    skips_library: bool,
 }
 
 impl Collectives {
@@ -23,7 +26,15 @@ impl Collectives {
     pub fn new(fabric: &Arc<Fabric>, backend: Option<Arc<Backend>>, group: &Membership) -> Self {
         let (rounds, traffic) = (Rounds::new(fabric, group), Traffic::default());
         Self {
-            means: Means { rounds, backend, communicator: None, group: group.clone(), traffic },
+            means: Means {
+                rounds,
+                backend,
+                communicator: None,
+                group: group.clone(),
+                traffic,
+                in_flight: InFlight::default(),
+            },
+            skips_library: false,
             external_call: None,
         }
     }
@@ -36,11 +47,24 @@ impl Collectives {
             .or(self.means.rounds.signature())
     }
 
+    /// Whether `call` may start now, or else must wait for stream-ordered calls to end on the device.
+    #[inline]
+    pub fn admits(&self, call: &Collective) -> bool {
+        self.means.in_flight.admits(call.signature.mode)
+    }
+
+    /// How many stream-ordered calls have ended on the device since this was last asked.
+    #[inline]
+    pub fn take_ended_flights(&mut self) -> usize {
+        std::mem::take(&mut self.means.in_flight.ended)
+    }
+
     /// Starts the group's call number `sequence`. No other may be running.
     #[inline(always)]
     pub fn start(&mut self, call: Collective, job: Job, sequence: u64) {
         let label = self.means.rounds.label(&call.signature, sequence);
-        if self.means.backend.is_none() && !job.is_on_device() {
+        self.skips_library = call.signature.mode.skips_library;
+        if (self.means.backend.is_none() || self.skips_library) && !job.is_on_device() {
             return self.means.rounds.start(call, job, label);
         }
         self.start_external_call(call, job, label);
@@ -54,10 +78,20 @@ impl Collectives {
     /// Moves the running call on by one chunk, and says whether it moved.
     #[inline]
     pub fn step(&mut self) -> Result<bool, Fault> {
-        match &mut self.external_call {
+        let moved = match &mut self.external_call {
             None => self.means.rounds.step(),
             Some(external_call) => external_call.step(&mut self.means),
-        }
+        };
+        if self.means.in_flight.is_empty() { moved } else { Ok(moved? | self.watch_flights()?) }
+    }
+
+    #[inline(never)]
+    fn watch_flights(&mut self) -> Result<bool, Fault> {
+        let Means { in_flight, communicator: Some(communicator), group, .. } = &mut self.means
+        else {
+            return Ok(false);
+        };
+        in_flight.step(communicator).map_err(Fault::trouble(group.rank))
     }
 
     /// Whether the running call is complete.
@@ -72,7 +106,8 @@ impl Collectives {
     /// Whether another thread has the running call, and may need this one's core.
     #[inline]
     pub fn is_away(&self) -> bool {
-        self.external_call.is_some() && self.means.rounds.signature().is_none()
+        (self.external_call.is_some() || !self.means.in_flight.is_empty())
+            && self.means.rounds.signature().is_none()
     }
 
     /// Takes the running call's job if the call is complete.
@@ -93,6 +128,7 @@ impl Collectives {
             .iter()
             .filter(|_| has_failed)
             .for_each(|communicator| communicator.on_failure());
+        communicator.iter().for_each(|communicator| self.means.in_flight.abandon(communicator));
         self.external_call
             .take()
             .map(|external_call| external_call.abandon(communicator))
@@ -109,7 +145,8 @@ impl Collectives {
     #[inline]
     pub fn take_traffic(&mut self) -> Traffic {
         let own = self.means.rounds.take_traffic();
-        if self.means.backend.is_some() { std::mem::take(&mut self.means.traffic) } else { own }
+        let has_used_library = self.means.backend.is_some() && !self.skips_library;
+        if has_used_library { std::mem::take(&mut self.means.traffic) } else { own }
     }
 
     /// Whether a peer has had to be woken since this was last asked.
@@ -134,12 +171,17 @@ impl Collectives {
     /// Asks to be woken when the call can go on. The caller must step once more before it sleeps.
     pub fn wake_on_progress(&mut self, context: &mut Context<'_>) -> Result<(), Fault> {
         self.external_call.iter().for_each(|external_call| external_call.wake_on_progress(context));
+        self.means.in_flight.wake_on_progress(context);
         self.means.rounds.wake_on_progress(context)
     }
 
     fn is_in_library(&self) -> bool {
-        self.means.backend.is_some()
-            && self.external_call.as_ref().is_some_and(|external_call| external_call.has_work())
+        let has_work =
+            self.external_call.as_ref().is_some_and(|external_call| external_call.has_work());
+        // A call that waits for its peers on the links says better whom the group waits for.
+        let is_only_in_flight =
+            !self.means.in_flight.is_empty() && self.means.rounds.signature().is_none();
+        self.means.backend.is_some() && has_work || is_only_in_flight
     }
 }
 

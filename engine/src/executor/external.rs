@@ -4,20 +4,24 @@
 //! |---|---|
 //! | our own | fetch from the device, run over the links, store |
 //! | a library | check over the links, vote for the turn if it needs one, run in the library, confirm if it needs that |
+//!
+//! A call in program order waits for its turn and does not vote. A stream-ordered call is answered once it
+//! is on the library's stream, and is not confirmed.
 
 use std::sync::Arc;
 use std::task::Context;
 
 use parking_lot::Mutex;
 
+use super::in_flight::{Flight, InFlight, watch};
 use super::rounds::Rounds;
 use super::{Cause, Collective, Counts, Fault, Membership, Request, staged};
 use crate::buffer::{Buffers, Job};
-use crate::call::{CallKind, CollectiveCommunication, Difference, Layout, digest};
-use crate::device::{Access, Staged};
+use crate::call::{CallKind, CollectiveCommunication, Difference, Layout, Signature, digest};
+use crate::device::{Access, Event, Staged};
 use crate::element::ReduceOp;
 use crate::library::{
-    Backend, Claim, Communicator, LaunchOrder, Setting, is_native, run_collective,
+    Backend, Claim, Communicator, LaunchOrder, Launched, Setting, Turn, is_native, run_collective,
 };
 use crate::transport::Traffic;
 use crate::work::Work;
@@ -32,6 +36,7 @@ pub(super) struct Means {
     pub(super) group: Membership,
     /// What the library was given.
     pub(super) traffic: Traffic,
+    pub(super) in_flight: InFlight,
 }
 
 enum Phase {
@@ -46,7 +51,7 @@ enum Phase {
     Voting,
     /// The vote was lost, and would be again until a lower key has had its turn.
     Resting,
-    Away(Work<Traffic>),
+    Away(Work<Launched>),
     Confirming,
     Done,
 }
@@ -60,11 +65,13 @@ pub(super) struct ExternalCall {
     answers: Arc<Mutex<Vec<u64>>>,
     launch_order: Option<(Arc<LaunchOrder>, u64)>,
     claim: Option<Claim>,
+    turn: Option<Turn>,
 }
 
 impl ExternalCall {
-    pub(super) fn new(call: Collective, job: Job, label: [u64; 2]) -> Self {
+    pub(super) fn new(call: Collective, mut job: Job, label: [u64; 2]) -> Self {
         Self {
+            turn: job.turn.take(),
             call,
             job,
             label,
@@ -88,13 +95,20 @@ impl ExternalCall {
             (Phase::Fetching(work), _) => work.wake_at_end(context),
             (Phase::Away(work), _) => work.wake_at_end(context),
             (Phase::Offering | Phase::Resting, Some(claim)) => claim.wake_on_change(context),
+            (Phase::Offering, None) => self.turn.iter().for_each(|it| it.wake_on_change(context)),
             _ => {}
         }
     }
 
     pub(super) fn abandon(self, communicator: Option<Arc<dyn Communicator>>) -> Job {
         if let (Phase::Away(work), Some(communicator)) = (self.phase, communicator) {
-            let is_out = work.take().is_none_or(|outcome| outcome.is_err());
+            let outcome = work.take();
+            if let Some(Ok(Launched { end: Some(end), .. })) = &outcome {
+                let buffers = Vec::from_iter(self.job.placed().cloned());
+                buffers.iter().for_each(|buffers| buffers.in_use_until(end));
+                drop(watch(&communicator, end.clone(), buffers));
+            }
+            let is_out = !matches!(outcome, Some(Ok(Launched { end: None, .. })));
             drop(work);
             if is_out {
                 communicator.interrupt(self.claim.is_some());
@@ -119,6 +133,7 @@ impl ExternalCall {
         }
         let access = Access::of(&self.call.signature, rank);
         let next = match &self.phase {
+            Phase::New if self.changes_nothing(means) => Ok(Phase::Done),
             Phase::New if means.backend.is_some() => self.begin(means),
             Phase::New => staged::fetch(&mut self.job, access).map(Phase::Fetching),
             Phase::Fetching(work) => {
@@ -143,6 +158,9 @@ impl ExternalCall {
                 self.claim = self.claim.take().or(claim);
                 Ok(Phase::Offering)
             }
+            Phase::Offering if self.turn.as_mut().is_some_and(|turn| !turn.begin()) => {
+                return Ok(false);
+            }
             Phase::Offering => match self.claim.as_ref().map(Claim::offer) {
                 None => self.enter(means),
                 Some(None) => return Ok(false),
@@ -160,14 +178,14 @@ impl ExternalCall {
             }
             Phase::Resting => return Ok(false),
             Phase::Away(work) => {
-                let Some(traffic) = self.job.collect(work).map_err(Fault::trouble(rank))? else {
+                let Some(launched) = self.job.collect(work).map_err(Fault::trouble(rank))? else {
                     return Ok(false);
                 };
-                means.traffic = traffic;
-                let may_be_wrong = means.communicator.as_ref().is_some_and(|c| c.hides_aborts());
-                match self.claim.take().is_some() && may_be_wrong {
-                    true => self.barrier(means, Phase::Confirming),
-                    false => Ok(Phase::Done),
+                means.traffic = launched.traffic;
+                self.turn.iter().for_each(Turn::pass);
+                match launched.end {
+                    Some(end) => self.leave_running(means, end),
+                    None => self.confirm(means),
                 }
             }
             Phase::Confirming => Ok(Phase::Done),
@@ -177,11 +195,47 @@ impl ExternalCall {
         Ok(true)
     }
 
+    /// Whether the call is in place on a rank that is alone, and nobody needs to see the device end it.
+    fn changes_nothing(&self, means: &Means) -> bool {
+        let Signature { kind, mode, .. } = self.call.signature;
+        means.group.members.len() == 1 && mode.is_stream_ordered && kind == CallKind::AllReduce
+    }
+
+    /// Goes on with a call that is on the library's stream, up to `end`.
+    fn leave_running(&mut self, means: &mut Means, end: Arc<Event>) -> Result<Phase> {
+        let buffers = self.job.placed().ok_or(crate::Error::Closed)?.clone();
+        buffers.in_use_until(&end);
+        if self.call.signature.mode.is_stream_ordered {
+            let _order = (self.claim.take(), self.turn.take());
+            means.in_flight.push(Flight { end, buffers, _order });
+            self.job.is_in_flight = true;
+            return Ok(Phase::Done);
+        }
+        let (communicator, traffic) = (means.library(false)?.1, means.traffic);
+        let held = communicator.clone();
+        let work = self.job.send_work(communicator.owner(), async move |_, _, work_state| {
+            held.finish(Ok(end), work_state).await.map(|()| Launched { traffic, end: None })
+        });
+        work.map(Phase::Away)
+    }
+
+    /// Where an abort can spoil a call in silence, the ranks tell each other that theirs has ended well.
+    fn confirm(&mut self, means: &mut Means) -> Result<Phase> {
+        let is_checked = means.backend.as_ref().is_some_and(|backend| backend.checks_signatures);
+        let has_met = self.claim.take().is_some() | (self.turn.take().is_some() && is_checked);
+        let may_be_wrong = means.communicator.as_ref().is_some_and(|it| it.hides_aborts());
+        match has_met && may_be_wrong && !self.call.signature.mode.is_stream_ordered {
+            true => self.barrier(means, Phase::Confirming),
+            false => Ok(Phase::Done),
+        }
+    }
+
     fn begin(&mut self, means: &mut Means) -> Result<Phase> {
         let (backend, communicator) = means.library(self.is_message())?;
         let (signature, is_checked) = (&self.call.signature, backend.checks_signatures);
         let is_native = is_native(&*communicator, &self.call, backend.is_reproducible);
-        self.launch_order = communicator.launch_order(signature, is_checked, is_native);
+        let launch_order = communicator.launch_order(signature, is_checked, is_native);
+        self.launch_order = launch_order.filter(|_| self.turn.is_none());
         match (&signature.layout, &self.call.offsets) {
             // These lengths differ from rank to rank, so no signature has them.
             (Layout::Pairwise, Some(offsets)) => self
@@ -256,7 +310,8 @@ impl ExternalCall {
         let work =
             self.job.send_work(communicator.owner(), async move |regions, placed, work_state| {
                 let setting = Setting { work_state, has_turn, on_device: None };
-                // SAFETY: the work has the job's memory, which the call was checked against.
+                // SAFETY: the work has the job's memory, which the call was checked against. If the
+                // call is left running, `leave_running` has the buffers' next users wait for it.
                 unsafe {
                     run_collective(&*held, (&call, is_reproducible), (regions, placed), setting)
                 }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::{Collective, Collectives, Direction, Fault, Membership, Transfer};
-use crate::call::{CallKind, CollectiveCommunication, Layout, Signature, digest};
+use crate::call::{CallKind, CollectiveCommunication, Layout, Mode, Signature, digest};
 use crate::element::DType;
 use crate::library::Backend;
 use crate::transport::{Fabric, GroupId, Traffic};
@@ -28,6 +28,7 @@ const MESSAGE: Signature = Signature {
     root: None,
     communication: CollectiveCommunication::AUTO,
     name: None,
+    mode: Mode::PLAIN,
 };
 
 impl<T> Lane<T> {

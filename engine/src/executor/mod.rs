@@ -3,6 +3,7 @@
 
 mod collective;
 mod external;
+mod in_flight;
 mod lane;
 mod request;
 mod round;

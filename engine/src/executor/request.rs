@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::buffer::Job;
-use crate::call::{CallKind, CollectiveCommunication, Layout, Signature};
+use crate::call::{CallKind, CollectiveCommunication, Layout, Mode, Signature};
 use crate::element::ReduceOp;
 use crate::kernel::Reducer;
 use crate::schedule::{Parts, Shape, Tuning};
@@ -150,7 +150,8 @@ impl Request<'_> {
                 Layout::List { lengths: job.output_lens().collect(), bytes_per_pack }
             }
         };
-        let signature = Signature { kind, dtype, layout, op, root, communication, name };
+        let signature =
+            Signature { kind, dtype, layout, op, root, communication, name, mode: Mode::PLAIN };
         Ok(Collective { signature, reducer, offsets })
     }
 }

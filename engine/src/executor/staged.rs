@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::buffer::Job;
 use crate::device::{Access, Staged};
-use crate::transport::Traffic;
+use crate::library::Launched;
 use crate::work::Work;
 use crate::{Error, Result, error};
 
@@ -29,11 +29,11 @@ pub(super) fn twin(staged: &Arc<Staged>) -> Job {
     unsafe { Job::borrowing(staged.regions.clone(), |_| drop(held)) }
 }
 
-pub(super) fn store(job: &mut Job, staged: Arc<Staged>, access: Access) -> Result<Work<Traffic>> {
+pub(super) fn store(job: &mut Job, staged: Arc<Staged>, access: Access) -> Result<Work<Launched>> {
     let owner = job.placed().ok_or_else(not_placed)?.device.owner();
     job.send_work(owner, async move |regions, placed, _| {
         // SAFETY: the work has the job's memory, and the twin has ended.
         unsafe { staged.store(placed.ok_or_else(not_placed)?, regions, access) }.await?;
-        Ok(Traffic::default())
+        Ok(Launched::default())
     })
 }

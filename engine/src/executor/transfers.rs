@@ -13,7 +13,7 @@ use super::tagged::Tagged;
 use super::{Direction, Fault, Membership, Transfer, Wait, staged};
 use crate::buffer::{Buffers, Job};
 use crate::device::{Access, Staged};
-use crate::library::Backend;
+use crate::library::{Backend, Launched};
 use crate::transport::{Fabric, Traffic};
 use crate::work::Work;
 
@@ -42,7 +42,7 @@ pub struct Transfers<T> {
     group: Membership,
     /// One queue, so that messages keep their order.
     held: VecDeque<Held<T>>,
-    storing: Vec<(Transfer<T>, Work<Traffic>)>,
+    storing: Vec<(Transfer<T>, Work<Launched>)>,
     lanes: BTreeMap<(usize, Direction), Lane<T>>,
     /// Those that have met a fault.
     stranded: Vec<Transfer<T>>,

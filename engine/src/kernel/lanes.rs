@@ -113,7 +113,7 @@ floats!(f32, f64);
 integers!(i8, u8, i32, u32, i64, u64, i128);
 
 #[inline(always)]
-fn convert<A: Copy, B>(from: &[A], into: &mut [B], each: impl Fn(A) -> B) {
+pub(crate) fn convert<A: Copy, B>(from: &[A], into: &mut [B], each: impl Fn(A) -> B) {
     for (into, &from) in into.iter_mut().zip(from) {
         *into = each(from);
     }
@@ -169,7 +169,7 @@ impl Widens<f32> for bf16 {
 
 /// Rounds to nearest, ties to even. NaNs are canonical by now, and that one survives.
 #[inline(always)]
-pub(super) fn round_to_upper_half(bits: u32) -> u32 {
+pub(crate) fn round_to_upper_half(bits: u32) -> u32 {
     bits.wrapping_add(0x7fff + ((bits >> 16) & 1))
 }
 

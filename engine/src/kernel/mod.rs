@@ -3,7 +3,7 @@
 
 pub mod compress;
 mod copy;
-mod lanes;
+pub(crate) mod lanes;
 pub mod optimizer;
 mod reduce;
 

@@ -31,6 +31,23 @@ pub(crate) struct AdamWFactors {
     pub(crate) step_size: f32,
 }
 
+#[cfg(feature = "cuda")]
+impl AdamWFactors {
+    /// As the CUDA kernel takes them.
+    pub(crate) fn in_order(self) -> [f32; 8] {
+        [
+            self.scale,
+            self.first_rate,
+            self.second_kept,
+            self.second_rate,
+            self.root_scale,
+            self.eps,
+            self.weight_kept,
+            self.step_size,
+        ]
+    }
+}
+
 impl AdamWStep {
     pub(crate) fn factors(&self) -> AdamWFactors {
         let corrections = self.betas.map(|beta| 1.0 - beta.powf(self.step as f64));

@@ -53,6 +53,18 @@ pub enum Stage {
     Finish,
 }
 
+impl Stage {
+    /// Whether its operands are elements, and not partial results.
+    pub(crate) fn is_from_elements(self) -> bool {
+        matches!(self, Self::Whole | Self::Widen)
+    }
+
+    /// Whether its result is finished elements.
+    pub(crate) fn finishes(self) -> bool {
+        matches!(self, Self::Whole | Self::Finish)
+    }
+}
+
 type Fold = fn(Stage, &mut [u8], &[Operand<'_>], usize);
 
 /// The kernel for one element type and operator.
@@ -140,7 +152,7 @@ fn fold<T: Widens<A>, A: Native + Widens<A>, O: Combine<A>>(
     operands: &[Operand<'_>],
     ranks: usize,
 ) {
-    let finishes = matches!(stage, Stage::Whole | Stage::Finish);
+    let finishes = stage.finishes();
     let mut done = 0;
     if let [left, right] = *operands {
         let combine = |left, right| O::combine(left, right).canonical();
@@ -176,8 +188,8 @@ fn fold_blocks<T: Widens<A>, A: Native + Widens<A>, O: Combine<A>>(
     ranks: usize,
     done: usize,
 ) {
-    let from_elements = matches!(stage, Stage::Whole | Stage::Widen);
-    let finishes = matches!(stage, Stage::Whole | Stage::Finish);
+    let from_elements = stage.is_from_elements();
+    let finishes = stage.finishes();
     let divisor = (O::AVERAGES && finishes).then_some(ranks);
     let count = target.len() / if finishes { size_of::<T>() } else { size_of::<A>() };
     let mut block = [A::default(); BLOCK];

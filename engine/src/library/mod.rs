@@ -26,14 +26,15 @@ pub use board::{Board, Outbox, Post};
 use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures_util::StreamExt;
 use futures_util::future::LocalBoxFuture;
+pub use launch_order::Turn;
 pub(crate) use launch_order::{Claim, LaunchOrder};
 use parking_lot::Mutex;
-pub(crate) use plan::{is_native, run_collective};
+pub(crate) use plan::{Launched, is_native, run_collective};
 
 use crate::Result;
 use crate::buffer::Region;
 use crate::call::Signature;
-use crate::device::{Block, Device, Event};
+use crate::device::{Device, Event, Stream};
 use crate::element::{DType, ReduceOp};
 use crate::kernel::{Reducer, Stage};
 use crate::transport::Route;
@@ -50,6 +51,11 @@ pub(crate) trait Library: Send + Sync {
 
     /// It does not communicate.
     fn communicator(&self, team: Team) -> Result<Arc<dyn Communicator>>;
+
+    /// What keeps the program order of its calls, if they can run side by side.
+    fn program_order(&self) -> Option<Arc<LaunchOrder>> {
+        None
+    }
 
     /// A rank of the job has died, or has failed a group by its silence.
     fn on_loss(&self) {}
@@ -122,8 +128,8 @@ pub(crate) struct Setting<'a> {
     pub(crate) work_state: &'a WorkState,
     /// Whether the call has the [`LaunchOrder`]'s turn, and so may block.
     pub(crate) has_turn: bool,
-    /// If the regions are on the communicator's device: the events that the op must come after.
-    pub(crate) on_device: Option<&'a [Event]>,
+    /// If the regions are on the communicator's device: its stream. The op is then only queued there.
+    pub(crate) on_device: Option<&'a DeviceStream>,
 }
 
 /// One step of a schedule's reduction, as [`Reducer::fold`] takes it.
@@ -140,28 +146,42 @@ pub(crate) struct Fold<'a> {
 
 /// Our own reductions, in a device's memory.
 pub(crate) trait DeviceReducer: Send + Sync {
-    /// Starts `fold`, and puts the scratch memory that it takes in `blocks`.
+    /// Queues `fold` on `stream`, with scratch memory from the pool of `device`.
     ///
     /// # Safety
-    /// The regions must be on its device and aligned for their type. They and the blocks must be alive,
-    /// and unused by anything else, until the event is done.
-    unsafe fn queue(&self, fold: Fold<'_>, blocks: &mut Vec<Block>) -> Result<Event>;
+    /// The regions must be on its device and aligned for their type. Every other use of them, and of
+    /// that pool's memory, must be ordered with this one through `stream`.
+    unsafe fn queue(&self, fold: Fold<'_>, device: &Device, stream: Stream) -> Result<()>;
 }
 
-/// A library's connections among one team. It has one piece of work at a time, on its owner.
+/// Where a communicator works on its device.
+pub(crate) struct DeviceStream {
+    /// Only `stream` uses the memory of its pool, so a freed block can be taken again at once.
+    pub(crate) device: Device,
+    pub(crate) stream: Stream,
+    /// With none, a call that we must reduce is staged through the host.
+    pub(crate) reducer: Option<Arc<dyn DeviceReducer>>,
+}
+
+/// A library's connections among one team. It works on its owner, and starts one call at a time.
 pub(crate) trait Communicator: Send + Sync {
     fn team(&self) -> &Team;
 
     fn owner(&self) -> &Owner;
 
-    /// The device whose memory it takes. It always takes the host's.
-    fn device(&self) -> Option<&Device> {
+    /// Its stream, if it takes a device's memory. It always takes the host's.
+    fn stream(&self) -> Option<&DeviceStream> {
         None
     }
 
-    /// What reduces in that memory. With none, a call that we must reduce is staged through the host.
-    fn device_reducer(&self) -> Option<&dyn DeviceReducer> {
-        None
+    /// Waits for an event of that stream, or passes on a failure to queue work there. After an error
+    /// the communicator is aborted, and its stream has let go of all memory.
+    fn finish<'a>(
+        &'a self,
+        queued: Result<Arc<Event>, Trouble>,
+        _work_state: &'a WorkState,
+    ) -> LocalBoxFuture<'a, Result<(), Trouble>> {
+        Box::pin(async { Ok(queued?.done().await?) })
     }
 
     /// Whether the library has this collective, and computes it as we do but for the order.
@@ -180,10 +200,11 @@ pub(crate) trait Communicator: Send + Sync {
     /// Connects the team, unless that is done.
     fn connect<'a>(&'a self, work_state: &'a WorkState) -> LocalBoxFuture<'a, Result<(), Trouble>>;
 
-    /// When it ends, even in an error, the library has let go of the memory.
+    /// When it ends, even in an error, the library has let go of the host's memory. A device's is free
+    /// only after [`finish`](Self::finish).
     ///
     /// # Safety
-    /// The regions must be alive, and unused by anything else, until it ends or is leaked.
+    /// The regions must be alive, and unused by anything else, until then or until it is leaked.
     unsafe fn run<'a>(
         &'a self,
         op: Op<'a>,
@@ -231,6 +252,11 @@ impl Backend {
     /// Which library it is.
     pub fn route(&self) -> Route {
         self.library.route()
+    }
+
+    /// The next place in this rank's program order, if the library has a use for one.
+    pub fn next_turn(&self) -> Option<Turn> {
+        self.library.program_order().map(Turn::new)
     }
 
     /// Tells it that a rank of the job has died, or has failed a group by its silence.

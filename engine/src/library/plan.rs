@@ -1,6 +1,8 @@
 //! Turns a call into a library's ops. It runs on the library's thread.
 
-use super::{Communicator, MAX_BYTES, Op, Setting};
+use std::sync::Arc;
+
+use super::{Communicator, DeviceStream, MAX_BYTES, Op, Setting};
 use crate::buffer::{Region, Regions, Scratch};
 use crate::call::{CallKind, CollectiveCommunication, Layout};
 use crate::device::{Access, Event, Placed, Staged};
@@ -18,18 +20,29 @@ pub(super) struct Plan<'a> {
     pub(super) traffic: Traffic,
 }
 
+/// A call that a library has been given.
+#[derive(Default)]
+pub(crate) struct Launched {
+    pub(crate) traffic: Traffic,
+    /// Its end on the communicator's stream, if it has been left running there.
+    pub(crate) end: Option<Arc<Event>>,
+}
+
+/// A call on the device is left running if its mode asks for any order but that of the vote.
+///
 /// # Safety
-/// As in [`Job::send_work`](crate::buffer::Job::send_work), whose arguments these are.
+/// As in [`Job::send_work`](crate::buffer::Job::send_work), whose arguments these are. The memory of a
+/// call that is left running must also be used only after its end.
 pub(crate) async unsafe fn run_collective(
     communicator: &dyn Communicator,
     (call, is_reproducible): (&Collective, bool),
     (regions, placed): (&Regions, Option<&Placed>),
     setting: Setting<'_>,
-) -> Result<Traffic, Trouble> {
+) -> Result<Launched, Trouble> {
     let (signature, team) = (&call.signature, communicator.team());
     let is_native = is_native(communicator, call, is_reproducible);
-    let needs_host =
-        call.reducer.is_some() && !is_native && communicator.device_reducer().is_none();
+    let reduces_on_device = communicator.stream().is_some_and(|it| it.reducer.is_some());
+    let needs_host = call.reducer.is_some() && !is_native && !reduces_on_device;
     let access = Access::of(signature, team.rank);
     let body = async |plan: &mut Plan<'_>, regions: &Regions| {
         // SAFETY: the caller's promise, or else they are the staged copy.
@@ -47,10 +60,15 @@ pub(crate) async unsafe fn run_collective(
         }
     };
     // SAFETY: the caller's promise.
-    unsafe {
+    let mut launched = unsafe {
         where_it_can_run(communicator, (regions, placed), (needs_host, access), setting, body)
     }
-    .await
+    .await?;
+    let is_left = signature.mode.is_stream_ordered || signature.mode.is_in_program_order;
+    if let Some(end) = launched.end.take_if(|_| !is_left) {
+        communicator.finish(Ok(end), setting.work_state).await?;
+    }
+    Ok(launched)
 }
 
 /// It depends only on what all members agree on.
@@ -83,23 +101,36 @@ async unsafe fn where_it_can_run<'a>(
     (needs_host, access): (bool, Access),
     setting: Setting<'a>,
     body: impl AsyncFnOnce(&mut Plan<'a>, &Regions) -> Result<(), Trouble>,
-) -> Result<Traffic, Trouble> {
+) -> Result<Launched, Trouble> {
     communicator.connect(setting.work_state).await?;
     let mut plan = Plan { communicator, setting, traffic: Traffic::default() };
-    match placed {
-        Some(placed) if needs_host || communicator.device() != Some(&placed.device) => {
+    let is_usable =
+        |it: &&DeviceStream| !needs_host && placed.is_some_and(|at| at.device == it.device);
+    let mut end = None;
+    match (placed, communicator.stream().filter(is_usable)) {
+        (None, _) => body(&mut plan, regions).await?,
+        (Some(placed), None) => {
             // SAFETY: the caller's promise.
             let staged = unsafe { Staged::fetch(placed, regions, access) }.await?;
             body(&mut plan, &staged.regions).await?;
             // SAFETY: as above, and the library has let go of the copy.
             unsafe { staged.store(placed, regions, access) }.await?;
         }
-        _ => {
-            plan.setting.on_device = placed.map(|placed| &placed.ready[..]);
-            body(&mut plan, regions).await?;
+        (Some(placed), Some(on_device)) => {
+            plan.setting.on_device = Some(on_device);
+            let (driver, stream) = (on_device.device.driver(), on_device.stream);
+            let queued = async {
+                placed.ready.iter().try_for_each(|event| driver.hold(stream, event))?;
+                body(&mut plan, regions).await?;
+                Ok(Arc::new(Event::record(driver, stream)?))
+            };
+            match queued.await {
+                Ok(event) => end = Some(event),
+                failed => communicator.finish(failed, setting.work_state).await?,
+            }
         }
     }
-    Ok(plan.traffic)
+    Ok(Launched { traffic: plan.traffic, end })
 }
 
 fn pieces(region: Region) -> impl Iterator<Item = Region> {
@@ -120,11 +151,8 @@ impl Plan<'_> {
             let pack;
             (pack, rest) = rest.split_at(first_pack(rest.iter().map(|it| it.len()), limit));
             let bytes = pack.iter().map(|output| output.len()).sum();
-            let device = self
-                .communicator
-                .device()
-                .filter(|_| self.setting.on_device.is_some() && pack.len() > 1);
-            let block = device.map(|device| device.scratch(bytes)).transpose()?;
+            let on_device = self.setting.on_device.filter(|_| pack.len() > 1);
+            let block = on_device.map(|it| it.device.block(bytes)).transpose()?;
             let fused = match (pack, &block) {
                 ([single], _) => *single,
                 (_, Some(block)) => block.region(),
@@ -139,11 +167,11 @@ impl Plan<'_> {
             // SAFETY: the caller's promise, and the fused memory is ours and where the outputs are.
             unsafe {
                 for &(output, part) in &parts {
-                    self.copy(output, part).await?;
+                    self.copy(output, part)?;
                 }
                 self.whole(call, is_native, Region::EMPTY, fused).await?;
                 for &(output, part) in &parts {
-                    self.copy(part, output).await?;
+                    self.copy(part, output)?;
                 }
             }
         }
@@ -208,14 +236,15 @@ impl Plan<'_> {
     }
 
     /// The regions must also be equally long and apart.
-    pub(super) async unsafe fn copy(&self, from: Region, to: Region) -> Result<(), Trouble> {
-        let Some((ready, device)) = self.setting.on_device.zip(self.communicator.device()) else {
-            // SAFETY: the caller's promise.
-            unsafe { to.bytes_mut().copy_from_slice(from.bytes()) };
-            return Ok(());
-        };
-        Event::all_done(ready).await?;
+    pub(super) unsafe fn copy(&self, from: Region, to: Region) -> crate::Result<()> {
         // SAFETY: the caller's promise.
-        Ok(unsafe { device.transfer(None, from, to) }.await?)
+        unsafe {
+            match self.setting.on_device {
+                _ if to.is_empty() => {}
+                Some(it) => it.device.driver().copy(it.stream, None, from, to)?,
+                None => to.bytes_mut().copy_from_slice(from.bytes()),
+            }
+        }
+        Ok(())
     }
 }

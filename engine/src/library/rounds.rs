@@ -1,18 +1,22 @@
 //! Runs one of our own schedules, with a library to move its messages.
 
-use super::Fold;
 use super::plan::Plan;
+use super::{DeviceStream, Fold};
 use crate::buffer::{Region, Scratch};
-use crate::device::{Block, Device, Event};
+use crate::device::{Block, Device};
 use crate::executor::{Collective, Memory};
 use crate::kernel::Operand;
 use crate::schedule::{Round, Schedule, Source, Tuning};
 use crate::work::Trouble;
 
-/// Operands are stored before they are reduced, so a segment bounds that memory. A reduce-scatter has
-/// only one.
-const TUNING: Tuning = Tuning { small_bytes: 64 << 10, pair_bytes: 64 << 10, slice_bytes: 1 << 20 };
-/// Each round of a GPU's library costs a launch and a wait, so its segments are longer.
+/// Operands are stored before they are reduced, so a segment bounds that memory.
+const TUNING: Tuning = Tuning {
+    small_bytes: 64 << 10,
+    pair_bytes: 64 << 10,
+    slice_bytes: 1 << 20,
+    segments_parts: true,
+};
+/// Each round of a GPU's library costs a launch, so its segments are longer.
 const DEVICE_TUNING: Tuning = Tuning { slice_bytes: 16 << 20, ..TUNING };
 const ALIGNMENT: usize = 64;
 
@@ -31,7 +35,7 @@ impl Room<'_> {
             Self::Device(device, block) => {
                 let kept = block.take().filter(|it| it.region().len() >= bytes);
                 Ok(block
-                    .insert(kept.map_or_else(|| device.scratch(bytes), Ok)?)
+                    .insert(kept.map_or_else(|| device.block(bytes), Ok)?)
                     .region()
                     .part(0, bytes))
             }
@@ -48,9 +52,9 @@ impl Plan<'_> {
     ) -> Result<(), Trouble> {
         let team = self.communicator.team();
         // All members must cut the call alike, wherever their buffers are.
-        let tuning = if self.communicator.device().is_some() { DEVICE_TUNING } else { TUNING };
+        let tuning = if self.communicator.stream().is_some() { DEVICE_TUNING } else { TUNING };
         let shape = call.shape((team.rank, team.members.len()), 1, output.len(), tuning);
-        let device = self.communicator.device().filter(|_| self.setting.on_device.is_some());
+        let device = self.setting.on_device.map(|it| &it.device);
         let room =
             || device.map_or_else(|| Room::Host(Scratch::default()), |it| Room::Device(it, None));
         let (mut schedule, mut scratch, mut operands) = (Schedule::default(), room(), room());
@@ -91,7 +95,7 @@ impl Plan<'_> {
         unsafe {
             self.exchange(sends, receives.chain(arrivals)).await?;
             if let Some((from, to)) = round.copy {
-                self.copy(memory.at(from), memory.at(to)).await?;
+                self.copy(memory.at(from), memory.at(to))?;
             }
         }
         let reduction = round.fold.zip(call.reducer).zip(call.signature.op);
@@ -103,15 +107,12 @@ impl Plan<'_> {
             Source::Peer(_) => place_of(index),
         });
         let (operands, ranks) = (Vec::from_iter(operands), self.communicator.team().members.len());
-        if let Some((ready, on_device)) =
-            self.setting.on_device.zip(self.communicator.device_reducer())
-        {
-            Event::all_done(ready).await?;
+        if let Some(DeviceStream { device, stream, reducer }) = self.setting.on_device {
             let fold =
                 Fold { dtype: call.signature.dtype, op, stage, target, operands: &operands, ranks };
-            let mut blocks = Vec::new();
-            // SAFETY: the caller's promise, the library has let go of the memory, and this waits for the event.
-            return Ok(unsafe { on_device.queue(fold, &mut blocks) }?.done().await?);
+            let reducer = reducer.as_ref().ok_or(crate::Error::Closed)?;
+            // SAFETY: the caller's promise, and the exchange is before it on the stream.
+            return Ok(unsafe { reducer.queue(fold, device, *stream) }?);
         }
         let operands = operands.iter().map(|operand| match operand.start() == target.start() {
             true => Operand::Target,

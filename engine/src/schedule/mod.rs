@@ -165,6 +165,8 @@ pub struct Tuning {
     /// A large reduction goes in segments that give each rank this many bytes to reduce, so that
     /// the result is passed on while it is still in the cache.
     pub slice_bytes: usize,
+    /// Whether a reduce-scatter goes in such segments too, for a carrier that stores its operands.
+    pub segments_parts: bool,
 }
 
 impl Shape<'_> {
@@ -209,7 +211,7 @@ impl Schedule {
         match shape.kind {
             CallKind::AllReduce => self.all_reduce(shape, segment),
             CallKind::Reduce => self.reduce(shape, segment),
-            CallKind::ReduceScatter => self.reduce_scatter(shape),
+            CallKind::ReduceScatter => self.reduce_scatter(shape, segment),
             CallKind::Broadcast => self.broadcast(shape),
             CallKind::AllGather => self.all_gather(shape),
             CallKind::AllToAll => self.all_to_all(shape),

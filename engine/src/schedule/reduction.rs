@@ -58,9 +58,20 @@ impl Schedule {
         round.fold_all(shape, target, slice_of(shape.rank));
     }
 
-    pub(super) fn reduce_scatter(&mut self, shape: &Shape<'_>) {
-        let target = Span::new(Place::Output, 0, shape.part(Place::Input, shape.rank).len);
-        self.reduce_slices(shape, |rank| shape.part(Place::Input, rank), target);
+    pub(super) fn reduce_scatter(&mut self, shape: &Shape<'_>, segment: usize) {
+        let part = |rank| shape.part(Place::Input, rank);
+        let mut step = usize::MAX;
+        if shape.tuning.segments_parts {
+            step = shape.tuning.slice_bytes;
+            let longest = (0..shape.ranks).map(|rank| part(rank).len).max().unwrap_or(0);
+            self.segments = longest.div_ceil(step).max(1);
+        }
+        let cut = |span: Span| {
+            let skipped = (segment * step).min(span.len);
+            Span::new(span.place, span.start + skipped, step.min(span.len - skipped))
+        };
+        let target = Span::new(Place::Output, 0, part(shape.rank).len);
+        self.reduce_slices(shape, |rank| cut(part(rank)), cut(target));
     }
 
     pub(super) fn reduce(&mut self, shape: &Shape<'_>, segment: usize) {

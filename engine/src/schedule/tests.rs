@@ -90,7 +90,12 @@ fn shape(kind: CallKind, ranks: usize, len: usize, small_bytes: usize) -> Shape<
         len,
         input_parts: Parts::Even(len),
         output_parts: Parts::Even(len),
-        tuning: Tuning { small_bytes, pair_bytes: small_bytes, slice_bytes: 64 },
+        tuning: Tuning {
+            small_bytes,
+            pair_bytes: small_bytes,
+            slice_bytes: 64,
+            segments_parts: small_bytes == 0,
+        },
     }
 }
 

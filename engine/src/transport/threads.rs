@@ -21,8 +21,12 @@ use crate::schedule::Tuning;
 
 /// From here on, reading in place beats a copy although the sender must wait for it.
 const OFFER_BYTES: usize = 8 << 10;
-const TUNING: Tuning =
-    Tuning { small_bytes: 32 << 10, pair_bytes: 32 << 10, slice_bytes: 128 << 10 };
+const TUNING: Tuning = Tuning {
+    small_bytes: 32 << 10,
+    pair_bytes: 32 << 10,
+    slice_bytes: 128 << 10,
+    segments_parts: false,
+};
 
 /// The endpoints of `ranks` ranks that reach each other in memory.
 pub fn endpoints(ranks: usize) -> Vec<Endpoint> {

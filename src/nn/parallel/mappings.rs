@@ -9,16 +9,17 @@
 //! | [`all_gather`] | all-gather | reduce-scatter |
 //! | [`reduce_scatter`] | reduce-scatter | all-gather |
 //!
-//! Shares may differ in length, but none may be empty. Values travel as `f32`, through the host.
+//! Shares may differ in length, but none may be empty. Values travel as `f32`. With the feature
+//! `candle-cuda`, those on a GPU stay there.
 
 use candle_core::shape::Dim;
 use candle_core::{Error, Result, Tensor, bail};
-use rankwise_engine::compute::cpu::Cpu;
 
 use crate::Mesh;
 use crate::nn::autograd;
 use crate::nn::data_parallel::{fits_f32, to_host};
 use crate::ops::exchange::{Collective, Exchange, Mapping, Values};
+use crate::params::Compute;
 use crate::sync::Variable;
 
 /// Passes on values that all ranks hold, for each to compute something else from. Their gradients are summed.
@@ -140,17 +141,56 @@ pub(super) fn start_on(
             bail!("parallel layers take f32, f16 and bf16, not {:?}", tensor.dtype());
         }
         let rows = if dim == 0 { tensor.clone() } else { tensor.transpose(0, dim)? };
-        let (mut shape, values) = (rows.dims().to_vec(), crate::ops::Tensor::from(to_host(&rows)?));
+        let mut shape = rows.dims().to_vec();
         let matrix = [shape.first().copied().unwrap_or(1), shape.iter().skip(1).product()];
-        let start =
-            || exchange.start(&Cpu::new(1)?, collective, Values::Owned(values.reshape(matrix)?));
         shape.iter_mut().take(1).for_each(|rows| *rows = exchange.rows_after(collective, *rows));
-        moving = Some((start().map_err(Error::wrap)?, shape));
+        moving = Some(start_rows(exchange, collective, &rows, matrix, shape)?);
     }
     Ok(move || {
-        let Some((transfer, shape)) = moving else { return Ok(tensor) };
-        let wait = || transfer.wait()?.into_tensor(&Cpu::new(1)?)?.into_vec();
-        let rows = Tensor::from_vec(wait().map_err(Error::wrap)?, shape, tensor.device())?;
-        if dim == 0 { rows } else { rows.transpose(0, dim)?.contiguous()? }.to_dtype(tensor.dtype())
+        let Some(wait) = moving else { return Ok(tensor) };
+        if dim == 0 { wait()? } else { wait()?.transpose(0, dim)?.contiguous()? }
+            .to_dtype(tensor.dtype())
     })
+}
+
+/// Waits for a collective's result in `f32`.
+type Waiter = Box<dyn FnOnce() -> Result<Tensor> + Send>;
+
+/// Begins `collective` on `rows`, which have the shape `matrix` as a matrix, for a result of `shape`.
+fn start_rows(
+    exchange: &Exchange,
+    collective: Collective,
+    rows: &Tensor,
+    matrix: [usize; 2],
+    shape: Vec<usize>,
+) -> Result<Waiter> {
+    #[cfg(feature = "candle-cuda")]
+    if let Some(group) = exchange.mesh.tensor().filter(|_| rows.device().is_cuda()) {
+        use candle_core::DType::F32;
+        // An all-reduce works in place, so it needs a copy of its own.
+        let input = rows.to_dtype(F32)?.force_contiguous()?;
+        let output =
+            (collective != Collective::AllReduce).then(|| Tensor::zeros(shape, F32, rows.device()));
+        let (output, lend) = (output.transpose()?, |it| {
+            crate::nn::device_buffer::<f32>(group, it).map_err(Error::wrap)
+        });
+        let (from, to) = (lend(&input)?, output.as_ref().map(lend).transpose()?);
+        let bytes = (from.len() + to.as_ref().map_or(0, |to| to.len())) * size_of::<f32>();
+        group.runtime().waiting().may_block().map_err(Error::wrap)?;
+        let group = rankwise_engine::wait::block_on(group.room(bytes), std::time::Duration::ZERO);
+        let ended = exchange.launch(&group, collective, from, to, matrix[1]);
+        let wait = move || ended().map(|_| output.unwrap_or(input)).map_err(Error::wrap);
+        if exchange.mesh.config().async_communication {
+            return Ok(Box::new(wait));
+        }
+        return wait().map(|result| Box::new(|| Ok(result)) as _);
+    }
+    let (values, device) = (crate::ops::Tensor::from(to_host(rows)?), rows.device().clone());
+    let compute = Compute::on_host(1).map_err(Error::wrap)?;
+    let start = || exchange.start(&compute, collective, Values::Owned(values.reshape(matrix)?));
+    let transfer = start().map_err(Error::wrap)?;
+    Ok(Box::new(move || {
+        let wait = || transfer.wait()?.into_tensor(&*compute.kernels)?.into_vec();
+        Tensor::from_vec(wait().map_err(Error::wrap)?, shape, &device)
+    }))
 }

@@ -49,6 +49,7 @@ impl Trainer {
             let own = passes::evaluate(&self.setup, &self.model, &batch)?;
             sums = [sums[0] + own.sum, sums[1] + own.tokens];
         }
+        self.model.params.store().confirm_passes()?;
         // Ranks that divide the layers all have the same sums, which leaves the mean as it is.
         let patient = session.world().with_timeout(None).named("evaluation");
         let summed =

@@ -209,11 +209,12 @@ impl Kernels for Cpu {
         if dtype == DType::F32 { Ok(logits) } else { self.cast(logits.view(), dtype) }
     }
 
-    fn sum_of_squares(&self, values: &[View<'_>]) -> Result<f64> {
+    fn sum_of_squares(&self, values: &[View<'_>]) -> Result<Tensor> {
         let slices =
             values.iter().map(|values| values.flat()?.host()).collect::<Result<Vec<_>>>()?;
         let tasks = slices.into_iter().flat_map(|values| values.chunks(TASK));
-        Ok(self.threads.map(tasks, sum_of_squares).iter().fold(0.0, |sum, part| sum + part))
+        let sum = self.threads.map(tasks, sum_of_squares).iter().fold(0.0, |sum, part| sum + part);
+        Tensor::from(bytemuck::cast::<f64, [f32; 2]>(sum).to_vec()).reinterpret(DType::F64, [1, 1])
     }
 
     fn update(&self, step: OptimizerStep, update: Update<'_>) -> Result<()> {

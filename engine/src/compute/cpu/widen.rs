@@ -9,7 +9,7 @@ use super::matmul::Matrix;
 use crate::Result;
 use crate::compute::{Tensor, View, ViewMut, misfit};
 use crate::element::DType;
-use crate::kernel::vectorized;
+use crate::kernel::{lanes, vectorized};
 
 /// Copies between matrices of one shape, rounding to the nearest.
 pub(super) fn copy(from: View<'_>, mut to: ViewMut<'_>) -> Result<()> {
@@ -40,18 +40,14 @@ fn copy_run(from: View<'_>, to: ViewMut<'_>) -> Result<()> {
 #[inline(always)]
 fn round(value: f32) -> bf16 {
     let bits = value.to_bits();
-    let rounded = if value.is_nan() {
-        bits | 0x40_0000
-    } else {
-        bits.wrapping_add(0x7fff + ((bits >> 16) & 1))
-    };
+    let rounded = if value.is_nan() { bits | 0x40_0000 } else { lanes::round_to_upper_half(bits) };
     bf16::from_bits((rounded >> 16) as u16)
 }
 
 fn convert<A: Copy, B>(from: &[A], to: &mut [B], each: impl Fn(A) -> B) {
     vectorized(
         #[inline(always)]
-        || to.iter_mut().zip(from).for_each(|(to, &from)| *to = each(from)),
+        || lanes::convert(from, to, each),
     );
 }
 

@@ -10,7 +10,6 @@ use crate::compute::{
 };
 use crate::device::Device;
 use crate::element::DType::{self, F32, F64, U32};
-use crate::kernel::optimizer::AdamWFactors;
 use crate::update::OptimizerStep;
 
 /// A sum over rows has at most this many partial sums, each of at least 16 rows.
@@ -347,7 +346,7 @@ impl Kernels for Cuda {
         Ok(narrow.unwrap_or(logits))
     }
 
-    fn sum_of_squares(&self, values: &[View<'_>]) -> Result<f64> {
+    fn sum_of_squares(&self, values: &[View<'_>]) -> Result<Tensor> {
         let blocks =
             |it: &View<'_>| self.module.blocks(Grid::Blocks(it.len().div_ceil(SQUARES_OF_A_BLOCK)));
         let count = values.iter().map(blocks).sum();
@@ -366,7 +365,12 @@ impl Kernels for Cuda {
         let arguments = [Dense(partials.view()), Count(count), Dense(total.view())];
         // SAFETY: both tensors are ours, and it is given their length.
         unsafe { self.module.launch("sum_doubles", None, Grid::Blocks(1), &arguments) }?;
-        self.download(total.view())?.view().to_f64()
+        Ok(total)
+    }
+
+    fn total(&self, terms: &[&Tensor]) -> Result<f64> {
+        let terms = Vec::from_iter(terms.iter().map(|term| term.view()));
+        Ok(self.staging.lock().read_doubles(&terms)?.iter().fold(0.0, |sum, term| sum + term))
     }
 
     fn update(&self, step: OptimizerStep, update: Update<'_>) -> Result<()> {
@@ -393,30 +397,8 @@ impl Kernels for Cuda {
         ];
         let kernel = match step {
             OptimizerStep::AdamW(adamw) => {
-                let AdamWFactors {
-                    scale,
-                    first_rate,
-                    second_kept,
-                    second_rate,
-                    root_scale,
-                    eps,
-                    weight_kept,
-                    step_size,
-                } = adamw.factors();
                 arguments.extend([moment(0)?, moment(1)?]);
-                arguments.extend(
-                    [
-                        scale,
-                        first_rate,
-                        second_kept,
-                        second_rate,
-                        root_scale,
-                        eps,
-                        weight_kept,
-                        step_size,
-                    ]
-                    .map(Real),
-                );
+                arguments.extend(adamw.factors().in_order().map(Real));
                 "adamw"
             }
             OptimizerStep::Sgd(sgd) => {

@@ -15,7 +15,7 @@ use cublas::Cublas;
 pub use cublas::version as cublas_version;
 use module::Module;
 use parking_lot::Mutex;
-pub(crate) use reduce::Reductions;
+pub(crate) use reduce::device_reducer;
 use staging::Staging;
 
 use crate::Result;

@@ -8,7 +8,7 @@ use super::module::{Grid, Module};
 use crate::Result;
 use crate::buffer::Region;
 use crate::compute::{Kernels, Tensor, misfit};
-use crate::device::{Block, Device, Event, Stream};
+use crate::device::{Device, Stream};
 use crate::element::{DType, ReduceOp};
 use crate::kernel::{Reducer, Stage};
 use crate::library::{DeviceReducer, Fold};
@@ -29,31 +29,19 @@ fn operator_code(dtype: DType, op: ReduceOp) -> usize {
     }
 }
 
-pub(crate) struct Reductions {
-    module: Arc<Module>,
-    device: Device,
-    /// Its own, so that a reduction waits for no other work.
-    stream: Stream,
+/// Loads the kernels, which may wait for the whole device.
+pub(crate) fn device_reducer(device: &Device) -> Result<Arc<dyn DeviceReducer>> {
+    Ok(Module::of(device)?)
 }
 
-impl Reductions {
-    /// Loads the kernels, which may wait for the whole device.
-    pub(crate) fn new(device: &Device) -> Result<Self> {
-        let module = Module::of(device)?;
-        Ok(Self { module, device: device.clone(), stream: device.driver().new_stream()? })
-    }
-
-    /// Queues `fold`, with its partial results in `blocks`.
-    ///
-    /// # Safety
-    /// As for [`DeviceReducer::queue`].
-    unsafe fn launch(&self, fold: Fold<'_>, blocks: &mut Vec<Block>) -> Result<()> {
+impl DeviceReducer for Module {
+    unsafe fn queue(&self, fold: Fold<'_>, device: &Device, stream: Stream) -> Result<()> {
         let Fold { dtype, op, stage, target, operands, ranks } = fold;
         let wide = Reducer::new(dtype, op)
             .ok_or_else(|| misfit(format!("{dtype} has no {op:?}")))?
             .accumulator_size();
-        let from_elements = matches!(stage, Stage::Whole | Stage::Widen);
-        let finishes = matches!(stage, Stage::Whole | Stage::Finish);
+        let from_elements = stage.is_from_elements();
+        let finishes = stage.finishes();
         let len = target.len() / if finishes { dtype.size() } else { wide };
         if operands.is_empty()
             || operands
@@ -63,19 +51,21 @@ impl Reductions {
             return Err(misfit("a reduction's operands do not fit its target"));
         }
         if operands.len() > OPERANDS {
-            let mut partials = Vec::new();
+            let (mut blocks, mut partials) = (Vec::new(), Vec::new());
             for operands in operands.chunks(OPERANDS) {
-                let block = self.device.scratch(len * wide)?;
+                let block = device.block(len * wide)?;
                 let (stage, target) =
                     (if from_elements { Stage::Widen } else { Stage::Partial }, block.region());
                 blocks.push(block);
                 partials.push(target);
                 // SAFETY: the caller's promise, and the block is ours.
-                unsafe { self.launch(Fold { stage, target, operands, ..fold }, blocks) }?;
+                unsafe { self.queue(Fold { stage, target, operands, ..fold }, device, stream) }?;
             }
             let stage = if finishes { Stage::Finish } else { Stage::Partial };
             // SAFETY: as above.
-            return unsafe { self.launch(Fold { stage, operands: &partials, ..fold }, blocks) };
+            return unsafe {
+                self.queue(Fold { stage, operands: &partials, ..fold }, device, stream)
+            };
         }
         let addresses =
             operands.iter().copied().map(Address).chain([Null; OPERANDS]).take(OPERANDS);
@@ -93,26 +83,7 @@ impl Reductions {
             Vec::from_iter([Address(target)].into_iter().chain(addresses).chain(counts.map(Count)));
         let dtype = if dtype == DType::Bool { DType::U8 } else { dtype };
         // SAFETY: the caller's promise, and every region has `len` values of the type that it is read as.
-        unsafe {
-            self.module.launch_on(self.stream, "reduce", dtype, Grid::Threads(len), &arguments)
-        }
-    }
-}
-
-impl DeviceReducer for Reductions {
-    unsafe fn queue(&self, fold: Fold<'_>, blocks: &mut Vec<Block>) -> Result<Event> {
-        // SAFETY: the caller's promise.
-        let launched = unsafe { self.launch(fold, blocks) };
-        let done = launched.and_then(|()| Event::record(self.device.driver(), self.stream));
-        // Launches before the one that failed may still be using the memory.
-        done.inspect_err(|_| drop(crate::device::cuda::synchronize(&self.device, self.stream)))
-    }
-}
-
-impl Drop for Reductions {
-    fn drop(&mut self) {
-        // SAFETY: the stream is ours, and nothing more is queued on it.
-        unsafe { self.device.driver().drop_stream(self.stream) };
+        unsafe { self.launch_on(stream, "reduce", dtype, Grid::Threads(len), &arguments) }
     }
 }
 
@@ -135,11 +106,8 @@ impl Cuda {
             operands: &regions,
             ranks: regions.len(),
         };
-        let (reductions, mut blocks) = (Reductions::new(&self.memory.0)?, Vec::new());
-        self.synchronize()?;
-        // SAFETY: the tensors are ours, on this device and idle, and they outlive the wait.
-        unsafe { reductions.queue(fold, &mut blocks) }?;
-        crate::device::cuda::synchronize(&self.memory.0, reductions.stream)?;
+        // SAFETY: the tensors are ours and on this device, and all their users are on its stream.
+        unsafe { self.module.queue(fold, &self.memory.0, self.memory.0.stream()) }?;
         Ok(self.download(first.view())?.view().host()?.to_vec())
     }
 }

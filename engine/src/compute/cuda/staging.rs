@@ -5,6 +5,7 @@ use crate::buffer::Region;
 use crate::compute::{View, ViewMut};
 use crate::device::TransferDirection::{self, CpuToGpu, GpuToCpu};
 use crate::device::{Device, PinnedBuffer, cuda};
+use crate::element::DType;
 
 /// A step's tokens and targets fit many times, so uploading them never waits for the device.
 const BYTES: usize = 16 << 20;
@@ -50,6 +51,25 @@ impl Staging {
             bytes.copy_from_slice(unsafe { staged.bytes() });
         }
         Ok(())
+    }
+
+    /// The one `f64` of each, with one wait for all.
+    pub(super) fn read_doubles(&mut self, views: &[View<'_>]) -> Result<Vec<f64>> {
+        const SIZE: usize = size_of::<f64>();
+        let mut values = Vec::new();
+        for views in views.chunks(BYTES / SIZE) {
+            let staged = self.take(views.len() * SIZE)?;
+            for (index, view) in views.iter().enumerate() {
+                let from = self.region(view.having(DType::F64, [1, 1])?)?;
+                // SAFETY: the source is borrowed until the copy has ended.
+                unsafe { self.queue(GpuToCpu, from, staged.part(index * SIZE, SIZE)) }?;
+            }
+            self.synchronize()?;
+            // SAFETY: the copies have ended.
+            let bytes = unsafe { staged.bytes() }.as_chunks().0;
+            values.extend(bytes.iter().copied().map(f64::from_ne_bytes));
+        }
+        Ok(values)
     }
 
     fn region(&self, view: View<'_>) -> Result<Region> {

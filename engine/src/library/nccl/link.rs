@@ -2,11 +2,15 @@
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
 use super::api::{Api, Code, Comm, Config, IN_PROGRESS, UniqueId};
-use crate::device::{Device, Event, Stream};
+use crate::device::Event;
+use crate::library::DeviceStream;
 use crate::work::{Trouble, WorkState, give_way};
 use crate::{Error, error};
 
@@ -17,14 +21,20 @@ const CLOSE_LIMIT: Duration = Duration::from_secs(1);
 
 pub(super) struct Connection {
     api: &'static Api,
-    device: Device,
-    /// Null once it is aborted.
-    comm: Comm,
-    stream: Stream,
+    pub(super) on_device: DeviceStream,
+    /// Locked during each call of NCCL, so that the communicator is not ended within one.
+    state: Arc<Mutex<State>>,
+    /// The thread that ends the communicator, once there is one, and when it began.
+    ending: Mutex<Option<(Option<JoinHandle<()>>, Instant)>>,
 }
 
-// SAFETY: it holds only handles, and is only used on the device's thread.
-unsafe impl Send for Connection {}
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    New,
+    /// The address of the communicator.
+    Open(usize),
+    Ended,
+}
 
 pub(super) fn new_id(api: &Api) -> Result<Vec<u8>, Trouble> {
     let mut id = UniqueId([0; _]);
@@ -34,57 +44,69 @@ pub(super) fn new_id(api: &Api) -> Result<Vec<u8>, Trouble> {
 }
 
 impl Connection {
+    pub(super) fn new(api: &'static Api, on_device: DeviceStream) -> Self {
+        Self { api, on_device, state: Arc::new(Mutex::new(State::New)), ending: Mutex::default() }
+    }
+
+    pub(super) fn is_new(&self) -> bool {
+        *self.state.lock() == State::New
+    }
+
     pub(super) async fn connect(
-        api: &'static Api,
-        device: &Device,
+        &self,
         id: Vec<u8>,
         (rank, size): (usize, usize),
         work_state: &WorkState,
-    ) -> Result<Self, Trouble> {
+    ) -> Result<(), Trouble> {
         let id =
             UniqueId(id.try_into().map_err(|_| error::system("use NCCL", "a peer sent a bad id"))?);
-        let mut link = Self {
-            api,
-            device: device.clone(),
-            comm: null_mut(),
-            stream: device.driver().new_stream()?,
-        };
         // NCCL's own thread may still use these two while the set-up is in progress.
         let (mut comm, mut config) = (Box::new(null_mut()), Box::new(Config::NON_BLOCKING));
-        // SAFETY: they are kept until it has ended or been aborted.
-        let begun = link.call(|| unsafe {
-            (api.init)(&mut *comm, size as c_int, id, rank as c_int, &mut *config)
-        });
-        link.comm = *comm;
-        let connected = async {
-            begun?;
-            link.settle(|| work_state.is_cancelled()).await
+        let mut begin = || {
+            let mut state = self.state.lock();
+            if *state != State::New {
+                return Err(Error::Closed.into());
+            }
+            // SAFETY: they are kept until it has ended or been aborted.
+            let code = self.on_device.device.enter(|| unsafe {
+                (self.api.init)(&mut *comm, size as c_int, id, rank as c_int, &mut *config)
+            })?;
+            *state = if comm.is_null() { State::Ended } else { State::Open(*comm as usize) };
+            self.api.check(code)
         };
-        match connected.await {
-            Ok(()) => Ok(link),
-            Err(trouble) => Err(link.fail(trouble, work_state).await),
-        }
+        let connected = async {
+            begin()?;
+            self.settle(|| work_state.is_cancelled()).await
+        };
+        let Err(trouble) = connected.await else { return Ok(()) };
+        Err(self.fail(trouble, work_state).await)
     }
 
-    /// Queues what `enqueue` does behind the events, and waits until the stream has done it. After an
-    /// error the communicator is aborted, and NCCL has let go of the memory.
-    pub(super) async fn run(
-        &mut self,
-        after: &[Event],
+    /// Returns once what `enqueue` does is on the stream. An error must go on to [`finish`](Self::finish).
+    pub(super) async fn launch(
+        &self,
         work_state: &WorkState,
         enqueue: impl FnOnce(Comm, *mut std::ffi::c_void) -> Code,
     ) -> Result<(), Trouble> {
-        if self.comm.is_null() {
-            return Err(Error::Closed.into());
-        }
-        let driver = self.device.driver();
+        self.call(|comm| enqueue(comm, self.on_device.stream.0 as _))?;
+        self.settle(|| work_state.is_cancelled()).await
+    }
+
+    /// The end of all that is on the stream.
+    pub(super) fn record(&self) -> Result<Arc<Event>, Trouble> {
+        Ok(Arc::new(Event::record(self.on_device.device.driver(), self.on_device.stream)?))
+    }
+
+    /// Waits for an event of the stream. After an error the communicator is aborted, and NCCL has let go
+    /// of the memory.
+    pub(super) async fn finish(
+        &self,
+        queued: Result<Arc<Event>, Trouble>,
+        work_state: &WorkState,
+    ) -> Result<(), Trouble> {
         let ran = async {
-            after.iter().try_for_each(|event| driver.hold(self.stream, event))?;
-            self.call(|| enqueue(self.comm, self.stream.0 as _))?;
-            // Until then the work may not be on the stream yet.
-            self.settle(|| work_state.is_cancelled()).await?;
-            let done = Event::record(driver, self.stream)?;
-            while !done.is_done()? {
+            let end = queued?;
+            while !end.is_done()? {
                 self.is_in_progress()?;
                 if work_state.is_cancelled() {
                     return Err(Error::Closed.into());
@@ -98,23 +120,34 @@ impl Connection {
         Err(self.fail(trouble, work_state).await)
     }
 
-    pub(super) async fn close(mut self) {
-        let (api, comm, start) = (self.api, self.comm, Instant::now());
-        // SAFETY: the communicator is alive and idle.
-        let is_closing = !comm.is_null() && self.call(|| unsafe { (api.finalize)(comm) }).is_ok();
-        if is_closing && self.settle(|| start.elapsed() > CLOSE_LIMIT).await.is_ok() {
-            until_finished(self.end(api.destroy).as_ref(), start).await;
+    pub(super) async fn close(self: Arc<Self>) {
+        let start = Instant::now();
+        // SAFETY: the communicator is alive, and no call is being launched.
+        let is_closing = self.call(|comm| unsafe { (self.api.finalize)(comm) }).is_ok();
+        let is_closed = is_closing && self.settle(|| start.elapsed() > CLOSE_LIMIT).await.is_ok();
+        self.end(if is_closed { self.api.destroy } else { self.api.abort });
+        if !self.drain().await {
+            // A kernel may still be using the stream's scratch memory.
+            std::mem::forget(self);
         }
     }
 
-    fn call(&self, call: impl FnOnce() -> Code) -> Result<(), Trouble> {
-        self.api.check(self.device.enter(call)?)
+    /// Ends the communicator's kernels. It does not block, and works while the device's thread is stuck
+    /// in the driver behind one of them.
+    pub(super) fn abort(&self) {
+        self.end(self.api.abort);
+    }
+
+    fn call(&self, call: impl FnOnce(Comm) -> Code) -> Result<(), Trouble> {
+        let state = self.state.lock();
+        let State::Open(comm) = *state else { return Err(Error::Closed.into()) };
+        self.api.check(self.on_device.device.enter(|| call(comm as Comm))?)
     }
 
     fn is_in_progress(&self) -> Result<bool, Trouble> {
         let mut state = 0;
         // SAFETY: the communicator is alive, and the pointer is to a local.
-        self.call(|| unsafe { (self.api.async_error)(self.comm, &mut state) })?;
+        self.call(|comm| unsafe { (self.api.async_error)(comm, &mut state) })?;
         self.api.check(state).map(|()| state == IN_PROGRESS)
     }
 
@@ -128,49 +161,63 @@ impl Connection {
         Ok(())
     }
 
-    /// Aborts or destroys the communicator. Both block, perhaps on the kernel of another communicator that
-    /// the device's thread has yet to abort, so they get a thread of their own.
-    fn end(&mut self, how: unsafe extern "C" fn(Comm) -> Code) -> Option<JoinHandle<()>> {
-        let (comm, driver) =
-            (std::mem::replace(&mut self.comm, null_mut()) as usize, self.device.driver());
-        // SAFETY: it is alive, and nothing else uses it again. Nothing is left to do about an error.
-        let end = move || drop(driver.enter(&mut || _ = unsafe { how(comm as Comm) }));
-        let thread = (comm != 0)
-            .then(|| std::thread::Builder::new().name("rankwise-nccl".to_owned()).spawn(end))?;
-        thread
-            .inspect_err(
+    /// Aborts or destroys the communicator, unless that has begun. Both block, perhaps on the kernel of
+    /// another communicator that is yet to be aborted, so they get a thread of their own.
+    fn end(&self, how: unsafe extern "C" fn(Comm) -> Code) {
+        let (state, driver) = (self.state.clone(), self.on_device.device.driver());
+        let end = move || {
+            let State::Open(comm) = std::mem::replace(&mut *state.lock(), State::Ended) else {
+                return;
+            };
+            // SAFETY: it is alive, and nothing else uses it again. Nothing is left to do about an error.
+            drop(driver.enter(&mut || _ = unsafe { how(comm as Comm) }));
+        };
+        self.ending.lock().get_or_insert_with(|| {
+            let thread = std::thread::Builder::new().name("rankwise-nccl".to_owned()).spawn(end);
+            let thread = thread.inspect_err(
                 |error| tracing::warn!(%error, "leaked an NCCL communicator for lack of a thread"),
-            )
-            .ok()
+            );
+            (thread.ok(), Instant::now())
+        });
+    }
+
+    /// Says whether, within the limit, the communicator has ended and its stream is empty.
+    async fn drain(&self) -> bool {
+        let Some(start) = self.ending.lock().as_ref().map(|(_, start)| *start) else {
+            return false;
+        };
+        let has_ended = || {
+            self.ending
+                .lock()
+                .iter()
+                .all(|(thread, _)| thread.as_ref().is_some_and(JoinHandle::is_finished))
+        };
+        while !has_ended() && start.elapsed() < DRAIN_LIMIT {
+            give_way().await;
+        }
+        // The stream may wait for a long kernel of the user's, so each wait has a limit of its own.
+        let (end, start) = (self.record(), Instant::now());
+        let is_empty = || end.as_ref().ok().and_then(|event| event.is_done().ok());
+        while has_ended() && is_empty() == Some(false) && start.elapsed() < DRAIN_LIMIT {
+            give_way().await;
+        }
+        has_ended() && is_empty() == Some(true)
     }
 
     /// Aborts, and returns once NCCL has let go of all memory. If it does not, the work is given up.
-    async fn fail(&mut self, trouble: Trouble, work_state: &WorkState) -> Trouble {
-        let (start, aborting) = (Instant::now(), self.end(self.api.abort));
-        until_finished(aborting.as_ref(), start).await;
-        let drained = Event::record(self.device.driver(), self.stream);
-        let is_drained = || drained.as_ref().ok().and_then(|event| event.is_done().ok());
-        while is_drained() == Some(false) && start.elapsed() < DRAIN_LIMIT {
-            give_way().await;
-        }
-        if is_drained() != Some(true) || aborting.is_some_and(|thread| !thread.is_finished()) {
+    async fn fail(&self, trouble: Trouble, work_state: &WorkState) -> Trouble {
+        self.abort();
+        if !self.drain().await {
             work_state.give_up(trouble.clone()).await;
         }
         trouble
     }
 }
 
-/// Waits for the thread that ends a communicator, up to the limit from `start`.
-async fn until_finished(thread: Option<&JoinHandle<()>>, start: Instant) {
-    while thread.is_some_and(|it| !it.is_finished()) && start.elapsed() < DRAIN_LIMIT {
-        give_way().await;
-    }
-}
-
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.end(self.api.abort);
-        // SAFETY: the stream is this link's own, and NCCL queues nothing more on it.
-        unsafe { self.device.driver().drop_stream(self.stream) };
+        let DeviceStream { device, stream, .. } = &self.on_device;
+        // SAFETY: the stream is this link's own, and `close` has seen the communicator end.
+        unsafe { device.driver().drop_stream(*stream) };
     }
 }

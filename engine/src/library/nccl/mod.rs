@@ -9,13 +9,14 @@ use std::sync::Arc;
 use api::{Api, Code, Comm};
 use futures_util::future::LocalBoxFuture;
 use link::Connection;
-use parking_lot::Mutex;
 
-use super::{Communicator, DeviceReducer, LaunchOrder, Library, Loaded, Op, Setting, Team};
+use super::{
+    Communicator, DeviceReducer, DeviceStream, LaunchOrder, Library, Loaded, Op, Setting, Team,
+};
 use crate::buffer::Region;
 use crate::call::{CallKind, CollectiveCommunication, Signature};
-use crate::compute::cuda::Reductions;
-use crate::device::{Access, Device, TransferDirection};
+use crate::compute::cuda::device_reducer;
+use crate::device::{Access, Device, Event, Reuse, TransferDirection};
 use crate::element::{DType, ReduceOp};
 use crate::transport::Route;
 use crate::work::{Owner, Trouble, WorkState};
@@ -38,7 +39,7 @@ pub fn load(device: Device) -> Result<Loaded> {
     }
     let api = Api::get()?;
     // Loading may wait for the device, so it must come before any of NCCL's kernels.
-    let reductions = Reductions::new(&device).map(Arc::new).inspect_err(|cause| {
+    let reductions = device_reducer(&device).inspect_err(|cause| {
         tracing::warn!(
             "reductions that NCCL does not compute as we do will go through the host: {cause}"
         );
@@ -55,7 +56,7 @@ pub fn load(device: Device) -> Result<Loaded> {
 struct Nccl {
     api: &'static Api,
     device: Device,
-    reductions: Option<Arc<Reductions>>,
+    reductions: Option<Arc<dyn DeviceReducer>>,
     launch_order: Arc<LaunchOrder>,
 }
 
@@ -65,7 +66,17 @@ impl Library for Nccl {
     }
 
     fn communicator(&self, team: Team) -> Result<Arc<dyn Communicator>> {
-        Ok(Arc::new(NcclCommunicator { nccl: self.clone(), team, link: Mutex::default() }))
+        let on_device = DeviceStream {
+            device: self.device.with_own_pool(Reuse::Split),
+            stream: self.device.driver().new_stream()?,
+            reducer: self.reductions.clone(),
+        };
+        let link = Arc::new(Connection::new(self.api, on_device));
+        Ok(Arc::new(NcclCommunicator { nccl: self.clone(), team, link }))
+    }
+
+    fn program_order(&self) -> Option<Arc<LaunchOrder>> {
+        Some(self.launch_order.clone())
     }
 }
 
@@ -104,8 +115,7 @@ fn reduction(signature: &Signature) -> Option<(c_int, c_int)> {
 struct NcclCommunicator {
     nccl: Nccl,
     team: Team,
-    /// The work that uses it takes it out meanwhile.
-    link: Mutex<Option<Connection>>,
+    link: Arc<Connection>,
 }
 
 impl Communicator for NcclCommunicator {
@@ -117,12 +127,20 @@ impl Communicator for NcclCommunicator {
         self.nccl.device.owner()
     }
 
-    fn device(&self) -> Option<&Device> {
-        Some(&self.nccl.device)
+    fn stream(&self) -> Option<&DeviceStream> {
+        Some(&self.link.on_device)
     }
 
-    fn device_reducer(&self) -> Option<&dyn DeviceReducer> {
-        self.nccl.reductions.as_deref().map(|it| it as _)
+    fn finish<'a>(
+        &'a self,
+        queued: Result<Arc<Event>, Trouble>,
+        work_state: &'a WorkState,
+    ) -> LocalBoxFuture<'a, Result<(), Trouble>> {
+        Box::pin(self.link.finish(queued, work_state))
+    }
+
+    fn interrupt(&self, _: bool) {
+        self.link.abort();
     }
 
     fn offers(&self, signature: &Signature) -> bool {
@@ -148,18 +166,10 @@ impl Communicator for NcclCommunicator {
 
     fn connect<'a>(&'a self, work_state: &'a WorkState) -> LocalBoxFuture<'a, Result<(), Trouble>> {
         Box::pin(async move {
-            if self.link.lock().is_none() {
-                let (Nccl { api, device, .. }, team) = (&self.nccl, &self.team);
-                let id = team.share(|| link::new_id(api), work_state).await?;
-                let link = Connection::connect(
-                    api,
-                    device,
-                    id,
-                    (team.rank, team.members.len()),
-                    work_state,
-                )
-                .await?;
-                *self.link.lock() = Some(link);
+            if self.link.is_new() {
+                let team = &self.team;
+                let id = team.share(|| link::new_id(self.nccl.api), work_state).await?;
+                self.link.connect(id, (team.rank, team.members.len()), work_state).await?;
             }
             Ok(())
         })
@@ -175,7 +185,7 @@ impl Communicator for NcclCommunicator {
             // SAFETY: the caller's promise.
             unsafe {
                 match setting.on_device.filter(|_| !is_barrier) {
-                    Some(_) => self.on_device(op, setting).await,
+                    Some(_) => self.launch(op, setting).await,
                     None => self.through_device(op, setting).await,
                 }
             }
@@ -224,7 +234,8 @@ impl NcclCommunicator {
             for (from, to) in uploads {
                 device.transfer(Some(TransferDirection::CpuToGpu), from, to).await?;
             }
-            self.on_device(op, setting).await?;
+            let queued = self.launch(op, setting).await.and_then(|()| self.link.record());
+            self.link.finish(queued, setting.work_state).await?;
             for (from, to) in downloads {
                 device.transfer(Some(TransferDirection::GpuToCpu), from, to).await?;
             }
@@ -232,14 +243,11 @@ impl NcclCommunicator {
         Ok(())
     }
 
-    async unsafe fn on_device(&self, op: Op<'_>, setting: Setting<'_>) -> Result<(), Trouble> {
-        let mut link = self.link.lock().take().ok_or(Error::Closed)?;
-        // SAFETY: the caller's promise, and the link waits until NCCL has let go.
+    /// Queues an op on the device's memory.
+    async unsafe fn launch(&self, op: Op<'_>, setting: Setting<'_>) -> Result<(), Trouble> {
+        // SAFETY: the caller's promise.
         let enqueue = |comm, stream| unsafe { enqueue(self.nccl.api, op, comm, stream) };
-        let outcome =
-            link.run(setting.on_device.unwrap_or_default(), setting.work_state, enqueue).await;
-        *self.link.lock() = Some(link);
-        outcome
+        self.link.launch(setting.work_state, enqueue).await
     }
 }
 
@@ -290,12 +298,10 @@ unsafe fn enqueue(api: &Api, op: Op<'_>, comm: Comm, stream: *mut std::ffi::c_vo
 
 impl Drop for NcclCommunicator {
     fn drop(&mut self) {
-        if let Some(link) = self.link.get_mut().take() {
-            let open = self.team.open.take();
-            self.owner().spawn(async move || {
-                link.close().await;
-                drop(open);
-            });
-        }
+        let (link, open) = (self.link.clone(), self.team.open.take());
+        self.owner().spawn(async move || {
+            link.close().await;
+            drop(open);
+        });
     }
 }

@@ -38,11 +38,19 @@ use crate::{Result, host};
 
 /// A pair always streams its whole buffers through the window. That reads and writes each byte of
 /// main memory once, and beats the kernel's copy, which pins every page.
-const ONE_MACHINE: Tuning =
-    Tuning { small_bytes: 64 << 10, pair_bytes: usize::MAX, slice_bytes: 128 << 10 };
+const ONE_MACHINE: Tuning = Tuning {
+    small_bytes: 64 << 10,
+    pair_bytes: usize::MAX,
+    slice_bytes: 128 << 10,
+    segments_parts: false,
+};
 /// Each segment waits twice for the wire, so segments are long.
-pub(crate) const NETWORK: Tuning =
-    Tuning { small_bytes: 64 << 10, pair_bytes: usize::MAX, slice_bytes: 8 << 20 };
+pub(crate) const NETWORK: Tuning = Tuning {
+    small_bytes: 64 << 10,
+    pair_bytes: usize::MAX,
+    slice_bytes: 8 << 20,
+    segments_parts: false,
+};
 
 /// Where the ranks meet.
 #[derive(Clone, Debug, PartialEq, Eq)]

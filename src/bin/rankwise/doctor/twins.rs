@@ -106,6 +106,7 @@ fn sums(kernels: &dyn Kernels, dtype: DType, Size { tokens, width }: Size) -> Re
         kernels.sum_rows(inner(&values), sum.view_mut().into())?;
         kernels.sum_rows(added.view(), Target { view: sum.view_mut(), adds: true })?;
         let squares = kernels.sum_of_squares(&[wide.view(), wide.view().rows(0..1)])?;
+        let squares = kernels.total(&[&squares, &squares])?;
         Ok(vec![added, sum, kernels.upload(vec![squares as f32].into())?])
     }))
 }

@@ -1,17 +1,10 @@
-// Adds, gathers and sums the rows of a matrix.
+// Adds and sums the rows of a matrix.
 
 // With a stride of 0, one row of values is added to each row.
 KERNEL NAMED(add)(In<T> values, u64 values_stride, Out<T> sums, u64 sums_stride, u64 rows, u64 columns) {
     FOR_CELLS(row, column, rows, columns) {
         T* sum = &sums[row * sums_stride + column];
         store(sum, load(sum) + load(&values[row * values_stride + column]));
-    }
-}
-
-KERNEL NAMED(gather_rows)(In<T> table, In<u32> rows, Out<T> output, u64 count, u64 width) {
-    FOR_CELLS(place, column, count, width) {
-        u32 row = rows[place];
-        store(&output[place * width + column], row == NO_ROW ? 0.0f : load(&table[row * width + column]));
     }
 }
 

@@ -1,0 +1,115 @@
+//! What a rank keeps of one variable.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use rankwise_actors::offload::Tier;
+
+use super::Unsharded;
+use super::sharding::Sharding;
+use super::tiered::{Memory, Tiered};
+use crate::Result;
+
+pub(super) struct Param {
+    pub(super) sharding: Sharding,
+    /// The weights that ops use, or this rank's shard of them. What servers hold of a sparse variable
+    /// is not here.
+    pub(super) working: Tiered,
+    /// At least one. Only state that streams through a device has several.
+    pub(super) chunks: Vec<Chunk>,
+    /// How often it has been updated.
+    pub(super) steps: u64,
+    /// A whole `f32` copy on the host, if one has been asked for since the last step.
+    pub(super) pulled: OnceLock<Unsharded>,
+}
+
+/// The optimizer's state for a range of this rank's shard.
+pub(super) struct Chunk {
+    pub(super) range: Range<usize>,
+    /// The `f32` weights, if they are apart from the working copy.
+    pub(super) master: Option<Tiered>,
+    /// One after another.
+    pub(super) moments: Tiered,
+}
+
+impl Param {
+    /// The optimizer's state is in `tier`, in chunks of up to `chunk_len` values.
+    pub(super) fn new(
+        sharding: Sharding,
+        moments: usize,
+        (tier, chunk_len): (Tier, usize),
+        memory: &Memory,
+    ) -> Result<Self> {
+        let tiered = |len, tier| Tiered::new(&memory.offload, len, tier);
+        let chunk = |start: usize| {
+            let range = start..sharding.shard.min(start.saturating_add(chunk_len));
+            Ok(Chunk {
+                master: sharding.has_master().then(|| tiered(range.len(), tier)).transpose()?,
+                moments: tiered(if sharding.is_frozen { 0 } else { range.len() * moments }, tier)?,
+                range,
+            })
+        };
+        Ok(Self {
+            working: tiered(sharding.working_words(), sharding.tier)?,
+            chunks: (0..sharding.shard.max(1))
+                .step_by(chunk_len)
+                .map(chunk)
+                .collect::<Result<_>>()?,
+            steps: 0,
+            pulled: OnceLock::new(),
+            sharding,
+        })
+    }
+
+    /// Where the `f32` weights are, if they are in one chunk as a replica's are.
+    pub(super) fn weights(&self) -> &Tiered {
+        self.chunks[0].master.as_ref().unwrap_or(&self.working)
+    }
+
+    pub(super) fn weights_mut(&mut self) -> &mut Tiered {
+        self.chunks[0].master.as_mut().unwrap_or(&mut self.working)
+    }
+
+    /// A copy of the `f32` weights on the host.
+    pub(super) fn read_weights(&self, memory: &Memory) -> Result<Vec<f32>> {
+        let mut masters = self.chunks.iter().filter_map(|chunk| chunk.master.as_ref());
+        let mut weights = masters.next().unwrap_or(&self.working).to_vec(memory)?;
+        for master in masters {
+            weights.extend(master.to_vec(memory)?);
+        }
+        Ok(weights)
+    }
+
+    /// Adds the values of each moment to one of `moments`.
+    pub(super) fn read_moments(&self, memory: &Memory, moments: &mut [Vec<f32>]) -> Result<()> {
+        for chunk in &self.chunks {
+            let all = chunk.moments.to_vec(memory)?;
+            let own = moments.iter_mut().zip(all.chunks(chunk.range.len().max(1)));
+            own.for_each(|(moment, values)| moment.extend_from_slice(values));
+        }
+        Ok(())
+    }
+
+    /// Replaces the moments. They may lack the shard's padding.
+    pub(super) fn write_moments(&mut self, memory: &Memory, moments: &[Vec<f32>]) -> Result<()> {
+        for Chunk { range, moments: place, .. } in &mut self.chunks {
+            let len = range.len() * moments.len();
+            let mut all = vec![0.0; len];
+            for (own, moment) in all.chunks_mut(range.len().max(1)).zip(moments) {
+                let values = within(moment, range);
+                own[..values.len()].copy_from_slice(values);
+            }
+            place.vacate();
+            let all = place.stage(memory, all, len)?;
+            place
+                .put(&memory.offload, all)?
+                .map_or(Ok(()), |storing| memory.offload.finish(storing))?;
+        }
+        Ok(())
+    }
+}
+
+/// The part of `range` that `values` have.
+pub(super) fn within<'a>(values: &'a [f32], range: &Range<usize>) -> &'a [f32] {
+    &values[range.start.min(values.len())..range.end.min(values.len())]
+}
