@@ -92,10 +92,12 @@ candle-cuda() {
 }
 
 stand-ins() {
-    cargo test --workspace --locked --test it -- --ignored a_bf16_step_of_smollm2
+    cargo test --workspace --locked --test it -- --ignored --test-threads=1 a_bf16_step_of_smollm2 on_the_stand_ins
     python3 -m venv target/peers/venv
     target/peers/venv/bin/pip install --quiet torch
-    PATH=$root/target/peers/venv/bin:$PATH scripts/with_standins.sh scripts/gpu_check.sh target/debug/rankwise
+    export PATH=$root/target/peers/venv/bin:$PATH
+    scripts/with_standins.sh scripts/gpu_check.sh target/debug/rankwise
+    STANDIN_GPUS=1 scripts/with_standins.sh scripts/gpu_check.sh target/debug/rankwise --only nccl
 }
 
 (($#)) || set -- programs semver candle-cuda stand-ins

@@ -7,6 +7,7 @@ use rankwise_engine::compute::{NO_ROW, Target};
 use super::embedding::row_in;
 use super::exchange::{Collective, Exchange, Mapping, Transfer, Values};
 use super::{Context, Op, Param, Result, Tensor, View, bail, check_ids};
+use crate::params::Unsharded;
 use crate::{DType, Mesh};
 
 /// The target of a token that has no loss.
@@ -100,6 +101,14 @@ impl CrossEntropy {
 
     pub(crate) fn vocabulary(&self) -> usize {
         self.weight[0].variable().whole_shape()[0]
+    }
+
+    /// A narrow weight is widened whole only if several chunks would each have to do that in tiles.
+    fn unshard(&self, context: &Context) -> crate::Result<Unsharded> {
+        match chunks(context.mesh(), self.vocabulary(), self.scored.len()).nth(1) {
+            Some(_) => self.weight[0].unshard(),
+            None => self.weight[0].unshard_stored(),
+        }
     }
 
     fn scored_rows<'a>(&self, context: &Context, input: View<'a>) -> crate::Result<Values<'a>> {
@@ -226,8 +235,7 @@ impl Op for CrossEntropy {
     }
 
     fn forward(&mut self, context: &Context, input: View<'_>) -> Result<Tensor> {
-        let (scored, weight) =
-            (self.scored_rows(context, input)?, self.weight[0].unshard_stored()?);
+        let (scored, weight) = (self.scored_rows(context, input)?, self.unshard(context)?);
         let factors = Factors { scored: scored.view(), weight: weight.view()? };
         let mut loss = context.kernels().zeros(DType::F64, [1, 1])?;
         let chunks = chunks(context.mesh(), self.vocabulary(), self.scored.len());
@@ -256,8 +264,7 @@ impl Op for CrossEntropy {
             Some(Kept::Gradient(gradient)) => gradient,
             Some(Kept::Chunks(chunks)) => {
                 let upstream = context.params.compute.to_vec(upstream)?[0];
-                let (scored, weight) =
-                    (self.scored_rows(context, input)?, self.weight[0].unshard_stored()?);
+                let (scored, weight) = (self.scored_rows(context, input)?, self.unshard(context)?);
                 let factors = Factors { scored: scored.view(), weight: weight.view()? };
                 self.gradients(context, factors, chunks.into_iter().map(Ok), upstream)?
             }

@@ -112,7 +112,11 @@ impl Exchange {
             (Collective::Identity | Collective::AllReduce, _) => return Ok(exchange),
             (Collective::AllGather, Some(group)) => {
                 let mut lens = vec![0; size];
-                group.named("lengths").blocking().all_gather(&[rows as u64], &mut lens)?;
+                group
+                    .between_hosts()
+                    .named("lengths")
+                    .blocking()
+                    .all_gather(&[rows as u64], &mut lens)?;
                 lens.into_iter().map(|len| len as usize).collect()
             }
             _ => (0..size).map(|rank| share(rows, size, rank).len()).collect(),
@@ -223,9 +227,12 @@ impl Exchange {
             return Box::new(|| sum.wait());
         };
         let counts = Vec::from_iter(self.lens.iter().map(|len| len * width));
-        let pending = match collective {
-            Collective::AllGather => group.all_gather_uneven(input, output, &counts),
-            _ => group.reduce_scatter_uneven(input, output, &counts, ReduceOp::Sum),
+        // A library has calls of its own only for even parts.
+        let pending = match (collective, counts.iter().all(|&count| count == counts[0])) {
+            (Collective::AllGather, true) => group.all_gather(input, output),
+            (Collective::AllGather, false) => group.all_gather_uneven(input, output, &counts),
+            (_, true) => group.reduce_scatter(input, output, ReduceOp::Sum),
+            (_, false) => group.reduce_scatter_uneven(input, output, &counts, ReduceOp::Sum),
         };
         Box::new(|| Ok(pending.wait()?.1))
     }

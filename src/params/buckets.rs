@@ -1,24 +1,23 @@
 //! The one loop that reduces gradients: pieces lie in buckets, which start in a fixed order as they
 //! become complete.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::mem::take;
 use std::ops::Range;
 
-use futures_util::FutureExt;
 use rankwise_actors::lane::Lane;
-use rankwise_actors::offload::{self, OnDevice, Storing, Tier, tensor, tensor_mut};
+use rankwise_actors::offload::{OnDevice, Tier, tensor, tensor_mut};
 use rankwise_engine::compute::{Tensor, ViewMut};
 use rankwise_engine::gradient::Gradient;
 use rankwise_engine::kernel::compress::ABSENT;
 use rankwise_engine::pack::first_pack;
 
+use super::flights::{Flight, Flights};
 use super::footprint::Windows;
-use super::fusion::ranges;
 use super::plan::{Method, Plan};
 use super::reduction::{Compression, Contents, Hybrid, Reduction};
 use super::sharding::Sharding;
-use super::tiered::{Memory, Open, Tiered};
+use super::tiered::{Memory, Opening, Tiered};
 use crate::{CollectiveCommunication, DType, Error, Group, Pending, ReduceOp, Result};
 
 /// Under ZeRO, each variable is a bucket of its own, which takes up room only while it is in use.
@@ -48,16 +47,11 @@ pub(super) struct Bucket {
     pub(super) compression: Option<Compression>,
     /// This rank's part of the dense sum over ranks and micro-batches.
     pub(super) result: Tiered,
-    has_result: bool,
+    pub(super) has_result: bool,
+    /// That result on its way back to the device, while the next round's is reduced.
+    pub(super) earlier: Option<Opening>,
     /// The sum of that result's squares, if it has left the device.
     pub(super) squares: Option<Tensor>,
-}
-
-enum Flight {
-    /// The reduction of some buckets, with its input.
-    Reducing(Range<usize>, Pending<Contents>, offload::Source),
-    /// A result on its way off the device.
-    Leaving(Storing),
 }
 
 pub(super) struct Buckets {
@@ -74,10 +68,7 @@ pub(super) struct Buckets {
     started: usize,
     /// How many have ended in this step.
     pub(super) finished: usize,
-    /// Oldest first, each with the number of its values.
-    flights: VecDeque<(Flight, usize)>,
-    /// The values of all those.
-    in_flight: usize,
+    pub(super) flights: Flights,
     windows: Windows,
     pub(super) memory: Memory,
 }
@@ -146,6 +137,7 @@ impl Buckets {
                 compression: Some(reduction.compression()),
                 result: Tiered::new(&memory.offload, reduction.result_len(), tier)?,
                 has_result: false,
+                earlier: None,
                 squares: None,
                 reduction,
                 pieces,
@@ -164,15 +156,17 @@ impl Buckets {
                 filled += plan.pieces[piece].cut.len();
             }
         }
+        let windows = zero.map_or_else(Windows::default, |zero| zero.windows);
+        let largest = all.iter().map(|bucket| bucket.reduction.result_len()).max().unwrap_or(0);
+        let reserve = if memory.compute.has_streams { largest + windows.pack } else { 0 };
         Ok(Self {
             lane: Lane::new(group.runtime()),
             is_zero: zero.is_some(),
             hybrid: zero.and_then(|zero| zero.hybrid.cloned()),
             started: 0,
             finished: 0,
-            flights: VecDeque::new(),
-            windows: zero.map_or_else(Windows::default, |zero| zero.windows),
-            in_flight: 0,
+            flights: Flights::new(reserve),
+            windows,
             group,
             all,
             places,
@@ -224,8 +218,7 @@ impl Buckets {
             self.start(pack)?;
         }
         // With streams, taking a result makes the device wait for it, so that is left to the window.
-        while !self.memory.compute.has_streams && self.settle_one(false)? {}
-        Ok(())
+        if self.memory.compute.has_streams { Ok(()) } else { self.settle_ended() }
     }
 
     /// The buckets that share the next call.
@@ -248,7 +241,7 @@ impl Buckets {
 
     fn start(&mut self, pack: Range<usize>) -> Result<()> {
         // Memory stays bounded when the links or the disk are slower than the backward pass.
-        while self.is_zero && self.in_flight > self.windows.reductions && self.settle_one(true)? {}
+        while self.is_zero && self.flights.len() > self.windows.reductions && self.settle_one()? {}
         let mut reduction = self.all[pack.start].reduction.clone();
         let mut dense = if pack.len() > 1 {
             let parts = pack.clone().map(|it| self.take_dense(it)).collect::<Result<Vec<_>>>()?;
@@ -274,113 +267,10 @@ impl Buckets {
         let (len, (sender, source)) = (reduction.padded_len(), self.memory.offload.source());
         reduction.take_turns(&self.memory.compute);
         let reduced = self.lane.run(|| reduction.run(contents, sender));
-        self.push(Flight::Reducing(pack, reduced, source), len);
-        Ok(())
-    }
-
-    fn push(&mut self, flight: Flight, len: usize) {
-        self.in_flight += len;
-        self.flights.push_back((flight, len));
-    }
-
-    /// Takes the oldest transfer or reduction if it has ended, or if `waits` once it has. It says whether
-    /// there was one.
-    pub(super) fn settle_one(&mut self, waits: bool) -> Result<bool> {
-        let Some((mut flight, len)) = self.flights.pop_front() else { return Ok(false) };
-        let ended = match &mut flight {
-            _ if waits => None,
-            Flight::Reducing(_, reduced, _) => reduced.now_or_never().map(|it| it.map(Some)),
-            Flight::Leaving(storing) => {
-                (&mut storing.pending).now_or_never().map(|it| it.map(|()| None))
-            }
-        };
-        if !waits && ended.is_none() {
-            self.flights.push_front((flight, len));
-            return Ok(false);
-        }
-        self.in_flight -= len;
-        match (flight, ended.transpose()?) {
-            (Flight::Reducing(pack, reduced, source), ended) => {
-                let contents = ended.flatten().map_or_else(|| reduced.wait(), Ok)?;
-                drop(source);
-                self.take_result(pack, contents)?;
-            }
-            (Flight::Leaving(storing), None) => self.memory.offload.finish(storing)?,
-            (Flight::Leaving(_), Some(_)) => {}
-        }
-        Ok(true)
-    }
-
-    fn take_result(&mut self, pack: Range<usize>, contents: Contents) -> Result<()> {
-        let (bucket, Contents { dense, on_host, compression, .. }) =
-            (&mut self.all[pack.start], contents);
-        bucket.compression = Some(compression);
-        self.finished += pack.len();
-        let Some(mut reduced) = dense else {
-            bucket.rows = on_host;
-            return Ok(());
-        };
-        if bucket.reduction.is_packed() {
-            *tensor_mut(&mut reduced) = self.memory.kernels().upload(on_host.values.into())?;
-        }
-        if pack.len() == 1 {
-            return self.accumulate(pack.start, reduced);
-        }
-        let lens =
-            Vec::from_iter(self.all[pack.clone()].iter().map(|it| it.reduction.result_len()));
-        for (index, columns) in pack.zip(ranges(lens)) {
-            self.make_room_for_result(columns.len())?;
-            self.accumulate(index, self.memory.unfuse(&reduced, 1, columns)?)?;
-        }
-        Ok(())
-    }
-
-    /// Adds a round's result to the step's.
-    fn accumulate(&mut self, index: usize, reduced: OnDevice) -> Result<()> {
-        let (len, mut sum) = (reduced.len(), Open::Device(reduced));
-        if std::mem::replace(&mut self.all[index].has_result, true) {
-            if self.memory.compute.has_streams {
-                self.make_room_for_result(self.all[index].result.words_to_take())?;
-            }
-            let (memory, offload) = (&self.memory, &self.memory.offload);
-            let mut earlier = self.all[index].result.take(memory, false)?.wait(offload)?;
-            let reduced = match (&earlier, sum) {
-                (Open::Host(_), Open::Device(it)) => {
-                    Open::Host(offload.wait(offload.download(it))?)
-                }
-                (_, reduced) => reduced,
-            };
-            memory.kernels_for(&earlier).add(reduced.view(), earlier.view_mut())?;
-            sum = earlier;
-        }
-        let (bucket, memory) = (&mut self.all[index], &self.memory);
-        if let Tiered::Away(_) = bucket.result {
-            bucket.squares = Some(memory.kernels_for(&sum).sum_of_squares(&[sum.view()])?);
-        }
-        if let Some(storing) = bucket.result.put(&memory.offload, sum)? {
-            self.push(Flight::Leaving(storing), len);
-        }
-        Ok(())
-    }
-
-    /// Waits for gradients to leave the device, until it has room for `len` values or none are left.
-    pub(super) fn make_room(&mut self, len: usize) -> Result<()> {
-        while self.memory.room() < len && self.settle_one(true)? {}
-        Ok(())
-    }
-
-    /// Makes room while a result is being taken. It takes no later one, which may be of the same bucket
-    /// and must be added after it.
-    fn make_room_for_result(&mut self, len: usize) -> Result<()> {
-        let is_leaving = |(flight, _): &(Flight, usize)| matches!(flight, Flight::Leaving(_));
-        while self.memory.room() < len
-            && let Some(place) = self.flights.iter().position(is_leaving)
-            && let Some((Flight::Leaving(storing), len)) = self.flights.remove(place)
-        {
-            self.in_flight -= len;
-            self.memory.offload.finish(storing)?;
-        }
-        Ok(())
+        let fetched = pack.clone().map(|index| self.prefetch_result(index)).sum::<Result<usize>>();
+        self.flights
+            .push(Flight::Reducing(pack, reduced, source), len + *fetched.as_ref().unwrap_or(&0));
+        fetched.map(drop)
     }
 
     /// Queues a call on the host's values behind the buckets that have started.

@@ -93,6 +93,8 @@ impl ParamStore {
             Arrival::Coming(fetch, _source) => fetch.wait()?,
             Arrival::Here(whole) => whole,
         };
+        // Weights left in the order in which they now come back, so the oldest have arrived.
+        self.reducer.buckets.free_oldest_weights()?;
         if !is_fused {
             return Ok(whole);
         }

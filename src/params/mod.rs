@@ -7,6 +7,7 @@ pub(crate) mod agreement;
 mod buckets;
 mod compute;
 mod cut;
+mod flights;
 mod footprint;
 mod fusion;
 mod gathers;

@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 
 use rankwise_actors::offload::{OnDevice, Storing, tensor};
 
-use super::ParamStore;
 use super::fusion::ranges;
 use super::gathers::Gather;
 use super::tiered::{Memory, Open, Tiered};
+use super::{ParamStore, flights};
 use crate::{DType, Result};
 
 /// What is still on its way after some updates, while the next are computed.
@@ -17,6 +17,9 @@ pub(super) struct Publisher {
     flights: VecDeque<(Flight, usize)>,
     /// The new shards of the variables that will share the next all-gather.
     pack: Vec<(usize, OnDevice)>,
+    /// The room that used gradients have left on the device. New weights may wait there for their
+    /// downloads, beyond the window and into the next forward pass.
+    pub(super) freed: usize,
 }
 
 enum Flight {
@@ -129,12 +132,24 @@ impl ParamStore {
         let words = |publisher: &Publisher| {
             publisher.flights.iter().map(|(_, words)| words.max(&1)).sum::<usize>()
         };
-        while words(publisher) > self.windows.update && self.finish_oldest(publisher)? {}
+        while words(publisher) > self.windows.update + publisher.freed
+            && self.finish_oldest(publisher)?
+        {}
         Ok(())
     }
 
     pub(super) fn finish_publishing(&mut self, mut publisher: Publisher) -> Result<()> {
         self.gather_pack(&mut publisher)?;
+        if publisher.freed > 0 {
+            for (flight, words) in std::mem::take(&mut publisher.flights) {
+                match flight {
+                    Flight::Storing(storing) => {
+                        self.reducer.buckets.flights.push(flights::Flight::Leaving(storing), words)
+                    }
+                    gather => publisher.flights.push_back((gather, words)),
+                }
+            }
+        }
         while self.finish_oldest(&mut publisher)? {}
         Ok(())
     }

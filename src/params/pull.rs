@@ -17,7 +17,6 @@ impl ParamStore {
     }
 
     /// Whether any server holds anything.
-    #[cfg(feature = "candle")]
     pub(crate) fn has_servers(&self) -> bool {
         self.plan.pieces.iter().any(|piece| piece.serving().is_some())
     }

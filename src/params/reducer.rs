@@ -285,7 +285,7 @@ impl Reducer {
                 let used = this
                     .buckets
                     .call(|group| group.named("the end of a step").all_reduce(used, ReduceOp::Or));
-                while this.buckets.settle_one(true)? {}
+                while this.buckets.settle_one()? {}
                 for (&index, is_used) in this.plan.order.iter().zip(used.wait()?) {
                     this.states[index].is_used = is_used;
                 }

@@ -21,7 +21,8 @@ impl ParamStore {
             return self.or_fail(Err(self.reducer.refuse(call, "a step has begun")));
         }
         // Prefetches for an evaluation would bring the weights from before a load.
-        let ended = self.end_pass().and_then(|()| self.confirm());
+        let ended = self.end_pass().and_then(|()| self.reducer.buckets.make_room(usize::MAX));
+        let ended = ended.and_then(|()| self.confirm());
         self.or_fail(ended)
     }
 

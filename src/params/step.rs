@@ -142,6 +142,9 @@ impl ParamStore {
     /// With no figures, this worker has left and only keeps pace.
     fn take_step(&mut self, figures: Option<Figures>) -> Result<Update> {
         self.all_ready()?;
+        if self.has_servers() {
+            self.confirm_passes()?;
+        }
         let (step, own_squares) = (self.progress.steps + 1, self.servers.own_squares);
         let commits =
             self.servers.commit(figures, self.optimizer.config.clip_factor(own_squares.sqrt()));

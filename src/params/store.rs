@@ -151,8 +151,10 @@ impl ParamStore {
             let settings = made.as_ref().map_err(Error::clone).and_then(|(windows, _)| {
                 let (name, tier, window) =
                     (optimizer.name(), tiers.params, windows.prefetch * size_of::<f32>());
+                let pack = windows.pack * size_of::<f32>();
                 Ok(format!(
-                    "{}, {name} with {moments} moments, params on {tier:?}, {window} bytes ahead",
+                    "{}, {name} with {moments} moments, params on {tier:?}, {window} bytes ahead, \
+                     packs of {pack} bytes",
                     settings?
                 ))
             });
@@ -318,8 +320,7 @@ impl ParamStore {
         )
     }
 
-    /// Does as [`confirm`](Self::confirm) for the calls of forward passes alone.
-    #[cfg(feature = "train")]
+    /// Does as [`confirm`](Self::confirm) for the calls that ops make themselves.
     pub(crate) fn confirm_passes(&self) -> Result<()> {
         self.or_fail(
             self.confirm_on((self.stage == Some(3)).then(|| self.gather_lane()).into_iter()),

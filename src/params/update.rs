@@ -7,7 +7,7 @@ use rankwise_engine::compute::{Tensor, Update, ViewMut};
 use super::param::within;
 use super::publish::Publisher;
 use super::sharding::Sharding;
-use super::tiered::{Open, Opening};
+use super::tiered::{Open, Opening, Tiered};
 use super::{ParamStore, StepOf};
 use crate::{Error, Result};
 
@@ -135,6 +135,14 @@ impl ParamStore {
         let (mut master, sharding) = (arrive(arriving.master)?, self.params[variable].sharding);
         if chunk == 0 {
             self.params[variable].steps += 1;
+            let is_resident = |place: Option<&Tiered>| matches!(place, Some(Tiered::Device(..)));
+            let moments = &self.params[variable].chunks[0].moments;
+            if self.compute().has_streams
+                && is_resident(Some(moments))
+                && is_resident(self.reducer.shard(variable))
+            {
+                publisher.freed += sharding.shard;
+            }
             let working = match &master {
                 Some(master) => Some(self.new_working(variable, master, publisher)?),
                 None => arrive(arriving.weights)?,

@@ -109,8 +109,9 @@ pub(super) fn ranks_on(gpu: &Gpu, session: &Session) -> Result<Vec<usize>> {
 
 pub(super) fn compute(session: &Session, config: &Config, gpu: Option<&Gpu>) -> Result<Compute> {
     let on_host = Compute::on_host(config.train.threads.unwrap_or(session.cores()))?;
+    let simulated = || Arc::new(Simulated::new(session, on_host.host.clone())) as _;
     let of_device =
-        gpu.map(Gpu::kernels).or_else(|| Simulated::of(session, config, on_host.host.clone()));
+        gpu.map(Gpu::kernels).or_else(|| Simulated::is_wanted(session, config).then(simulated));
     Ok(Compute {
         has_streams: of_device.is_some(),
         kernels: of_device.unwrap_or(on_host.kernels),

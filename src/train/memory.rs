@@ -48,6 +48,15 @@ pub struct RankMemory {
     pub disk: u64,
 }
 
+/// What a plan must know of a rank's device.
+#[derive(Clone, Copy)]
+pub(super) struct Device {
+    /// The free memory of a real GPU.
+    pub(super) gpu_free: Option<u64>,
+    /// Whether it is a GPU, real or simulated.
+    pub(super) has_streams: bool,
+}
+
 impl RankMemory {
     fn on_device(&self) -> u64 {
         self.device.saturating_add(self.of_passes())
@@ -66,12 +75,12 @@ impl MemoryPlan {
         config: &Config,
         (world_size, strategies): (usize, &[Strategy]),
         row_lens: [usize; 2],
-        gpu_free: Option<u64>,
+        device: Device,
     ) -> Result<Self> {
-        let (tp_size, has_gpu) = (config.tensor_parallel.tp_size, gpu_free.is_some());
+        let (tp_size, gpu_free) = (config.tensor_parallel.tp_size, device.gpu_free);
         let of_place = |place| {
             let group = (world_size / tp_size, strategies.get(place));
-            Self::of_data_group(model, config, (tp_size, place), group, row_lens, has_gpu)
+            Self::of_data_group(model, config, (tp_size, place), group, row_lens, device)
         };
         let places = (0..tp_size).map(of_place).collect::<Result<Vec<_>>>()?;
         let ranks = (0..world_size).map(|rank| places[rank % tp_size][rank / tp_size]).collect();
@@ -84,8 +93,9 @@ impl MemoryPlan {
         place: Place,
         (ranks, strategy): (usize, Option<&Strategy>),
         [mean, longest]: [usize; 2],
-        has_gpu: bool,
+        Device { gpu_free, has_streams }: Device,
     ) -> Result<Vec<RankMemory>> {
+        let has_gpu = gpu_free.is_some();
         let variables = model.trained_variables(place, &config.sync)?;
         let rows = config.train.global_batch.div_ceil(ranks);
         let rows = rows.min(config.train.micro_batch.unwrap_or(usize::MAX));
@@ -116,7 +126,7 @@ impl MemoryPlan {
                 ranks,
                 config,
                 moments,
-                Execution { precision, has_streams: has_gpu },
+                Execution { precision, has_streams },
             )?;
             vec![RankMemory { device, cpu, disk, ..RankMemory::default() }; ranks]
         };

@@ -8,9 +8,10 @@ use super::bookmark::Bookmark;
 use super::data::{Position, Stream};
 use super::device::{self, Gpu};
 use super::inputs::{Inputs, order_seed};
+use super::simulated::Simulated;
 use super::source::Source;
 use super::weights::First;
-use super::{Error, MemoryPlan, Result, Row, Trainer, resume};
+use super::{Error, MemoryPlan, Result, Row, Trainer, memory, resume};
 use crate::checkpoint::{self, Progress};
 use crate::config::{Resume, TrainConfig};
 use crate::group::agreement::all_gather_object;
@@ -59,7 +60,7 @@ impl Setup {
                 config,
                 ranks,
                 [longest; 2],
-                plan.gpu_free,
+                memory::Device { gpu_free: plan.gpu_free, has_streams: true },
             )?;
             plan.gpu_reservation(&most, config, &device::ranks_on(gpu, session)?, session.rank())
         });
@@ -221,14 +222,17 @@ fn read_inputs(
     let local =
         Vec::from_iter((0..hosts.len()).filter(|&rank| hosts[rank] == hosts[session.rank()]));
     let strategies = strategies(&source.architecture, config, &hosts)?;
-    let gpu_free = gpu.map(Gpu::free_memory).transpose()?;
+    let device = memory::Device {
+        gpu_free: gpu.map(Gpu::free_memory).transpose()?,
+        has_streams: gpu.is_some() || Simulated::is_wanted(session, config),
+    };
     let plan = |source: &Source, row_lens| {
         let plan = MemoryPlan::new(
             &source.architecture,
             config,
             (hosts.len(), &strategies),
             row_lens,
-            gpu_free,
+            device,
         )?;
         plan.check(config, &local, session.rank()).map(|()| plan)
     };

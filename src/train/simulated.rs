@@ -28,19 +28,15 @@ fn bytes(view: View<'_>) -> usize {
 }
 
 impl Simulated {
-    /// The GPU of a simulated rank whose settings ask for one.
-    pub(super) fn of(
-        session: &Session,
-        config: &Config,
-        cpu: Arc<Cpu>,
-    ) -> Option<Arc<dyn Kernels>> {
+    /// Whether the rank is simulated, and its settings ask for a GPU.
+    pub(super) fn is_wanted(session: &Session, config: &Config) -> bool {
+        session.runtime().machine().is_simulated()
+            && matches!(config.device(), DeviceChoice::Cuda(_))
+    }
+
+    pub(super) fn new(session: &Session, cpu: Arc<Cpu>) -> Self {
         let (rank, sim) = (session.world().runtime().clone(), &session.config().sim);
-        let has_gpu =
-            rank.machine().is_simulated() && matches!(config.device(), DeviceChoice::Cuda(_));
-        has_gpu.then(|| {
-            Arc::new(Self { cpu, rank, flops: sim.flops, memory_bandwidth: sim.memory_bandwidth })
-                as _
-        })
+        Self { cpu, rank, flops: sim.flops, memory_bandwidth: sim.memory_bandwidth }
     }
 
     /// The CPU, after the time in which a GPU reads or writes so many bytes.

@@ -6,7 +6,7 @@ use std::ffi::{CStr, c_char};
 use crate::kernels::Kernel;
 use crate::memory::{self, POISON, Span};
 use crate::module::{Module, number_after};
-use crate::{broken, require, setting, streams};
+use crate::{broken, counters, require, setting, streams};
 
 const OUT_OF_MEMORY: i32 = 2;
 const NO_DEVICE: i32 = 100;
@@ -116,7 +116,7 @@ functions! {
     fn cuMemFree_v2(address: usize) { memory::free(address) }
     fn cuMemFreeHost(address: usize) { memory::free(address) }
 
-    fn cuStreamCreate(stream: &mut usize, flags: u32) {
+    fn cuStreamCreateWithPriority(stream: &mut usize, flags: u32, _: i32) {
         require(flags == 1, "a stream would wait for the default stream");
         *stream = streams::new_stream(current());
     }
@@ -164,18 +164,23 @@ functions! {
 
     fn cuMemcpyHtoDAsync_v2(to: usize, from: usize, len: usize, stream: usize) {
         let (from, to) = (Span::of(from, len, None), Span::of(to, len, Some(current())));
-        let queued = from.read();
+        counters::count(current(), |it| it.uploaded += len);
+        // A copy that is still to write the source changes it with a right to.
+        let queued = (!streams::is_being_written(from)).then(|| from.read());
         streams::enqueue(current(), stream, &[(from, false), (to, true)], move || {
-            require(from.read() == queued, "the host changed a buffer before its event");
-            to.write(&queued);
+            let values = from.read();
+            require(queued.is_none_or(|it| it == values), "the host changed a buffer before its event");
+            to.write(&values);
         });
     }
     fn cuMemcpyDtoHAsync_v2(to: usize, from: usize, len: usize, stream: usize) {
         let (from, to) = (Span::of(from, len, Some(current())), Span::of(to, len, None));
-        let poison = vec![POISON; len];
-        to.write(&poison);
+        counters::count(current(), |it| it.downloaded += len);
+        // An earlier copy may still need what is there.
+        let poison = (!streams::is_in_use(to)).then(|| vec![POISON; len]);
+        poison.iter().for_each(|poison| to.write(poison));
         streams::enqueue(current(), stream, &[(from, false), (to, true)], move || {
-            require(to.read() == poison, "the host changed a buffer before its event");
+            require(poison.is_none_or(|it| it == to.read()), "the host changed a buffer before its event");
             to.write(&from.read());
         });
     }

@@ -12,10 +12,12 @@
 //! | `STANDIN_DRIVER` | the driver's CUDA version | 13000 |
 //! | `STANDIN_KERNELS` | the folder of the kernels' source | the engine's |
 //! | `STANDIN_ALLOCATIONS` | a file that gets a line for each allocation | none |
+//! | `STANDIN_LATE` | streams run only once the host waits, or has queued nothing for this many milliseconds | 0 |
 //! | `STANDIN_FOLDER` | where NCCL's messages go | none |
 
 #![allow(non_snake_case, reason = "the names are NVIDIA's")]
 
+pub mod counters;
 pub mod cublas;
 pub mod cuda;
 mod kernels;

@@ -92,6 +92,10 @@ pub(crate) fn allocate(gpu: Option<usize>, size: usize) -> Option<usize> {
     };
     let address = start.as_ptr() as usize | gpu.map_or(0, |_| DEVICE_BIT);
     ALLOCATIONS.lock().insert(address, (gpu, size));
+    if let Some(gpu) = gpu {
+        let used = capacity() - free_bytes(gpu);
+        crate::counters::count(gpu, |it| it.peak_bytes = it.peak_bytes.max(used));
+    }
     Some(address)
 }
 

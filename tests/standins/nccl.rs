@@ -1,11 +1,12 @@
 //! NCCL's functions, for non-blocking communicators.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CStr, c_char};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{Receiver, TryRecvError, channel};
 use std::thread::ThreadId;
 
 use half::{bf16, f16};
@@ -14,7 +15,7 @@ use parking_lot::Mutex;
 use crate::cuda::{Code, current, functions};
 use crate::memory::Span;
 use crate::wire::Wire;
-use crate::{broken, require, streams};
+use crate::{broken, counters, require, streams};
 
 const INVALID_USAGE: i32 = 5;
 const IN_PROGRESS: i32 = 7;
@@ -45,6 +46,9 @@ type Message = (usize, usize, usize, Span, bool);
 
 static COMMS: Mutex<BTreeMap<usize, Comm>> = Mutex::new(BTreeMap::new());
 static THREADS: Mutex<BTreeMap<usize, ThreadId>> = Mutex::new(BTreeMap::new());
+/// For each GPU, what ends with the last kernel that was launched on it.
+static LAST_KERNELS: Mutex<BTreeMap<usize, Receiver<()>>> = Mutex::new(BTreeMap::new());
+static BUSY_GPUS: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
 static HANDLES: AtomicUsize = AtomicUsize::new(1);
 
 thread_local! {
@@ -76,7 +80,23 @@ fn launch(
         );
         let (gpu, size, wire) = (comm.gpu, comm.size, comm.wire.clone());
         let enqueue = move || {
-            streams::enqueue(gpu, stream, &uses, move || kernel(&wire, size).unwrap_or_default())
+            // A GPU may have room for only one at a time, so ranks that start them in different orders hang.
+            let (is_running, end) = channel();
+            let keeps_order = crate::setting("NCCL_LAUNCH_ORDER_IMPLICIT", 0) == 1;
+            let earlier = LAST_KERNELS.lock().insert(gpu, end).filter(|_| keeps_order);
+            counters::count(gpu, |it| it.nccl_kernels += 1);
+            streams::enqueue(gpu, stream, &uses, move || {
+                let is_next =
+                    || earlier.iter().all(|it| it.try_recv() == Err(TryRecvError::Disconnected));
+                if wire
+                    .until(|| (is_next() && BUSY_GPUS.lock().insert(gpu)).then_some(()))
+                    .is_some()
+                {
+                    kernel(&wire, size);
+                    BUSY_GPUS.lock().remove(&gpu);
+                }
+                drop(is_running);
+            })
         };
         comm.launch = Some((false, Box::new(enqueue)));
     });
@@ -180,7 +200,8 @@ functions! {
         let folder = PathBuf::from(std::env::var_os("STANDIN_FOLDER").unwrap()).join(name);
         std::fs::create_dir_all(&folder).unwrap();
         let wire = Arc::new(Wire { folder, rank: rank as usize, is_aborted: false.into(), counts: Mutex::default() });
-        wire.put(&format!("gpu-{rank}"), &[current() as u8]);
+        let host = std::env::var("NCCL_HOSTID").unwrap_or_default();
+        wire.put(&format!("gpu-{rank}"), format!("{host}:{}", current()).as_bytes());
         *handle = HANDLES.fetch_add(1, Ordering::Relaxed);
         COMMS.lock().insert(*handle, Comm { gpu: current(), size: size as usize, wire, has_joined: false, launch: None });
         IN_PROGRESS
@@ -189,7 +210,7 @@ functions! {
         *state = with_comm(comm, |comm| {
             if !comm.has_joined {
                 let gpus = (0..comm.size).map(|rank| std::fs::read(comm.wire.folder.join(format!("gpu-{rank}"))).ok());
-                let Some(gpus) = gpus.collect::<Option<std::collections::BTreeSet<_>>>() else { return IN_PROGRESS };
+                let Some(gpus) = gpus.collect::<Option<BTreeSet<_>>>() else { return IN_PROGRESS };
                 comm.has_joined = gpus.len() == comm.size;
                 return if comm.has_joined { 0 } else { INVALID_USAGE };
             }

@@ -4,12 +4,12 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::memory::Span;
-use crate::{broken, require};
+use crate::{broken, counters, require, setting};
 
 /// How late each piece of work starts.
 const DELAY: Duration = Duration::from_micros(30);
@@ -44,6 +44,18 @@ struct State {
     /// The work that the host has seen to end.
     host: Clock,
     last_handle: usize,
+    lateness: Lateness,
+}
+
+/// Work is held until the host waits for it in the driver, or has queued nothing for a while.
+struct Lateness {
+    /// That while. Until it is set, `STANDIN_LATE` gives it.
+    patience: Option<Duration>,
+    last_queued: Option<Instant>,
+    /// How much work has been queued in all, and how much of it may run.
+    queued: usize,
+    released: usize,
+    waiting_hosts: usize,
 }
 
 static STATE: Mutex<State> = Mutex::new(State {
@@ -51,6 +63,13 @@ static STATE: Mutex<State> = Mutex::new(State {
     events: BTreeMap::new(),
     host: Clock::new(),
     last_handle: 1000,
+    lateness: Lateness {
+        patience: None,
+        last_queued: None,
+        queued: 0,
+        released: 0,
+        waiting_hosts: 0,
+    },
 });
 static PROGRESS: Condvar = Condvar::new();
 
@@ -111,6 +130,38 @@ impl State {
     }
 }
 
+pub(crate) fn set_patience(patience: Duration) {
+    STATE.lock().lateness.patience = Some(patience);
+    PROGRESS.notify_all();
+}
+
+/// Blocks a stream until its work of this number may run.
+fn await_release(number: usize) {
+    let mut state = STATE.lock();
+    loop {
+        let late = &mut state.lateness;
+        let patience = *late
+            .patience
+            .get_or_insert_with(|| Duration::from_millis(setting("STANDIN_LATE", 0) as u64));
+        let left = patience.saturating_sub(late.last_queued.map_or(patience, |it| it.elapsed()));
+        if left.is_zero() || late.waiting_hosts > 0 {
+            late.released = late.queued;
+        }
+        if number <= late.released {
+            return;
+        }
+        PROGRESS.wait_for(&mut state, left);
+    }
+}
+
+/// Blocks the host until `clock` is reached.
+fn block(state: &mut MutexGuard<'_, State>, clock: &Clock) {
+    state.lateness.waiting_hosts += 1;
+    PROGRESS.notify_all();
+    PROGRESS.wait_while(state, |state| !state.has_reached(clock));
+    state.lateness.waiting_hosts -= 1;
+}
+
 pub(crate) fn new_stream(gpu: usize) -> usize {
     let (queue, work) = channel::<Work>();
     std::thread::spawn(|| work.into_iter().for_each(|work| work()));
@@ -155,7 +206,9 @@ pub(crate) fn enqueue_kernel(
     work: impl FnOnce() -> Vec<(Span, bool)> + Send + 'static,
 ) {
     let state = &mut *STATE.lock();
-    let host = state.host.clone();
+    state.lateness.queued += 1;
+    state.lateness.last_queued = Some(Instant::now());
+    let (host, number) = (state.host.clone(), state.lateness.queued);
     let own = state.stream(stream);
     require(own.gpu == gpu, "a stream belongs to another GPU");
     merge(&mut own.clock, &host);
@@ -163,6 +216,7 @@ pub(crate) fn enqueue_kernel(
     let (clock, before) = (Arc::new(own.clock.clone()), Arc::new(own.clock.clone()));
     own.queued.push_back(clock.clone());
     let run = move || {
+        await_release(number);
         std::thread::sleep(DELAY);
         let uses = work();
         let mut state = STATE.lock();
@@ -206,7 +260,8 @@ pub(crate) fn is_done(event: usize) -> bool {
 pub(crate) fn wait_for(stream: usize) {
     let mut state = STATE.lock();
     let clock = state.stream(stream).clock.clone();
-    PROGRESS.wait_while(&mut state, |state| !state.has_reached(&clock));
+    counters::count(state.stream(stream).gpu, |it| it.waits += 1);
+    block(&mut state, &clock);
     state.observe(&clock);
 }
 
@@ -230,7 +285,26 @@ pub(crate) fn synchronize(gpu: Option<usize>) {
         .filter(|(_, stream)| gpu.is_none_or(|gpu| gpu == stream.gpu))
         .filter_map(own)
         .collect();
-    PROGRESS.wait_while(&mut state, |state| !state.has_reached(&clock));
+    gpu.into_iter().for_each(|gpu| counters::count(gpu, |it| it.waits += 1));
+    block(&mut state, &clock);
+}
+
+/// Whether work that has not ended uses any of `span`, in a way that `counts`.
+fn has_open_use(span: Span, counts: impl Fn(&Use) -> bool) -> bool {
+    STATE.lock().streams.values().any(|stream| {
+        stream
+            .uses
+            .iter()
+            .any(|used| used.place > stream.done && used.span.overlaps(span) && counts(used))
+    })
+}
+
+pub(crate) fn is_in_use(span: Span) -> bool {
+    has_open_use(span, |_| true)
+}
+
+pub(crate) fn is_being_written(span: Span) -> bool {
+    has_open_use(span, |used| used.is_write)
 }
 
 /// Forgets the uses of memory that has been freed.

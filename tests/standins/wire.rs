@@ -31,7 +31,8 @@ impl Wire {
         format!("{}-{}-{count}", pair[0], pair[1])
     }
 
-    fn until<T>(&self, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+    /// What `look` finds, unless the communicator is aborted first.
+    pub(crate) fn until<T>(&self, mut look: impl FnMut() -> Option<T>) -> Option<T> {
         while !self.is_aborted.load(Ordering::Relaxed) {
             match look() {
                 None => std::thread::sleep(Duration::from_micros(100)),

@@ -113,7 +113,7 @@ impl<T: Element> DeviceBuffer<T> {
     pub fn handed_over(mut self) -> Result<Self> {
         let stream = self.device.core.work;
         self.device.driver().hold(stream, &*self.place().ready()?)?;
-        self.stream = stream;
+        (self.stream, self.last_use) = (stream, self.last_use.lent());
         Ok(self)
     }
 

@@ -18,7 +18,7 @@ const LIBRARIES: [&str; 2] = ["libcuda.so", "libcuda.so.1"];
 /// All that this crate calls. cudarc would panic over one that is missing.
 const SYMBOLS: &str = "cuInit cuGetErrorName cuDeviceGetCount cuDeviceGet cuDeviceGetName \
     cuDevicePrimaryCtxRetain cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuMemAlloc_v2 cuMemFree_v2 \
-    cuMemHostAlloc cuMemFreeHost cuStreamCreate cuStreamDestroy_v2 cuStreamWaitEvent \
+    cuMemHostAlloc cuMemFreeHost cuStreamCreateWithPriority cuStreamDestroy_v2 cuStreamWaitEvent \
     cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2 cuMemsetD8Async cuEventCreate \
     cuEventRecord cuEventQuery cuEventDestroy_v2 cuDriverGetVersion cuDeviceGetAttribute \
     cuMemGetInfo_v2 cuStreamSynchronize cuModuleLoadData cuModuleGetFunction cuLaunchKernel \
@@ -203,10 +203,12 @@ impl Driver for Cuda {
         });
     }
 
-    fn new_stream(&self) -> Result<Stream> {
+    fn new_stream(&self, is_urgent: bool) -> Result<Stream> {
         let (mut stream, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
         // SAFETY: the pointer is to a local.
-        self.call("make a stream", || unsafe { sys::cuStreamCreate(&mut stream, flags) })?;
+        self.call("make a stream", || unsafe {
+            sys::cuStreamCreateWithPriority(&mut stream, flags, -c_int::from(is_urgent))
+        })?;
         Ok(Stream(stream as usize))
     }
 

@@ -36,7 +36,8 @@ pub(crate) trait Driver: fmt::Display + Send + Sync {
     /// `region` must have come from `allocate` for this space, and must not be used again.
     unsafe fn free(&self, space: Space, region: Region);
 
-    fn new_stream(&self) -> Result<Stream>;
+    /// The kernels of one that `is_urgent` start ahead of others that are waiting for room.
+    fn new_stream(&self, is_urgent: bool) -> Result<Stream>;
 
     /// # Safety
     /// `stream` must have come from `new_stream`, and must not be used again.

@@ -45,7 +45,7 @@ impl Driver for Host {
         }
     }
 
-    fn new_stream(&self) -> Result<Stream> {
+    fn new_stream(&self, _: bool) -> Result<Stream> {
         Ok(Stream(0))
     }
 

@@ -146,9 +146,9 @@ impl Device {
         }
         let driver = driver()?;
         let core = Box::leak(Box::new(Core {
-            work: driver.new_stream()?,
-            uploads: driver.new_stream()?,
-            downloads: driver.new_stream()?,
+            work: driver.new_stream(false)?,
+            uploads: driver.new_stream(false)?,
+            downloads: driver.new_stream(false)?,
             queued: Default::default(),
             owner: Owner::start("rankwise-device".to_owned(), PACE)?,
             pinned: Pool::new(&driver, Space::Pinned, Reuse::Whole),

@@ -17,17 +17,29 @@ pub(crate) struct LastUse {
     end: Mutex<Option<Arc<Event>>>,
     /// Another library would not free its memory in the order of a stream, so calls hold that to their end.
     foreign_owner: Option<Arc<dyn Send + Sync>>,
+    /// Whether that library works on a stream that the buffer does not know, so that only the host can
+    /// order its next use.
+    is_lent: bool,
 }
 
 impl LastUse {
     pub(super) fn keeping(owner: Arc<dyn Send + Sync>) -> Arc<Self> {
-        Arc::new(Self { end: Mutex::default(), foreign_owner: Some(owner) })
+        Arc::new(Self { end: Mutex::default(), foreign_owner: Some(owner), is_lent: false })
+    }
+
+    /// That of the buffer once it has left its library's stream.
+    pub(super) fn lent(&self) -> Arc<Self> {
+        Arc::new(Self {
+            end: Mutex::default(),
+            foreign_owner: self.foreign_owner.clone(),
+            is_lent: self.foreign_owner.is_some(),
+        })
     }
 
     /// That of a part which is split off the buffer.
     pub(super) fn split(&self) -> Arc<Self> {
         let end = Mutex::new(self.end.lock().clone());
-        Arc::new(Self { end, foreign_owner: self.foreign_owner.clone() })
+        Arc::new(Self { end, foreign_owner: self.foreign_owner.clone(), ..*self })
     }
 
     pub(super) fn ends_at(&self, event: &Arc<Event>) {
@@ -95,6 +107,16 @@ impl Placed {
             placed.ready.push(buffer.ready().map_err(|error| error.to_string())?);
         }
         Ok(placed)
+    }
+
+    /// Whether a call may give the buffers back before the device has finished with them.
+    pub(crate) fn can_be_stream_ordered(&self) -> bool {
+        self.last_uses.iter().all(|last_use| !last_use.is_lent)
+    }
+
+    /// The host has seen the call end, so the buffers are their own streams' again.
+    pub(crate) fn release(&self) {
+        self.last_uses.iter().for_each(|last_use| *last_use.end.lock() = None);
     }
 
     /// Has whatever uses the buffers next wait for `event`.

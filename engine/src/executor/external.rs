@@ -13,7 +13,7 @@ use std::task::Context;
 
 use parking_lot::Mutex;
 
-use super::in_flight::{Flight, InFlight, watch};
+use super::in_flight::{Flight, InFlight, keep_until_drained};
 use super::rounds::Rounds;
 use super::{Cause, Collective, Counts, Fault, Membership, Request, staged};
 use crate::buffer::{Buffers, Job};
@@ -95,23 +95,20 @@ impl ExternalCall {
             (Phase::Fetching(work), _) => work.wake_at_end(context),
             (Phase::Away(work), _) => work.wake_at_end(context),
             (Phase::Offering | Phase::Resting, Some(claim)) => claim.wake_on_change(context),
-            (Phase::Offering, None) => self.turn.iter().for_each(|it| it.wake_on_change(context)),
+            (Phase::New | Phase::Offering, None) => {
+                self.turn.iter().for_each(|it| it.wake_on_change(context))
+            }
             _ => {}
         }
     }
 
     pub(super) fn abandon(self, communicator: Option<Arc<dyn Communicator>>) -> Job {
         if let (Phase::Away(work), Some(communicator)) = (self.phase, communicator) {
-            let outcome = work.take();
-            if let Some(Ok(Launched { end: Some(end), .. })) = &outcome {
-                let buffers = Vec::from_iter(self.job.placed().cloned());
-                buffers.iter().for_each(|buffers| buffers.in_use_until(end));
-                drop(watch(&communicator, end.clone(), buffers));
-            }
-            let is_out = !matches!(outcome, Some(Ok(Launched { end: None, .. })));
+            let is_out = !matches!(work.take(), Some(Ok(Launched { end: None, .. })));
             drop(work);
             if is_out {
                 communicator.interrupt(self.claim.is_some());
+                keep_until_drained(&communicator, self.job.placed().into_iter().cloned().collect());
             }
         }
         self.job
@@ -134,6 +131,11 @@ impl ExternalCall {
         let access = Access::of(&self.call.signature, rank);
         let next = match &self.phase {
             Phase::New if self.changes_nothing(means) => Ok(Phase::Done),
+            // Once the ranks have met, none may be behind another call, or one that waits for a vote could
+            // keep the others' kernels waiting for ever.
+            Phase::New if self.turn.as_ref().is_some_and(|turn| !turn.is_next()) => {
+                return Ok(false);
+            }
             Phase::New if means.backend.is_some() => self.begin(means),
             Phase::New => staged::fetch(&mut self.job, access).map(Phase::Fetching),
             Phase::Fetching(work) => {
@@ -185,7 +187,10 @@ impl ExternalCall {
                 self.turn.iter().for_each(Turn::pass);
                 match launched.end {
                     Some(end) => self.leave_running(means, end),
-                    None => self.confirm(means),
+                    None => {
+                        self.job.placed().iter().for_each(|buffers| buffers.release());
+                        self.confirm(means)
+                    }
                 }
             }
             Phase::Confirming => Ok(Phase::Done),
@@ -204,8 +209,7 @@ impl ExternalCall {
     /// Goes on with a call that is on the library's stream, up to `end`.
     fn leave_running(&mut self, means: &mut Means, end: Arc<Event>) -> Result<Phase> {
         let buffers = self.job.placed().ok_or(crate::Error::Closed)?.clone();
-        buffers.in_use_until(&end);
-        if self.call.signature.mode.is_stream_ordered {
+        if self.call.signature.mode.is_stream_ordered && buffers.can_be_stream_ordered() {
             let _order = (self.claim.take(), self.turn.take());
             means.in_flight.push(Flight { end, buffers, _order });
             self.job.is_in_flight = true;
@@ -311,7 +315,7 @@ impl ExternalCall {
             self.job.send_work(communicator.owner(), async move |regions, placed, work_state| {
                 let setting = Setting { work_state, has_turn, on_device: None };
                 // SAFETY: the work has the job's memory, which the call was checked against. If the
-                // call is left running, `leave_running` has the buffers' next users wait for it.
+                // call is left running, `leave_running` or `abandon` keeps another library's memory alive.
                 unsafe {
                     run_collective(&*held, (&call, is_reproducible), (regions, placed), setting)
                 }

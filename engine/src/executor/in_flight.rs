@@ -56,8 +56,12 @@ impl InFlight {
             self.ended += 1;
         }
         if let (None, Some(oldest)) = (&self.watch, self.calls.front()) {
-            self.watch =
-                Some(watch(communicator, oldest.end.clone(), vec![oldest.buffers.clone()]));
+            let (held, end) = (communicator.clone(), oldest.end.clone());
+            self.watch = Some(
+                communicator
+                    .owner()
+                    .send(async move |work_state| held.finish(Ok(end), work_state).await),
+            );
         }
         Ok(has_ended)
     }
@@ -68,22 +72,21 @@ impl InFlight {
 
     /// Aborts them, so that the streams that wait for them go on.
     pub(super) fn abandon(&mut self, communicator: &Arc<dyn Communicator>) {
-        let Some(end) = self.calls.back().map(|newest| newest.end.clone()) else { return };
-        communicator.interrupt(true);
-        let buffers = self.calls.drain(..).map(|flight| flight.buffers).collect();
-        drop((self.watch.take(), watch(communicator, end, buffers)));
+        if !self.is_empty() {
+            self.watch = None;
+            communicator.interrupt(true);
+            keep_until_drained(communicator, self.calls.drain(..).map(|it| it.buffers).collect());
+        }
     }
 }
 
-/// Waits for `end`, and keeps `buffers` until the stream has let go of them.
-pub(super) fn watch(
-    communicator: &Arc<dyn Communicator>,
-    end: Arc<Event>,
-    buffers: Vec<Arc<Placed>>,
-) -> Work<()> {
-    let held = communicator.clone();
-    communicator.owner().send(async move |work_state| {
-        work_state.keep(Box::new(buffers));
-        held.finish(Ok(end), work_state).await
-    })
+/// Keeps `buffers` until the stream of a communicator that is being aborted has let go of them.
+pub(super) fn keep_until_drained(communicator: &Arc<dyn Communicator>, buffers: Vec<Arc<Placed>>) {
+    if communicator.stream().is_some() {
+        let held = communicator.clone();
+        drop(communicator.owner().send(async move |work_state| {
+            work_state.keep(Box::new(buffers));
+            held.finish(Err(crate::Error::Closed.into()), work_state).await
+        }));
+    }
 }

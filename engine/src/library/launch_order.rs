@@ -67,11 +67,15 @@ impl Turn {
         Self { launch_order, number, is_launched: false }
     }
 
-    /// Whether its call may be launched now. If so, that counts as running until this is dropped.
+    /// Whether all earlier calls have been launched.
+    pub(crate) fn is_next(&self) -> bool {
+        self.launch_order.0.lock().turns.first() == Some(&self.number)
+    }
+
+    /// Whether its call, which is next, may be launched now. If so, that counts as running until this is dropped.
     pub(crate) fn begin(&mut self) -> bool {
         let state = &mut *self.launch_order.0.lock();
-        if !self.is_launched && state.holder.is_none() && state.turns.first() == Some(&self.number)
-        {
+        if !self.is_launched && state.holder.is_none() {
             self.is_launched = true;
             state.launched += 1;
         }

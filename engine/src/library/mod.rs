@@ -161,6 +161,19 @@ pub(crate) struct DeviceStream {
     pub(crate) stream: Stream,
     /// With none, a call that we must reduce is staged through the host.
     pub(crate) reducer: Option<Arc<dyn DeviceReducer>>,
+    /// Unless the library keeps its communicators' kernels in order: the end of the rank's last call in
+    /// program order.
+    pub(crate) last_call: Option<LastCall>,
+}
+
+pub(crate) type LastCall = Arc<Mutex<Option<Arc<Event>>>>;
+
+impl DeviceStream {
+    /// Kernels that started in another order on another rank could fill both GPUs and wait for each other.
+    fn follow_last_call(&self) -> Result<()> {
+        let last = self.last_call.as_ref().and_then(|last| last.lock().clone());
+        last.map_or(Ok(()), |end| self.device.driver().hold(self.stream, &end))
+    }
 }
 
 /// A library's connections among one team. It works on its owner, and starts one call at a time.

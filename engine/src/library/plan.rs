@@ -31,8 +31,8 @@ pub(crate) struct Launched {
 /// A call on the device is left running if its mode asks for any order but that of the vote.
 ///
 /// # Safety
-/// As in [`Job::send_work`](crate::buffer::Job::send_work), whose arguments these are. The memory of a
-/// call that is left running must also be used only after its end.
+/// As in [`Job::send_work`](crate::buffer::Job::send_work), whose arguments these are. Memory that is
+/// not from a device's pool must also outlive a call that is left running.
 pub(crate) async unsafe fn run_collective(
     communicator: &dyn Communicator,
     (call, is_reproducible): (&Collective, bool),
@@ -59,6 +59,8 @@ pub(crate) async unsafe fn run_collective(
             }
         }
     };
+    let chained = communicator.stream().filter(|_| signature.mode.is_in_program_order);
+    chained.map_or(Ok(()), DeviceStream::follow_last_call)?;
     // SAFETY: the caller's promise.
     let mut launched = unsafe {
         where_it_can_run(communicator, (regions, placed), (needs_host, access), setting, body)
@@ -67,6 +69,13 @@ pub(crate) async unsafe fn run_collective(
     let is_left = signature.mode.is_stream_ordered || signature.mode.is_in_program_order;
     if let Some(end) = launched.end.take_if(|_| !is_left) {
         communicator.finish(Ok(end), setting.work_state).await?;
+    }
+    if let Some((end, placed)) = launched.end.as_ref().zip(placed) {
+        placed.in_use_until(end);
+        chained
+            .into_iter()
+            .flat_map(|it| &it.last_call)
+            .for_each(|last| *last.lock() = Some(end.clone()));
     }
     Ok(launched)
 }

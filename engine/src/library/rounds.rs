@@ -107,7 +107,7 @@ impl Plan<'_> {
             Source::Peer(_) => place_of(index),
         });
         let (operands, ranks) = (Vec::from_iter(operands), self.communicator.team().members.len());
-        if let Some(DeviceStream { device, stream, reducer }) = self.setting.on_device {
+        if let Some(DeviceStream { device, stream, reducer, .. }) = self.setting.on_device {
             let fold =
                 Fold { dtype: call.signature.dtype, op, stage, target, operands: &operands, ranks };
             let reducer = reducer.as_ref().ok_or(crate::Error::Closed)?;

@@ -9,6 +9,15 @@ pub(crate) unsafe fn for_training() {
         // SAFETY: no other thread reads the environment.
         unsafe { std::env::set_var(variable, "1") };
     }
+    // NCCL then starts kernels in the order of their launches, so those of several groups may overlap. Calls
+    // with unchecked signatures have no such order, and are not to be refused for that.
+    for (variable, value) in [("NCCL_LAUNCH_ORDER_IMPLICIT", "1"), ("NCCL_LAUNCH_RACE_FATAL", "0")]
+    {
+        if std::env::var_os(variable).is_none() {
+            // SAFETY: as above.
+            unsafe { std::env::set_var(variable, value) };
+        }
+    }
     keep_freed_memory();
 }
 

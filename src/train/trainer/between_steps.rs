@@ -43,6 +43,10 @@ impl Trainer {
     fn evaluation_loss(&mut self) -> Result<Option<f64>> {
         let Setup { session, config, inputs: Inputs { source, evaluation, .. }, .. } = &self.setup;
         let Some(data) = evaluation else { return Ok(None) };
+        let store = self.model.params.store();
+        // The last update's gathers come after its own confirmation.
+        store.or_fail(store.stage.map_or(Ok(()), |_| store.confirm()))?;
+        drop(store);
         let (mut stream, mut sums) = (Stream::new(None, Position::default()), [0.0; 2]);
         while stream.position().epoch == 0 {
             let batch = stream.batch(data, source, config.train.global_batch, true)?;

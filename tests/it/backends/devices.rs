@@ -13,7 +13,7 @@ fn values<T: Element>(buffer: DeviceBuffer<T>) -> Vec<T> {
 }
 
 /// Every kind of call, with whole numbers so that no order of a sum shows.
-fn compare<T: Element + PartialEq + std::fmt::Debug>(
+pub(super) fn compare<T: Element + PartialEq + std::fmt::Debug>(
     group: &Group,
     device: &Device,
     part: usize,

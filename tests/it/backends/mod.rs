@@ -9,6 +9,8 @@ mod mpi;
 mod nccl;
 #[cfg(any(feature = "cuda", feature = "mpi", feature = "gloo"))]
 mod scenarios;
+#[cfg(feature = "cuda")]
+mod streams;
 
 use rankwise::{CommunicationBackend, Session};
 

@@ -5,7 +5,7 @@ use rankwise::{
     CollectiveCommunication, CommunicationBackend, Element, Group, ReduceOp, Session, f16,
 };
 
-use super::scenarios::{self, CALLS, CONFORMANCE, DEVICES, LOSSES, Run};
+use super::scenarios::{self, CALLS, CONFORMANCE, DEVICES, LOSSES, REPRODUCIBLE, Run};
 use crate::support::processes::{Process, role, this_test};
 use crate::support::stand_ins::StandIns;
 use crate::support::{assert_says, config, with_config};
@@ -34,6 +34,33 @@ fn a_lost_or_late_rank_is_named_and_the_others_go_on() {
 #[test]
 fn it_takes_device_buffers() {
     check(&DEVICES);
+}
+
+const LATE: (&str, &str) = ("STANDIN_LATE", "1");
+
+#[test]
+fn stream_ordered_calls_conform_with_streams_that_run_late() {
+    check(&[("streams conform", 4, &[REPRODUCIBLE, LATE]), ("streams mismatch", 3, &[LATE])]);
+}
+
+#[test]
+fn the_host_runs_ahead_of_calls_in_program_order() {
+    check(&[("streams run ahead", 3, &[])]);
+}
+
+#[test]
+fn an_answered_call_that_never_ends_fails_its_group_by_name() {
+    check(&[
+        ("streams killed", 3, &[]),
+        ("streams stopped", 3, &[("RANKWISE_CLUSTER__HEARTBEAT_TIMEOUT", "2s")]),
+        ("streams late", 2, &[]),
+    ]);
+}
+
+#[test]
+#[ignore = "it needs 16 GiB, so scripts/check_release.sh runs it"]
+fn a_buffer_on_the_stand_ins_may_exceed_two_gibibytes() {
+    check(&[("huge", 2, &[])]);
 }
 
 /// Runs `body` in a process that has the stand-ins.

@@ -55,6 +55,8 @@ pub(super) fn play(backend: &'static str) -> bool {
             "stopped" => lose_the_last_rank(&session, Signal::STOP),
             "late" => late(&session),
             "huge" => huge(&session),
+            #[cfg(feature = "cuda")]
+            other if other.starts_with("streams") => super::streams::play(&session, other),
             other => panic!("there is no scenario {other}"),
         }
     });
@@ -212,7 +214,8 @@ pub(super) fn as_processes(runs: &[Run]) {
             )
         };
         let mut processes = Vec::from_iter((0..ranks).map(start));
-        let _victim = matches!(scenario, "killed" | "stopped").then(|| processes.pop());
+        let _victim =
+            ["killed", "stopped"].iter().any(|it| scenario.ends_with(it)).then(|| processes.pop());
         processes.into_iter().for_each(Process::passes);
     }
 }

@@ -38,7 +38,8 @@ fn it_checks_and_times_the_kernels_and_nccl() {
         "kernels: adamw bf16",
         "kernels: reductions",
     ];
-    let calls = ["nccl: copies", "nccl: device calls", "nccl: all-reduce", "nccl: abort"];
+    let calls =
+        ["nccl: copies", "nccl: device calls", "nccl: mismatch", "nccl: all-reduce", "nccl: abort"];
     for check in ["cuda", "cublas", "nccl"].iter().chain(&kernels).chain(&calls) {
         let is_it = |found: &Value| found["check"] == *check && found["status"] == "ok";
         assert!(findings.iter().any(is_it), "{check}: {findings:?}");

@@ -1,6 +1,8 @@
 //! Training on a GPU, on the stand-ins.
 
+mod counters;
 mod doctor;
+mod layouts;
 mod stand_ins;
 mod training;
 

@@ -27,7 +27,7 @@ fn made(make: impl FnOnce(&mut usize) -> i32) -> usize {
 
 fn stream() -> usize {
     cuCtxPushCurrent_v2(1);
-    made(|stream| cuStreamCreate(stream, 1))
+    made(|stream| cuStreamCreateWithPriority(stream, 1, 0))
 }
 
 /// A stream with a cuBLAS handle.

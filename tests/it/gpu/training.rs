@@ -20,13 +20,13 @@ use crate::support::{assert_says, data, with_config};
 const CUDA: &str = "cluster.device=cuda";
 
 /// Trains the reference model with overrides that spaces separate.
-fn train(overrides: &str) -> Command {
+pub(super) fn train(overrides: &str) -> Command {
     let mut command = rankwise(&["train", "train.toml", "--json"]);
     command.args(overrides.split_whitespace().map(|setting| format!("--set={setting}")));
     command
 }
 
-fn figures(ended: &Ended) -> Vec<[f64; 2]> {
+pub(super) fn figures(ended: &Ended) -> Vec<[f64; 2]> {
     json_figures(&Vec::from_iter(json_lines(ended).into_iter().filter(|it| it["step"].is_u64())))
 }
 
@@ -34,7 +34,7 @@ fn summary(ended: &Ended) -> Value {
     json_lines(ended).pop().unwrap()["summary"].take()
 }
 
-fn on_cpu(overrides: &str) -> Vec<[f64; 2]> {
+pub(super) fn on_cpu(overrides: &str) -> Vec<[f64; 2]> {
     figures(&Process::start(&mut train(overrides)).end())
 }
 
@@ -75,24 +75,14 @@ fn every_model_stays_near_pytorch_in_bf16() {
 }
 
 #[test]
-fn shards_tiers_meshes_and_strategies_run_on_the_device() {
+fn shards_and_meshes_also_run_through_the_host_without_nccl() {
     let (model, expected) = models().swap_remove(3);
-    let divided = "tensor_parallel.tp_size=2 tensor_parallel.sequence_parallel=true";
     for layout in [
-        "zero.stage=3 zero.keep_whole=0 train.micro_batch=4 cluster.backend=nccl",
         "zero.stage=3 zero.shard_size=2 cluster.world_size=4 offload.optimizer=cpu",
         "zero.stage=2 zero.keep_whole=0 offload.grads=disk offload.params=cpu",
-        &format!("{divided} tensor_parallel.memory_optimization_level=3"),
-        "sync.builder=parallax",
+        "tensor_parallel.tp_size=2 tensor_parallel.sequence_parallel=true",
     ] {
         assert_close(&on_cuda(&format!("{model} train.steps=2 {layout}")), &expected[..2], 2e-5);
-    }
-    let divided = &format!("{divided} cluster.backend=nccl");
-    for layout in ["zero.stage=3 zero.keep_whole=0 offload.params=cpu offload.grads=cpu", divided] {
-        assert_close_in_bf16(
-            &on_cuda(&format!("{model} train.steps=2 train.precision=bf16 {layout}")),
-            &expected[..2],
-        );
     }
 }
 
@@ -101,7 +91,7 @@ fn checkpoints_move_between_the_cpu_and_a_gpu() {
     let output = tempfile::tempdir().unwrap();
     let run = format!("train.output={} train.resume=auto", output.path().display());
     let mut steps = on_cpu(&format!("{run} train.steps=3"));
-    steps.extend(on_cuda(&format!("{run} train.steps=6 zero.stage=1")));
+    steps.extend(on_cuda(&format!("{run} train.steps=6 zero.stage=1 offload.optimizer=cpu")));
     steps.extend(on_cpu(&format!("{run} cluster.world_size=3")));
     assert_close(&steps, &expected("expected.json", "clipped"), 2e-5);
 }

@@ -55,3 +55,31 @@ fn it_estimates_an_all_reduce_for_both_families() {
         assert!((0.999..1.05).contains(&(estimate[key].as_f64().unwrap() / bound)), "{estimate}");
     }
 }
+
+#[test]
+fn it_predicts_a_training_step_from_the_rates_of_a_gpu() {
+    let data = tempfile::Builder::new().suffix(".jsonl").tempfile().unwrap();
+    std::fs::write(&data, format!("{}\n", json!({"input_ids": Vec::from_iter(0..23)})).repeat(36))
+        .unwrap();
+    let seconds = |rates: &str| {
+        let mut command =
+            crate::cli::rankwise(&["sim", "train.toml", "--train", "--json", "--ranks=1"]);
+        command.args(
+            ["cluster.device=cuda"]
+                .into_iter()
+                .chain(rates.split(' '))
+                .map(|it| format!("--set={it}")),
+        );
+        command.arg(format!("--set=data.path={}", data.path().display()));
+        let ended = crate::support::processes::Process::start(&mut command).end();
+        json_lines(&ended)[0]["step_seconds"].as_f64().unwrap()
+    };
+    // 12 rows of 22 tokens. Each has six operations for each weight of a matrix, and attention has seven
+    // products of half a square for each of two layers.
+    let weights = 2 * (2 * 48 * 48 + 2 * 24 * 48 + 3 * 101 * 48) + 251 * 48;
+    let operations = 12 * (22 * 6 * weights + 2 * 7 * 22 * 22 * 48);
+    assert!((seconds("sim.flops=1e9") / (f64::from(operations) / 1e9) - 1.0).abs() < 1e-3);
+    assert!(seconds("sim.flops=1e9 sim.memory_bandwidth=1Gbit/s") > 1.5 * seconds("sim.flops=1e9"));
+    let refused = crate::cli::run(&["sim", "--train"]);
+    assert_says(refused.stderr, &["--train needs sim.flops"]);
+}

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "cli")]
 mod command;
+#[cfg(feature = "train")]
+mod devices;
 mod faults;
 mod network;
 #[cfg(feature = "train")]

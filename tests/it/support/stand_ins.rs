@@ -31,3 +31,21 @@ impl StandIns {
             .env("STANDIN_FOLDER", self.folder())
     }
 }
+
+/// A function of the stand-ins that this process has loaded.
+#[cfg(feature = "cuda")]
+fn function<F: Copy>(name: &str) -> F {
+    // SAFETY: the library stays loaded, and each caller gives the function's own type.
+    unsafe { *libloading::Library::new("libcuda.so").unwrap().get(name.as_bytes()).unwrap() }
+}
+
+#[cfg(feature = "cuda")]
+pub(crate) fn counters(gpu: usize) -> standins::counters::Counters {
+    function::<extern "C" fn(usize) -> _>("standinCounters")(gpu)
+}
+
+/// While they are held, this process's streams run only when a host waits in the driver.
+#[cfg(feature = "cuda")]
+pub(crate) fn hold_streams(are_held: bool) {
+    function::<extern "C" fn(u64)>("standinSetLate")(if are_held { 1_000_000 } else { 0 });
+}

@@ -11,7 +11,7 @@ use rankwise::Mesh;
 use crate::support::{settings, with_config};
 
 /// Spells out `tp=`, `sp=`, `level=`, `overlap=` and `ranks=`.
-fn spelled(short: &str) -> String {
+pub(crate) fn spelled(short: &str) -> String {
     let keys = [
         ("tp=", "tensor_parallel.tp_size="),
         ("sp=", "tensor_parallel.sequence_parallel="),

@@ -11,7 +11,8 @@ use futures_util::future::LocalBoxFuture;
 use link::Connection;
 
 use super::{
-    Communicator, DeviceReducer, DeviceStream, LaunchOrder, Library, Loaded, Op, Setting, Team,
+    Communicator, DeviceReducer, DeviceStream, LastCall, LaunchOrder, Library, Loaded, Op, Setting,
+    Team,
 };
 use crate::buffer::Region;
 use crate::call::{CallKind, CollectiveCommunication, Signature};
@@ -44,7 +45,9 @@ pub fn load(device: Device) -> Result<Loaded> {
             "reductions that NCCL does not compute as we do will go through the host: {cause}"
         );
     });
+    let keeps_order = std::env::var("NCCL_LAUNCH_ORDER_IMPLICIT").is_ok_and(|value| value == "1");
     Ok(Loaded(Box::new(Nccl {
+        last_call: (!keeps_order).then(LastCall::default),
         api,
         reductions: reductions.ok(),
         device,
@@ -58,6 +61,7 @@ struct Nccl {
     device: Device,
     reductions: Option<Arc<dyn DeviceReducer>>,
     launch_order: Arc<LaunchOrder>,
+    last_call: Option<LastCall>,
 }
 
 impl Library for Nccl {
@@ -68,8 +72,9 @@ impl Library for Nccl {
     fn communicator(&self, team: Team) -> Result<Arc<dyn Communicator>> {
         let on_device = DeviceStream {
             device: self.device.with_own_pool(Reuse::Split),
-            stream: self.device.driver().new_stream()?,
+            stream: self.device.driver().new_stream(true)?,
             reducer: self.reductions.clone(),
+            last_call: self.last_call.clone(),
         };
         let link = Arc::new(Connection::new(self.api, on_device));
         Ok(Arc::new(NcclCommunicator { nccl: self.clone(), team, link }))

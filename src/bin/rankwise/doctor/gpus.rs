@@ -6,13 +6,17 @@ use anyhow::ensure;
 use bytesize::ByteSize;
 use rankwise::config::DeviceChoice;
 use rankwise::{
-    CommunicationBackend, Config, Device, DeviceBuffer, Error, Group, ReduceOp, Session, bf16,
+    Buffer, CommunicationBackend, Config, Device, DeviceBuffer, Error, Group, Pending, ReduceOp,
+    Session, bf16,
 };
 
 use super::{Finding, Report, Status, check_job, finding, under};
 
 const SUM: ReduceOp = ReduceOp::Sum;
 const LARGE_BYTES: usize = 64 << 20;
+/// Copies are timed with several in flight, as offloading has them. `benches/peers/torch_copies.py` does the same.
+const COPIES: usize = 4;
+const COPY_BYTES: usize = 32 << 20;
 /// A figure is the best of this many tries.
 const TRIES: usize = 3;
 
@@ -103,7 +107,7 @@ pub(super) fn check_machine(mut config: Config, report: &mut Report) -> anyhow::
 }
 
 /// Nothing unless the rank has a GPU. The calls are collectives.
-pub(super) fn check_rank(session: &Session) -> anyhow::Result<Vec<Finding>> {
+pub(super) fn check_rank(session: &Session, config: &Config) -> anyhow::Result<Vec<Finding>> {
     let (world, device) = (session.world(), session.device()?);
     if device.ordinal().is_none() {
         return Ok(Vec::new());
@@ -111,6 +115,10 @@ pub(super) fn check_rank(session: &Session) -> anyhow::Result<Vec<Finding>> {
     let copies = time_copies(&device)?;
     check_calls(world, &device)?;
     check_calls(&session.group(&[session.rank()])?, &device)?;
+    let ordered = world.stream_ordered().in_program_order();
+    check_calls(&ordered, &device)?;
+    ordered.confirm().wait()?;
+    let mismatch = check_mismatch(session, config, &device)?;
     let mut times = Vec::new();
     for bytes in [8, 1 << 20, LARGE_BYTES] {
         let (_, time) = best_time(device.zeros::<f32>(bytes / 4)?, |buffer| {
@@ -118,16 +126,44 @@ pub(super) fn check_rank(session: &Session) -> anyhow::Result<Vec<Finding>> {
         })?;
         times.push(format!("{} in {time:.1?}", ByteSize(bytes as u64)));
     }
-    Ok(vec![
+    let found = [
         finding("copies", Status::Ok, copies),
         check_tensors(session)?,
-        finding("device calls", Status::Ok, "every kind gives the right values"),
+        finding(
+            "device calls",
+            Status::Ok,
+            "every kind gives the right values, in stream order too",
+        ),
         finding(
             "all-reduce",
             Status::Ok,
             format!("on {} ranks: {}", world.size(), times.join(", ")),
         ),
-    ])
+    ];
+    Ok(found.into_iter().chain(mismatch).collect())
+}
+
+/// Rank 1 gives another length, behind a call that may still be on the device.
+fn check_mismatch(
+    session: &Session,
+    config: &Config,
+    device: &Device,
+) -> anyhow::Result<Option<Finding>> {
+    if session.world_size() == 1 || !config.collective.check_signatures {
+        return Ok(None);
+    }
+    let group = session.group(session.world().members())?.stream_ordered().in_program_order();
+    let earlier = group.all_reduce(device.zeros::<f32>(1 << 20)?, SUM);
+    let wrong =
+        group.all_reduce(device.zeros::<f32>(4 + usize::from(session.rank() == 1))?, SUM).wait();
+    ensure!(matches!(wrong, Err(Error::Mismatch { .. })), "calls of two lengths gave {wrong:?}");
+    drop(earlier);
+    device.zeros::<f32>(1)?.download().wait()?;
+    Ok(Some(finding(
+        "mismatch",
+        Status::Ok,
+        "calls of two lengths were refused, and the GPU goes on",
+    )))
 }
 
 fn check_tensors(session: &Session) -> anyhow::Result<Finding> {
@@ -161,14 +197,29 @@ fn best_time<B>(
 }
 
 fn time_copies(device: &Device) -> anyhow::Result<String> {
-    let values = Vec::from_iter(0..LARGE_BYTES as u32 / 4);
-    let (buffer, pinned) = (device.upload(values.clone()).wait()?, device.pinned(values.len())?);
-    let ((buffer, pinned), down) =
-        best_time((buffer, pinned), |(from, to)| device.copy(from, to).wait())?;
-    ensure!(*pinned == values, "a copy from {device} gave wrong values");
-    let ((_, buffer), up) = best_time((pinned, buffer), |(from, to)| device.copy(from, to).wait())?;
-    ensure!(buffer.download().wait()?.1 == values, "a copy to {device} gave wrong values");
-    let [up, down] = [up, down].map(|time| LARGE_BYTES as f64 / time.as_secs_f64() / 1e9);
+    fn copy_all<A: Buffer, B: Buffer<Element = A::Element>>(
+        device: &Device,
+        pairs: Vec<(A, B)>,
+    ) -> anyhow::Result<(Vec<(B, A)>, f64)> {
+        let (pairs, time) = best_time(pairs, |pairs| {
+            let copies = Vec::from_iter(pairs.into_iter().map(|(from, to)| device.copy(from, to)));
+            copies.into_iter().map(Pending::wait).collect()
+        })?;
+        let rate = (COPIES * COPY_BYTES) as f64 / time.as_secs_f64() / 1e9;
+        Ok((pairs.into_iter().map(|(from, to)| (to, from)).collect(), rate))
+    }
+    let values = Vec::from_iter(0..COPY_BYTES as u32 / 4);
+    let pair = |_| Ok((device.upload(values.clone()).wait()?, device.pinned(values.len())?));
+    let (pairs, down) = copy_all(device, (0..COPIES).map(pair).collect::<rankwise::Result<_>>()?)?;
+    ensure!(
+        pairs.iter().all(|(pinned, _)| **pinned == values),
+        "a copy from {device} gave wrong values"
+    );
+    let blank = pairs.into_iter().map(|(pinned, _)| Ok((pinned, device.zeros(values.len())?)));
+    let (pairs, up) = copy_all(device, blank.collect::<rankwise::Result<_>>()?)?;
+    for (buffer, _) in pairs {
+        ensure!(buffer.download().wait()?.1 == values, "a copy to {device} gave wrong values");
+    }
     Ok(format!("pinned memory to {device} at {up:.1} GB/s, and back at {down:.1} GB/s"))
 }
 

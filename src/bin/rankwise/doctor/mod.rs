@@ -180,13 +180,16 @@ fn check_processes(ranks: &str, setting: &str) -> anyhow::Result<Vec<Finding>> {
 
 /// The findings of the whole job on rank 0, and none on the other ranks.
 fn check_job(config: &Config) -> anyhow::Result<Vec<Finding>> {
-    Ok(rankwise::run(config, |session| check_rank(&session))?.into_iter().flatten().collect())
+    Ok(rankwise::run(config, |session| check_rank(&session, config))?
+        .into_iter()
+        .flatten()
+        .collect())
 }
 
-fn check_rank(session: &Session) -> anyhow::Result<Vec<Finding>> {
+fn check_rank(session: &Session, config: &Config) -> anyhow::Result<Vec<Finding>> {
     let (world, ranks) = (session.world(), session.world_size());
     let own = serde_json::to_vec(&check_links(session)?)?;
-    let on_gpus = gpus::check_rank(session)?;
+    let on_gpus = gpus::check_rank(session, config)?;
     let sum = world.all_reduce(vec![session.rank() as u64 + 1; 1000], ReduceOp::Sum).wait()?;
     ensure!(
         sum.iter().all(|&sum| sum as usize == ranks * (ranks + 1) / 2),

@@ -1,9 +1,11 @@
-//! `rankwise sim`: runs a checked mix of collectives on a simulated cluster, or times an all-reduce.
+//! `rankwise sim`: runs a checked mix of collectives on a simulated cluster, or times an all-reduce or a
+//! training step.
 
 mod checks;
 mod mix;
 mod step;
 mod sweep;
+mod train;
 mod trial;
 
 use std::fmt::Display;
@@ -15,7 +17,7 @@ use clap::value_parser;
 use rankwise::CollectiveCommunication::{AUTO, RING};
 use rankwise::Config;
 use rankwise::config::Loader;
-use rankwise::sim::Simulation;
+use rankwise::sim::{Report, Simulation};
 use serde::Serialize;
 use serde_json::json;
 use sweep::Sweep;
@@ -55,6 +57,9 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "BYTES", value_delimiter = ',', value_parser = parse_bytes)]
     #[arg(conflicts_with_all = ["seeds", "steps", "stats", "trace"])]
     estimate: Vec<usize>,
+    /// In place of the mix, say how long a step of the config's training would take
+    #[arg(long, conflicts_with_all = ["seeds", "steps", "estimate"])]
+    train: bool,
 }
 
 pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<()> {
@@ -68,6 +73,16 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<()> {
         config.sim.seed = seed;
         config
     };
+    if arguments.train {
+        for mut config in configs {
+            config.sim.seed = arguments.seed.unwrap_or(config.sim.seed);
+            let trace_file = arguments.trace.as_deref().map(TraceFile::check).transpose()?;
+            let (prediction, report) = train::predict(&config)?;
+            arguments.show(&prediction)?;
+            arguments.show_details(&report, trace_file)?;
+        }
+        return Ok(());
+    }
     let steps = arguments.steps as usize;
     if let Some(count) = arguments.seeds {
         let sweep = Sweep::run(count, steps, config_of)?;
@@ -83,10 +98,7 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<()> {
     let (trial, report) = Trial::run(&config_of(0), steps)?;
     arguments.show(&trial)?;
     if let Some(report) = report {
-        if arguments.stats {
-            arguments.show(&report.stats)?;
-        }
-        trace_file.iter().try_for_each(|file| file.write(&report.trace))?;
+        arguments.show_details(&report, trace_file)?;
     } else if arguments.stats || trace_file.is_some() {
         tracing::error!("a run that hangs or panics has no stats and no trace");
     }
@@ -109,6 +121,17 @@ impl Arguments {
             [] => vec![loader.load()?],
             ranks => ranks.iter().map(sized).collect::<Result<_, _>>()?,
         })
+    }
+
+    fn show_details<T>(
+        &self,
+        report: &Report<T>,
+        trace_file: Option<TraceFile>,
+    ) -> anyhow::Result<()> {
+        if self.stats {
+            self.show(&report.stats)?;
+        }
+        trace_file.iter().try_for_each(|file| file.write(&report.trace))
     }
 
     fn show(&self, value: &(impl Serialize + Display)) -> anyhow::Result<()> {
