@@ -45,7 +45,7 @@ fn stream_ordered_calls_conform_with_streams_that_run_late() {
 
 #[test]
 fn the_host_runs_ahead_of_calls_in_program_order() {
-    check(&[("streams run ahead", 3, &[])]);
+    check(&[("streams run ahead", 3, &[]), ("streams many", 2, &[])]);
 }
 
 #[test]

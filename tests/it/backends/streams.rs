@@ -5,8 +5,8 @@ use std::time::Duration;
 use rankwise::{DeviceBuffer, Element, Error, Group, ReduceOp, Regroup, Session, f16};
 use rustix::process::{Signal, getpid, kill_process};
 
-use crate::support::assert_says;
 use crate::support::stand_ins::{counters, hold_streams};
+use crate::support::{assert_says, eventually};
 
 const SUM: ReduceOp = ReduceOp::Sum;
 
@@ -14,6 +14,7 @@ pub(super) fn play(session: &Session, scenario: &str) {
     match scenario {
         "streams conform" => conform(session),
         "streams run ahead" => run_ahead(session),
+        "streams many" => many(session),
         "streams mismatch" => mismatch(session),
         "streams killed" => stall(session, Some(Signal::KILL)),
         "streams stopped" => stall(session, Some(Signal::STOP)),
@@ -100,6 +101,34 @@ fn run_ahead(session: &Session) {
     groups.iter().for_each(|group| group.confirm().wait().unwrap());
     assert_eq!(download(values), [ranks.pow(22); 100]);
     assert!(calls.into_iter().all(|call| download(call.wait().unwrap()) == [ranks]));
+}
+
+/// A stalled GPU holds back the host in the end, and groups that come and go leave no thread behind.
+fn many(session: &Session) {
+    const LIMIT: usize = 1024;
+    let (group, gpu) = (fresh(session), session.device().unwrap().ordinal().unwrap());
+    let mut all = upload(session, vec![1_u32; LIMIT + 50]);
+    all = group.all_reduce(all, ReduceOp::Max).wait().unwrap();
+    group.confirm().wait().unwrap();
+    let before = counters(gpu).nccl_kernels;
+    hold_streams(true);
+    let parts =
+        std::iter::from_fn(|| all.len().checked_sub(1).and_then(|last| all.split_off(last)));
+    let mut calls = Vec::from_iter(parts.map(|part| group.all_reduce(part, SUM))).into_iter();
+    let answered = Vec::from_iter(calls.by_ref().take(LIMIT).map(|call| call.wait().unwrap()));
+    session.world().confirm().wait().unwrap();
+    assert_eq!(counters(gpu).nccl_kernels - before, LIMIT);
+    session.world().confirm().wait().unwrap();
+    hold_streams(false);
+    let mut sums = answered.into_iter().step_by(100).chain(calls.map(|call| call.wait().unwrap()));
+    assert!(sums.all(|sum| download(sum) == [2]));
+
+    let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
+    let before = threads();
+    for _ in 0..50 {
+        drop(fresh(session).all_reduce(upload(session, vec![1_u32]), SUM).wait().unwrap());
+    }
+    eventually("the groups' threads end", || threads() <= before);
 }
 
 fn mismatch(session: &Session) {

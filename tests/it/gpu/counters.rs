@@ -84,7 +84,6 @@ const WORKSPACE: u64 = 32 << 20;
 fn stage_3_on_four_ranks_holds_under_two_fifths_of_the_state() {
     for_each(&["f32"], |_| {
         let [whole, sharded] = [0, 3].map(|stage| peaks(&format!("ranks=4 zero.stage={stage}")));
-        println!("{sharded:?} of {whole:?}");
         assert!(
             sharded.iter().zip(whole).all(|(&sharded, whole)| sharded * 5 < whole * 2),
             "{sharded:?} of {whole:?}"

@@ -70,7 +70,6 @@ fn stage_3_with_offloaded_parameters_hides_four_fifths_of_its_links_and_copies()
         let slow =
             step(&layout, [free.sent_bits(), free.copied_bits()].map(|bits| bits / free.time));
         let hidden = 1.0 - (slow.time - free.time) / (2.0 * free.time);
-        println!("{precision}: {hidden}");
         assert!((0.8..1.0).contains(&hidden), "{precision}: {hidden}");
     }
 }
@@ -83,7 +82,6 @@ fn an_offloaded_optimizer_keeps_both_directions_busy() {
     );
     let busy = |way| step.of(|stats| stats.transfers[&way].time.as_secs_f64());
     let whole = step.of(|stats| stats.compute["optimizer"].time.as_secs_f64());
-    println!("{} and {} of {whole}", busy(CpuToGpu), busy(GpuToCpu));
     assert!(busy(CpuToGpu).min(busy(GpuToCpu)) > 0.85 * whole);
 }
 
@@ -97,7 +95,6 @@ fn a_forward_pass_hides_collectives_behind_products() {
         let [overlapped, serial] =
             [true, false].map(|it| forward(&format!("sim.flops=1e8 overlap={it}"), 1e8));
         let on_the_link = forward("overlap=false", 1e8);
-        println!("{sp}: {overlapped}, {serial}, {on_the_link}");
         assert!(
             serial - overlapped > 0.4 * on_the_link,
             "{sp}: {overlapped}, {serial}, {on_the_link}"
