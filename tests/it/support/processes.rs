@@ -49,6 +49,14 @@ impl Process {
         self.output[0].metadata().unwrap().len() > 0
     }
 
+    #[cfg(feature = "cli")]
+    pub(crate) fn has_logged(&self, text: &str) -> bool {
+        let mut log = vec![0; self.output[1].metadata().unwrap().len() as usize];
+        // The child shares this file's position, so that must stay where it is.
+        std::os::unix::fs::FileExt::read_exact_at(&self.output[1], &mut log, 0).unwrap();
+        String::from_utf8_lossy(&log).contains(text)
+    }
+
     /// Checks that the child ran the test, and passed.
     pub(crate) fn passes(self) {
         let Ended { status, stdout, stderr } = self.end();
@@ -72,7 +80,7 @@ pub(crate) fn role() -> Option<String> {
 pub(crate) fn this_test(role: &str) -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap());
     let name = std::thread::current().name().unwrap().to_owned();
-    command.args([&name, "--exact", "--nocapture"]).env(CHILD, role);
+    command.args([&name, "--exact", "--nocapture", "--include-ignored"]).env(CHILD, role);
     command
 }
 
