@@ -42,13 +42,21 @@ pub(super) fn draft_of(checkpoint: &Path) -> PathBuf {
 
 /// Clears away what interrupted saves have left, makes the next one's draft, and gives its number.
 pub(super) fn begin(folder: &Path) -> Result<u64> {
-    let number = list(folder)?.last().map_or(1, |(last, _)| last.saturating_add(1));
+    let last = list(folder)?.last().map_or(0, |(last, _)| *last);
     let make = || {
-        let drafts = numbered(folder, &format!(".{DRAFT}"))?;
-        drafts.into_iter().try_for_each(|(_, draft)| fs::remove_dir_all(draft))?;
-        fs::create_dir_all(draft_of(&folder.join(name(number))))
+        let drafts = numbered(folder, &format!(".{DRAFT}"))?.into_iter();
+        let stuck = drafts.filter(|(_, draft)| !was_removed(draft, fs::remove_dir_all(draft)));
+        let number = stuck.fold(last, |last, (number, _)| last.max(number)).saturating_add(1);
+        fs::create_dir_all(draft_of(&folder.join(name(number)))).map(|()| number)
     };
-    make().map(|()| number).map_err(|cause| error::checkpoint(folder, cause))
+    make().map_err(|cause: io::Error| error::checkpoint(folder, cause))
+}
+
+/// Something old that stays only takes up room, so that is a warning and no reason to lose a save.
+pub(crate) fn was_removed(path: &Path, removal: io::Result<()>) -> bool {
+    removal
+        .inspect_err(|cause| tracing::warn!("could not remove {}: {cause}", path.display()))
+        .is_ok()
 }
 
 /// Gives a draft its name, and then removes all but the newest `kept`.
@@ -66,11 +74,8 @@ pub(super) fn commit(checkpoint: &Path, folder: &Path, kept: usize) -> Result<()
 
 pub(super) fn prune(folder: &Path, kept: usize) -> Result<()> {
     for (_, old) in list(folder)?.into_iter().rev().skip(kept) {
-        if let Err(cause) =
-            fs::rename(&old, draft_of(&old)).and_then(|()| fs::remove_dir_all(draft_of(&old)))
-        {
-            tracing::warn!("could not remove {}: {cause}", old.display());
-        }
+        let draft = draft_of(&old);
+        was_removed(&old, fs::rename(&old, &draft).and_then(|()| fs::remove_dir_all(&draft)));
     }
     Ok(())
 }

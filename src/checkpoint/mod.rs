@@ -12,6 +12,9 @@ pub(crate) mod tensors;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+#[cfg(feature = "train")]
+pub(crate) use folder::was_removed;
+
 use crate::params::{ParamStore, Variable};
 use crate::{Group, Result};
 

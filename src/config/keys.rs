@@ -3,12 +3,12 @@
 use super::paths::{ModelPath, OnePath, ResumeFrom};
 use super::reader::Reader;
 use super::rules::{
-    Choice, DeviceName, Flag, HostAndPort, Many, OrNone, Pair, Real, Secret, Seed, Size, Time,
-    Whole,
+    Choice, DeviceName, Flag, HostAndPort, Many, Names, OrNone, Pair, Real, Secret, Seed, Size,
+    Time, Whole,
 };
 use super::{
-    CommunicationBackend as Backend, Config, DeviceChoice, Launcher, LrSchedule, MAX_RANKS,
-    OptimizerKind, Resume,
+    CommunicationBackend as Backend, Config, DeviceChoice, ExportDtype, Launcher, LrSchedule,
+    MAX_RANKS, OptimizerKind, Resume,
 };
 use crate::{CollectiveCommunication as Communication, DType};
 
@@ -26,6 +26,16 @@ pub(crate) const COMMUNICATIONS: Choice<Communication> = Choice(&[
     ("auto", Communication::AUTO),
     ("ring", Communication::RING),
     ("nccl", Communication::NCCL),
+]);
+const EXPORT_DTYPES: Choice<ExportDtype> = Choice(&[
+    ("auto", ExportDtype::Auto),
+    ("source", ExportDtype::Source),
+    ("f32", ExportDtype::F32),
+    ("bf16", ExportDtype::BF16),
+    ("f16", ExportDtype::F16),
+    ("float32", ExportDtype::F32),
+    ("bfloat16", ExportDtype::BF16),
+    ("float16", ExportDtype::F16),
 ]);
 pub(super) const LAUNCHERS: Choice<Launcher> = Choice(&[
     ("auto", Launcher::Auto),
@@ -50,6 +60,11 @@ const PRECISIONS: Choice<DType> = Choice(&[
     ("float32", DType::F32),
     ("bfloat16", DType::BF16),
 ]);
+
+const COLUMNS: Names = Names(
+    "text messages conversations system tools prompt completion instruction input output history input_ids labels \
+     attention_mask completion_mask assistant_masks position_ids seq_lengths",
+);
 
 const BELOW_ONE: Real = Real(|x| (0.0..1.0).contains(&x), "a number from 0 up to but not 1");
 const NOT_NEGATIVE: Real = Real(|x| (0.0..=1e30).contains(&x), "a number from 0 to 1e30");
@@ -104,6 +119,7 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     reader.read("data.eval_path", &mut eval_path, OrNone(Many(OnePath)));
     data.eval_path = eval_path.unwrap_or_default();
     reader.read("data.shuffle", &mut data.shuffle, Flag);
+    reader.read("data.columns", &mut data.columns, COLUMNS);
 
     reader.read("train.steps", &mut train.steps, up_to(1 << 32));
     reader.read("train.epochs", &mut train.epochs, up_to(1 << 32));
@@ -115,6 +131,7 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     reader.read("train.precision", &mut train.precision, PRECISIONS);
     reader.read("train.threads", &mut train.threads, up_to(1 << 10));
     reader.read("train.output", &mut train.output, OrNone(OnePath));
+    reader.read("train.export_dtype", &mut train.export_dtype, EXPORT_DTYPES);
     reader.read("train.overwrite", &mut train.overwrite, Flag);
     reader.read("train.checkpoint_every", &mut train.checkpoint_every, up_to(1 << 32));
     reader.read("train.keep_checkpoints", &mut train.keep_checkpoints, Whole(1..=1 << 32));

@@ -102,7 +102,17 @@ impl Loader {
     }
 
     fn add_text(&mut self, key: &str, text: &str, origin: String) {
-        let value = text.parse().unwrap_or_else(|_| Value::String(text.to_owned()));
+        let mut value = text.parse().unwrap_or_else(|_| Value::String(text.to_owned()));
+        let mut key = key;
+        // One entry of this table can be set alone.
+        if let Some((table, entry)) =
+            key.rsplit_once('.').filter(|it| plain_name(it.0) == "data.columns")
+        {
+            let given = self.given.get("data.columns").and_then(|it| it.value.as_table());
+            let mut names = given.cloned().unwrap_or_default();
+            names.insert(entry.to_owned(), value.as_str().unwrap_or(text).into());
+            (key, value) = (table, names.into());
+        }
         let (key, text) = (key.to_owned(), Some(text.to_owned()));
         self.given
             .insert(plain_name(&key), Given { key, value, text, origin, base: PathBuf::new() });

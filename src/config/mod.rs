@@ -27,7 +27,8 @@ pub(crate) use sync::COMPRESSORS;
 pub use sync::SyncConfig;
 pub use tensor_parallel::TensorParallelConfig;
 pub use training::{
-    DataConfig, LrSchedule, ModelConfig, OptimizerConfig, OptimizerKind, Resume, TrainConfig,
+    DataConfig, ExportDtype, LrSchedule, ModelConfig, OptimizerConfig, OptimizerKind, Resume,
+    TrainConfig,
 };
 pub use zero::{OffloadConfig, ZeroConfig};
 

@@ -1,5 +1,6 @@
 //! The kinds of value that settings take. None is ever rounded or guessed at.
 
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::ops::RangeInclusive;
 use std::path::Path;
@@ -325,6 +326,26 @@ impl Rule for Text {
 
     fn allowed(&self) -> String {
         "text".to_owned()
+    }
+}
+
+/// A table that gives another name to some of these keys, which have spaces between them.
+pub(crate) struct Names(pub(crate) &'static str);
+
+impl Rule for Names {
+    type Value = BTreeMap<String, String>;
+
+    fn parse(&self, value: &Value, _: &Path) -> Option<Self::Value> {
+        let names = value.as_table()?.iter();
+        names.map(|(key, name)| Some((key.to_lowercase(), name.as_str()?.to_owned()))).collect()
+    }
+
+    fn accepts(&self, names: &Self::Value) -> bool {
+        names.keys().all(|key| self.0.split(' ').any(|known| known == key))
+    }
+
+    fn allowed(&self) -> String {
+        format!("a table that gives the data's name for some of {}", self.0.replace(' ', ", "))
     }
 }
 

@@ -1,5 +1,6 @@
 //! The sections that describe a training run.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use rankwise_engine::update::{Method, Optimizer};
@@ -40,11 +41,13 @@ pub struct DataConfig {
     pub eval_path: Vec<PathBuf>,
     /// Whether each pass over the data takes the rows in a new order.
     pub shuffle: bool,
+    /// For a key of a row, such as `prompt`, the name that the data has for it.
+    pub columns: BTreeMap<String, String>,
 }
 
 impl Default for DataConfig {
     fn default() -> Self {
-        Self { path: Vec::new(), eval_path: Vec::new(), shuffle: true }
+        Self { path: Vec::new(), eval_path: Vec::new(), shuffle: true, columns: BTreeMap::new() }
     }
 }
 
@@ -72,6 +75,8 @@ pub struct TrainConfig {
     pub threads: Option<usize>,
     /// The folder that the trained model is saved in.
     pub output: Option<PathBuf>,
+    /// The element type of that model's weights.
+    pub export_dtype: ExportDtype,
     /// Whether a model that is already in `output` may be replaced.
     pub overwrite: bool,
     /// After how many steps a checkpoint is saved in `output`. The last step has one too.
@@ -82,6 +87,22 @@ pub struct TrainConfig {
     pub resume: Option<Resume>,
     /// Whether that checkpoint may be of other data, or of another order of it.
     pub allow_changed_data: bool,
+}
+
+/// The element type in which a trained model is saved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ExportDtype {
+    /// The source's, unless rounding to that changes the update by a tenth of its norm or more. Then `f32`.
+    Auto,
+    /// The type that each weight was stored in.
+    Source,
+    /// `f32`, which loses nothing.
+    F32,
+    /// `bf16`.
+    BF16,
+    /// `f16`.
+    F16,
 }
 
 /// Where a run finds the checkpoint that it goes on from.
@@ -107,6 +128,7 @@ impl Default for TrainConfig {
             precision: DType::F32,
             threads: None,
             output: None,
+            export_dtype: ExportDtype::Auto,
             overwrite: false,
             checkpoint_every: None,
             keep_checkpoints: 2,

@@ -27,6 +27,15 @@ impl Rotary {
         Self { stretch: Some((factor, [low, high], context)), ..self }
     }
 
+    /// Checkpoints hold this text, so it must stay as it is.
+    #[cfg(feature = "train")]
+    pub(crate) fn describe(self) -> String {
+        let stretch = |(factor, [low, high], context): (f64, [f64; 2], usize)| {
+            format!(", llama3 {factor} {low} {high} {context}")
+        };
+        format!("{}{}", self.theta, self.stretch.map(stretch).unwrap_or_default())
+    }
+
     fn frequency(self, pair: usize, head_width: usize) -> f32 {
         let plain = (self.theta as f32).powf((2 * pair) as f32 / head_width as f32).recip();
         let Some((factor, [low, high], context)) = self.stretch else { return plain };

@@ -32,6 +32,8 @@ pub(super) struct Progress {
     pub(super) steps: u64,
     /// This step's summed loss, and the count of examples that it is of.
     loss: [f64; 2],
+    /// Whether this step is to update nothing.
+    is_skipped: bool,
     /// Whether the others have been told that this rank takes another step.
     is_announced: bool,
     pub(super) has_left: bool,
@@ -72,6 +74,12 @@ impl ParamStore {
     pub(crate) fn add_loss(&mut self, sum: f64, count: f64) {
         self.progress.loss[0] += sum;
         self.progress.loss[1] += count;
+    }
+
+    /// Has this step update nothing, so that neither momentum nor weight decay acts. All ranks must call it.
+    #[cfg(feature = "train")]
+    pub(crate) fn skip_update(&mut self) {
+        self.progress.is_skipped = true;
     }
 
     /// Takes a variable's gradient as complete, so that it can travel while the backward pass goes on.
@@ -146,8 +154,9 @@ impl ParamStore {
             self.confirm_passes()?;
         }
         let (step, own_squares) = (self.progress.steps + 1, self.servers.own_squares);
-        let commits =
-            self.servers.commit(figures, self.optimizer.config.clip_factor(own_squares.sqrt()));
+        let applies = !std::mem::take(&mut self.progress.is_skipped);
+        let own_scale = self.optimizer.config.clip_factor(own_squares.sqrt()).filter(|_| applies);
+        let commits = self.servers.commit(figures, own_scale);
         self.reducer.finish()?;
         let mut squares = self.reducer.squares(|variable| !self.slicing.is_copy(variable))?;
         // The ranks' figures then tell each that all ranks of the other groups have confirmed too.
@@ -162,7 +171,12 @@ impl ParamStore {
 
         let workers = tally.workers.max(1) as f64;
         let norm = self.slicing.norm(squares)? / workers;
-        let scale = self.optimizer.config.clip_factor(norm).map(|factor| factor / workers);
+        let scale = self
+            .optimizer
+            .config
+            .clip_factor(norm)
+            .filter(|_| applies)
+            .map(|factor| factor / workers);
         self.servers.apply(step, scale);
         let pulls = self.servers.refresh(Some(step));
         scale.map_or(Ok(()), |scale| self.update(tally.lr, scale))?;

@@ -45,7 +45,17 @@ pub(super) fn layer_bias(layer: usize, part: &str) -> String {
 /// The keys of a `config.json`. A null counts as absent.
 struct Keys<'a>(&'a Map<String, Value>);
 
+/// Those that have a default, so that another spelling would change the model in silence.
+const OPTIONAL_KEYS: &str = "attention_bias attention_dropout eos_token_id factor head_dim hidden_act layer_types \
+    mlp_bias num_key_value_heads pad_token_id partial_rotary_factor quantization_config rms_norm_eps rope_parameters \
+    rope_scaling rope_theta rope_type tie_word_embeddings type use_sliding_window";
+
 impl<'a> Keys<'a> {
+    fn new(keys: &'a Map<String, Value>) -> Result<Self, String> {
+        let check = |key| super::check_case(key, keys.keys().map(String::as_str));
+        OPTIONAL_KEYS.split(' ').try_for_each(check).map(|()| Self(keys))
+    }
+
     fn get(&self, key: &str) -> Option<&'a Value> {
         self.0.get(key).filter(|value| !value.is_null())
     }
@@ -81,7 +91,7 @@ impl<'a> Keys<'a> {
         let Some((section, value)) = sections.find_map(|it| Some((it, self.get(it)?))) else {
             return Ok(theta.into());
         };
-        let rope = Keys(value.as_object().ok_or(format!("{section} must be an object"))?);
+        let rope = Keys::new(value.as_object().ok_or(format!("{section} must be an object"))?)?;
         rope.require("partial_rotary_factor", &json!(1))?;
         let plain = Rotary::from(rope.positive("rope_theta", Some(theta))?);
         match rope.get("rope_type").or(rope.get("type")).filter(|&kind| kind != "default") {
@@ -102,7 +112,7 @@ impl<'a> Keys<'a> {
 
 impl Architecture {
     pub(super) fn from_json(config: &Map<String, Value>) -> Result<Self, String> {
-        let keys = Keys(config);
+        let keys = Keys::new(config)?;
         let family = keys.get("model_type").ok_or("model_type is missing")?;
         if !["llama", "qwen2", "qwen3"].iter().any(|known| family == known) {
             return Err(format!(

@@ -1,4 +1,5 @@
-//! What a training run keeps in a checkpoint beside the weights: its name, and its place in the data.
+//! What a training run keeps in a checkpoint beside the weights: its name, its model, its settings, and its
+//! place in the data.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -6,10 +7,17 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::data::Position;
-use super::{Error, Result};
+use super::inputs::Inputs;
+use super::{Error, Result, launcher};
+use crate::Config;
 use crate::checkpoint::Progress;
 
-const VERSION: u32 = 1;
+/// Version 1 has no `model` and no `settings`.
+const VERSION: u32 = 2;
+/// The key of the model's first weights.
+const WEIGHTS: &str = "weights";
+
+type Fields = BTreeMap<String, String>;
 
 /// It is JSON, in each rank's own bytes.
 #[derive(Serialize, Deserialize)]
@@ -17,37 +25,116 @@ pub(super) struct Bookmark {
     version: u32,
     run: String,
     /// What the position is within.
-    data: BTreeMap<String, String>,
+    data: Fields,
     position: Position,
+    /// What tells the model that the run began with from others.
+    #[serde(default)]
+    model: Fields,
+    /// Those that a resume may change.
+    #[serde(default)]
+    settings: Fields,
 }
 
-/// What `rankwise run` calls this run through all its restarts. A restart never takes up the
-/// checkpoints of an earlier run.
-fn run_name() -> String {
-    std::env::var("RANKWISE_RUN").unwrap_or_default()
+fn fields<const N: usize>(fields: [(&str, String); N]) -> Fields {
+    fields.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
+}
+
+/// Checkpoints hold these texts, so they must stay as they are. Shapes are checked when weights are loaded.
+fn model_of(inputs: &Inputs) -> Fields {
+    let model = &inputs.source.architecture;
+    fields([
+        (WEIGHTS, inputs.weights.clone()),
+        ("head_dim", model.heads.width.to_string()),
+        ("rms_norm_eps", model.norm_eps.to_string()),
+        ("rope", model.rotary.describe()),
+    ])
+}
+
+fn settings_of(Config { train, optimizer, .. }: &Config) -> Fields {
+    let or_none = |count: Option<usize>| count.map_or("none".to_owned(), |it| it.to_string());
+    fields([
+        ("train.steps", or_none(train.steps)),
+        ("train.epochs", or_none(train.epochs)),
+        ("train.global_batch", train.global_batch.to_string()),
+        ("train.precision", train.precision.to_string()),
+        ("optimizer.lr", optimizer.lr.to_string()),
+        ("optimizer.min_lr", optimizer.min_lr.to_string()),
+        ("optimizer.schedule", format!("{:?}", optimizer.schedule).to_lowercase()),
+        ("optimizer.warmup_steps", optimizer.warmup_steps.to_string()),
+        ("optimizer.betas", format!("{:?}", optimizer.betas)),
+        ("optimizer.eps", optimizer.eps.to_string()),
+        ("optimizer.momentum", optimizer.momentum.to_string()),
+        ("optimizer.weight_decay", optimizer.weight_decay.to_string()),
+        ("optimizer.clip_norm", optimizer.clip_norm.to_string()),
+    ])
+}
+
+/// Each field that both have and that differs: its key, its value then, and its value now.
+fn changes<'a>(then: &'a Fields, now: &'a Fields) -> impl Iterator<Item = [&'a String; 3]> {
+    then.iter()
+        .filter_map(|(key, then)| Some([key, then, now.get(key).filter(|&now| now != then)?]))
 }
 
 impl Bookmark {
-    pub(super) fn write(data: BTreeMap<String, String>, position: Position) -> Vec<u8> {
-        serde_json::to_vec(&Self { version: VERSION, run: run_name(), data, position })
-            .unwrap_or_default()
+    pub(super) fn write(inputs: &Inputs, config: &Config, position: Position) -> Vec<u8> {
+        let bookmark = Self {
+            version: VERSION,
+            run: launcher::run_name(),
+            data: inputs.order_of_rows(config),
+            position,
+            model: model_of(inputs),
+            settings: settings_of(config),
+        };
+        serde_json::to_vec(&bookmark).unwrap_or_default()
     }
 
-    fn of(progress: &Progress) -> Option<Self> {
-        serde_json::from_slice(&progress.user_bytes).ok().filter(|it: &Self| it.version == VERSION)
+    pub(super) fn of(progress: &Progress) -> Option<Self> {
+        let bookmark = serde_json::from_slice::<Self>(&progress.user_bytes).ok();
+        bookmark.filter(|it| (1..=VERSION).contains(&it.version))
     }
 
     pub(super) fn is_of_this_run(progress: &Progress) -> bool {
-        Self::of(progress).is_some_and(|it| !it.run.is_empty() && it.run == run_name())
+        Self::of(progress).is_some_and(|it| launcher::is_this_run(&it.run))
+    }
+
+    /// Refuses another model than the run's own, whose config would be saved beside the run's weights.
+    pub(super) fn check_model(
+        &self,
+        checkpoint: &Path,
+        inputs: &Inputs,
+        config: &Config,
+    ) -> Result<()> {
+        // A run's output folder has the model that it has saved, with the config of its first.
+        let [source, output] = [inputs.source.folder.as_deref(), checkpoint.ancestors().nth(2)]
+            .map(|it| it?.canonicalize().ok());
+        let (is_own_export, now) = (source.is_some() && source == output, model_of(inputs));
+        let Some([key, then, now]) =
+            changes(&self.model, &now).find(|[key, ..]| *key != WEIGHTS || !is_own_export)
+        else {
+            return Ok(());
+        };
+        let key_to_change = if config.model.path.is_some() { "model.path" } else { "model" };
+        let problem = format!(
+            "{} is of another model ({key}: {then:.40} then, {now} now); give the model that its run began with, or \
+             start a new run in another train.output",
+            checkpoint.display()
+        );
+        Err(Error::setting(key_to_change, problem))
+    }
+
+    pub(super) fn log_changed_settings(&self, config: &Config) {
+        for [key, then, now] in changes(&self.settings, &settings_of(config)) {
+            tracing::warn!("{key} was {then:.40} when the checkpoint was saved, and is now {now}");
+        }
     }
 
     /// Where `data` goes on. If it may have changed and has, its pass starts again.
     pub(super) fn position(
-        (checkpoint, progress): (&Path, &Progress),
-        data: &BTreeMap<String, String>,
+        (checkpoint, saved): (&Path, Option<&Self>),
+        data: &Fields,
         may_have_changed: bool,
     ) -> Result<Position> {
-        let (change, position) = match Self::of(progress) {
+        let (change, position) = match saved {
             None => ("does not say what data it is of".to_owned(), Position::default()),
             Some(saved) => match data.iter().find(|&(key, now)| saved.data.get(key) != Some(now)) {
                 None => return Ok(saved.position),

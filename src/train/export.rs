@@ -2,92 +2,137 @@
 
 use std::fs;
 use std::io::{self, Write};
+use std::ops::Deref;
 use std::path::Path;
 
 use half::{bf16, f16};
 use serde_json::{Map, Value, json};
 
 use super::architecture::EMBEDDING;
+use super::output::Claim;
 use super::source::{CONFIG_FILE, GENERATION_FILE, Source, TOKENIZER_COMPANIONS, TOKENIZER_FILE};
 use super::{Error, Result};
-use crate::checkpoint::pretrained::{INDEX_FILE, WEIGHTS_FILE};
+use crate::checkpoint::pretrained::{TensorFiles, WEIGHTS_FILE};
 use crate::checkpoint::tensors::Writer;
+use crate::config::ExportDtype;
 use crate::nn::Parameters;
+use crate::sync::Variable;
 use crate::{DType, Mesh};
 
-pub(super) const STAGING: &str = ".saving-";
+/// `auto` keeps the source's type if rounding changes the update by less than this share of its norm.
+const MOST_ROUNDING: f64 = 0.1;
+/// The values that are compared with the source's at once.
+const RUN: usize = 1 << 20;
 
-/// What a save writes if the model has it, and otherwise removes.
-fn optional_files() -> impl Iterator<Item = &'static str> {
-    [INDEX_FILE, TOKENIZER_FILE, GENERATION_FILE].into_iter().chain(TOKENIZER_COMPANIONS)
-}
+/// Replaces the model in the claimed folder. A failure leaves an earlier one whole.
+pub(super) fn save(
+    claim: &Claim,
+    source: &Source,
+    parameters: &Parameters,
+    wanted: ExportDtype,
+) -> Result<()> {
+    let (staging, folder) = (claim.stage()?, claim.folder());
+    let (path, failed) = (staging.path().join(WEIGHTS_FILE), |cause| Error::output(folder, cause));
+    let whole = |it: &Variable| Variable::dense(&it.name, it.whole_shape());
+    let variables = Vec::from_iter(parameters.iter().map(|it| whole(it.variable())));
+    let mut written = if wanted == ExportDtype::Auto { ExportDtype::F32 } else { wanted };
+    let gather =
+        |index| Ok(parameters.keeper().whole_weights(index)?.ok_or(crate::Error::Closed)?);
+    write_weights((folder, &path), &variables, |name| dtype(source, name, written), gather)?;
 
-/// Makes sure, before any training, that the model can be saved and replaces nothing unasked.
-pub(super) fn check(folder: &Path, overwrite: bool) -> Result<()> {
-    let mut ours = [WEIGHTS_FILE, CONFIG_FILE].into_iter().chain(optional_files());
-    if let Some(file) = ours.find(|file| !overwrite && folder.join(file).exists()) {
-        let problem =
-            format!("it has a {file}; choose another train.output, or set train.overwrite = true");
-        return Err(Error::output(folder, problem));
+    // The ranks gather the weights only once, so `auto` decides from those that have been written.
+    if wanted == ExportDtype::Auto && source_type_will_do(source, &variables, &path) {
+        let wide_path = path.with_extension("f32");
+        fs::rename(&path, &wide_path).map_err(failed)?;
+        let wide = TensorFiles::open(&wide_path)?;
+        let read = |index: usize| Ok(wide.read(&variables[index], 0..variables[index].size())?);
+        written = ExportDtype::Source;
+        write_weights((folder, &path), &variables, |name| dtype(source, name, written), read)?;
+        fs::remove_file(wide_path).map_err(failed)?;
     }
-    let prepare = || {
-        // A run that was killed while it saved has left these.
-        let mut left = fs::read_dir(folder)?
-            .flatten()
-            .filter(|it| it.file_name().to_string_lossy().starts_with(STAGING));
-        left.try_for_each(|entry| fs::remove_dir_all(entry.path()))?;
-        tempfile::tempfile_in(folder)
-    };
-    prepare().map(drop).map_err(|error| Error::output(folder, error))
+    for (name, bytes) in small_files(source, dtype(source, EMBEDDING, written)).map_err(failed)? {
+        let mut file = fs::File::create(staging.path().join(name)).map_err(failed)?;
+        file.write_all(&bytes).and_then(|()| file.sync_all()).map_err(failed)?;
+    }
+    claim.commit(staging)
 }
 
-/// Writes every file under a temporary name first, so a failure leaves an earlier model whole.
-pub(super) fn save(folder: &Path, source: &Source, parameters: &Parameters) -> Result<()> {
-    let failed = |error: io::Error| Error::output(folder, error);
-    let staging = tempfile::Builder::new().prefix(STAGING).tempdir_in(folder).map_err(failed)?;
-    let all = Vec::from_iter(parameters.iter());
-    let shapes =
-        all.iter().map(|it| (it.name(), it.variable().whole_shape(), dtype(source, it.name())));
-    let (mut writer, _) =
-        Writer::create(&staging.path().join(WEIGHTS_FILE), shapes).map_err(failed)?;
-    for (index, parameter) in all.iter().enumerate() {
-        let values = parameters.keeper().whole_weights(index)?.ok_or(crate::Error::Closed)?;
-        let dtype = dtype(source, parameter.name());
-        let largest = if dtype == DType::F16 { f16::MAX.to_f32() } else { bf16::MAX.to_f32() };
-        if !values.iter().all(|value| value.abs() <= largest) {
-            return Err(Error::output(
-                folder,
-                format!("{} is not finite as {dtype}", parameter.name()),
-            ));
+fn write_weights<V: Deref<Target = [f32]>>(
+    (folder, path): (&Path, &Path),
+    variables: &[Variable],
+    dtype: impl Fn(&str) -> DType,
+    values: impl Fn(usize) -> Result<V>,
+) -> Result<()> {
+    let failed = |cause: io::Error| Error::output(folder, cause);
+    let shapes = variables.iter().map(|it| (&*it.name, it.shape.clone(), dtype(&it.name)));
+    let (mut writer, _) = Writer::create(path, shapes).map_err(failed)?;
+    for (index, Variable { name, .. }) in variables.iter().enumerate() {
+        let (values, dtype) = (values(index)?, dtype(name));
+        if !values.iter().all(|&value| rounded(value, dtype).is_finite()) {
+            return Err(Error::output(folder, format!("{name} is not finite as {dtype}")));
         }
         let written = match dtype {
             DType::F16 => writer.tensor(&Vec::from_iter(values.iter().copied().map(f16::from_f32))),
             DType::BF16 => {
                 writer.tensor(&Vec::from_iter(values.iter().copied().map(bf16::from_f32)))
             }
-            _ => writer.tensor(&values),
+            _ => writer.tensor(&values[..]),
         };
         written.map_err(failed)?;
     }
-    let write = || -> io::Result<()> {
-        writer.finish()?;
-        let mut files = small_files(source)?;
-        for (name, bytes) in &files {
-            let mut file = fs::File::create(staging.path().join(name))?;
-            file.write_all(bytes).and_then(|()| file.sync_all())?;
+    writer.finish().map(drop).map_err(failed)
+}
+
+fn rounded(value: f32, dtype: DType) -> f32 {
+    match dtype {
+        DType::F16 => f16::from_f32(value).to_f32(),
+        DType::BF16 => bf16::from_f32(value).to_f32(),
+        _ => value,
+    }
+}
+
+/// Whether the source has narrow weights, whose type keeps the update that is in the `f32` file at `path`.
+fn source_type_will_do(source: &Source, variables: &[Variable], path: &Path) -> bool {
+    let Some(base) = &source.weights else { return false };
+    let mut types = variables.iter().map(|it| base.dtype(&it.name));
+    let Some(narrow) = types.find(|&dtype| dtype != DType::F32) else { return false };
+    let reason = match rounding_and_update(base, variables, path) {
+        Ok([rounding, update]) if rounding == 0.0 || rounding < MOST_ROUNDING * update => {
+            return true;
         }
-        files.push((WEIGHTS_FILE, Vec::new()));
-        for (name, _) in &files {
-            fs::rename(staging.path().join(name), folder.join(name))?;
+        Ok([rounding, update]) => {
+            format!(
+                "rounding to {narrow} would change the update by {:.0}% of its norm",
+                100.0 * rounding / update
+            )
         }
-        // What is left of a replaced model would be taken for part of this one.
-        let stale = optional_files().filter(|known| files.iter().all(|(name, _)| name != known));
-        stale
-            .map(|name| folder.join(name))
-            .filter(|path| path.exists())
-            .try_for_each(fs::remove_file)
+        Err(cause) => format!("it could not be compared with its source: {cause}"),
     };
-    write().map_err(failed)
+    tracing::warn!(
+        "the model is saved as f32, since {reason}; train.export_dtype chooses another type"
+    );
+    false
+}
+
+/// The norm of what rounding to the types of `base` would change, and that of the update since `base`.
+fn rounding_and_update(
+    base: &TensorFiles,
+    variables: &[Variable],
+    path: &Path,
+) -> Result<[f64; 2]> {
+    let (trained, mut rounding, mut update) = (TensorFiles::open(path)?, 0.0, 0.0);
+    for variable in variables {
+        let (dtype, size) = (base.dtype(&variable.name), variable.size());
+        for run in (0..size).step_by(RUN).map(|start| start..size.min(start + RUN)) {
+            for (new, old) in
+                trained.read(variable, run.clone())?.into_iter().zip(base.read(variable, run)?)
+            {
+                rounding += f64::from(rounded(new, dtype) - new).powi(2);
+                update += f64::from(new - old).powi(2);
+            }
+        }
+    }
+    Ok([rounding, update].map(f64::sqrt))
 }
 
 /// What the other ranks do meanwhile: they give rank 0 their shards and slices, if they have any.
@@ -101,9 +146,14 @@ pub(super) fn assist(mesh: &Mesh, parameters: &Parameters) -> Result<()> {
     Ok(())
 }
 
-/// A weight keeps the type that it was stored in.
-fn dtype(source: &Source, name: &str) -> DType {
-    source.weights.as_ref().map_or(DType::F32, |files| files.dtype(name))
+/// The type in which the weight of this name is written.
+fn dtype(source: &Source, name: &str, wanted: ExportDtype) -> DType {
+    match (wanted, &source.weights) {
+        (ExportDtype::Source, Some(files)) => files.dtype(name),
+        (ExportDtype::BF16, _) => DType::BF16,
+        (ExportDtype::F16, _) => DType::F16,
+        _ => DType::F32,
+    }
 }
 
 /// A base model that has been trained with another tokenizer must stop at that one's end. It says
@@ -121,10 +171,10 @@ fn add_end_of_text(source: &Source, keys: &mut Map<String, Value>) -> bool {
     true
 }
 
-fn small_files(source: &Source) -> io::Result<Vec<(&'static str, Vec<u8>)>> {
+fn small_files(source: &Source, dtype: DType) -> io::Result<Vec<(&'static str, Vec<u8>)>> {
     let pretty = |value: Value| format!("{value:#}\n").into_bytes();
     let mut config = source.config_json.clone();
-    let name = match dtype(source, EMBEDDING) {
+    let name = match dtype {
         DType::F16 => "float16",
         DType::BF16 => "bfloat16",
         _ => "float32",

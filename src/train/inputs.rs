@@ -13,6 +13,8 @@ use crate::{Config, Group};
 
 pub(super) struct Inputs {
     pub(super) source: Source,
+    /// The digest of the source's weights, in words. It is taken at the start, since a save may replace them.
+    pub(super) weights: String,
     pub(super) data: Data,
     pub(super) evaluation: Option<Data>,
 }
@@ -29,12 +31,13 @@ pub(super) fn order_seed(config: &Config) -> Option<u64> {
 impl Inputs {
     pub(super) fn read(source: Source, Config { data, train, .. }: &Config) -> Result<Self> {
         let evaluation = (!data.eval_path.is_empty())
-            .then(|| Data::open(&data.eval_path, &source, train.seq_len, false));
+            .then(|| Data::open((&data.eval_path, &data.columns), &source, train.seq_len, false));
         let (evaluation, data) = (
             evaluation.transpose()?,
-            Data::open(&data.path, &source, train.seq_len, data.shuffle)?,
+            Data::open((&data.path, &data.columns), &source, train.seq_len, data.shuffle)?,
         );
-        Ok(Self { source, data, evaluation })
+        let weights = source.weights.as_ref().map(|files| files.digest()).transpose()?;
+        Ok(Self { weights: digest(weights.map(u64::from)), source, data, evaluation })
     }
 
     /// All that decides which row comes when. Checkpoints hold it, so the texts must stay as they are.
@@ -51,7 +54,7 @@ impl Inputs {
 
     /// Each rank has read its own settings and files. If those differ, the copies would drift apart.
     pub(super) fn agree(&self, world: &Group, config: &Config, has_gpu: bool) -> Result<()> {
-        let (Config { train, zero, optimizer, .. }, Source { architecture, weights, .. }) =
+        let (Config { train, zero, optimizer, .. }, Source { architecture, .. }) =
             (config, &self.source);
         let TrainConfig { steps, epochs, global_batch, seed, checkpoint_every, eval_every, .. } =
             train;
@@ -80,10 +83,7 @@ impl Inputs {
         );
         fields.extend(order.iter().map(|(key, value)| (key.as_str(), value.clone())));
         fields.push(("data.eval_path", digest(self.evaluation.as_ref().map(Data::digest))));
-        fields.push((
-            "model's weights",
-            digest(weights.as_ref().map(|it| it.digest()).transpose()?.map(u64::from)),
-        ));
+        fields.push(("model's weights", self.weights.clone()));
         // One rank may take much longer than another to download or read.
         Ok(agree_on_each(
             &world.with_timeout(None).named("inputs are read"),

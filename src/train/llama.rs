@@ -45,9 +45,9 @@ pub(super) struct MicroBatch {
 impl MicroBatch {
     /// Rows have at least two tokens.
     pub(super) fn new(rows: &[&Row], mesh: &Mesh) -> Self {
-        let mut lengths = Vec::from_iter(rows.iter().map(|row| row.tokens.len() - 1));
+        let mut lengths = Vec::from_iter(rows.iter().flat_map(|row| row.input_lengths()));
         let mut inputs = Vec::from_iter(
-            rows.iter().zip(&lengths).flat_map(|(row, &len)| &row.tokens[..len]).copied(),
+            rows.iter().flat_map(|row| &row.tokens[..row.tokens.len() - 1]).copied(),
         );
         let mut targets = Vec::from_iter(rows.iter().flat_map(|row| row.targets()));
         if mesh.divides_tokens() && inputs.len() < mesh.tp_size() {

@@ -7,8 +7,10 @@ mod device;
 mod export;
 mod hub;
 mod inputs;
+mod launcher;
 mod llama;
 mod memory;
+mod output;
 mod passes;
 mod preview;
 mod resume;
@@ -126,5 +128,14 @@ impl Error {
 
     fn setting(key: &str, problem: impl Display) -> Self {
         crate::config::refuse(key, problem).into()
+    }
+}
+
+/// Refuses a key that is `given` only in another letter case, since it would be ignored.
+fn check_case<'a>(key: &str, given: impl Iterator<Item = &'a str> + Clone) -> Result<(), String> {
+    let twin = given.clone().find(|it| it.eq_ignore_ascii_case(key));
+    match twin.filter(|_| given.clone().all(|it| it != key)) {
+        Some(twin) => Err(format!("the key {twin:?} must be written {key:?}")),
+        None => Ok(()),
     }
 }

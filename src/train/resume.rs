@@ -1,10 +1,10 @@
 //! Which checkpoint a run goes on from, and whether it may write where it is told to.
 
-use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 
 use super::bookmark::Bookmark;
-use super::{Error, Result, export};
+use super::output::{self, Claim};
+use super::{Error, Result, launcher};
 use crate::Group;
 use crate::checkpoint::{self, Checkpoints};
 use crate::config::{Resume, TrainConfig};
@@ -12,8 +12,6 @@ use crate::group::agreement::all_gather_object;
 
 /// Within a run's output folder.
 const FOLDER: &str = "checkpoints";
-/// NFS locks files for all hosts, but folders only for one.
-const LOCK: &str = ".rankwise.lock";
 
 pub(super) fn checkpoints(output: &Path) -> Checkpoints {
     Checkpoints::new(output.join(FOLDER))
@@ -23,8 +21,7 @@ pub(super) fn checkpoints(output: &Path) -> Checkpoints {
 pub(super) fn find(train: &TrainConfig) -> Result<Option<PathBuf>> {
     let own =
         train.output.as_deref().map(|output| checkpoints(output).latest()).transpose()?.flatten();
-    let is_restart = std::env::var("RANKWISE_RESTARTS").is_ok_and(|count| count != "0");
-    if let Some(own) = own.as_ref().filter(|_| is_restart)
+    if let Some(own) = own.as_ref().filter(|_| launcher::is_restart())
         && Bookmark::is_of_this_run(&checkpoint::progress(own)?[0])
     {
         return Ok(Some(own.clone()));
@@ -43,54 +40,33 @@ pub(super) fn find(train: &TrainConfig) -> Result<Option<PathBuf>> {
     }
 }
 
-/// An output folder that no other run can use while this is held.
-pub(super) struct Claim(File);
-
-impl Drop for Claim {
-    /// A child process that is just being started may share the file.
-    fn drop(&mut self) {
-        let _ = self.0.unlock();
-    }
-}
-
-/// Makes the output folder, and takes it. A file system that has no locks gives no protection.
-pub(super) fn claim(output: &Path) -> Result<Claim> {
-    let file = std::fs::create_dir_all(output).and_then(|()| File::create(output.join(LOCK)));
-    let file = file.map_err(|cause| Error::output(output, cause))?;
-    match file.try_lock() {
-        Err(TryLockError::WouldBlock) => {
-            return Err(Error::output(output, "another run is using it"));
-        }
-        Err(TryLockError::Error(cause)) => {
-            tracing::warn!("could not lock {}: {cause}", output.display())
-        }
-        Ok(()) => {}
-    }
-    Ok(Claim(file))
-}
-
-/// A run may replace what is in its output folder if it goes on from the newest checkpoint there. It
-/// says whether this one goes on from any checkpoint there.
-pub(super) fn check_output(train: &TrainConfig, resumed: Option<&Path>) -> Result<bool> {
-    let Some(output) = &train.output else { return Ok(false) };
+/// A run may replace what is in its output folder if it goes on from the newest checkpoint there, or
+/// restarts the run that was let in last. It says whether this one goes on from any checkpoint there.
+pub(super) fn check_output(
+    train: &TrainConfig,
+    claim: &Claim,
+    resumed: Option<&Path>,
+) -> Result<bool> {
+    let (output, may_replace) = (claim.folder(), train.overwrite || claim.is_restarted());
     let own = checkpoints(output).latest()?;
     let [own_place, resumed] = [own.as_deref(), resumed].map(|path| path?.canonicalize().ok());
     let continues = own_place.is_some() && own_place == resumed;
-    if own.is_some() && !continues && !train.overwrite {
+    if own.is_some() && !continues && !may_replace {
         let problem = "it has checkpoints; set train.resume = \"auto\" to go on from the newest, choose \
                        another train.output, or set train.overwrite = true";
         return Err(Error::output(output, problem));
     }
     let is_own =
         own_place.zip(resumed).is_some_and(|(own, resumed)| own.parent() == resumed.parent());
-    export::check(output, continues || train.overwrite).map(|()| is_own)
+    output::check_model(output, continues || may_replace)?;
+    claim.sign().map(|()| is_own)
 }
 
 /// Every rank writes its part of a checkpoint, so all must see the folder that rank 0 has claimed.
 pub(super) fn check_shared(world: &Group, output: &Path) -> Result<()> {
     let failed = |cause| Error::output(output, format!("rank {}: {cause}", world.rank()));
     let probe = (world.rank() == 0)
-        .then(|| tempfile::Builder::new().prefix(export::STAGING).tempdir_in(output));
+        .then(|| tempfile::Builder::new().prefix(output::STAGING).tempdir_in(output));
     let probe = probe.transpose().map_err(failed)?;
     let name = probe.as_ref().and_then(|probe| probe.path().file_name()).map(ToOwned::to_owned);
     let name = all_gather_object(world, "the output is claimed", Ok(name))?.swap_remove(0);

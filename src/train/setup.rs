@@ -8,6 +8,7 @@ use super::bookmark::Bookmark;
 use super::data::{Position, Stream};
 use super::device::{self, Gpu};
 use super::inputs::{Inputs, order_seed};
+use super::output::Claim;
 use super::simulated::Simulated;
 use super::source::Source;
 use super::weights::First;
@@ -39,7 +40,8 @@ pub struct Setup {
     strategy: Option<Strategy>,
     /// Whether the checkpoints in the output folder are this run's, so that its last step adds one.
     pub(super) has_checkpoints: bool,
-    claim: Option<resume::Claim>,
+    /// Rank 0 has one if there is an output.
+    pub(super) claim: Option<Claim>,
 }
 
 impl Setup {
@@ -137,10 +139,19 @@ impl Setup {
     }
 
     fn progress_at(&self, folder: &Path) -> Result<(Progress, Position)> {
-        let (progress, data) =
-            (checkpoint::progress(folder)?.swap_remove(0), self.inputs.order_of_rows(&self.config));
-        let position =
-            Bookmark::position((folder, &progress), &data, self.config.train.allow_changed_data)?;
+        let (progress, config) = (checkpoint::progress(folder)?.swap_remove(0), &self.config);
+        let (bookmark, data) = (Bookmark::of(&progress), self.inputs.order_of_rows(config));
+        if let Some(bookmark) = &bookmark {
+            bookmark.check_model(folder, &self.inputs, config)?;
+        }
+        let position = Bookmark::position(
+            (folder, bookmark.as_ref()),
+            &data,
+            config.train.allow_changed_data,
+        )?;
+        if let Some(bookmark) = bookmark.filter(|_| self.session.rank() == 0) {
+            bookmark.log_changed_settings(config);
+        }
         if progress.step > self.steps(progress.step, position) as u64 {
             let problem =
                 format!("{} is from step {}, past the last", folder.display(), progress.step);
@@ -153,9 +164,10 @@ impl Setup {
     fn checkpoint_to_resume(&mut self) -> Result<Option<PathBuf>> {
         let (world, train) = (self.session.world(), &self.config.train);
         let mut find = || {
-            self.claim = train.output.as_deref().map(resume::claim).transpose()?;
+            self.claim = train.output.as_deref().map(Claim::new).transpose()?;
             let found = resume::find(train)?;
-            Ok((resume::check_output(train, found.as_deref())?, found.map(PathBuf::into_os_string)))
+            let check = |claim| resume::check_output(train, claim, found.as_deref());
+            Ok((self.claim.as_ref().map_or(Ok(false), check)?, found.map(PathBuf::into_os_string)))
         };
         let own = if world.rank() == 0 { tell_others(world, find())? } else { (false, None) };
         let (continues, found) =

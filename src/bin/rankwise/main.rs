@@ -5,6 +5,7 @@ mod doctor;
 mod init;
 mod run;
 mod settings;
+mod signals;
 mod sim;
 mod strategy;
 mod trace_file;
@@ -51,6 +52,8 @@ fn main() -> ExitCode {
     let levels = if let Command::Sim(_) = command { "error" } else { "warn,rankwise=info" };
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| levels.into());
     let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr);
+    // It would report a closed standard error there, with a panic.
+    let log = log.log_internal_errors(false);
     log.with_ansi(io::stderr().is_terminal()).with_target(false).without_time().init();
 
     let outcome = match command {

@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
@@ -10,10 +9,10 @@ use indicatif::{ProgressBar, ProgressStyle};
 use rankwise::Session;
 use rankwise::train::{Row, Setup, Step, Trainer};
 use serde_json::json;
-use signal_hook::consts::{SIGTERM, SIGUSR1};
 
 use crate::PREEMPTED;
 use crate::settings::{Common, print_line};
+use crate::signals::StopSignals;
 use crate::trace_file::TraceFile;
 
 #[derive(clap::Args)]
@@ -38,17 +37,10 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let config = arguments.common.load(defaults, Some(&arguments.config))?;
     // With nowhere to save, or nothing to, these signals end the program as usual.
     let is_run = !arguments.dry_run && arguments.show_rows.is_none();
-    let stop = (is_run && config.train.output.is_some()).then(Arc::<AtomicBool>::default);
-    // Before the first step there is nothing to save.
-    let is_starting = Arc::new(AtomicBool::new(true));
-    for (signal, flag) in stop.iter().flat_map(|flag| [(SIGTERM, flag), (SIGUSR1, flag)]) {
-        signal_hook::flag::register_conditional_shutdown(
-            signal,
-            PREEMPTED.into(),
-            is_starting.clone(),
-        )?;
-        signal_hook::flag::register(signal, flag.clone())?;
-    }
+    let saves = is_run && config.train.output.is_some();
+    let stop = saves.then(StopSignals::register).transpose()?;
+    let screen =
+        Screen { json: arguments.common.json, outlives_its_reader: saves, is_closed: false.into() };
     let train_rank = |session: Session| -> anyhow::Result<bool> {
         let trace_file =
             arguments.trace.as_deref().filter(|_| session.rank() == 0).map(TraceFile::check);
@@ -58,18 +50,18 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         match arguments.show_rows {
             _ if session.rank() > 0 => {}
             Some(count) => setup.first_rows(count)?.iter().try_for_each(show_row)?,
-            None => state_plan(&setup, arguments)?,
+            None => state_plan(&setup, &screen, arguments.dry_run)?,
         }
         if !is_run {
             return Ok(false);
         }
         let mut trainer = setup.start()?;
-        stop.iter().try_for_each(|flag| trainer.stop_when(flag.clone()))?;
+        stop.iter().try_for_each(|it| trainer.stop_when(it.is_asked.clone()))?;
         // A run that goes on from a checkpoint has had this one.
         let first_eval_loss = if trainer.steps_done() == 0 { trainer.evaluate()? } else { None };
-        is_starting.store(false, Ordering::Relaxed);
+        stop.iter().for_each(StopSignals::begin_training);
         if session.rank() == 0 {
-            lead(&session, &mut trainer, first_eval_loss, arguments.common.json, trace_file)?;
+            lead(&session, &mut trainer, first_eval_loss, &screen, trace_file)?;
         } else {
             while trainer.step()?.is_some() {}
             save(&trainer)?;
@@ -81,20 +73,47 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     Ok(if is_stopped { PREEMPTED.into() } else { ExitCode::SUCCESS })
 }
 
-fn show_row(Row { tokens, is_target, is_cut, .. }: &Row) -> anyhow::Result<()> {
+fn show_row(Row { tokens, is_target, is_cut, document_starts, .. }: &Row) -> anyhow::Result<()> {
     let labels =
         tokens.iter().zip(is_target).map(|(&id, &it)| if it { i64::from(id) } else { -100 });
-    print_line(json!({"input_ids": tokens, "labels": Vec::from_iter(labels), "cut": is_cut}))
+    let mut line = json!({"input_ids": tokens, "labels": Vec::from_iter(labels), "cut": is_cut});
+    if !document_starts.is_empty() {
+        let edges = [&[0], &document_starts[..], &[tokens.len()]].concat();
+        line["position_ids"] = edges.windows(2).flat_map(|it| 0..it[1] - it[0]).collect();
+    }
+    print_line(line)
 }
 
 fn save(trainer: &Trainer) -> rankwise::train::Result<()> {
     if trainer.is_stopped() { Ok(()) } else { trainer.save() }
 }
 
-fn state_plan(setup: &Setup, arguments: &Arguments) -> anyhow::Result<()> {
-    match (arguments.common.json, arguments.dry_run) {
-        (false, _) => print_line(setup.plan()),
-        (true, true) => print_line(json!({"plan": setup.plan()})),
+/// Standard output.
+struct Screen {
+    json: bool,
+    /// A run that has somewhere to save is worth more than its report.
+    outlives_its_reader: bool,
+    is_closed: AtomicBool,
+}
+
+impl Screen {
+    fn print(&self, line: impl std::fmt::Display) -> anyhow::Result<()> {
+        match print_line(line) {
+            Err(cause) if self.outlives_its_reader => {
+                if !self.is_closed.swap(true, Ordering::Relaxed) {
+                    tracing::warn!("{cause:#}; the run goes on");
+                }
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+}
+
+fn state_plan(setup: &Setup, screen: &Screen, is_dry_run: bool) -> anyhow::Result<()> {
+    match (screen.json, is_dry_run) {
+        (false, _) => screen.print(setup.plan()),
+        (true, true) => screen.print(json!({"plan": setup.plan()})),
         // Standard output has only the steps and the summary.
         (true, false) => {
             setup.plan().to_string().lines().for_each(|line| tracing::info!("{line}"));
@@ -124,14 +143,14 @@ struct Totals {
 fn take_steps(
     trainer: &mut Trainer,
     first_eval_loss: Option<f64>,
-    json: bool,
+    screen: &Screen,
 ) -> anyhow::Result<Totals> {
     let steps = trainer.steps();
-    if let Some(loss) = first_eval_loss.filter(|_| !json) {
-        print_line(format!("evaluation loss {loss:.4}"))?;
+    if let Some(loss) = first_eval_loss.filter(|_| !screen.json) {
+        screen.print(format!("evaluation loss {loss:.4}"))?;
     }
     let style = ProgressStyle::with_template("{bar:30} step {pos}/{len}  {msg}  {eta} left")?;
-    let bar = if json { ProgressBar::hidden() } else { ProgressBar::new(steps as u64) };
+    let bar = if screen.json { ProgressBar::hidden() } else { ProgressBar::new(steps as u64) };
     let bar = bar.with_style(style).with_position(trainer.steps_done() as u64);
     bar.tick();
 
@@ -139,17 +158,21 @@ fn take_steps(
     let (mut losses, mut final_eval_loss) = (None, None);
     while let Some(step @ Step { loss, eval_loss, .. }) = trainer.step()? {
         (tokens, cut_rows) = (tokens + step.tokens, cut_rows + step.cut_rows);
-        losses.get_or_insert([loss; 2])[1] = loss;
+        // A step with no labels has no loss to report.
+        if !step.skipped || loss != 0.0 {
+            losses.get_or_insert([loss; 2])[1] = loss;
+        }
         final_eval_loss = eval_loss.or(final_eval_loss);
-        let figures = format!("loss {loss:.4}  {:.0} tokens/s", step.tokens_per_s);
-        if json {
-            print_line(serde_json::to_string(&step)?)?;
+        let skipped = if step.skipped { "  skipped" } else { "" };
+        let figures = format!("loss {loss:.4}  {:.0} tokens/s{skipped}", step.tokens_per_s);
+        if screen.json {
+            screen.print(serde_json::to_string(&step)?)?;
         } else if bar.is_hidden() || eval_loss.is_some() {
             // With no terminal to draw on, a log gets a line a step.
             let evaluation =
                 eval_loss.map(|it| format!("  evaluation loss {it:.4}")).unwrap_or_default();
             bar.suspend(|| {
-                print_line(format!("step {}/{steps}  {figures}{evaluation}", step.step))
+                screen.print(format!("step {}/{steps}  {figures}{evaluation}", step.step))
             })?;
         }
         bar.set_message(figures);
@@ -176,19 +199,19 @@ fn lead(
     session: &Session,
     trainer: &mut Trainer,
     first_eval_loss: Option<f64>,
-    json: bool,
+    screen: &Screen,
     trace_file: Option<TraceFile>,
 ) -> anyhow::Result<()> {
     let (ranks, steps) = (session.world_size(), trainer.steps());
     let sizes =
         trainer.parameters().iter().map(|p| p.variable().whole_shape().iter().product::<usize>());
     let parameters: usize = sizes.sum();
-    if !json {
-        print_line(format!(
+    if !screen.json {
+        screen.print(format!(
             "training {parameters} parameters for {steps} steps, world size {ranks}"
         ))?;
     }
-    let totals = take_steps(trainer, first_eval_loss, json)?;
+    let totals = take_steps(trainer, first_eval_loss, screen)?;
     // Before saving, which would show as a long wait for rank 0.
     let stats = session.all_stats().wait()?;
     save(trainer)?;
@@ -207,7 +230,7 @@ fn lead(
             "stopped after step {done} with a checkpoint; train.resume = \"auto\" goes on from it"
         );
     }
-    if json {
+    if screen.json {
         let mut summary = json!({
             "steps": steps, "steps_done": done, "preempted": trainer.is_stopped(), "world_size": ranks,
             "parameters": parameters, "output": output,
@@ -218,16 +241,16 @@ fn lead(
         }
         let totals = json!(totals);
         totals.as_object().into_iter().flatten().for_each(|(key, it)| summary[key] = it.clone());
-        return print_line(json!({"summary": summary}));
+        return screen.print(json!({"summary": summary}));
     }
-    print_line(stats)?;
+    screen.print(stats)?;
     if let Some(memory) = trainer.gpu_memory() {
         let [allocated, reserved] = [memory.allocated, memory.reserved].map(bytesize::ByteSize);
-        print_line(format!(
+        screen.print(format!(
             "rank 0 used at most {allocated} of the {reserved} that it took of its GPU"
         ))?;
     }
-    print_line(match first_loss.is_nan() {
+    screen.print(match first_loss.is_nan() {
         true => "all steps were done already".to_owned(),
         false => format!(
             "loss {first_loss:.4} -> {final_loss:.4} in {seconds:.1} s, {tokens_per_s:.0} tokens/s"
@@ -235,7 +258,7 @@ fn lead(
     })?;
     match output {
         _ if trainer.is_stopped() => Ok(()),
-        Some(folder) => print_line(format!("saved in {folder}")),
-        None => print_line("not saved, since train.output is not set"),
+        Some(folder) => screen.print(format!("saved in {folder}")),
+        None => screen.print("not saved, since train.output is not set"),
     }
 }

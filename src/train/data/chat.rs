@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use minijinja::Value;
-use minijinja::value::ValueKind;
 
+use super::message::{self, Message};
 use crate::train::template::Template;
 
 type Result<T> = std::result::Result<T, String>;
@@ -19,70 +19,27 @@ pub(super) struct Chat {
     tools: Option<Value>,
 }
 
-fn items(list: &Value, name: &str) -> Result<Vec<Value>> {
-    let all = list.try_iter().ok().filter(|_| list.kind() == ValueKind::Seq).map(Vec::from_iter);
-    let objects = all.filter(|all| all.iter().all(|it| it.kind() == ValueKind::Map));
-    objects.ok_or_else(|| format!("{name} must be a list of objects"))
-}
-
-/// As in `transformers`, a key whose value is null is left out, and thoughts go by two names.
-fn message(given: &Value) -> Result<Value> {
-    let field =
-        |key: &str| given.get_attr(key).ok().filter(|it| !it.is_none() && !it.is_undefined());
-    let has_content = match (field("role").as_ref().and_then(Value::as_str), field("content")) {
-        (None, _) => false,
-        (Some(role), Some(content)) => {
-            content.as_str().is_some() || ["tool", "ipython"].contains(&role)
-        }
-        (Some(_), None) => field("tool_calls").is_some(),
-    };
-    if !has_content {
-        return Err("each message needs a role and a content that are strings".to_owned());
-    }
-    // A template would print such a role, but its message would have no loss.
-    let role = field("role").map(|it| it.to_string()).unwrap_or_default();
-    let is_misspelt = |known: &&str| role != *known && role.trim().eq_ignore_ascii_case(known);
-    if let Some(known) = ["system", "user", "assistant", "tool"].into_iter().find(is_misspelt) {
-        return Err(format!("the role {role:?} must be written {known:?}"));
-    }
-    let keys = given.try_iter().into_iter().flatten();
-    let mut pairs =
-        Vec::from_iter(keys.filter_map(|key| field(key.as_str()?).map(|value| (key, value))));
-    if let Some(thoughts) =
-        ["reasoning_content", "thinking", "reasoning"].into_iter().find_map(field)
-    {
-        let absent =
-            ["thinking", "reasoning_content"].into_iter().filter(|key| field(key).is_none());
-        pairs.extend(absent.map(|key| (key.into(), thoughts.clone())));
-    }
-    Ok(Value::from_pairs(pairs))
-}
-
-fn list(messages: &Value) -> Result<Vec<Value>> {
-    items(messages, "messages")?.iter().map(message).collect()
-}
-
 impl Chat {
     /// No message of the `prompt` has a loss.
-    pub(super) fn new(prompt: Option<&Value>, rest: &Value, tools: Option<Value>) -> Result<Self> {
-        let mut messages = prompt.map_or(Ok(Vec::new()), list)?;
-        let first = messages.len().max(1);
-        messages.extend(list(rest)?);
-        if messages.len() > MAX_MESSAGES {
+    pub(super) fn new(
+        prompt: Vec<Message>,
+        rest: Vec<Message>,
+        tools: Option<Value>,
+    ) -> Result<Self> {
+        let first = prompt.len().max(1);
+        let all = Vec::from_iter(prompt.into_iter().chain(rest));
+        if all.len() > MAX_MESSAGES {
             return Err(format!("a conversation may have at most {MAX_MESSAGES} messages"));
         }
-        let is_reply = |&place: &usize| {
-            messages[place].get_attr("role").is_ok_and(|it| it.as_str() == Some("assistant"))
-        };
-        let replies = Vec::from_iter((first..messages.len()).filter(is_reply));
+        let mut replies =
+            Vec::from_iter((first..all.len()).filter(|&it| all[it].role == "assistant"));
         if replies.is_empty() {
             return Err("the conversation has no reply with the role \"assistant\"".to_owned());
         }
-        // Data sets often store them as JSON within a string.
-        let tools =
-            tools.map(|it| it.as_str().and_then(|it| serde_json::from_str(it).ok()).unwrap_or(it));
-        tools.iter().try_for_each(|tools| items(tools, "tools").map(drop))?;
-        Ok(Self { messages, replies, tools })
+        replies.retain(|&it| all[it].has_loss);
+        let tools = tools.filter(|it| it.as_str() != Some("")).map(message::unquoted);
+        tools.iter().try_for_each(|tools| message::objects(tools, "tools").map(drop))?;
+        Ok(Self { messages: all.into_iter().map(|it| it.value).collect(), replies, tools })
     }
 
     /// The text, and the bytes of each reply: from the end of the prompt that asks for it to the end of

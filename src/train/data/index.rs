@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use rankwise_engine::mix::mix;
 
+use super::fields::Columns;
 use super::lines::{each_line, files_at, is_json};
 use super::record::{self, Record};
 use super::{Error, Result, Row, Source, problem};
@@ -46,6 +47,7 @@ pub(super) struct Measured {
 #[derive(Default)]
 pub(super) struct Index {
     pub(super) files: Vec<PathBuf>,
+    pub(super) columns: Columns,
     pub(super) records: Vec<Extent>,
     pub(super) text: Vec<Extent>,
     pub(super) rows: u64,
@@ -65,11 +67,18 @@ impl Open {
 }
 
 impl Index {
-    pub(super) fn build(paths: &[PathBuf], source: &Source, seq_len: usize) -> Result<Self> {
+    pub(super) fn build(
+        paths: &[PathBuf],
+        columns: &Columns,
+        source: &Source,
+        seq_len: usize,
+    ) -> Result<Self> {
         let first =
             paths.first().ok_or_else(|| Error::setting("data.path", "training needs data"))?;
         let files = paths.iter().map(|path| files_at(path)).collect::<Result<Vec<_>>>()?.concat();
-        let mut index = Self { files, ..Self::default() };
+        let names = columns.iter().flat_map(|(key, name)| [key, name]);
+        let digest = names.map(|it| crc32fast::hash(it.as_bytes()).into()).fold(0, mix);
+        let mut index = Self { files, columns: columns.clone(), digest, ..Self::default() };
         (0..index.files.len()).try_for_each(|file| index.add_file(file, source, seq_len))?;
         let Measured { rows, has_target, .. } = index.measured;
         if !has_target && rows as u64 == index.rows && index.text_bytes == 0 {
@@ -102,8 +111,11 @@ impl Index {
             self.text.extend(Open::close(&mut text, |len| {
                 len >= if is_seam { limit } else { 4 * limit }
             }));
-            let record = if is_json { Record::parse(line)? } else { None };
-            if !is_json && first_line == 1 && matches!(Record::parse(line), Ok(Some(_))) {
+            let record = if is_json { Record::parse(line, &self.columns)? } else { None };
+            if !is_json
+                && first_line == 1
+                && matches!(Record::parse(line, &self.columns), Ok(Some(_)))
+            {
                 tracing::warn!(
                     "{} is read as plain text; JSON lines need the ending .jsonl",
                     path.display()

@@ -1,14 +1,18 @@
 //! Text and JSON Lines files as rows of tokens, which are read and tokenized when they are needed.
 
 mod chat;
+mod fields;
+mod ids;
 mod index;
 mod lines;
+mod message;
 mod order;
 mod record;
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
+use fields::Columns;
 use index::{Extent, Index};
 pub(super) use order::{Position, Stream};
 use record::Record;
@@ -28,11 +32,24 @@ pub struct Row {
     pub is_target: Vec<bool>,
     /// Whether it was longer, and lost its end.
     pub is_cut: bool,
+    /// Where each packed document but the first starts. Its positions start at 0, and it attends to no other.
+    pub document_starts: Vec<usize>,
 }
 
 impl Row {
     pub(super) fn of_targets(tokens: Vec<u32>) -> Self {
-        Self { is_target: vec![true; tokens.len()], tokens, is_cut: false }
+        Self { is_target: vec![true; tokens.len()], tokens, ..Self::default() }
+    }
+
+    /// The lengths of its documents, without the row's last token, which is only a target.
+    pub(super) fn input_lengths(&self) -> impl Iterator<Item = usize> {
+        let starts = self.document_starts.iter().copied();
+        let ends = starts.clone().chain([self.tokens.len() - 1]);
+        [0].into_iter()
+            .chain(starts)
+            .zip(ends)
+            .map(|(start, end)| end - start)
+            .filter(|&len| len > 0)
     }
 
     /// What each token but the last predicts.
@@ -62,19 +79,20 @@ fn problem(path: &Path, line: Option<usize>, problem: impl Display) -> Error {
 impl Data {
     /// Goes through all files once, and checks every line.
     pub(super) fn open(
-        paths: &[PathBuf],
+        (paths, columns): (&[PathBuf], &Columns),
         source: &Source,
         seq_len: usize,
         is_spread: bool,
     ) -> Result<Self> {
-        let data = Self { index: Index::build(paths, source, seq_len)?, seq_len, is_spread };
+        let data =
+            Self { index: Index::build(paths, columns, source, seq_len)?, seq_len, is_spread };
         if source.has_unknown_tokens() {
             (0..data.pools()).try_for_each(|pool| data.pool(pool, source).map(drop))?;
         }
         Ok(data)
     }
 
-    /// It changes with any byte of the files, and with their order.
+    /// It changes with any byte of the files, with their order, and with `data.columns`.
     pub(super) fn digest(&self) -> u64 {
         self.index.digest
     }
@@ -126,7 +144,8 @@ impl Data {
         let extent = &extents[extents.partition_point(|it| it.rows_before <= number) - 1];
         let (mut next, mut row) = (extent.rows_before, None);
         self.index.read(extent, |line| {
-            let record = if next <= number { Record::parse(line)? } else { None };
+            let record =
+                if next <= number { Record::parse(line, &self.index.columns)? } else { None };
             if let Some(record) = record.filter(|it| !matches!(it, Record::Text(_))) {
                 if next == number {
                     row = Some(record.row(source, self.seq_len)?);
@@ -151,7 +170,7 @@ impl Data {
             let path = &self.index.files[*file];
             if lines::is_json(path) {
                 self.index.read(extent, |line| {
-                    if let Some(Record::Text(text)) = Record::parse(line)? {
+                    if let Some(Record::Text(text)) = Record::parse(line, &self.index.columns)? {
                         tokens.extend(record::encode(source, &text, [true; 2])?);
                     }
                     Ok(())

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use minijinja::Value as Ordered;
-use serde::Deserialize;
-use serde_json::Value;
+use minijinja::Value;
 
 use super::chat::Chat;
-use super::{Row, Source};
+use super::fields::{Columns, Fields};
+use super::message::Message;
+use super::{Row, Source, ids};
 use crate::train::tokenizer::Tokenizer;
 
 type Result<T> = std::result::Result<T, String>;
@@ -21,65 +21,95 @@ pub(super) enum Record {
     Completion([String; 2]),
 }
 
-/// A null counts as absent. What a template sees keeps the order of its keys.
-#[derive(Deserialize)]
-struct Fields {
-    input_ids: Option<Value>,
-    labels: Option<Value>,
-    attention_mask: Option<Value>,
-    messages: Option<Ordered>,
-    tools: Option<Ordered>,
-    prompt: Option<Ordered>,
-    completion: Option<Ordered>,
-    text: Option<Value>,
+/// The keys that a kind of record needs, and what reads it.
+type Form = (&'static [&'static str], fn(&Fields<'_>) -> Result<Record>);
+
+/// Of those that a line has, the first counts, unless `data.columns` names a key of another.
+const FORMS: [Form; 6] = [
+    (&["input_ids"], |fields| ids::row(fields).map(Record::Ids)),
+    (&["messages"], |fields| conversation(fields, "messages")),
+    (&["prompt", "completion"], completion),
+    (&["text"], |fields| fields.require("text", STRING).map(Record::Text)),
+    (&["conversations"], |fields| conversation(fields, "conversations")),
+    (&["instruction", "output"], alpaca),
+];
+const STRING: &str = "be a string";
+const JSON: &str = "be plain JSON";
+
+fn chat(fields: &Fields<'_>, mut prompt: Vec<Message>, rest: Vec<Message>) -> Result<Record> {
+    let has_system = prompt.iter().chain(&rest).next().is_some_and(|it| it.role == "system");
+    let system = fields.get::<String>("system", STRING)?.filter(|it| !it.is_empty() && !has_system);
+    prompt.splice(..0, system.map(|it| Message::new("system", &it)));
+    Chat::new(prompt, rest, fields.get("tools", JSON)?).map(Record::Chat)
+}
+
+fn conversation(fields: &Fields<'_>, key: &str) -> Result<Record> {
+    chat(fields, Vec::new(), Message::list(&fields.require(key, JSON)?)?)
+}
+
+fn completion(fields: &Fields<'_>) -> Result<Record> {
+    let [prompt, reply]: [Value; 2] =
+        [fields.require("prompt", JSON)?, fields.require("completion", JSON)?];
+    match [&prompt, &reply].map(Value::as_str) {
+        [Some(prompt), Some(reply)] => Ok(Record::Completion([prompt, reply].map(str::to_owned))),
+        [None, None] => chat(fields, Message::list(&prompt)?, Message::list(&reply)?),
+        _ => {
+            Err("prompt and completion must both be strings, or both lists of messages".to_owned())
+        }
+    }
+}
+
+fn alpaca(fields: &Fields<'_>) -> Result<Record> {
+    let parts =
+        [fields.require("instruction", STRING)?, fields.get("input", STRING)?.unwrap_or_default()];
+    let ask = Vec::from_iter(parts.into_iter().filter(|it: &String| !it.is_empty())).join("\n\n");
+    let mut turns: Vec<[String; 2]> =
+        fields.get("history", "be a list of pairs of strings")?.unwrap_or_default();
+    turns.push([ask, fields.require("output", STRING)?]);
+    let messages = turns
+        .iter()
+        .flat_map(|[ask, reply]| [Message::new("user", ask), Message::new("assistant", reply)]);
+    chat(fields, Vec::new(), messages.collect())
+}
+
+/// Refuses a row that is meant for preference training, since the model would learn what it should avoid.
+fn check_supervised(fields: &Fields<'_>) -> Result<()> {
+    // Some data sets repeat the chosen conversation as `messages`, for supervised training.
+    if fields.has("chosen")
+        && fields.has("rejected")
+        && fields.raw("chosen")? != fields.raw("messages")?
+    {
+        return Err("it is a preference pair, with chosen and rejected; to train on the chosen alone, name it \
+                    in data.columns"
+            .to_owned());
+    }
+    for key in ["label", "kto_tag"] {
+        if !fields.has("text") && fields.raw(key)? == Some("false") {
+            return Err(format!(
+                "\"{key}\": false marks a reply to avoid, and training would teach it; remove such rows"
+            ));
+        }
+    }
+    Ok(())
 }
 
 impl Record {
     /// A blank line has none.
-    pub(super) fn parse(line: &str) -> Result<Option<Self>> {
-        match line.trim_start().chars().next() {
-            None => return Ok(None),
-            Some('{') => {}
-            Some(_) => return Err("it is not a JSON object; each line must be one".to_owned()),
+    pub(super) fn parse(line: &str, columns: &Columns) -> Result<Option<Self>> {
+        if line.trim().is_empty() {
+            return Ok(None);
         }
-        let fields: Fields = serde_json::from_str(line).map_err(|error| {
-            let message = error.to_string();
-            let cause = message.split(" at line ").next().unwrap_or_default().chars().take(100);
-            format!(
-                "it is not a JSON object: {} at column {}; each line must be a whole one",
-                String::from_iter(cause),
-                error.column()
-            )
-        })?;
-        Ok(Some(match fields {
-            Fields { input_ids: Some(ids), labels, attention_mask, .. } => {
-                Self::Ids(ids_row(&ids, labels.as_ref(), attention_mask.as_ref())?)
-            }
-            Fields { messages: Some(messages), tools, .. } => {
-                Self::Chat(Chat::new(None, &messages, tools)?)
-            }
-            Fields { prompt: Some(prompt), completion: Some(reply), tools, .. } => {
-                match [&prompt, &reply].map(Ordered::as_str) {
-                    [Some(prompt), Some(reply)] => {
-                        Self::Completion([prompt, reply].map(str::to_owned))
-                    }
-                    [None, None] => Self::Chat(Chat::new(Some(&prompt), &reply, tools)?),
-                    _ => {
-                        return Err(
-                            "prompt and completion must both be strings, or both lists of messages"
-                                .to_owned(),
-                        );
-                    }
-                }
-            }
-            Fields { text: Some(Value::String(text)), .. } => Self::Text(text),
-            Fields { text: Some(_), .. } => return Err("text must be a string".to_owned()),
-            _ => {
-                return Err(
-                    "the row needs text, messages, prompt and completion, or input_ids".to_owned()
-                );
-            }
-        }))
+        let fields = Fields::parse(line, columns)?;
+        check_supervised(&fields)?;
+        let present = FORMS.iter().filter(|(keys, _)| keys.iter().all(|key| fields.has(key)));
+        match present.min_by_key(|(keys, _)| !keys.iter().any(|&key| columns.contains_key(key))) {
+            Some((_, read)) => read(&fields).map(Some),
+            None => Err(format!(
+                "the row needs text, messages, conversations, prompt and completion, instruction and output, or \
+                 input_ids, and it has {}; data.columns maps other names",
+                fields.keys()
+            )),
+        }
     }
 
     /// All that can be checked without the time that tokenizing takes.
@@ -113,40 +143,8 @@ impl Record {
         row.is_cut = row.tokens.len() > seq_len;
         row.tokens.truncate(seq_len);
         row.is_target.truncate(seq_len);
+        row.document_starts.retain(|&start| start < seq_len);
         Ok(row)
-    }
-}
-
-/// Padding is left out, and a label of -100 has no loss.
-fn ids_row(ids: &Value, labels: Option<&Value>, mask: Option<&Value>) -> Result<Row> {
-    let ids = ids.as_array().ok_or("input_ids must be a list")?;
-    let [labels, mask] = [("labels", labels), ("attention_mask", mask)].map(|(name, list)| {
-        let fitting = list.map(|it| it.as_array().filter(|it| it.len() == ids.len()));
-        fitting
-            .map(|it| it.ok_or(format!("{name} must be a list as long as input_ids")))
-            .transpose()
-    });
-    let (labels, mask, mut row) = (labels?, mask?, Row::default());
-    for (place, id) in ids.iter().enumerate() {
-        if !mask.map_or(Ok(true), |mask| is_attended(&mask[place]))? {
-            continue;
-        }
-        let token = id.as_u64().and_then(|id| u32::try_from(id).ok());
-        row.tokens.push(token.ok_or("input_ids must hold whole numbers from 0 up")?);
-        let label = labels.map_or(id, |labels| &labels[place]);
-        if label != id && *label != -100 {
-            return Err("each of labels must be its input id or -100".to_owned());
-        }
-        row.is_target.push(label == id);
-    }
-    Ok(row)
-}
-
-fn is_attended(mark: &Value) -> Result<bool> {
-    match mark.as_bool().map(f64::from).or(mark.as_f64()) {
-        Some(0.0) => Ok(false),
-        Some(1.0) => Ok(true),
-        _ => Err("attention_mask must hold 0 and 1, or false and true".to_owned()),
     }
 }
 
@@ -192,5 +190,5 @@ fn with_replies(
     let is_target = |place: &Range<usize>| {
         replies.iter().any(|it| it.start < place.end && place.start < it.end)
     };
-    Ok(Row { tokens, is_target: places.iter().map(is_target).collect(), is_cut: false })
+    Ok(Row { tokens, is_target: places.iter().map(is_target).collect(), ..Row::default() })
 }

@@ -1,6 +1,8 @@
 //! What may be due after a step: a stop, an evaluation and a checkpoint.
 
-use super::{Error, Inputs, Position, Result, Setup, Step, Stop, Stream, Trainer, passes, resume};
+use super::{
+    Claim, Error, Inputs, Position, Result, Setup, Step, Stop, Stream, Trainer, passes, resume,
+};
 use crate::ReduceOp;
 use crate::train::bookmark::Bookmark;
 
@@ -62,11 +64,11 @@ impl Trainer {
     }
 
     fn checkpoint(&mut self) -> Result<()> {
-        let Setup { session, config, inputs, .. } = &self.setup;
+        let Setup { session, config, inputs, claim, .. } = &self.setup;
         let Some(output) = &config.train.output else { return Ok(()) };
         let _span = session.span("checkpoint");
-        self.progress.user_bytes =
-            Bookmark::write(inputs.order_of_rows(config), self.stream.position());
+        claim.iter().try_for_each(Claim::renew)?;
+        self.progress.user_bytes = Bookmark::write(inputs, config, self.stream.position());
         let checkpoints = resume::checkpoints(output).keep(config.train.keep_checkpoints);
         let saved = checkpoints.save(&mut *self.parameters.keeper(), &self.progress);
         if self.is_stopped {

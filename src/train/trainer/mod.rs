@@ -12,6 +12,7 @@ use serde::Serialize;
 use super::data::{Position, Stream};
 use super::inputs::{Inputs, order_seed};
 use super::llama::Llama;
+use super::output::Claim;
 use super::stop::Stop;
 use super::{Error, GpuMemory, MemoryPlan, Result, Setup, export, passes, resume};
 use crate::checkpoint::Progress;
@@ -38,7 +39,7 @@ pub struct Step {
     pub tokens: usize,
     /// Those tokens over the step's time.
     pub tokens_per_s: f64,
-    /// Whether it updated nothing, because narrow weights gave a gradient that is not finite.
+    /// Whether it updated nothing, because it had no labels, or narrow weights gave a gradient that is not finite.
     pub skipped: bool,
     /// The rows of the global batch that were longer than `train.seq_len`.
     pub cut_rows: usize,
@@ -187,15 +188,21 @@ impl Trainer {
         }
         let (lr, span) = (config.optimizer.lr_at(step, self.steps), session.span("optimizer"));
         store.add_loss(own.sum, own.tokens);
+        let has_labels = batch.iter().any(|row| row.predicted() > 0);
+        if !has_labels {
+            store.skip_update();
+        }
         let update = store.step(lr)?;
         let (loss, grad_norm) = (update.loss.unwrap_or(0.0), update.grad_norm);
         drop(span);
-        let skipped = !grad_norm.is_finite();
-        if !loss.is_finite() || skipped && config.zero.param_dtype == DType::F32 {
+        if !loss.is_finite() || !grad_norm.is_finite() && config.zero.param_dtype == DType::F32 {
             return Err(Error::Diverged { step, loss, grad_norm });
         }
+        let skipped = !has_labels || !grad_norm.is_finite();
         if skipped && session.rank() == 0 {
-            tracing::warn!("step {step} was skipped, since its gradient is not finite");
+            let cause =
+                if has_labels { "its gradient is not finite" } else { "its rows have no labels" };
+            tracing::warn!("step {step} was skipped, since {cause}");
         }
         self.progress.step += 1;
         self.progress.data_position += batch.len() as u64;
@@ -261,21 +268,21 @@ impl Trainer {
 
     /// Has rank 0 save the model in `train.output`, if that is set, and waits for it.
     pub fn save(&self) -> Result<()> {
-        let Some(folder) = self.output() else { return Ok(()) };
-        let save = || {
-            export::save(folder, &self.setup.inputs.source, &self.parameters)?;
+        if self.output().is_none() {
+            return Ok(());
+        }
+        let Setup { mesh, config, inputs, claim, .. } = &self.setup;
+        let save = |claim: &Claim| {
+            export::save(claim, &inputs.source, &self.parameters, config.train.export_dtype)?;
             if !self.setup.has_checkpoints && !self.is_stopped {
                 // They are of the model that has just been replaced.
-                resume::checkpoints(folder).clear()?;
+                resume::checkpoints(claim.folder()).clear()?;
             }
             Ok(())
         };
-        let Setup { session, mesh, .. } = &self.setup;
-        self.tell_others(if session.rank() == 0 {
-            save()
-        } else {
-            export::assist(mesh, &self.parameters)
-        })?;
+        self.tell_others(
+            claim.as_ref().map_or_else(|| export::assist(mesh, &self.parameters), save),
+        )?;
         self.barrier("model is saved")
     }
 

@@ -22,14 +22,14 @@ fn on_one_rank<T: Send + 'static>(
 }
 
 /// One pass over a file with this name and content.
-fn rows_of(name: &str, content: &str, overrides: &str) -> Result<Vec<Row>> {
+pub(super) fn rows_of(name: &str, content: &str, overrides: &str) -> Result<Vec<Row>> {
     let folder = tempfile::tempdir().unwrap();
     let overrides = format!("data.path={} {overrides}", write(&folder, name, content).display());
     on_one_rank(&overrides, |setup| setup.first_rows(usize::MAX))
 }
 
 /// The row's bytes, with its targets between « and ».
-fn marked(row: &Row) -> String {
+pub(super) fn marked(row: &Row) -> String {
     let all = Vec::from_iter(row.tokens.iter().zip(&row.is_target));
     let runs = all.chunk_by(|one, next| one.1 == next.1).map(|run| {
         let text = String::from_utf8(run.iter().map(|it| *it.0 as u8).collect()).unwrap();
@@ -39,7 +39,7 @@ fn marked(row: &Row) -> String {
 }
 
 /// A model of bytes with one of the templates.
-fn chat_model(template: &str) -> TempDir {
+pub(super) fn chat_model(template: &str) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     train_with(&format!("{FRESH} train.steps=1 train.output={}", folder.path().display())).unwrap();
     let template =
@@ -50,7 +50,7 @@ fn chat_model(template: &str) -> TempDir {
     folder
 }
 
-fn lines(rows: &Value) -> String {
+pub(super) fn lines(rows: &Value) -> String {
     rows.as_array().unwrap().iter().map(|row| format!("{row}\n")).collect()
 }
 

@@ -2,7 +2,9 @@
 
 mod data;
 mod families;
+mod lost_work;
 mod preemption;
+mod rows;
 mod starts;
 
 use std::path::PathBuf;

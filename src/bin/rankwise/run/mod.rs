@@ -10,11 +10,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use crossbeam_channel::{Receiver, Sender};
-use rustix::process::{Pid, Signal, kill_process_group};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
+use signal_hook::consts::{SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
 
 use crate::PREEMPTED;
+use crate::signals::hangup;
 
 /// After a failure the other ranks get this long to report it and exit by themselves, and then
 /// the second time to obey SIGTERM before they are killed.
@@ -23,6 +24,14 @@ const GRACES: [(Duration, Signal); 2] =
 
 /// How long the others get after a rank has been preempted, since they may still be flushing files.
 const GRACE_AFTER_PREEMPTION: Duration = Duration::from_secs(60);
+
+/// With `--keep-going`, a rank from before a restart that fails within this time has only followed the one
+/// that failed first, and costs no further restart.
+const SAME_FAULT: Duration = Duration::from_secs(60);
+/// With `--keep-going`, a rank that has been stopped for this long is replaced. Its peers have given it up by
+/// then, at the default heartbeat time-out.
+const STOPPED_LIMIT: Duration = Duration::from_secs(15);
+const STOPPED_POLL: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub(crate) struct Arguments {
@@ -91,6 +100,23 @@ enum Event {
     Exited(usize, std::io::Result<ExitStatus>),
     Signalled(Signal),
     GraceEnded(Signal),
+    /// It is time to look for ranks that are stopped.
+    Poll,
+}
+
+#[derive(Clone, Copy)]
+struct Rank {
+    leader: Pid,
+    /// How many restarts the job had had when it was started.
+    restarts: u32,
+    stopped_since: Option<Instant>,
+}
+
+impl Rank {
+    fn is_stopped(&self) -> bool {
+        let options = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        waitid(WaitId::Pid(self.leader), options).is_ok_and(|status| status.is_some())
+    }
 }
 
 /// One start of this host's ranks. Each leads a process group, so that a signal also reaches what
@@ -99,17 +125,19 @@ struct Job<'a> {
     arguments: &'a Arguments,
     events: &'a Sender<Event>,
     variables: [(&'static str, String); 5],
-    running: Vec<Option<Pid>>,
+    running: Vec<Option<Rank>>,
     /// It stays the same through restarts.
     run_name: String,
     restarts: u32,
+    last_restart: Option<Instant>,
     /// Whether someone has asked the launcher to end the job, or a rank was preempted.
     was_told_to_end: bool,
 }
 
 pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let (sender, events) = crossbeam_channel::unbounded();
-    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2])?;
+    let mut signals =
+        Signals::new([SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2].into_iter().chain(hangup()))?;
     let signal_sender = sender.clone();
     std::thread::Builder::new().spawn(move || {
         let mut known = signals.forever().filter_map(Signal::from_named_raw);
@@ -123,6 +151,7 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         running,
         run_name: format!("{:032x}", rand::random::<u128>()),
         restarts: 0,
+        last_restart: None,
         was_told_to_end: false,
     };
     loop {
@@ -153,7 +182,11 @@ impl Job<'_> {
         placement::prepare(&mut command, shares.as_ref().map(|shares| shares[rank].as_slice()));
         let mut child =
             command.spawn().with_context(|| format!("could not start {}", words[0].display()))?;
-        self.running[rank] = Some(Pid::from_child(&child));
+        self.running[rank] = Some(Rank {
+            leader: Pid::from_child(&child),
+            restarts: self.restarts,
+            stopped_since: None,
+        });
         let events = self.events.clone();
         std::thread::Builder::new()
             .spawn(move || events.send(Event::Exited(rank, child.wait())))?;
@@ -163,10 +196,41 @@ impl Job<'_> {
     fn take_restart(&mut self) -> bool {
         let is_allowed = !self.was_told_to_end && self.restarts < self.arguments.max_restarts;
         if is_allowed {
-            self.restarts += 1;
+            (self.restarts, self.last_restart) = (self.restarts + 1, Some(Instant::now()));
             tracing::warn!("restart {} of {}", self.restarts, self.arguments.max_restarts);
         }
         is_allowed
+    }
+
+    fn is_recovering(&self) -> bool {
+        !self.was_told_to_end && self.last_restart.is_some_and(|it| it.elapsed() < SAME_FAULT)
+    }
+
+    /// Whether all that run have just been restarted, and so can only be waiting for the job to form.
+    fn is_forming(&self) -> bool {
+        self.is_recovering() && self.running.iter().flatten().all(|it| it.restarts == self.restarts)
+    }
+
+    /// Kills the stopped ranks that the job would otherwise wait for. That is all of them once a rank
+    /// `has_failed`, and otherwise, after a while, those that can be replaced or are all that is left. A job
+    /// that is paused as a whole is left alone.
+    fn end_stopped_ranks(&mut self, has_failed: bool) {
+        let (now, has_ended) = (Instant::now(), self.running.iter().any(Option::is_none));
+        let are_stopped = Vec::from_iter(self.running.iter().flatten().map(Rank::is_stopped));
+        let is_paused = are_stopped.iter().all(|&is_stopped| is_stopped);
+        let can_replace = self.restarts < self.arguments.max_restarts;
+        for (rank, is_stopped) in self.running.iter_mut().flatten().zip(are_stopped) {
+            let is_timed = is_stopped && (!is_paused || has_ended);
+            rank.stopped_since = rank.stopped_since.or(Some(now)).filter(|_| is_timed);
+            let is_overdue = rank.stopped_since.is_some_and(|since| now - since >= STOPPED_LIMIT);
+            if is_stopped && has_failed || is_overdue && (can_replace || is_paused) {
+                tracing::error!(
+                    "process {} is stopped, and is killed",
+                    rank.leader.as_raw_nonzero()
+                );
+                signal_group(rank.leader, Signal::KILL);
+            }
+        }
     }
 
     /// Returns the status of the first rank that fails and is not restarted, or 0.
@@ -180,9 +244,13 @@ impl Job<'_> {
                 Some((deadline, signal)) => {
                     events.recv_deadline(deadline).unwrap_or(Event::GraceEnded(signal))
                 }
+                None if self.arguments.keep_going => {
+                    events.recv_timeout(STOPPED_POLL).unwrap_or(Event::Poll)
+                }
                 None => events.recv()?,
             };
             match event {
+                Event::Poll => self.end_stopped_ranks(false),
                 Event::GraceEnded(signal) => {
                     due = next_grace();
                     self.signal(signal);
@@ -192,7 +260,7 @@ impl Job<'_> {
                     self.signal(signal);
                 }
                 Event::Exited(rank, status) => {
-                    let (leader, status) = (self.running[rank].take(), status?);
+                    let (ended, status) = (self.running[rank].take(), status?);
                     if status.success() {
                         continue;
                     }
@@ -207,7 +275,7 @@ impl Job<'_> {
                         continue;
                     }
                     // What a failed rank has started must not outlive it.
-                    leader.into_iter().for_each(|pid| signal_group(pid, Signal::KILL));
+                    ended.iter().for_each(|it| signal_group(it.leader, Signal::KILL));
                     let keeps_going = self.arguments.keep_going;
                     if keeps_going || first_failure.is_none() {
                         tracing::error!(
@@ -215,13 +283,24 @@ impl Job<'_> {
                             self.arguments.first_rank()? + rank
                         );
                     }
-                    if keeps_going && self.take_restart() {
-                        self.start(rank)?;
-                    } else if first_failure.is_none() {
-                        first_failure =
-                            status.code().or(status.signal().map(|signal| 128 + signal));
-                        due = if keeps_going { None } else { next_grace() };
+                    if keeps_going {
+                        self.end_stopped_ranks(true);
                     }
+                    let has_followed =
+                        self.is_recovering() && ended.is_some_and(|it| it.restarts < self.restarts);
+                    if keeps_going
+                        && first_failure.is_none()
+                        && (has_followed || self.take_restart())
+                    {
+                        self.start(rank)?;
+                        continue;
+                    }
+                    if due.is_none() && (!keeps_going || self.is_forming()) {
+                        due = next_grace();
+                    }
+                    first_failure = first_failure
+                        .or(status.code())
+                        .or(status.signal().map(|signal| 128 + signal));
                 }
             }
         }
@@ -229,7 +308,7 @@ impl Job<'_> {
     }
 
     fn signal(&self, signal: Signal) {
-        self.running.iter().flatten().for_each(|&leader| signal_group(leader, signal));
+        self.running.iter().flatten().for_each(|it| signal_group(it.leader, signal));
     }
 }
 
