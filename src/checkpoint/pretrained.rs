@@ -122,6 +122,15 @@ impl TensorFiles {
         self.stored.keys().map(String::as_str)
     }
 
+    /// Gives a tensor the name `new`, unless another has that.
+    pub(crate) fn rename_unless_present(&mut self, old: &str, new: &str) {
+        if !self.stored.contains_key(new)
+            && let Some(stored) = self.stored.remove(old)
+        {
+            self.stored.insert(new.to_owned(), stored);
+        }
+    }
+
     /// Checks that the variable is there, with its whole shape.
     pub(crate) fn check(&self, variable: &Variable) -> Result<()> {
         self.find(variable).map(drop)

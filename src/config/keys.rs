@@ -1,6 +1,6 @@
 //! Every key, with the field that it sets and the values that it takes.
 
-use super::paths::{ModelPath, OnePath, ResumeFrom};
+use super::paths::{ModelPath, OnePath, ResumeFrom, Revision};
 use super::reader::Reader;
 use super::rules::{
     Choice, DeviceName, Flag, HostAndPort, Many, Names, OrNone, Pair, Real, Secret, Seed, Size,
@@ -61,10 +61,9 @@ const PRECISIONS: Choice<DType> = Choice(&[
     ("bfloat16", DType::BF16),
 ]);
 
-const COLUMNS: Names = Names(
-    "text messages conversations system tools prompt completion instruction input output history input_ids labels \
-     attention_mask completion_mask assistant_masks position_ids seq_lengths",
-);
+/// The keys that a row of data may have, with spaces between them.
+pub(crate) const ROW_KEYS: &str = "text messages conversations system tools prompt completion instruction input output history input_ids labels \
+     attention_mask completion_mask assistant_masks position_ids seq_lengths";
 
 const BELOW_ONE: Real = Real(|x| (0.0..1.0).contains(&x), "a number from 0 up to but not 1");
 const NOT_NEGATIVE: Real = Real(|x| (0.0..=1e30).contains(&x), "a number from 0 to 1e30");
@@ -105,6 +104,7 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
 
     let up_to = |limit| OrNone(Whole(1..=limit));
     reader.read("model.path", &mut model.path, OrNone(ModelPath));
+    reader.read("model.revision", &mut model.revision, OrNone(Revision));
     reader.read("model.tokenizer", &mut model.tokenizer, OrNone(OnePath));
     reader.read("model.hidden_size", &mut model.hidden_size, up_to(1 << 18));
     reader.read("model.intermediate_size", &mut model.intermediate_size, up_to(1 << 20));
@@ -119,7 +119,7 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     reader.read("data.eval_path", &mut eval_path, OrNone(Many(OnePath)));
     data.eval_path = eval_path.unwrap_or_default();
     reader.read("data.shuffle", &mut data.shuffle, Flag);
-    reader.read("data.columns", &mut data.columns, COLUMNS);
+    reader.read("data.columns", &mut data.columns, Names(ROW_KEYS));
 
     reader.read("train.steps", &mut train.steps, up_to(1 << 32));
     reader.read("train.epochs", &mut train.epochs, up_to(1 << 32));

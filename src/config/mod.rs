@@ -16,6 +16,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub(crate) use keys::COMMUNICATIONS;
+#[cfg(feature = "train")]
+pub(crate) use keys::ROW_KEYS;
 pub use loader::Loader;
 pub(crate) use loader::{parse as parse_toml, read_at_most};
 #[cfg(feature = "train")]

@@ -42,11 +42,31 @@ impl Rule for ModelPath {
 
 /// Whether `name` has the form `owner/model`.
 pub(crate) fn is_hub_name(name: &str) -> bool {
-    let is_part = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    name.split_once('/').is_some_and(|(owner, model)| is_part(owner) && is_part(model))
+    name.split_once('/').is_some_and(|(owner, model)| is_plain(owner) && is_plain(model))
+}
+
+fn is_plain(part: &str) -> bool {
+    part.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
+/// A branch, a tag or a commit on the hub. It becomes part of an address, and of a path in the cache.
+pub(super) struct Revision;
+
+impl Rule for Revision {
+    type Value = String;
+
+    fn parse(&self, value: &Value, _: &Path) -> Option<String> {
+        value.as_str().map(str::to_owned)
+    }
+
+    fn accepts(&self, revision: &String) -> bool {
+        revision.split('/').all(is_plain)
+    }
+
+    fn allowed(&self) -> String {
+        "the name of a branch, a tag or a commit, in quotes".to_owned()
+    }
 }
 
 pub(super) struct ResumeFrom;

@@ -13,6 +13,8 @@ use crate::DType;
 pub struct ModelConfig {
     /// A Hugging Face folder, or a model's name on the hub.
     pub path: Option<PathBuf>,
+    /// The branch, tag or commit of a model on the hub; `main` by default.
+    pub revision: Option<String>,
     /// A `tokenizer.json` to use in place of the model's. A fresh model reads bytes without one.
     pub tokenizer: Option<PathBuf>,
     /// The width of the residual stream.
@@ -35,7 +37,7 @@ pub struct ModelConfig {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DataConfig {
-    /// Text files, JSON Lines files, or folders of them.
+    /// Data files, folders of them, or patterns such as `data/*.parquet`.
     pub path: Vec<PathBuf>,
     /// The files or folders that the model is evaluated on.
     pub eval_path: Vec<PathBuf>,

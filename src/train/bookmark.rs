@@ -6,8 +6,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::data::Position;
-use super::inputs::Inputs;
+use super::data::{Position, Version1};
+use super::inputs::{DATA_FILES, Inputs, digest};
 use super::{Error, Result, launcher};
 use crate::Config;
 use crate::checkpoint::Progress;
@@ -128,32 +128,57 @@ impl Bookmark {
         }
     }
 
-    /// Where `data` goes on. If it may have changed and has, its pass starts again.
+    /// Where the data goes on, and a warning if its rows are not those that the run would have had. If it may
+    /// have changed and has, its pass starts again.
     pub(super) fn position(
         (checkpoint, saved): (&Path, Option<&Self>),
-        data: &Fields,
-        may_have_changed: bool,
-    ) -> Result<Position> {
-        let (change, position) = match saved {
-            None => ("does not say what data it is of".to_owned(), Position::default()),
-            Some(saved) => match data.iter().find(|&(key, now)| saved.data.get(key) != Some(now)) {
-                None => return Ok(saved.position),
-                Some((key, now)) => {
-                    let then = saved.data.get(key).map_or("none", String::as_str);
-                    (
-                        format!("is of other data: {key} was {then:.40}, and is {now}"),
-                        saved.position,
-                    )
-                }
-            },
-        };
-        if !may_have_changed {
+        inputs: &Inputs,
+        config: &Config,
+    ) -> Result<(Position, Option<String>)> {
+        let checkpoint = checkpoint.display();
+        let refuse = |change: String| {
             let advice = "set train.allow_changed_data = true to go on from the start of this data";
-            return Err(Error::setting(
-                "train.resume",
-                format!("{} {change}; {advice}", checkpoint.display()),
-            ));
+            Err(Error::setting("train.resume", format!("{checkpoint} {change}; {advice}")))
+        };
+        let Some(saved) = saved else {
+            return match config.train.allow_changed_data {
+                true => Ok((Position::default(), None)),
+                false => refuse("does not say what data it is of".to_owned()),
+            };
+        };
+        // The files are as they were if the first release's rules still give the digest that it has saved.
+        let earlier =
+            (saved.version == 1).then(|| Version1::read(&config.data.path, &inputs.source));
+        let earlier = earlier
+            .flatten()
+            .filter(|it| saved.data.get(DATA_FILES) == Some(&digest(Some(it.digest))));
+        let (now, again) = (inputs.order_of_rows(config), Position::start_of(saved.position.epoch));
+        let changed =
+            Vec::from_iter(now.iter().filter(|&(key, now)| saved.data.get(key) != Some(now)));
+        let warning = |what: &str| {
+            Some(format!(
+                "{checkpoint} is of an earlier release, {what}. Its weights and moments are kept"
+            ))
+        };
+        match (&changed[..], earlier) {
+            ([], Some(Version1 { has_other_rows: true, .. })) => Ok((
+                saved.position,
+                warning(
+                    "which gave some of these rows other tokens or labels. The data goes on from the same row, by today's rules",
+                ),
+            )),
+            ([], _) => Ok((saved.position, None)),
+            ([(key, _)], Some(_)) if *key == DATA_FILES => Ok((
+                again,
+                warning(
+                    "which chose or read the files of data.path in another way. The pass over the data starts again, by today's rules",
+                ),
+            )),
+            _ if config.train.allow_changed_data => Ok((again, None)),
+            ([(key, now), ..], _) => {
+                let then = saved.data.get(*key).map_or("none", String::as_str);
+                refuse(format!("is of other data: {key} was {then:.40}, and is {now}"))
+            }
         }
-        Ok(Position::start_of(position.epoch))
     }
 }

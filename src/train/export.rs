@@ -11,6 +11,7 @@ use serde_json::{Map, Value, json};
 use super::architecture::EMBEDDING;
 use super::output::Claim;
 use super::source::{CONFIG_FILE, GENERATION_FILE, Source, TOKENIZER_COMPANIONS, TOKENIZER_FILE};
+use super::tokenizer::Tokenizer;
 use super::{Error, Result};
 use crate::checkpoint::pretrained::{TensorFiles, WEIGHTS_FILE};
 use crate::checkpoint::tensors::Writer;
@@ -51,10 +52,16 @@ pub(super) fn save(
         fs::remove_file(wide_path).map_err(failed)?;
     }
     for (name, bytes) in small_files(source, dtype(source, EMBEDDING, written)).map_err(failed)? {
-        let mut file = fs::File::create(staging.path().join(name)).map_err(failed)?;
-        file.write_all(&bytes).and_then(|()| file.sync_all()).map_err(failed)?;
+        write_durably(&staging.path().join(name), &bytes).map_err(failed)?;
     }
     claim.commit(staging)
+}
+
+fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    let mut file = fs::create_dir_all(folder).and_then(|()| fs::File::create(path))?;
+    file.write_all(bytes)?;
+    file.sync_all().and_then(|()| fs::File::open(folder)?.sync_all())
 }
 
 fn write_weights<V: Deref<Target = [f32]>>(
@@ -156,19 +163,25 @@ fn dtype(source: &Source, name: &str, wanted: ExportDtype) -> DType {
     }
 }
 
-/// A base model that has been trained with another tokenizer must stop at that one's end. It says
-/// whether it has changed anything.
+/// A model must stop where the texts and the replies that it was trained on end. It says whether it has
+/// changed anything.
 fn add_end_of_text(source: &Source, keys: &mut Map<String, Value>) -> bool {
-    let Some(end) = source.architecture.end_of_text else { return false };
     let listed = keys.get("eos_token_id").filter(|ids| !ids.is_null());
     let mut ids =
         listed.map_or(Vec::new(), |ids| ids.as_array().cloned().unwrap_or(vec![ids.clone()]));
-    if ids.contains(&end.into()) {
-        return false;
+    let before = ids.len();
+    let end_of_turn = source.tokenizer.as_ref().and_then(Tokenizer::end_of_turn);
+    if let Some(end) = source.architecture.end_of_text.filter(|&end| !ids.contains(&end.into())) {
+        ids.insert(0, end.into());
     }
-    ids.insert(0, end.into());
-    keys.insert("eos_token_id".to_owned(), ids.into());
-    true
+    let is_new =
+        |&end: &u32| (end as usize) < source.architecture.vocabulary && !ids.contains(&end.into());
+    ids.extend(end_of_turn.filter(is_new).map(Value::from));
+    let has_changed = ids.len() > before;
+    if has_changed {
+        keys.insert("eos_token_id".to_owned(), ids.into());
+    }
+    has_changed
 }
 
 fn small_files(source: &Source, dtype: DType) -> io::Result<Vec<(&'static str, Vec<u8>)>> {

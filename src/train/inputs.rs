@@ -19,7 +19,10 @@ pub(super) struct Inputs {
     pub(super) evaluation: Option<Data>,
 }
 
-fn digest(digest: Option<u64>) -> String {
+/// The key of the files' digest in the [order of rows](Inputs::order_of_rows).
+pub(super) const DATA_FILES: &str = "data.path";
+
+pub(super) fn digest(digest: Option<u64>) -> String {
     digest.map_or("none".to_owned(), |digest| format!("digest {digest:016x}"))
 }
 
@@ -29,21 +32,30 @@ pub(super) fn order_seed(config: &Config) -> Option<u64> {
 }
 
 impl Inputs {
-    pub(super) fn read(source: Source, Config { data, train, .. }: &Config) -> Result<Self> {
-        let evaluation = (!data.eval_path.is_empty())
-            .then(|| Data::open((&data.eval_path, &data.columns), &source, train.seq_len, false));
-        let (evaluation, data) = (
-            evaluation.transpose()?,
-            Data::open((&data.path, &data.columns), &source, train.seq_len, data.shuffle)?,
-        );
+    pub(super) fn read(source: Source, config: &Config) -> Result<Self> {
+        let evaluation = Data::for_evaluation(config, &source)?;
+        let data = Data::for_training(config, &source, evaluation.as_ref())?;
         let weights = source.weights.as_ref().map(|files| files.digest()).transpose()?;
         Ok(Self { weights: digest(weights.map(u64::from)), source, data, evaluation })
+    }
+
+    pub(super) fn log_warnings(&self, config: &Config) {
+        let all = [&self.data].into_iter().chain(&self.evaluation);
+        all.flat_map(Data::warnings).for_each(|warning| tracing::warn!("{warning}"));
+        let positions =
+            self.source.config_json.get("max_position_embeddings").and_then(|it| it.as_u64());
+        let seq_len = config.train.seq_len;
+        if let Some(positions) = positions.filter(|&it| it < seq_len as u64) {
+            tracing::warn!(
+                "train.seq_len = {seq_len} is more than the model's max_position_embeddings of {positions}"
+            );
+        }
     }
 
     /// All that decides which row comes when. Checkpoints hold it, so the texts must stay as they are.
     pub(super) fn order_of_rows(&self, config: &Config) -> BTreeMap<String, String> {
         let fields = [
-            ("data.path", digest(Some(self.data.digest()))),
+            (DATA_FILES, digest(Some(self.data.digest()))),
             ("data.shuffle", config.data.shuffle.to_string()),
             ("tokenizer", digest(self.source.tokenizer.as_ref().map(Tokenizer::digest))),
             ("train.seed", order_seed(config).map_or("unused".to_owned(), |seed| seed.to_string())),
@@ -83,6 +95,11 @@ impl Inputs {
         );
         fields.extend(order.iter().map(|(key, value)| (key.as_str(), value.clone())));
         fields.push(("data.eval_path", digest(self.evaluation.as_ref().map(Data::digest))));
+        let template = self.source.tokenizer.as_ref().and_then(|it| it.template().ok());
+        fields.push((
+            "tool_use template",
+            digest(template.and_then(|it| it.tool_use_digest).map(u64::from)),
+        ));
         fields.push(("model's weights", self.weights.clone()));
         // One rank may take much longer than another to download or read.
         Ok(agree_on_each(

@@ -1,6 +1,7 @@
 //! Training of a Llama or Qwen model, as `rankwise train` does it. Start from [`Trainer`].
 
 mod architecture;
+mod batch;
 mod bookmark;
 mod data;
 mod device;

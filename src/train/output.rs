@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
-use super::source::{CONFIG_FILE, GENERATION_FILE, TOKENIZER_COMPANIONS, TOKENIZER_FILE};
+use super::source::{
+    CONFIG_FILE, GENERATION_FILE, TOKENIZER_COMPANIONS, TOKENIZER_FILE, TOOL_USE_FILE,
+};
 use super::{Error, Result, launcher};
 use crate::checkpoint::pretrained::{INDEX_FILE, WEIGHTS_FILE, shard_names};
 use crate::checkpoint::was_removed;
@@ -163,6 +165,16 @@ fn move_into_place(folder: &Path) -> io::Result<()> {
             fs::remove_file(folder.join(old))?;
         }
         sync(folder).and_then(|()| move_in(WEIGHTS_FILE))?;
+    }
+    // The folder of further templates may be there already, with some that are the user's.
+    if let Some((templates, _)) =
+        TOOL_USE_FILE.split_once('/').filter(|it| whole.join(it.0).exists())
+    {
+        if whole.join(TOOL_USE_FILE).exists() {
+            fs::create_dir_all(folder.join(templates))?;
+            move_in(TOOL_USE_FILE).and_then(|()| sync(&folder.join(templates)))?;
+        }
+        fs::remove_dir(whole.join(templates))?;
     }
     let mut rest = names_in(&whole)?;
     rest.sort_by_key(|name| name == CONFIG_FILE);

@@ -1,5 +1,6 @@
 //! This rank's share of a batch, one micro-batch after another.
 
+use super::batch::Batch;
 use super::llama::{Llama, MicroBatch};
 use super::{Result, Row, Setup};
 use crate::ops::{self, Context, Tape, Tensor};
@@ -12,29 +13,23 @@ pub(super) struct Loss {
 }
 
 /// Computes this rank's share of the batch's gradient.
-pub(super) fn backward(setup: &Setup, model: &Llama, batch: &[Row]) -> Result<Loss> {
+pub(super) fn backward(setup: &Setup, model: &Llama, batch: &Batch) -> Result<Loss> {
     // The mean of the ranks' shares is the mean over all tokens.
-    let share =
-        setup.mesh.data().size() as f64 / batch.iter().map(Row::predicted).sum::<usize>() as f64;
+    let share = setup.mesh.data().size() as f64 / batch.global.predicted as f64;
     run(setup, model, batch, Some(share as f32))
 }
 
-pub(super) fn evaluate(setup: &Setup, model: &Llama, batch: &[Row]) -> Result<Loss> {
+pub(super) fn evaluate(setup: &Setup, model: &Llama, batch: &Batch) -> Result<Loss> {
     run(setup, model, batch, None)
 }
 
 /// With an `upstream`, each micro-batch also runs backward, from that gradient of its loss.
-fn run(setup: &Setup, model: &Llama, batch: &[Row], upstream: Option<f32>) -> Result<Loss> {
+fn run(setup: &Setup, model: &Llama, batch: &Batch, upstream: Option<f32>) -> Result<Loss> {
     let (Setup { session, mesh, config, .. }, params) = (setup, &model.params);
-    let (ranks, at_once) = (mesh.data().size(), config.train.micro_batch.unwrap_or(usize::MAX));
-    let rows_of = |rank: usize| {
-        // Rounded up, so that rank 0, which reports, has a loss of its own if it waits for no other's.
-        let [start, end] = [rank, rank + 1].map(|edge| (edge * batch.len()).div_ceil(ranks));
-        batch[start..end].iter().filter(|row| row.predicted() > 0)
-    };
-    let own = Vec::from_iter(rows_of(mesh.data().rank()));
+    let at_once = config.train.micro_batch.unwrap_or(usize::MAX);
+    let own = Vec::from_iter(&batch.own);
     let rows = match params.store().reduces_each_pass() {
-        true => (0..ranks).map(|rank| rows_of(rank).count()).max().unwrap_or(0),
+        true => batch.global.most_rows as usize,
         false => own.len(),
     };
     // A rank that has fewer micro-batches than another may have to run as many passes.

@@ -94,19 +94,36 @@ impl Setup {
     /// The first `count` rows that a fresh run trains on, or all if one pass has fewer.
     pub fn first_rows(&self, count: usize) -> Result<Vec<Row>> {
         let Inputs { source, data, .. } = &self.inputs;
-        Stream::new(order_seed(&self.config), Position::default()).batch(data, source, count, true)
+        let mut stream = Stream::new(order_seed(&self.config), Position::default());
+        data.rows(&stream.batch(data, source, count, true)?, source)
     }
 
     /// The steps of a run that has come to `position` in `done` steps.
-    pub(super) fn steps(&self, done: u64, Position { epoch, rows, .. }: Position) -> usize {
-        let TrainConfig { steps, epochs, global_batch, .. } = self.config.train;
-        let Some(epochs) = epochs else { return steps.unwrap_or(STEPS) };
+    pub(super) fn steps(&self, done: u64, position: Position) -> usize {
+        match (self.config.train.steps, self.steps_of_epochs(done, position)) {
+            (Some(limit), Some(steps)) => limit.min(steps),
+            (limit, steps) => limit.or(steps).unwrap_or(STEPS),
+        }
+    }
+
+    /// Those that `train.epochs` asks for.
+    fn steps_of_epochs(&self, done: u64, Position { epoch, rows, .. }: Position) -> Option<usize> {
+        let TrainConfig { epochs, global_batch, .. } = self.config.train;
         let batches =
             |used: u64| self.rows_of_an_epoch.saturating_sub(used).div_ceil(global_batch as u64);
-        let later = (epochs as u64).checked_sub(epoch + 1);
+        let later = (epochs? as u64).checked_sub(epoch + 1);
         let left =
             later.map_or(0, |later| later.saturating_mul(batches(0)).saturating_add(batches(rows)));
-        steps.unwrap_or(usize::MAX).min(done.saturating_add(left) as usize)
+        Some(done.saturating_add(left) as usize)
+    }
+
+    pub(super) fn warn_if_steps_end_early(&self, done: u64, position: Position) {
+        let (steps, needed) = (self.steps(done, position), self.steps_of_epochs(done, position));
+        if let Some(needed) = needed.filter(|&it| steps < it && self.session.rank() == 0) {
+            tracing::warn!(
+                "train.steps = {steps} ends the run early, since train.epochs needs {needed} steps"
+            );
+        }
     }
 
     /// Checks that the run can be saved, and loads the model or the checkpoint. This is a collective
@@ -140,16 +157,14 @@ impl Setup {
 
     fn progress_at(&self, folder: &Path) -> Result<(Progress, Position)> {
         let (progress, config) = (checkpoint::progress(folder)?.swap_remove(0), &self.config);
-        let (bookmark, data) = (Bookmark::of(&progress), self.inputs.order_of_rows(config));
+        let bookmark = Bookmark::of(&progress);
         if let Some(bookmark) = &bookmark {
             bookmark.check_model(folder, &self.inputs, config)?;
         }
-        let position = Bookmark::position(
-            (folder, bookmark.as_ref()),
-            &data,
-            config.train.allow_changed_data,
-        )?;
+        let (position, warning) =
+            Bookmark::position((folder, bookmark.as_ref()), &self.inputs, config)?;
         if let Some(bookmark) = bookmark.filter(|_| self.session.rank() == 0) {
+            warning.iter().for_each(|warning| tracing::warn!("{warning}"));
             bookmark.log_changed_settings(config);
         }
         if progress.step > self.steps(progress.step, position) as u64 {
@@ -252,10 +267,7 @@ fn read_inputs(
     plan(&source, [0; 2])?;
     let inputs = Inputs::read(source, config)?;
     if session.rank() == 0 {
-        [&inputs.data]
-            .into_iter()
-            .chain(&inputs.evaluation)
-            .for_each(|data| data.warn_of_cut_rows());
+        inputs.log_warnings(config);
     }
     plan(&inputs.source, row_lens(&inputs)).map(|plan| (inputs, plan, strategies))
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value, json};
 
-use super::architecture::Architecture;
+use super::architecture::{Architecture, EMBEDDING, HEAD};
 use super::tokenizer::{self, Tokenizer};
 use super::{Error, Result, hub};
 use crate::Config;
@@ -15,14 +15,16 @@ use crate::config::{ModelConfig, is_hub_name};
 pub(super) const CONFIG_FILE: &str = "config.json";
 pub(super) const TOKENIZER_FILE: &str = "tokenizer.json";
 /// Files that belong to a tokenizer, and that an export carries over.
-pub(super) const TOKENIZER_COMPANIONS: [&str; 6] = [
+pub(super) const TOKENIZER_COMPANIONS: [&str; 7] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
+    TOOL_USE_FILE,
 ];
+pub(super) const TOOL_USE_FILE: &str = "additional_chat_templates/tool_use.jinja";
 pub(super) const GENERATION_FILE: &str = "generation_config.json";
 
 /// Everything about a model but its weights' values.
@@ -40,6 +42,14 @@ impl Source {
     pub(super) fn open(config: &Config) -> Result<Self> {
         let model = &config.model;
         let chosen = model.tokenizer.as_deref().map(Tokenizer::from_file).transpose()?;
+        let name = model.path.as_ref().filter(|it| !it.is_dir()).and_then(|it| it.to_str());
+        let name = name.filter(|name| is_hub_name(name));
+        if model.revision.is_some() && name.is_none() {
+            return Err(Error::setting(
+                "model.revision",
+                "it needs a model.path that is a name on the hub",
+            ));
+        }
         let Some(path) = &model.path else {
             return Self::fresh(
                 model,
@@ -50,6 +60,7 @@ impl Source {
         let only_paths = ModelConfig {
             path: model.path.clone(),
             tokenizer: model.tokenizer.clone(),
+            revision: model.revision.clone(),
             ..ModelConfig::default()
         };
         if *model != only_paths {
@@ -58,9 +69,11 @@ impl Source {
                 "give a path or the sizes of a fresh model, not both",
             ));
         }
-        let folder = match path.to_str().filter(|name| is_hub_name(name)) {
-            _ if path.is_dir() => path.clone(),
-            Some(name) => hub::fetch(name, |config| read_config(config).map(drop))?,
+        let folder = match name {
+            Some(name) => {
+                hub::fetch(name, model.revision.as_deref(), |config| read_config(config).map(drop))?
+            }
+            None if path.is_dir() => path.clone(),
             None => {
                 return Err(Error::model(
                     path,
@@ -79,7 +92,12 @@ impl Source {
     }
 
     pub(super) fn with_weights(self) -> Result<Self> {
-        Ok(Self { weights: self.folder.as_deref().map(TensorFiles::open).transpose()?, ..self })
+        let mut weights = self.folder.as_deref().map(TensorFiles::open).transpose()?;
+        // `safetensors` keeps one name of tied weights, and that may be the head's.
+        if let Some(files) = weights.as_mut().filter(|_| self.architecture.is_tied) {
+            files.rename_unless_present(HEAD, EMBEDDING);
+        }
+        Ok(Self { weights, ..self })
     }
 
     /// Whether the tokenizer can give a token that the model lacks.

@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value, json};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+use tokenizers::{Encoding, NormalizerWrapper};
 
 use super::source::{TOKENIZER_COMPANIONS, TOKENIZER_FILE, read_json};
 use super::template::Template;
@@ -27,6 +29,8 @@ pub(super) struct Tokenizer {
     pub(super) named_end: Option<u32>,
     /// One more than its largest id.
     vocabulary: usize,
+    /// Whether its config has changed where the file marks the start of a word.
+    has_other_prefixes: bool,
 }
 
 /// A tokenizer whose 256 tokens are the bytes. Byte 0 ends a document.
@@ -58,13 +62,33 @@ impl Tokenizer {
         let config = config.as_deref().map(read_json::<Value>).transpose()?.unwrap_or_default();
         // `transformers` 5 splits words for this class in GPT-2's way, whatever the file says. SmolLM2's
         // says otherwise for white space before a digit.
-        if config["tokenizer_class"].as_str().is_some_and(|it| it.starts_with("GPT2Tokenizer")) {
+        let class = config["tokenizer_class"].as_str().unwrap_or_default();
+        if class.starts_with("GPT2Tokenizer") {
             let split = ByteLevel::default().add_prefix_space(config["add_prefix_space"] == true);
             tokenizer.inner.with_pre_tokenizer(Some(split));
         }
+        // Some byte-level tokenizers name this class too, and their files are right.
+        if class.starts_with("LlamaTokenizer") && tokenizer.inner.token_to_id("▁").is_some() {
+            let scheme = match (&config["add_prefix_space"], &config["legacy"]) {
+                (Value::Bool(false), _) => PrependScheme::Never,
+                (_, Value::Bool(true)) => PrependScheme::Always,
+                _ => PrependScheme::First,
+            };
+            let split = Metaspace::new('▁', scheme, false);
+            let inner = &mut tokenizer.inner;
+            tokenizer.has_other_prefixes = inner.get_normalizer().is_some()
+                || inner.get_pre_tokenizer() != Some(&split.clone().into());
+            inner.with_pre_tokenizer(Some(split));
+            inner
+                .with_normalizer(None::<NormalizerWrapper>)
+                .map_err(|error| Error::model(path, error))?;
+        }
         let end = config["eos_token"].get("content").unwrap_or(&config["eos_token"]).as_str();
         tokenizer.named_end = end.and_then(|end| tokenizer.inner.token_to_id(end));
-        Ok(Self { template: Template::open(folder), folder: Some(folder.to_owned()), ..tokenizer })
+        let added = tokenizer.inner.get_added_vocabulary().get_vocab().keys().map(String::as_str);
+        let template =
+            Template::open(folder, &Vec::from_iter(added.filter(|it| !it.trim().is_empty())));
+        Ok(Self { template, folder: Some(folder.to_owned()), ..tokenizer })
     }
 
     fn new(definition: &Value) -> tokenizers::Result<Self> {
@@ -79,6 +103,7 @@ impl Tokenizer {
             named_end: None,
             template: Err(Template::missing()),
             vocabulary,
+            has_other_prefixes: false,
         })
     }
 
@@ -101,31 +126,54 @@ impl Tokenizer {
         self.named_end.or_else(|| usual.into_iter().find_map(|token| self.inner.token_to_id(token)))
     }
 
-    /// If the text `starts` a document, its tokens have those that the tokenizer puts there.
+    /// The token that ends a reply in its chat template.
+    pub(super) fn end_of_turn(&self) -> Option<u32> {
+        self.inner.token_to_id(self.template.as_ref().ok()?.end_of_turn()?)
+    }
+
+    /// Whether the first release may have given other tokens to a document that begins so.
+    pub(super) fn differs_from_version1(&self, text: &str) -> bool {
+        let start = self.inner.encode_fast(&text[..text.floor_char_boundary(64)], true);
+        self.has_other_prefixes || start.is_ok_and(|it| repeated_start(&it) > 0)
+    }
+
+    /// If the text `starts` a document, its tokens have those that the tokenizer puts there, once.
     pub(super) fn encode(&self, text: &str, starts: bool) -> tokenizers::Result<Vec<u32>> {
         let mut tokens = Vec::new();
         for (offset, piece) in pieces(text) {
-            tokens.extend(self.inner.encode_fast(piece, starts && offset == 0)?.get_ids());
+            let encoding = self.inner.encode_fast(piece, starts && offset == 0)?;
+            tokens.extend(&encoding.get_ids()[repeated_start(&encoding)..]);
         }
         Ok(tokens)
     }
 
-    /// Tokenizes a text, and gives each token's bytes too.
+    /// Tokenizes a text until it has `enough` tokens, and gives each token's bytes too.
     pub(super) fn locate(
         &self,
         text: &str,
         starts: bool,
+        enough: usize,
     ) -> tokenizers::Result<(Vec<u32>, Vec<Range<usize>>)> {
         let (mut tokens, mut places) = (Vec::new(), Vec::new());
         for (offset, piece) in pieces(text) {
             let encoding = self.inner.encode(piece, starts && offset == 0)?;
-            tokens.extend(encoding.get_ids());
-            places.extend(
-                encoding.get_offsets().iter().map(|(start, end)| offset + start..offset + end),
-            );
+            let first = repeated_start(&encoding);
+            tokens.extend(&encoding.get_ids()[first..]);
+            let offsets = encoding.get_offsets()[first..].iter();
+            places.extend(offsets.map(|(start, end)| offset + start..offset + end));
+            if tokens.len() >= enough {
+                break;
+            }
         }
         Ok((tokens, places))
     }
+}
+
+/// The number of tokens that the tokenizer has put before a text, if the text itself begins with the same.
+fn repeated_start(encoding: &Encoding) -> usize {
+    let added = encoding.get_special_tokens_mask().iter().take_while(|&&it| it == 1).count();
+    let (start, text) = encoding.get_ids().split_at(added);
+    if text.starts_with(start) { added } else { 0 }
 }
 
 /// Each with its offset.

@@ -112,6 +112,8 @@ pub(super) fn detect(
                 let problem = format!("it is {}, but {name} is not set", launcher.name());
                 return Err(refuse("cluster.launcher", problem));
             }
+            (Launcher::Auto, None) if launcher == Launcher::Slurm && slurm::is_shell(variables) => {
+            }
             (chosen, None) if chosen == launcher || chosen == Launcher::Auto => {
                 return Ok(Some((launcher, read(variables, cluster)?)));
             }

@@ -28,6 +28,18 @@ pub(super) fn read(variables: &Variables<'_>, _: &ClusterConfig) -> Result<Launc
     })
 }
 
+/// Whether this process was started from the shell of `srun --pty`, which has a step's variables though no
+/// other task runs the same command. The steps that such a shell starts inherit `SLURM_PTY_PORT`, but their
+/// tasks have no terminal.
+pub(super) fn is_shell(variables: &Variables<'_>) -> bool {
+    let task = variables.get("SLURM_TASK_PID").and_then(|pid| pid.parse::<u32>().ok());
+    let input = task.and_then(|pid| std::fs::read_link(format!("/proc/{pid}/fd/0")).ok());
+    variables.has("SLURM_PTY_PORT")
+        && variables.get("SLURM_PROCID").as_deref() == Some("0")
+        && task != Some(std::process::id())
+        && input.is_none_or(|it| it.starts_with("/dev/pts"))
+}
+
 /// The first host of a list such as `rack[2-3]-node[07,09],login`.
 fn first_host(list: &str) -> Option<String> {
     let (mut host, mut rest) = (String::new(), list);

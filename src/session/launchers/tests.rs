@@ -44,6 +44,23 @@ fn a_slurm_step_is_a_launcher_and_a_batch_script_is_not() {
 }
 
 #[test]
+fn the_shell_of_srun_is_no_launcher_and_the_steps_that_it_starts_are() {
+    let inherited = format!("{SRUN} SLURM_PTY_PORT=4711");
+    let shell = format!("{inherited} SLURM_PROCID=0");
+    assert_eq!(detect_with(&shell, &ClusterConfig::default()), Ok(None));
+    assert_eq!(found(&inherited).1.rank, 5);
+    assert_eq!(found(&format!("{shell} SLURM_TASK_PID={}", std::process::id())).1.world_size, 8);
+}
+
+#[test]
+fn a_sparse_cluster_is_refused() {
+    let sparse =
+        r#"TF_CONFIG={"sparseCluster":{"worker":{"1":"b:1"}},"task":{"type":"worker","index":1}}"#;
+    let error = detect_with(sparse, &ClusterConfig::default()).unwrap_err();
+    assert!(error.to_string().contains("sparseCluster"), "{error}");
+}
+
+#[test]
 fn the_innermost_launcher_wins_unless_the_settings_choose() {
     let nested = format!("{SRUN} {TORCHRUN}");
     let (launcher, launch) = found(&nested);

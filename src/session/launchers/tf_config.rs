@@ -17,6 +17,9 @@ struct TfConfig {
     #[serde(default)]
     cluster: BTreeMap<String, Vec<String>>,
     task: Option<Task>,
+    /// Kubeflow's dynamic workers are told only of themselves and the servers.
+    #[serde(rename = "sparseCluster")]
+    sparse_cluster: Option<serde::de::IgnoredAny>,
 }
 
 #[derive(Deserialize)]
@@ -29,8 +32,12 @@ struct Task {
 pub(super) fn read(variables: &Variables<'_>, _: &ClusterConfig) -> Result<Launch> {
     let refuse = |problem: String| error::config("TF_CONFIG", "the environment", problem);
     let text = variables.get("TF_CONFIG").unwrap_or_default();
-    let TfConfig { cluster, task } =
+    let TfConfig { cluster, task, sparse_cluster } =
         serde_json::from_str(&text).map_err(|e| refuse(e.to_string()))?;
+    if sparse_cluster.is_some() {
+        let problem = "its sparseCluster does not list all ranks; turn off enableDynamicWorker";
+        return Err(refuse(problem.to_owned()));
+    }
     let of_role = |role| {
         cluster.get(role).into_iter().flatten().enumerate().map(move |(i, at)| (role, i, at))
     };

@@ -16,7 +16,7 @@ pub(super) struct Fields<'a>(BTreeMap<String, &'a RawValue>);
 impl<'a> Fields<'a> {
     pub(super) fn parse(line: &'a str, columns: &Columns) -> Result<Self> {
         if !line.trim_start().starts_with('{') {
-            return Err("it is not a JSON object; each line must be one".to_owned());
+            return Err("it is not a JSON object; each row must be one".to_owned());
         }
         let mut all: BTreeMap<String, &RawValue> = serde_json::from_str(line).map_err(|error| {
             let (cause, column) = (cause(&error), error.column());

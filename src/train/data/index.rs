@@ -1,15 +1,19 @@
 //! Where in the files the records and the text are. It has an entry for each few KiB, not for each row.
 
+use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::BufReader;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rankwise_engine::mix::mix;
 
 use super::fields::Columns;
-use super::lines::{each_line, files_at, is_json};
+use super::files::DataFile;
+use super::formats::{self, Layout, Reader};
+use super::lines::each_line;
 use super::record::{self, Record};
+use super::spool::Spool;
 use super::{Error, Result, Row, Source, problem};
 
 /// Finding a record parses up to this much before it.
@@ -25,6 +29,7 @@ pub(super) fn text_extent_bytes(seq_len: usize) -> u64 {
 /// Some whole lines of a file.
 pub(super) struct Extent {
     pub(super) file: usize,
+    /// Among the bytes of the file's lines.
     pub(super) start: u64,
     len: u64,
     first_line: usize,
@@ -44,9 +49,17 @@ pub(super) struct Measured {
     sampled_bytes: u64,
 }
 
+pub(super) struct IndexedFile {
+    pub(super) path: PathBuf,
+    pub(super) layout: Layout,
+    /// Where its lines start in the spool, unless it is seekable.
+    spooled_at: u64,
+}
+
 #[derive(Default)]
 pub(super) struct Index {
-    pub(super) files: Vec<PathBuf>,
+    pub(super) files: Vec<IndexedFile>,
+    spool: Spool,
     pub(super) columns: Columns,
     pub(super) records: Vec<Extent>,
     pub(super) text: Vec<Extent>,
@@ -54,6 +67,12 @@ pub(super) struct Index {
     pub(super) text_bytes: u64,
     pub(super) measured: Measured,
     pub(super) digest: u64,
+    /// Whether any record is a chat or a completion.
+    pub(super) has_rows_to_tokenize: bool,
+    /// For one rank to log.
+    pub(super) warnings: Vec<String>,
+    /// The kinds of parts that the chat template has left out.
+    dropped: BTreeSet<String>,
 }
 
 /// An extent that still grows.
@@ -68,36 +87,63 @@ impl Open {
 
 impl Index {
     pub(super) fn build(
-        paths: &[PathBuf],
+        files: &[DataFile],
         columns: &Columns,
         source: &Source,
         seq_len: usize,
     ) -> Result<Self> {
         let first =
-            paths.first().ok_or_else(|| Error::setting("data.path", "training needs data"))?;
-        let files = paths.iter().map(|path| files_at(path)).collect::<Result<Vec<_>>>()?.concat();
+            files.first().ok_or_else(|| Error::setting("data.path", "training needs data"))?;
         let names = columns.iter().flat_map(|(key, name)| [key, name]);
         let digest = names.map(|it| crc32fast::hash(it.as_bytes()).into()).fold(0, mix);
-        let mut index = Self { files, columns: columns.clone(), digest, ..Self::default() };
-        (0..index.files.len()).try_for_each(|file| index.add_file(file, source, seq_len))?;
+        let mut index = Self { columns: columns.clone(), digest, ..Self::default() };
+        let mut skipped = Vec::new();
+        for DataFile { path, may_hold_no_rows } in files {
+            let before = (index.files.len(), index.rows, index.text_bytes);
+            match index.add_file(path, source, seq_len) {
+                Err(cause)
+                    if *may_hold_no_rows
+                        && (index.rows, index.text_bytes) == (before.1, before.2) =>
+                {
+                    index.files.truncate(before.0);
+                    skipped.push(cause);
+                }
+                outcome => outcome?,
+            }
+        }
+        if index.files.is_empty() {
+            return Err(skipped.swap_remove(0));
+        }
+        index
+            .warnings
+            .extend(skipped.iter().map(|cause| format!("skipped a file of a folder: {cause}")));
         let Measured { rows, has_target, .. } = index.measured;
         if !has_target && rows as u64 == index.rows && index.text_bytes == 0 {
             let cause = match index.rows {
                 0 => "it has no rows and no text",
                 _ => "no row has a target after its first token and within train.seq_len",
             };
-            return Err(problem(first, None, format!("there is nothing to predict: {cause}")));
+            return Err(problem(
+                &first.path,
+                None,
+                format!("there is nothing to predict: {cause}"),
+            ));
         }
         Ok(index)
     }
 
-    fn add_file(&mut self, file: usize, source: &Source, seq_len: usize) -> Result<()> {
-        let path = &self.files[file].clone();
-        let reader = File::open(path).map_err(|error| problem(path, None, error))?;
+    fn add_file(&mut self, path: &Path, source: &Source, seq_len: usize) -> Result<()> {
+        let (reader, file) = (Reader::open(path)?, self.files.len());
+        let layout @ Layout { is_json, is_seekable, .. } = reader.layout;
+        self.files.push(IndexedFile {
+            path: path.to_owned(),
+            layout,
+            spooled_at: self.spool.len(),
+        });
         let (mut records, mut text, mut whole) = (None, None, crc32fast::Hasher::new());
-        let (mut start, mut first_line, is_json) = (0, 1, is_json(path));
+        let (mut start, mut first_line) = (0, 1);
         let (limit, before) = (text_extent_bytes(seq_len), (self.text.len(), self.text_bytes));
-        each_line(path, (BufReader::with_capacity(1 << 16, reader), 1), |bytes, line| {
+        reader.each_line(&self.columns.clone(), |bytes, line| {
             let rows_before = self.rows;
             let begun = || {
                 Open(
@@ -116,19 +162,18 @@ impl Index {
                 && first_line == 1
                 && matches!(Record::parse(line, &self.columns), Ok(Some(_)))
             {
-                tracing::warn!(
-                    "{} is read as plain text; JSON lines need the ending .jsonl",
-                    path.display()
-                );
+                let advice = "JSON lines need the ending .jsonl";
+                self.warnings.push(format!("{} is read as plain text; {advice}", path.display()));
             }
-            let words = match &record {
-                Some(Record::Text(words)) => words,
+            let words = match record {
+                Some(Record::Text(words)) => words.into(),
                 Some(record) => {
+                    self.check_template(&record, source, path);
                     self.add_record(record, bytes.len() as u64, source, seq_len)?;
                     records.get_or_insert_with(begun);
-                    ""
+                    "".into()
                 }
-                None => line,
+                None => Cow::from(line),
             };
             let has_words = !words.trim().is_empty();
             if has_words {
@@ -142,7 +187,10 @@ impl Index {
                 extent.len += bytes.len() as u64;
                 sum.update(bytes);
             }
-            whole.update(bytes);
+            match is_seekable {
+                true => whole.update(bytes),
+                false => self.spool.append(bytes)?,
+            }
             (start, first_line) = (start + bytes.len() as u64, first_line + 1);
             Ok(())
         })?;
@@ -151,21 +199,37 @@ impl Index {
         if self.text_bytes == before.1 {
             self.text.truncate(before.0);
         }
-        self.digest =
-            [start, whole.finalize().into(), is_json.into()].into_iter().fold(self.digest, mix);
+        let sum =
+            if is_seekable { [start, whole.finalize().into()] } else { formats::checksum(path)? };
+        self.digest = sum.into_iter().chain([is_json.into()]).fold(self.digest, mix);
         Ok(())
+    }
+
+    fn check_template(&mut self, record: &Record, source: &Source, path: &Path) {
+        let template = source.tokenizer.as_ref().and_then(|it| it.template().ok());
+        let (Record::Chat(chat), Some(template)) = (record, template) else { return };
+        for kind in chat.dropped_by(template) {
+            if !self.dropped.contains(&kind) {
+                let path = path.display();
+                self.warnings.push(format!(
+                    "the chat template drops {kind}, first in {path}; the model never sees it"
+                ));
+                self.dropped.insert(kind);
+            }
+        }
     }
 
     fn add_record(
         &mut self,
-        record: &Record,
+        record: Record,
         bytes: u64,
         source: &Source,
         seq_len: usize,
     ) -> Result<(), String> {
         self.rows += 1;
-        let measured = &mut self.measured;
-        if !matches!(record, Record::Ids(..)) && !source.has_unknown_tokens() {
+        let (measured, is_text) = (&mut self.measured, !matches!(record, Record::Ids(..)));
+        self.has_rows_to_tokenize |= is_text;
+        if is_text && !source.has_unknown_tokens() {
             measured.sampled_bytes += bytes;
             if measured.sampled_bytes > SAMPLE_BYTES {
                 return record.check(source);
@@ -186,13 +250,19 @@ impl Index {
         extent: &Extent,
         mut take: impl FnMut(&str) -> Result<(), String>,
     ) -> Result<()> {
-        let (path, mut bytes) = (&self.files[extent.file], vec![0; extent.len as usize]);
-        match File::open(path).and_then(|file| file.read_exact_at(&mut bytes, extent.start)) {
+        let IndexedFile { path, layout, spooled_at } = &self.files[extent.file];
+        let mut bytes = vec![0; extent.len as usize];
+        let read = match layout.is_seekable {
+            true => File::open(path).and_then(|file| file.read_exact_at(&mut bytes, extent.start)),
+            false => self.spool.read_exact_at(&mut bytes, spooled_at + extent.start),
+        };
+        match read {
             Err(error) if error.kind() != std::io::ErrorKind::UnexpectedEof => {
                 Err(problem(path, None, error))
             }
             Ok(()) if crc32fast::hash(&bytes) == extent.crc32 => {
                 each_line(path, (&bytes[..], extent.first_line), |_, line| take(line))
+                    .map_err(|error| layout.locate(error))
             }
             _ => Err(problem(path, None, "it has changed since the run began")),
         }

@@ -10,6 +10,8 @@ const ROLES: [&str; 7] =
 const SHAREGPT_ROLES: [(&str, &str); 3] =
     [("human", "user"), ("gpt", "assistant"), ("observation", "tool")];
 
+pub(super) const THOUGHT_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+
 pub(super) struct Message {
     /// What the template sees.
     pub(super) value: Value,
@@ -19,8 +21,12 @@ pub(super) struct Message {
 }
 
 /// As in `transformers`, a key whose value is null is left out.
-fn field(object: &Value, key: &str) -> Option<Value> {
+pub(super) fn field(object: &Value, key: &str) -> Option<Value> {
     object.get_attr(key).ok().filter(|it| !it.is_none() && !it.is_undefined())
+}
+
+pub(super) fn has_role(message: &Value, role: &str) -> bool {
+    field(message, "role").is_some_and(|it| it.as_str() == Some(role))
 }
 
 fn pairs(object: &Value) -> Vec<(String, Value)> {
@@ -29,7 +35,7 @@ fn pairs(object: &Value) -> Vec<(String, Value)> {
 }
 
 /// A copy of the object in which the key, if it is there, has another value.
-fn replaced(object: &Value, key: &str, new: impl Fn(Value) -> Value) -> Value {
+pub(super) fn replaced(object: &Value, key: &str, new: impl Fn(Value) -> Value) -> Value {
     let keys = object.try_iter().into_iter().flatten();
     Value::from_pairs(keys.map(|it| {
         let value = object.get_item(&it).unwrap_or_default();
@@ -38,13 +44,15 @@ fn replaced(object: &Value, key: &str, new: impl Fn(Value) -> Value) -> Value {
 }
 
 /// Data sets often store lists and objects as JSON within a string.
-pub(super) fn unquoted(value: Value) -> Value {
+fn unquoted(value: Value) -> Value {
     let inner = value.as_str().and_then(|it| serde_json::from_str::<Value>(it).ok());
     inner.filter(|it| matches!(it.kind(), ValueKind::Seq | ValueKind::Map)).unwrap_or(value)
 }
 
 pub(super) fn objects(list: &Value, name: &str) -> Result<Vec<Value>> {
-    let all = list.try_iter().ok().filter(|_| list.kind() == ValueKind::Seq).map(Vec::from_iter);
+    let list = unquoted(list.clone());
+    let all = list.try_iter().ok().filter(|_| list.kind() == ValueKind::Seq);
+    let all = all.map(|all| Vec::from_iter(all.map(unquoted)));
     let objects = all.filter(|all| all.iter().all(|it| it.kind() == ValueKind::Map));
     objects.ok_or_else(|| format!("{name} must be a list of objects"))
 }
@@ -101,7 +109,7 @@ impl Message {
             }
         }
         // Thoughts go by two names in templates.
-        let thoughts = ["reasoning_content", "thinking", "reasoning"].map(|key| field(given, key));
+        let thoughts = THOUGHT_KEYS.map(|key| field(given, key));
         if let Some(thoughts) = thoughts.into_iter().flatten().next() {
             let absent = ["thinking", "reasoning_content"]
                 .into_iter()
@@ -163,6 +171,6 @@ fn tool_calls(calls: Value) -> Result<Vec<Value>> {
         ValueKind::Map => replaced(&call, "arguments", unquoted),
         _ => call,
     };
-    let calls = objects(&unquoted(calls), "tool_calls")?;
+    let calls = objects(&calls, "tool_calls")?;
     Ok(calls.into_iter().map(|call| replaced(&parsed(call), "function", parsed)).collect())
 }

@@ -1,26 +1,34 @@
-//! Text and JSON Lines files as rows of tokens, which are read and tokenized when they are needed.
+//! Data files as rows of tokens, which are read and tokenized when they are needed.
 
 mod chat;
+mod dropped;
 mod fields;
+mod files;
+mod formats;
 mod ids;
 mod index;
 mod lines;
 mod message;
 mod order;
 mod record;
+mod replies;
+mod splits;
+mod spool;
+mod version1;
 
 use std::fmt::Display;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use fields::Columns;
-use index::{Extent, Index};
-pub(super) use order::{Position, Stream};
+use index::{Extent, Index, IndexedFile};
+pub(super) use order::{Drawn, Position, Stream};
 use record::Record;
+use splits::Split;
+pub(super) use version1::Version1;
 
 use super::source::Source;
 use super::{Error, Result};
 use crate::ops::cross_entropy::NO_TARGET;
-use crate::{Group, ReduceOp};
+use crate::{Config, Group, ReduceOp};
 
 /// One sequence of at most `train.seq_len` tokens.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -77,15 +85,34 @@ fn problem(path: &Path, line: Option<usize>, problem: impl Display) -> Error {
 }
 
 impl Data {
-    /// Goes through all files once, and checks every line.
-    pub(super) fn open(
-        (paths, columns): (&[PathBuf], &Columns),
+    /// That of `data.eval_path`, if it is set.
+    pub(super) fn for_evaluation(config: &Config, source: &Source) -> Result<Option<Self>> {
+        let is_set = !config.data.eval_path.is_empty();
+        is_set.then(|| Self::open(config, source, Split::Validation, &[])).transpose()
+    }
+
+    /// That of `data.path`, without the files of the `evaluation`.
+    pub(super) fn for_training(
+        config: &Config,
         source: &Source,
-        seq_len: usize,
-        is_spread: bool,
+        evaluation: Option<&Self>,
     ) -> Result<Self> {
-        let data =
-            Self { index: Index::build(paths, columns, source, seq_len)?, seq_len, is_spread };
+        let files = evaluation.iter().flat_map(|it| &it.index.files);
+        Self::open(config, source, Split::Train, &Vec::from_iter(files.map(|it| it.path.as_path())))
+    }
+
+    /// Goes through all files once, and checks every line.
+    fn open(config: &Config, source: &Source, split: Split, excluded: &[&Path]) -> Result<Self> {
+        let (Config { data, train, .. }, mut warnings) = (config, Vec::new());
+        let paths = if split == Split::Train { &data.path } else { &data.eval_path };
+        let files = files::find(paths, split, excluded, &mut warnings)?;
+        let mut index = Index::build(&files, &data.columns, source, train.seq_len)?;
+        index.warnings.splice(..0, warnings);
+        let data = Self {
+            index,
+            seq_len: train.seq_len,
+            is_spread: split == Split::Train && data.shuffle,
+        };
         if source.has_unknown_tokens() {
             (0..data.pools()).try_for_each(|pool| data.pool(pool, source).map(drop))?;
         }
@@ -104,12 +131,18 @@ impl Data {
         [measured.tokens / measured.rows.max(1), measured.longest].map(|len| len.max(packed))
     }
 
-    pub(super) fn warn_of_cut_rows(&self) {
+    /// What was skipped, dropped or cut.
+    pub(super) fn warnings(&self) -> impl Iterator<Item = String> {
         let (index::Measured { cut, rows, .. }, seq_len) = (self.index.measured, self.seq_len);
-        if cut > 0 {
-            let which = if rows as u64 == self.index.rows { "" } else { "a sample of " };
-            tracing::warn!("{cut} of {which}{rows} rows were cut to train.seq_len = {seq_len}");
-        }
+        let which = if rows as u64 == self.index.rows { "" } else { "a sample of " };
+        let cut = (cut > 0)
+            .then(|| format!("{cut} of {which}{rows} rows were cut to train.seq_len = {seq_len}"));
+        self.index.warnings.iter().cloned().chain(cut)
+    }
+
+    /// Whether it has chats or completions, which are tokenized one by one.
+    pub(super) fn has_rows_to_tokenize(&self) -> bool {
+        self.index.has_rows_to_tokenize
     }
 
     /// The rows of one pass. The ranks of `group` divide the text among them to count its tokens.
@@ -132,23 +165,31 @@ impl Data {
         self.index.rows + self.pools()
     }
 
-    fn item(&self, item: u64, source: &Source) -> Result<Vec<Row>> {
+    fn item(&self, item: u64, source: &Source) -> Result<Vec<Drawn>> {
         match item.checked_sub(self.index.rows) {
-            Some(pool) => self.pool(pool, source),
-            None => Ok(Vec::from_iter(self.record(item, source)?)),
+            Some(pool) => Ok(self.pool(pool, source)?.into_iter().map(Drawn::Packed).collect()),
+            None => Ok(vec![Drawn::Record(item)]),
         }
     }
 
-    fn record(&self, number: u64, source: &Source) -> Result<Option<Row>> {
+    pub(super) fn rows(&self, drawn: &[Drawn], source: &Source) -> Result<Vec<Row>> {
+        let row = |drawn: &Drawn| match drawn {
+            Drawn::Packed(row) => Ok(row.clone()),
+            Drawn::Record(number) => self.record(*number, source),
+        };
+        drawn.iter().map(row).collect()
+    }
+
+    fn record(&self, number: u64, source: &Source) -> Result<Row> {
         let extents = &self.index.records;
         let extent = &extents[extents.partition_point(|it| it.rows_before <= number) - 1];
-        let (mut next, mut row) = (extent.rows_before, None);
+        let (mut next, mut row) = (extent.rows_before, Row::default());
         self.index.read(extent, |line| {
             let record =
                 if next <= number { Record::parse(line, &self.index.columns)? } else { None };
             if let Some(record) = record.filter(|it| !matches!(it, Record::Text(_))) {
                 if next == number {
-                    row = Some(record.row(source, self.seq_len)?);
+                    row = record.row(source, self.seq_len)?;
                 }
                 next += 1;
             }
@@ -167,8 +208,8 @@ impl Data {
         let mut tokens = Vec::new();
         for place in places {
             let extent @ Extent { file, start, .. } = &all[place];
-            let path = &self.index.files[*file];
-            if lines::is_json(path) {
+            let IndexedFile { path, layout, .. } = &self.index.files[*file];
+            if layout.is_json {
                 self.index.read(extent, |line| {
                     if let Some(Record::Text(text)) = Record::parse(line, &self.index.columns)? {
                         tokens.extend(record::encode(source, &text, [true; 2])?);

@@ -23,13 +23,22 @@ impl Position {
     }
 }
 
+/// A row whose turn has come.
+#[derive(Clone)]
+pub(crate) enum Drawn {
+    /// The number of a record, which has not been read yet.
+    Record(u64),
+    /// A row of text, which is tokenized to learn where it starts.
+    Packed(Row),
+}
+
 /// One pass over the data after another, without end.
 pub(crate) struct Stream {
     /// `None` keeps the files' order.
     seed: Option<u64>,
     position: Position,
     /// The rows of the next item, once it has been read.
-    open: Option<Vec<Row>>,
+    open: Option<Vec<Drawn>>,
 }
 
 /// Where a shuffle of `len` things puts one, with no list of them: a Feistel network, applied until its
@@ -63,7 +72,7 @@ impl Stream {
         source: &Source,
         count: usize,
         ends_with_epoch: bool,
-    ) -> Result<Vec<Row>> {
+    ) -> Result<Vec<Drawn>> {
         let mut batch = Vec::new();
         while batch.len() < count {
             let Position { epoch, rows, items, within } = self.position;
@@ -87,7 +96,11 @@ impl Stream {
             } else if items + 1 < data.items() {
                 (self.position.items, self.position.within) = (items + 1, 0);
             } else if self.position.rows == 0 {
-                return Err(problem(&data.index.files[0], None, "there is nothing to predict"));
+                return Err(problem(
+                    &data.index.files[0].path,
+                    None,
+                    "there is nothing to predict",
+                ));
             } else {
                 self.position = Position::start_of(epoch + 1);
                 if ends_with_epoch && !batch.is_empty() {

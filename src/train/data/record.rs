@@ -8,6 +8,7 @@ use super::chat::Chat;
 use super::fields::{Columns, Fields};
 use super::message::Message;
 use super::{Row, Source, ids};
+use crate::config::ROW_KEYS;
 use crate::train::tokenizer::Tokenizer;
 
 type Result<T> = std::result::Result<T, String>;
@@ -33,6 +34,8 @@ const FORMS: [Form; 6] = [
     (&["conversations"], |fields| conversation(fields, "conversations")),
     (&["instruction", "output"], alpaca),
 ];
+/// The keys that show a row to be meant for preference training.
+const PREFERENCE_KEYS: [&str; 4] = ["chosen", "rejected", "label", "kto_tag"];
 const STRING: &str = "be a string";
 const JSON: &str = "be plain JSON";
 
@@ -93,6 +96,32 @@ fn check_supervised(fields: &Fields<'_>) -> Result<()> {
     Ok(())
 }
 
+fn form(fields: &Fields<'_>, columns: &Columns) -> Result<&'static Form> {
+    let present = FORMS.iter().filter(|(keys, _)| keys.iter().all(|key| fields.has(key)));
+    let form = present.min_by_key(|(keys, _)| !keys.iter().any(|&key| columns.contains_key(key)));
+    form.ok_or_else(|| {
+        format!(
+            "the row needs text, messages, conversations, prompt and completion, instruction and output, or \
+             input_ids, and it has {}; data.columns maps other names",
+            fields.keys()
+        )
+    })
+}
+
+/// Refuses a table whose columns have these names, if no row can be made of them.
+pub(super) fn check_names(names: &[&str], columns: &Columns) -> Result<()> {
+    let line = serde_json::Value::from_iter(names.iter().map(|&name| (name, 0))).to_string();
+    let fields = Fields::parse(&line, columns)?;
+    form(&fields, columns).map(drop).or_else(|cause| check_supervised(&fields).and(Err(cause)))
+}
+
+/// If a column is one that we read, in any letter case: its name as it must be written, and our key for it.
+pub(super) fn known_name<'a>(given: &str, columns: &'a Columns) -> Option<(&'a str, &'a str)> {
+    let mapped = columns.iter().map(|(key, name)| (name.as_str(), key.as_str()));
+    let own = ROW_KEYS.split(' ').chain(PREFERENCE_KEYS).map(|key| (key, key));
+    mapped.chain(own).find(|(name, _)| name.to_lowercase() == given.to_lowercase())
+}
+
 impl Record {
     /// A blank line has none.
     pub(super) fn parse(line: &str, columns: &Columns) -> Result<Option<Self>> {
@@ -101,15 +130,7 @@ impl Record {
         }
         let fields = Fields::parse(line, columns)?;
         check_supervised(&fields)?;
-        let present = FORMS.iter().filter(|(keys, _)| keys.iter().all(|key| fields.has(key)));
-        match present.min_by_key(|(keys, _)| !keys.iter().any(|&key| columns.contains_key(key))) {
-            Some((_, read)) => read(&fields).map(Some),
-            None => Err(format!(
-                "the row needs text, messages, conversations, prompt and completion, instruction and output, or \
-                 input_ids, and it has {}; data.columns maps other names",
-                fields.keys()
-            )),
-        }
+        form(&fields, columns)?.1(&fields).map(Some)
     }
 
     /// All that can be checked without the time that tokenizing takes.
@@ -122,18 +143,18 @@ impl Record {
         }
     }
 
-    pub(super) fn row(&self, source: &Source, seq_len: usize) -> Result<Row> {
+    pub(super) fn row(self, source: &Source, seq_len: usize) -> Result<Row> {
         let mut row = match self {
-            Self::Text(text) => Row::of_targets(encode(source, text, [true; 2])?),
-            Self::Ids(row) => row.clone(),
+            Self::Text(text) => Row::of_targets(encode(source, &text, [true; 2])?),
+            Self::Ids(row) => row,
             Self::Chat(chat) => {
                 let (text, replies) = chat.render(tokenizer(source)?.template()?)?;
                 // The template has written the tokens that belong at the start.
-                with_replies(source, &text, false, &replies)?
+                with_replies(source, (&text, false), &replies, seq_len)?
             }
             Self::Completion(parts) => {
                 let (text, reply) = (parts.concat(), parts[0].len()..usize::MAX);
-                let mut row = with_replies(source, &text, true, &[reply])?;
+                let mut row = with_replies(source, (&text, true), &[reply], seq_len)?;
                 end_text(source, &mut row.tokens);
                 row.is_target.resize(row.tokens.len(), true);
                 row
@@ -143,6 +164,8 @@ impl Record {
         row.is_cut = row.tokens.len() > seq_len;
         row.tokens.truncate(seq_len);
         row.is_target.truncate(seq_len);
+        row.tokens.shrink_to_fit();
+        row.is_target.shrink_to_fit();
         row.document_starts.retain(|&start| start < seq_len);
         Ok(row)
     }
@@ -178,17 +201,19 @@ pub(super) fn encode(source: &Source, text: &str, [starts, ends]: [bool; 2]) -> 
     check_tokens(source, &tokens).map(|()| tokens)
 }
 
-/// A token is a target if any of it lies in one of these ranges of bytes.
+/// A token is a target if any of it lies in one of these ranges of bytes, which are in order. Of a long text
+/// it gives more than `seq_len` tokens, but not all.
 fn with_replies(
     source: &Source,
-    text: &str,
-    starts: bool,
+    (text, starts): (&str, bool),
     replies: &[Range<usize>],
+    seq_len: usize,
 ) -> Result<Row> {
     let (tokens, places) =
-        tokenizer(source)?.locate(text, starts).map_err(|error| error.to_string())?;
+        tokenizer(source)?.locate(text, starts, seq_len + 1).map_err(|error| error.to_string())?;
     let is_target = |place: &Range<usize>| {
-        replies.iter().any(|it| it.start < place.end && place.start < it.end)
+        let next = replies.get(replies.partition_point(|it| it.end <= place.start));
+        next.is_some_and(|it| it.start < place.end)
     };
     Ok(Row { tokens, is_target: places.iter().map(is_target).collect(), ..Row::default() })
 }

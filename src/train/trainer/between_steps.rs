@@ -1,7 +1,8 @@
 //! What may be due after a step: a stop, an evaluation and a checkpoint.
 
 use super::{
-    Claim, Error, Inputs, Position, Result, Setup, Step, Stop, Stream, Trainer, passes, resume,
+    Batch, Claim, Error, Inputs, Position, Result, Setup, Step, Stop, Stream, Trainer, passes,
+    resume,
 };
 use crate::ReduceOp;
 use crate::train::bookmark::Bookmark;
@@ -51,7 +52,8 @@ impl Trainer {
         drop(store);
         let (mut stream, mut sums) = (Stream::new(None, Position::default()), [0.0; 2]);
         while stream.position().epoch == 0 {
-            let batch = stream.batch(data, source, config.train.global_batch, true)?;
+            let drawn = stream.batch(data, source, config.train.global_batch, true)?;
+            let batch = Batch::read(&self.setup, data, &drawn, self.is_lockstep)?;
             let own = passes::evaluate(&self.setup, &self.model, &batch)?;
             sums = [sums[0] + own.sum, sums[1] + own.tokens];
         }

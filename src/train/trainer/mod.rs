@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicBool;
 
 use serde::Serialize;
 
+use super::batch::Batch;
 use super::data::{Position, Stream};
 use super::inputs::{Inputs, order_seed};
 use super::llama::Llama;
@@ -106,6 +107,7 @@ impl Trainer {
         let Setup { session, config, inputs, .. } = &setup;
         let lead = keeper.store().most_lead();
         let stop = config.train.output.as_ref().map(|_| session.group(session.world().members()));
+        setup.warn_if_steps_end_early(progress.step, position);
         let parameters = Parameters::new(keeper);
         let trainer = Self {
             stream: Stream::new(order_seed(config), position),
@@ -174,12 +176,13 @@ impl Trainer {
         let (step, epoch, start) =
             (self.steps_done() + 1, self.stream.position().epoch + 1, session.elapsed());
         let _span = tracing::debug_span!("step", step, rank = session.rank()).entered();
-        let batch = self.stream.batch(
+        let drawn = self.stream.batch(
             data,
             source,
             config.train.global_batch,
             config.train.epochs.is_some(),
         )?;
+        let batch = Batch::read(&self.setup, data, &drawn, self.is_lockstep)?;
         let own = passes::backward(&self.setup, &self.model, &batch)?;
         let mut store = self.model.params.store();
         if store.stage.is_none() {
@@ -188,7 +191,7 @@ impl Trainer {
         }
         let (lr, span) = (config.optimizer.lr_at(step, self.steps), session.span("optimizer"));
         store.add_loss(own.sum, own.tokens);
-        let has_labels = batch.iter().any(|row| row.predicted() > 0);
+        let has_labels = batch.global.predicted > 0;
         if !has_labels {
             store.skip_update();
         }
@@ -205,11 +208,11 @@ impl Trainer {
             tracing::warn!("step {step} was skipped, since {cause}");
         }
         self.progress.step += 1;
-        self.progress.data_position += batch.len() as u64;
-        let tokens = batch.iter().map(|row| row.tokens.len()).sum::<usize>();
+        self.progress.data_position += drawn.len() as u64;
+        let tokens = batch.global.tokens as usize;
         // A simulated rank that is alone takes no time at all.
         let tokens_per_s = tokens as f64 / (session.elapsed() - start).as_secs_f64().max(1e-9);
-        let cut_rows = batch.iter().filter(|row| row.is_cut).count();
+        let cut_rows = batch.global.cut_rows as usize;
         Ok(Step {
             step,
             epoch,

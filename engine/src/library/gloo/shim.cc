@@ -11,9 +11,11 @@
 #include <gloo/transport/tcp/device.h>
 
 #include <cstdio>
+#include <memory>
 #include <mutex>
 #include <set>
 #include <stdexcept>
+#include <type_traits>
 
 extern "C" {
 
@@ -175,12 +177,22 @@ class Interruptible : public gloo::transport::Context {
   bool is_interrupted_ = false;
 };
 
+// Older versions of Gloo take the store by reference, and newer ones share it.
+template <typename Context>
+void connect_through(Context& context, std::shared_ptr<Board> board, Device& device) {
+  if constexpr (std::is_invocable_v<decltype(&Context::connectFullMesh), Context&, Board&, Device&>) {
+    context.connectFullMesh(*board, device);
+  } else {
+    context.connectFullMesh(std::move(board), device);
+  }
+}
+
 class Team : public gloo::rendezvous::Context {
  public:
   using gloo::rendezvous::Context::Context;
 
   void connect(Board board, Device device) {
-    connectFullMesh(board, device);
+    connect_through(*this, std::make_shared<Board>(std::move(board)), device);
     transportContext_ = transport = std::make_shared<Interruptible>(transportContext_);
   }
 

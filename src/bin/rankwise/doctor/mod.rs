@@ -33,6 +33,9 @@ pub(crate) struct Arguments {
     /// Only compare the GPUs' kernels with the CPU's, as under compute-sanitizer
     #[arg(long, conflicts_with = "config")]
     kernels: bool,
+    /// Only check the job's links. The checks of a machine start such jobs themselves
+    #[arg(long, hide = true)]
+    links: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -84,16 +87,22 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<()> {
         report.add(gpus::libraries().filter(|it| Piece::Cuda.needs(&it.check)))?;
         gpus::check_kernels(&mut report)?;
     } else if Session::is_launched(&config)? {
-        report.add(check_job(&config)?)?;
+        let ranks = rankwise::run(&config, |it| {
+            check_rank(&it, &config).map(|found| (it.world_size(), found))
+        })?;
+        let is_alone = ranks.iter().all(|(size, _)| *size == 1) && !arguments.links;
+        report.add(ranks.into_iter().flat_map(|(_, found)| found))?;
         // Each rank says what its own host lacks.
         let is_missing = |it: &Finding| {
             it.status != Status::Ok && arguments.require.iter().any(|piece| piece.needs(&it.check))
         };
-        if !arguments.require.is_empty() {
+        if is_alone {
+            check_machine(&mut report, config.cluster.backend == CommunicationBackend::MPI)?;
+        } else if !arguments.require.is_empty() {
             report.add(gpus::libraries().chain(gpus::unfit_gpus()).filter(is_missing))?;
         }
     } else {
-        check_machine(&mut report)?;
+        check_machine(&mut report, false)?;
     }
     ensure!(!report.has_failed, "a check failed");
     Ok(())
@@ -129,7 +138,8 @@ impl Report {
     }
 }
 
-fn check_machine(report: &mut Report) -> anyhow::Result<()> {
+/// MPI starts only once for each task of `mpirun`, so it is not tried if the job `has_used_mpi`.
+fn check_machine(report: &mut Report, has_used_mpi: bool) -> anyhow::Result<()> {
     let processor = format!("{} cores, {} kernels", host::cores(), kernel::instruction_set());
     report.add([finding("processor", Status::Ok, processor)])?;
     let mut threads = Config::with_ranks(2);
@@ -146,6 +156,7 @@ fn check_machine(report: &mut Report) -> anyhow::Result<()> {
     let missing =
         |name| [finding(name, Status::Unavailable, format!("build with `--features {name}`"))];
     match cfg!(feature = "mpi") {
+        true if has_used_mpi => Ok(()),
         // In a child, since MPI aborts if it cannot start. A job under mpirun checks its links.
         true => report.add(under("mpi", check_processes("1", "--set=cluster.backend=mpi"))),
         false => report.add(missing("mpi")),
@@ -168,7 +179,7 @@ fn under(name: &str, outcome: anyhow::Result<Vec<Finding>>) -> impl Iterator<Ite
 fn check_processes(ranks: &str, setting: &str) -> anyhow::Result<Vec<Finding>> {
     let program = std::env::current_exe().context("could not find this program")?;
     let mut command = Command::new(&program);
-    command.args(["run", "-n", ranks, "--"]).arg(&program).args(["doctor", "--json"]);
+    command.args(["run", "-n", ranks, "--"]).arg(&program).args(["doctor", "--json", "--links"]);
     let output = command.arg(setting).output()?;
     if !output.status.success() {
         bail!("{}", String::from_utf8_lossy(&output.stderr).trim());

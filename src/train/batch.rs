@@ -1,0 +1,84 @@
+//! This rank's rows of a global batch, and what it must know of the other ranks' rows.
+
+use super::data::{Data, Drawn};
+use super::{Result, Row, Setup};
+
+/// Of one rank's rows, or of all.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Counts {
+    pub(super) tokens: u64,
+    pub(super) predicted: u64,
+    pub(super) cut_rows: u64,
+    /// The rows that predict a token, on the rank that has the most.
+    pub(super) most_rows: u64,
+}
+
+impl Counts {
+    fn of(rows: &[Row]) -> Self {
+        let sum = |count: fn(&Row) -> usize| rows.iter().map(count).sum::<usize>() as u64;
+        Self {
+            tokens: sum(|row| row.tokens.len()),
+            predicted: sum(Row::predicted),
+            cut_rows: sum(|row| row.is_cut.into()),
+            most_rows: sum(|row| (row.predicted() > 0).into()),
+        }
+    }
+
+    fn with(self, other: Self) -> Self {
+        Self {
+            tokens: self.tokens + other.tokens,
+            predicted: self.predicted + other.predicted,
+            cut_rows: self.cut_rows + other.cut_rows,
+            most_rows: self.most_rows.max(other.most_rows),
+        }
+    }
+}
+
+pub(super) struct Batch {
+    /// Those that predict a token.
+    pub(super) own: Vec<Row>,
+    pub(super) global: Counts,
+}
+
+impl Batch {
+    /// Ranks in lockstep tokenize only their own rows, and gather the counts. Others cannot wait for that.
+    pub(super) fn read(
+        setup: &Setup,
+        data: &Data,
+        drawn: &[Drawn],
+        is_lockstep: bool,
+    ) -> Result<Self> {
+        let (group, world) = (setup.mesh.data(), setup.session.world());
+        let rows_of = |rank: usize| {
+            // Rounded up, so that rank 0, which reports, has a loss of its own if it waits for no other's.
+            let [start, end] =
+                [rank, rank + 1].map(|edge| (edge * drawn.len()).div_ceil(group.size()));
+            data.rows(&drawn[start..end], &setup.inputs.source)
+        };
+        let mut own = rows_of(group.rank())?;
+        let mut global = Counts::of(&own);
+        if is_lockstep && group.size() > 1 && data.has_rows_to_tokenize() {
+            // Ranks that divide the layers have the same rows.
+            let Counts { tokens, predicted, cut_rows, most_rows } =
+                if setup.mesh.tp_rank() == 0 { global } else { Counts::default() };
+            let mut all = vec![[0; 4]; world.size()];
+            let named = world.named("a batch is tokenized");
+            named
+                .blocking()
+                .all_gather(&[tokens, predicted, cut_rows, most_rows], all.as_flattened_mut())?;
+            let counts = |[tokens, predicted, cut_rows, most_rows]: [u64; 4]| Counts {
+                tokens,
+                predicted,
+                cut_rows,
+                most_rows,
+            };
+            global = all.into_iter().map(counts).fold(Counts::default(), Counts::with);
+        } else {
+            for rank in (0..group.size()).filter(|&rank| rank != group.rank()) {
+                global = global.with(Counts::of(&rows_of(rank)?));
+            }
+        }
+        own.retain(|row| row.predicted() > 0);
+        Ok(Self { own, global })
+    }
+}
