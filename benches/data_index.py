@@ -1,16 +1,20 @@
 #!/usr/bin/env python3
 """Prints the time and the peak memory of a one-step run on 100 MB and on 1 GB of each kind of data.
 
-It needs `cargo build --release`, and 1 GB in the temporary folder.
+It needs `cargo build --release`, `pyarrow`, and 2 GB in the temporary folder.
 """
 
+import base64
+import gzip
 import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -31,6 +35,29 @@ KINDS: dict[str, Callable[[int], str]] = {
 }
 
 
+def noise(count: int) -> list[str]:
+    """Texts of 1 KB that hardly compress, so that a file's rows are about as large as it is."""
+    source = random.Random(0)
+    return [base64.b64encode(source.randbytes(750)).decode() for _ in range(count)]
+
+
+def write(path: Path, size: int) -> None:
+    if path.suffix == ".parquet":
+        import pyarrow
+        import pyarrow.parquet
+
+        # All rows are in one row group, which a reader must not hold whole.
+        table = pyarrow.concat_tables([pyarrow.table({"text": noise(10**4)})] * (size // 10**7))
+        pyarrow.parquet.write_table(table, path, row_group_size=len(table))
+        return
+    if path.suffix == ".gz":
+        block = gzip.compress("".join(json.dumps({"text": it}) + "\n" for it in noise(1000)).encode())
+    else:
+        block = "".join(KINDS[path.name](number) + "\n" for number in range(1000)).encode()
+    with path.open("wb") as file:
+        file.writelines(block for _ in range(size // len(block)))
+
+
 def train(folder: Path, *settings: str) -> tuple[float, float]:
     """Gives the seconds, and the peak resident MiB."""
     command: list[str | Path] = [ROOT / "target" / "release" / "rankwise", "train"]
@@ -48,17 +75,18 @@ def main(folder: Path) -> None:
     train(folder, *MODEL, f"data.path={ROOT / 'README.md'}", f"train.output={folder / 'model'}")
     prompt = "{% if add_generation_prompt %}assistant: {% endif %}"
     (folder / "model" / "chat_template.jinja").write_text(TEMPLATE + prompt)
-    for name, line in KINDS.items():
-        block, figures = "".join(line(number) + "\n" for number in range(1000)), []
+    for name in [*KINDS, "text.parquet", "text.jsonl.gz"]:
+        figures = []
         for size in [10**8, 10**9]:
-            with (folder / name).open("w") as file:
-                file.writelines(block for _ in range(size // len(block)))
+            # A child's peak starts at its parent's, so this process must stay small.
+            with ProcessPoolExecutor(1) as writer:
+                writer.submit(write, folder / name, size).result()
             figures.append(
-                train(folder, f"model.path={folder / 'model'}", f"data.path={file.name}")
+                train(folder, f"model.path={folder / 'model'}", f"data.path={folder / name}")
             )
         (folder / name).unlink()
         cells = (f"{seconds:6.1f} s {peak:5.0f} MiB" for seconds, peak in figures)
-        print(f"{name:<12}", *cells, flush=True)
+        print(f"{name:<14}", *cells, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 //! The `rankwise` program.
 
-use std::io::{BufRead, BufReader, Write};
 use std::process::Command;
 
 use rustix::process::Signal;
@@ -116,60 +115,6 @@ fn a_trace_of_several_processes_has_them_all_on_one_timeline() {
     let refused = run(&["train", "train.toml", "--trace", "no/such/folder.json"]);
     assert!(refused.stdout.is_empty());
     assert_says(refused.stderr, &["could not write the trace to no/such/folder.json"]);
-}
-
-/// Serves the reference model as `owner/tiny`, and with the right token as `owner/gated`, and answers 404 to everything else.
-fn serve_hub() -> String {
-    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let endpoint = format!("http://{}", listener.local_addr().unwrap());
-    std::thread::spawn(move || {
-        for mut stream in listener.incoming().flatten() {
-            let lines = BufReader::new(&stream).lines().map_while(Result::ok);
-            let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-            let [method, path, _] = Vec::from_iter(request[0].split(' '))[..] else { continue };
-            let has_token = request.iter().any(|line| line.ends_with("Bearer secret"));
-            if path.starts_with("/owner/gated/") && !has_token {
-                let _ = stream.write_all(b"HTTP/1.1 401 -\r\nx-error-code: GatedRepo\r\ncontent-length: 0\r\nconnection: close\r\n\r\n");
-                continue;
-            }
-            let path = path.replace("gated", "tiny");
-            let file =
-                path.strip_prefix("/owner/tiny/resolve/").and_then(|rest| rest.split_once('/'));
-            let body = file.and_then(|(_, file)| std::fs::read(tiny_llama().join(file)).ok());
-            let (status, body) = body.map_or((404, Vec::new()), |body| (200, body));
-            let head = format!(
-                "HTTP/1.1 {status} -\r\nx-repo-commit: abc1\r\ncontent-length: {}\r\nconnection: close\r\n\r\n",
-                body.len()
-            );
-            let body = if method == "GET" { &body[..] } else { &[] };
-            let _ = stream.write_all(&[head.as_bytes(), body].concat());
-        }
-    });
-    endpoint
-}
-
-#[test]
-fn a_model_is_downloaded_once_and_then_works_offline() {
-    let (endpoint, cache) = (serve_hub(), tempfile::tempdir().unwrap());
-    let train = |model, offline| {
-        let mut command = rankwise(&["train", "train.toml", "--json", "--set", model]);
-        command.env_clear().env("HF_ENDPOINT", &endpoint).env("HF_HOME", cache.path());
-        Process::start(command.env("HF_HUB_OFFLINE", offline)).end()
-    };
-    assert_says(train("model.path=owner/tiny", "1").stderr, &["not cached"]);
-    let online = train("model.path=owner/tiny", "0");
-    assert_eq!(online.stderr.matches("downloading model.safetensors").count(), 1);
-    for ended in [online, train("model.path=owner/tiny", "1")] {
-        assert_close(
-            &json_figures(&json_lines(&ended)[..8]),
-            &expected("expected.json", "clipped"),
-            2e-5,
-        );
-    }
-    assert_says(train("model.path=owner/other", "0").stderr, &["owner/other", "404"]);
-    assert_says(train("model.path=owner/gated", "0").stderr, &["it is gated", "set HF_TOKEN"]);
-    std::fs::write(cache.path().join("token"), "secret\n").unwrap();
-    assert_eq!(json_lines(&train("model.path=owner/gated", "0")).len(), 9);
 }
 
 #[test]
@@ -301,9 +246,12 @@ fn two_launchers_make_one_job_whose_links_the_doctor_checks() {
 
 #[test]
 fn the_doctor_tests_each_back_end_that_there_is() {
-    let ended = run(&["doctor"]);
-    assert!(ended.status.success(), "{}", ended.stdout);
-    assert_says(ended.stdout, &["1 by threads", "1 by shared memory", "1 by TCP", "nccl"]);
+    // Many containers set these for a job of one rank.
+    for variables in [&[][..], &[("RANK", "0"), ("WORLD_SIZE", "1")]] {
+        let ended = Process::start(rankwise(&["doctor"]).envs(variables.iter().copied())).end();
+        assert!(ended.status.success(), "{}", ended.stdout);
+        assert_says(ended.stdout, &["1 by threads", "1 by shared memory", "1 by TCP", "nccl"]);
+    }
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Chats, completions, packed text, epochs and evaluation.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use rankwise::train::{Result, Row, Setup, Trainer};
 use serde_json::{Value, json};
@@ -24,7 +25,11 @@ fn on_one_rank<T: Send + 'static>(
 /// One pass over a file with this name and content.
 pub(super) fn rows_of(name: &str, content: &str, overrides: &str) -> Result<Vec<Row>> {
     let folder = tempfile::tempdir().unwrap();
-    let overrides = format!("data.path={} {overrides}", write(&folder, name, content).display());
+    rows_at(&write(&folder, name, content), overrides)
+}
+
+pub(super) fn rows_at(path: &Path, overrides: &str) -> Result<Vec<Row>> {
+    let overrides = format!("data.path={} {overrides}", path.display());
     on_one_rank(&overrides, |setup| setup.first_rows(usize::MAX))
 }
 
