@@ -59,8 +59,8 @@ pub(crate) fn was_removed(path: &Path, removal: io::Result<()>) -> bool {
         .is_ok()
 }
 
-/// Gives a draft its name, and then removes all but the newest `kept`.
-pub(super) fn commit(checkpoint: &Path, folder: &Path, kept: usize) -> Result<()> {
+/// Gives a draft its name.
+pub(super) fn commit(checkpoint: &Path, folder: &Path) -> Result<()> {
     let rename = || {
         File::open(draft_of(checkpoint))?.sync_all()?;
         fs::rename(draft_of(checkpoint), checkpoint)?;
@@ -68,12 +68,13 @@ pub(super) fn commit(checkpoint: &Path, folder: &Path, kept: usize) -> Result<()
         let parent = folder.parent().filter(|parent| parent.is_dir());
         [folder].into_iter().chain(parent).try_for_each(|it| File::open(it)?.sync_all())
     };
-    rename().map_err(|cause: io::Error| error::checkpoint(checkpoint, cause))?;
-    prune(folder, kept)
+    rename().map_err(|cause: io::Error| error::checkpoint(checkpoint, cause))
 }
 
-pub(super) fn prune(folder: &Path, kept: usize) -> Result<()> {
-    for (_, old) in list(folder)?.into_iter().rev().skip(kept) {
+/// Removes all but the newest `kept`, and the `spared` one.
+pub(super) fn prune(folder: &Path, kept: usize, spared: Option<&Path>) -> Result<()> {
+    let older = list(folder)?.into_iter().rev().skip(kept);
+    for (_, old) in older.filter(|(_, path)| Some(&**path) != spared) {
         let draft = draft_of(&old);
         was_removed(&old, fs::rename(&old, &draft).and_then(|()| fs::remove_dir_all(&draft)));
     }

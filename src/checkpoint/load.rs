@@ -67,14 +67,20 @@ fn check_fit(
     store: &ParamStore,
     variables: &[(usize, Variable)],
 ) -> Result<(), String> {
-    let ((name, moments), Manifest { optimizer, shapes, .. }) = (store.optimizer(), manifest);
+    let ((name, moments), Manifest { optimizer, .. }) = (store.optimizer(), manifest);
     if (name, moments) != (optimizer, manifest.moments) {
         let saved = manifest.moments;
         return Err(format!(
             "its optimizer is {optimizer:.20} with {saved} moments, and this one is {name} with {moments}"
         ));
     }
-    for (_, variable @ Variable { name, .. }) in variables {
+    check_variables(manifest, &Vec::from_iter(variables.iter().map(|(_, variable)| variable)))
+}
+
+/// Checks that it has all of each of these variables, and no other.
+pub(super) fn check_variables(manifest: &Manifest, variables: &[&Variable]) -> Result<(), String> {
+    let shapes = &manifest.shapes;
+    for variable @ Variable { name, .. } in variables {
         let shape = &variable.whole_shape();
         match shapes.get(name) {
             None => return Err(format!("it has no variable {name:?}")),
@@ -96,8 +102,8 @@ fn check_fit(
             return Err(format!("its ranks' parts do not make up {name:?}"));
         }
     }
-    let extra = shapes.keys().find(|saved| variables.iter().all(|(_, it)| it.name != **saved));
-    extra.map_or(Ok(()), |name| Err(format!("the model has no variable {name:?}")))
+    let extra = shapes.keys().find(|saved| variables.iter().all(|it| it.name != **saved));
+    extra.map_or(Ok(()), |name| Err(format!("the model has no variable {name:?} to train")))
 }
 
 /// Reads an extent piece by piece, and then checks its sum.

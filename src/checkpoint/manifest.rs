@@ -15,7 +15,7 @@ pub(super) const FILE: &str = "manifest.json";
 const VERSION: u64 = 1;
 const MAX_BYTES: u64 = 1 << 30;
 
-const WEIGHTS: &str = "weights";
+pub(super) const WEIGHTS: &str = "weights";
 pub(super) const RESIDUALS: [&str; 2] = ["residuals-own", "residuals-summed"];
 pub(super) const USER: &str = "user";
 

@@ -5,6 +5,8 @@ mod load;
 mod manifest;
 #[cfg(feature = "candle")]
 pub(crate) mod pretrained;
+#[cfg(feature = "train")]
+mod reader;
 mod save;
 mod source;
 pub(crate) mod tensors;
@@ -14,6 +16,8 @@ use std::path::{Path, PathBuf};
 
 #[cfg(feature = "train")]
 pub(crate) use folder::was_removed;
+#[cfg(feature = "train")]
+pub(crate) use reader::Reader;
 
 use crate::params::{ParamStore, Variable};
 use crate::{Group, Result};
@@ -50,6 +54,8 @@ use crate::{Group, Result};
 pub struct Checkpoints {
     folder: PathBuf,
     kept: usize,
+    /// One that is kept beside those.
+    spared: Option<PathBuf>,
 }
 
 /// How far a run has come.
@@ -84,13 +90,19 @@ impl fmt::Debug for State<'_> {
 impl Checkpoints {
     /// The folder is made by the first save. The newest two checkpoints are kept.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
-        Self { folder: folder.into(), kept: 2 }
+        Self { folder: folder.into(), kept: 2, spared: None }
     }
 
     /// Keeps the newest `count`, and at least one.
     #[must_use]
     pub fn keep(self, count: usize) -> Self {
         Self { kept: count.max(1), ..self }
+    }
+
+    /// Also keeps the checkpoint whose folder has this name.
+    #[cfg(feature = "train")]
+    pub(crate) fn sparing(self, name: Option<&str>) -> Self {
+        Self { spared: name.map(|name| self.folder.join(name)), ..self }
     }
 
     /// The folder of the newest whole checkpoint, if there is one.
@@ -100,7 +112,7 @@ impl Checkpoints {
 
     /// Removes them all. One rank calls it.
     pub fn clear(&self) -> Result<()> {
-        folder::prune(&self.folder, 0)
+        folder::prune(&self.folder, 0, None)
     }
 
     /// Saves `state` between two steps, with each rank's `progress`, and returns the new folder. This
@@ -133,9 +145,10 @@ pub fn load<'a>(
 }
 
 /// Checks that no step has begun. It gives an idle group of all of the store's ranks, and its variables
-/// with their indices, in an order that those share.
+/// with their indices, in an order that those share. Pretrained ones are in their model's files already.
 fn begin(store: &mut ParamStore) -> Result<(Group, Vec<(usize, Variable)>)> {
     store.pause("a checkpoint")?;
     let group = store.slicing.mesh.everyone().unwrap_or(store.group()).clone();
-    Ok((group, store.order().map(|index| (index, store.variables[index].clone())).collect()))
+    let all = store.order().map(|index| (index, store.variables[index].clone()));
+    Ok((group, all.filter(|(_, variable)| variable.pretrained.is_none()).collect()))
 }

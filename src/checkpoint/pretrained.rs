@@ -7,6 +7,7 @@ use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use half::{bf16, f16};
 use safetensors::Dtype;
@@ -41,6 +42,8 @@ pub(crate) struct TensorFiles {
 
 struct Stored {
     file: PathBuf,
+    /// It stays open, since a save may replace the file.
+    handle: Arc<File>,
     data_start: u64,
     info: TensorInfo,
 }
@@ -78,9 +81,15 @@ impl TensorFiles {
         };
         let mut stored = BTreeMap::new();
         for file in files {
-            let (data_start, header) = read_header(&file).map_err(|error| failed(&file, error))?;
-            let place =
-                |info: &TensorInfo| Stored { file: file.clone(), data_start, info: info.clone() };
+            let handle = Arc::new(File::open(&file).map_err(|error| failed(&file, error))?);
+            let (data_start, header) =
+                read_header(&handle).map_err(|error| failed(&file, error))?;
+            let place = |info: &TensorInfo| Stored {
+                file: file.clone(),
+                handle: handle.clone(),
+                data_start,
+                info: info.clone(),
+            };
             stored.extend(header.tensors().into_iter().map(|(name, info)| (name, place(info))));
         }
         Ok(Self { path: path.to_owned(), stored })
@@ -165,7 +174,7 @@ impl Stored {
         &self,
         (len, runs): (usize, impl Iterator<Item = Range<usize>>),
     ) -> io::Result<Vec<T>> {
-        let (file, mut values, mut done) = (File::open(&self.file)?, vec![T::zeroed(); len], 0);
+        let (file, mut values, mut done) = (&self.handle, vec![T::zeroed(); len], 0);
         for run in runs {
             let start =
                 self.data_start + (self.info.data_offsets.0 + run.start * size_of::<T>()) as u64;
@@ -176,18 +185,18 @@ impl Stored {
     }
 }
 
-fn read_header(path: &Path) -> io::Result<(u64, Metadata)> {
+fn read_header(mut file: &File) -> io::Result<(u64, Metadata)> {
     const MAX_HEADER_BYTES: u64 = 100 << 20;
     let damaged =
         |problem: &str| io::Error::other(format!("not a whole safetensors file: {problem}"));
-    let (mut file, mut length) = (File::open(path)?, [0; 8]);
+    let mut length = [0; 8];
     file.read_exact(&mut length).map_err(|_| damaged("it has no header"))?;
     let length = u64::from_le_bytes(length);
     if length > MAX_HEADER_BYTES {
         return Err(damaged("its header's length is absurd"));
     }
     let mut json = Vec::new();
-    (&mut file).take(length).read_to_end(&mut json)?;
+    file.take(length).read_to_end(&mut json)?;
     let header: Metadata = serde_json::from_slice(&json).map_err(|e| damaged(&e.to_string()))?;
     if file.metadata()?.len().checked_sub(8 + length) != Some(header.data_len() as u64) {
         return Err(damaged("its size is not what its header says"));

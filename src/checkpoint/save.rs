@@ -18,7 +18,7 @@ use crate::{DType, Result};
 const MAX_USER_BYTES: usize = 1 << 30;
 
 pub(super) fn save(
-    Checkpoints { folder, kept }: &Checkpoints,
+    Checkpoints { folder, kept, spared }: &Checkpoints,
     store: &mut ParamStore,
     progress: &Progress,
 ) -> Result<PathBuf> {
@@ -43,7 +43,8 @@ pub(super) fn save(
         let commit = || {
             manifest.check_files(&draft)?;
             manifest.write(&draft)?;
-            folder::commit(&checkpoint, folder, *kept)
+            folder::commit(&checkpoint, folder)?;
+            folder::prune(folder, *kept, spared.as_deref())
         };
         all_gather_object(&group, "a checkpoint is whole", if is_first { commit() } else { Ok(()) })
     });

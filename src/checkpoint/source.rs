@@ -6,7 +6,7 @@ use std::path::Path;
 use rankwise_engine::error;
 
 use super::load::read;
-use super::manifest::{Manifest, RESIDUALS, file_name, roles};
+use super::manifest::{Manifest, RESIDUALS, RangeRecord, file_name, roles};
 use crate::mesh::Window;
 use crate::params::{ParamState, Residuals, Variable};
 use crate::{Mesh, Result, Slice};
@@ -55,20 +55,33 @@ impl Source<'_> {
         })
     }
 
-    pub(super) fn part(&self, variable: &Variable, wanted: Range<usize>) -> Result<ParamState> {
+    /// Each rank that has saved a range of the variable, with that range.
+    fn saved(&self, variable: &Variable) -> impl Iterator<Item = (usize, RangeRecord)> {
         let ranks = self.manifest.ranks.iter().enumerate();
-        let saved = ranks.filter_map(|(rank, it)| Some((rank, *it.ranges.get(&variable.name)?)));
-        let array = |role: &String| {
-            let mut values = vec![0.0; wanted.len()];
-            for (rank, it) in saved.clone() {
-                let ranges = [it.start..it.start + it.len, wanted.clone()];
-                self.scan((rank, role), variable, ranges, |index, value| values[index] = value)?;
-            }
-            Ok(values)
-        };
-        let mut moments =
-            roles(self.manifest.moments).iter().map(array).collect::<Result<Vec<_>>>()?;
-        let steps = saved.map(|(_, range)| range.updates).max().unwrap_or(0);
+        ranks.filter_map(|(rank, it)| Some((rank, *it.ranges.get(&variable.name)?)))
+    }
+
+    /// A range of the variable's weights, or of one of its moments.
+    pub(super) fn array(
+        &self,
+        role: &str,
+        variable: &Variable,
+        wanted: Range<usize>,
+    ) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; wanted.len()];
+        for (rank, it) in self.saved(variable) {
+            let ranges = [it.start..it.start + it.len, wanted.clone()];
+            self.scan((rank, role), variable, ranges, |index, value| values[index] = value)?;
+        }
+        Ok(values)
+    }
+
+    pub(super) fn part(&self, variable: &Variable, wanted: Range<usize>) -> Result<ParamState> {
+        let arrays = roles(self.manifest.moments).into_iter();
+        let mut moments = arrays
+            .map(|role| self.array(&role, variable, wanted.clone()))
+            .collect::<Result<Vec<_>>>()?;
+        let steps = self.saved(variable).map(|(_, range)| range.updates).max().unwrap_or(0);
         Ok(ParamState { steps, weights: moments.remove(0), moments })
     }
 

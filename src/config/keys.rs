@@ -3,8 +3,8 @@
 use super::paths::{ModelPath, OnePath, ResumeFrom, Revision};
 use super::reader::Reader;
 use super::rules::{
-    Choice, DeviceName, Flag, HostAndPort, Many, Names, OrNone, Pair, Real, Secret, Seed, Size,
-    Time, Whole,
+    Choice, DeviceName, Flag, HostAndPort, Many, Names, OrAll, OrNone, Pair, Real, Secret, Seed,
+    Share, Size, Text, Time, Whole,
 };
 use super::{
     CommunicationBackend as Backend, Config, DeviceChoice, ExportDtype, Launcher, LrSchedule,
@@ -13,7 +13,7 @@ use super::{
 use crate::{CollectiveCommunication as Communication, DType};
 
 /// The version of the file format that this build reads.
-const VERSION: usize = 1;
+pub(super) const VERSION: usize = 1;
 
 pub(super) const BACKENDS: Choice<Backend> = Choice(&[
     ("in-memory", Backend::InMemory),
@@ -51,8 +51,11 @@ pub(super) const LAUNCHERS: Choice<Launcher> = Choice(&[
 ]);
 const OPTIMIZERS: Choice<OptimizerKind> =
     Choice(&[("adamw", OptimizerKind::AdamW), ("sgd", OptimizerKind::Sgd)]);
-const SCHEDULES: Choice<LrSchedule> =
-    Choice(&[("constant", LrSchedule::Constant), ("cosine", LrSchedule::Cosine)]);
+const SCHEDULES: Choice<LrSchedule> = Choice(&[
+    ("constant", LrSchedule::Constant),
+    ("cosine", LrSchedule::Cosine),
+    ("linear", LrSchedule::Linear),
+]);
 
 const PRECISIONS: Choice<DType> = Choice(&[
     ("f32", DType::F32),
@@ -65,9 +68,12 @@ const PRECISIONS: Choice<DType> = Choice(&[
 pub(crate) const ROW_KEYS: &str = "text messages conversations system tools prompt completion instruction input output history input_ids labels \
      attention_mask completion_mask assistant_masks position_ids seq_lengths";
 
-const BELOW_ONE: Real = Real(|x| (0.0..1.0).contains(&x), "a number from 0 up to but not 1");
+const UP_TO_ONE: Real = Real(|x| (0.0..=1.0).contains(&x), "a number from 0 to 1");
+pub(super) const BELOW_ONE: Real =
+    Real(|x| (0.0..1.0).contains(&x), "a number from 0 up to but not 1");
 const NOT_NEGATIVE: Real = Real(|x| (0.0..=1e30).contains(&x), "a number from 0 to 1e30");
-const POSITIVE: Real = Real(|x| (1e-30..=1e30).contains(&x), "a number from 1e-30 to 1e30");
+pub(super) const POSITIVE: Real =
+    Real(|x| (1e-30..=1e30).contains(&x), "a number from 1e-30 to 1e30");
 
 pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     let Config { cluster, collective, stats, sim, model, data, train, optimizer, sync, .. } =
@@ -115,9 +121,9 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     reader.read("model.tie_word_embeddings", &mut model.tie_word_embeddings, OrNone(Flag));
 
     reader.read("data.path", &mut data.path, Many(OnePath));
-    let mut eval_path = Some(std::mem::take(&mut data.eval_path));
-    reader.read("data.eval_path", &mut eval_path, OrNone(Many(OnePath)));
-    data.eval_path = eval_path.unwrap_or_default();
+    reader.read_list("data.eval_path", &mut data.eval_path, Many(OnePath));
+    reader.read("data.eval_fraction", &mut data.eval_fraction, OrNone(Share));
+    reader.read("data.pack", &mut data.pack, Flag);
     reader.read("data.shuffle", &mut data.shuffle, Flag);
     reader.read("data.columns", &mut data.columns, Names(ROW_KEYS));
 
@@ -129,12 +135,13 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     reader.read("train.seed", &mut train.seed, Seed);
     reader.read("train.micro_batch", &mut train.micro_batch, up_to(1 << 24));
     reader.read("train.precision", &mut train.precision, PRECISIONS);
+    reader.read_list("train.freeze", &mut train.freeze, Many(Text));
     reader.read("train.threads", &mut train.threads, up_to(1 << 10));
     reader.read("train.output", &mut train.output, OrNone(OnePath));
     reader.read("train.export_dtype", &mut train.export_dtype, EXPORT_DTYPES);
     reader.read("train.overwrite", &mut train.overwrite, Flag);
     reader.read("train.checkpoint_every", &mut train.checkpoint_every, up_to(1 << 32));
-    reader.read("train.keep_checkpoints", &mut train.keep_checkpoints, Whole(1..=1 << 32));
+    reader.read("train.keep_checkpoints", &mut train.keep_checkpoints, OrAll(Whole(1..=1 << 32)));
     reader.read("train.resume", &mut train.resume, OrNone(ResumeFrom));
     reader.read("train.allow_changed_data", &mut train.allow_changed_data, Flag);
 
@@ -146,6 +153,7 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     reader.read("optimizer.weight_decay", &mut optimizer.weight_decay, NOT_NEGATIVE);
     reader.read("optimizer.clip_norm", &mut optimizer.clip_norm, NOT_NEGATIVE);
     reader.read("optimizer.warmup_steps", &mut optimizer.warmup_steps, Whole(0..=1 << 32));
+    reader.read("optimizer.warmup_ratio", &mut optimizer.warmup_ratio, UP_TO_ONE);
     reader.read("optimizer.schedule", &mut optimizer.schedule, SCHEDULES);
     reader.read("optimizer.min_lr", &mut optimizer.min_lr, NOT_NEGATIVE);
     super::sync::read(reader, sync);
@@ -169,8 +177,18 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     if optimizer.momentum != 0.0 && optimizer.kind != OptimizerKind::Sgd {
         reader.refuse("optimizer.momentum", "only sgd has it; adamw has optimizer.betas");
     }
-    if optimizer.min_lr != 0.0 && optimizer.schedule != LrSchedule::Cosine {
-        reader.refuse("optimizer.min_lr", "it needs optimizer.schedule = \"cosine\"");
+    if optimizer.min_lr != 0.0 && optimizer.schedule == LrSchedule::Constant {
+        reader.refuse("optimizer.min_lr", "it needs optimizer.schedule = \"cosine\" or \"linear\"");
+    }
+    if optimizer.warmup_ratio > 0.0 && optimizer.warmup_steps > 0 {
+        reader.refuse(
+            "optimizer.warmup_ratio",
+            "optimizer.warmup_steps is set too; set one of them to 0",
+        );
+    }
+    if data.eval_fraction.is_some() && !data.eval_path.is_empty() {
+        reader
+            .refuse("data.eval_fraction", "data.eval_path is set too; set one of them to \"none\"");
     }
     if optimizer.min_lr > optimizer.lr {
         reader.refuse("optimizer.min_lr", "it is above optimizer.lr");
@@ -178,8 +196,8 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     if !matches!(train.precision, DType::F32 | DType::BF16) {
         reader.refuse("train.precision", "expected f32 or bf16");
     }
-    if train.eval_every.is_some() && data.eval_path.is_empty() {
-        reader.refuse("train.eval_every", "it needs data.eval_path");
+    if train.eval_every.is_some() && data.eval_path.is_empty() && data.eval_fraction.is_none() {
+        reader.refuse("train.eval_every", "it needs data.eval_path or data.eval_fraction");
     }
     if train.output.is_none() && train.checkpoint_every.is_some() {
         reader.refuse("train.checkpoint_every", "it needs train.output");
@@ -187,6 +205,7 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     if train.output.is_none() && train.resume == Some(Resume::Auto) {
         reader.refuse("train.resume", "\"auto\" looks in train.output, which is not set");
     }
+    super::lora::read(reader, &mut config.lora);
     super::zero::read(reader, config);
     super::tensor_parallel::read(reader, config);
     if !config.collective.check_signatures && !config.has_library() {

@@ -1,8 +1,10 @@
 //! Settings. They come from defaults, a TOML file, `RANKWISE_SECTION__KEY` variables and
 //! `KEY=VALUE` overrides, later ones winning. `docs/configuration.md` lists every key.
 
+mod equivalents;
 mod keys;
 mod loader;
+mod lora;
 mod paths;
 pub(crate) mod reader;
 pub(crate) mod rules;
@@ -20,8 +22,11 @@ pub(crate) use keys::COMMUNICATIONS;
 pub(crate) use keys::ROW_KEYS;
 pub use loader::Loader;
 pub(crate) use loader::{parse as parse_toml, read_at_most};
+pub use lora::LoraConfig;
 #[cfg(feature = "train")]
-pub(crate) use paths::is_hub_name;
+pub(crate) use lora::MAX_LORA_RANK;
+#[cfg(feature = "train")]
+pub(crate) use paths::{is_hub_name, is_revision};
 pub use rankwise_engine::transport::mesh::Token;
 use serde::{Deserialize, Deserializer, Serialize};
 pub use sim::{LineConfig, SimConfig};
@@ -29,8 +34,8 @@ pub(crate) use sync::COMPRESSORS;
 pub use sync::SyncConfig;
 pub use tensor_parallel::TensorParallelConfig;
 pub use training::{
-    DataConfig, ExportDtype, LrSchedule, ModelConfig, OptimizerConfig, OptimizerKind, Resume,
-    TrainConfig,
+    DataConfig, ExportDtype, Fraction, LrSchedule, ModelConfig, OptimizerConfig, OptimizerKind,
+    Resume, TrainConfig,
 };
 pub use zero::{OffloadConfig, ZeroConfig};
 
@@ -64,6 +69,8 @@ pub struct Config {
     pub data: DataConfig,
     /// The training loop.
     pub train: TrainConfig,
+    /// The adapters that are trained in place of the model's weights.
+    pub lora: LoraConfig,
     /// The optimizer and its learning rate.
     pub optimizer: OptimizerConfig,
     /// How each variable is kept in step.
@@ -93,6 +100,18 @@ impl Config {
     /// Checks settings that were made or changed in code. Starting a session does so too.
     pub fn validate(&self) -> Result<()> {
         Loader::new().load_over(self.clone()).map(drop)
+    }
+
+    /// A file that gives these settings from any folder, without the token and `[sim]`.
+    #[cfg(feature = "train")]
+    pub(crate) fn to_toml(&self) -> String {
+        let mut reader = reader::Reader::new(Default::default());
+        reader.shown = Some(Default::default());
+        keys::read_all(&mut reader, &mut self.clone());
+        let sections = reader.shown.into_iter().flatten().filter(|(name, _)| *name != "sim");
+        let sections =
+            toml::Table::from_iter(sections.map(|(name, keys)| (name.to_owned(), keys.into())));
+        format!("version = {}\n\n{sections}", keys::VERSION)
     }
 }
 

@@ -19,6 +19,10 @@ impl Rule for OnePath {
         Some(in_home.unwrap_or_else(|| base.join(path)))
     }
 
+    fn show(&self, value: &PathBuf) -> Option<Value> {
+        Some(std::path::absolute(value).ok()?.to_str()?.into())
+    }
+
     fn allowed(&self) -> String {
         "a path".to_owned()
     }
@@ -35,6 +39,11 @@ impl Rule for ModelPath {
         Some(if !path.exists() && is_hub_name(name) { name.into() } else { path })
     }
 
+    fn show(&self, value: &PathBuf) -> Option<Value> {
+        let name = value.to_str().filter(|name| !value.exists() && is_hub_name(name));
+        name.map(Value::from).or_else(|| OnePath.show(value))
+    }
+
     fn allowed(&self) -> String {
         "a folder, or a name on the hub such as \"HuggingFaceTB/SmolLM2-135M\"".to_owned()
     }
@@ -43,6 +52,10 @@ impl Rule for ModelPath {
 /// Whether `name` has the form `owner/model`.
 pub(crate) fn is_hub_name(name: &str) -> bool {
     name.split_once('/').is_some_and(|(owner, model)| is_plain(owner) && is_plain(model))
+}
+
+pub(crate) fn is_revision(revision: &str) -> bool {
+    revision.split('/').all(is_plain)
 }
 
 fn is_plain(part: &str) -> bool {
@@ -61,7 +74,11 @@ impl Rule for Revision {
     }
 
     fn accepts(&self, revision: &String) -> bool {
-        revision.split('/').all(is_plain)
+        is_revision(revision)
+    }
+
+    fn show(&self, value: &String) -> Option<Value> {
+        Some(value.as_str().into())
     }
 
     fn allowed(&self) -> String {
@@ -78,6 +95,13 @@ impl Rule for ResumeFrom {
         match value.as_str()?.trim().eq_ignore_ascii_case("auto") {
             true => Some(Resume::Auto),
             false => OnePath.parse(value, base).map(Resume::From),
+        }
+    }
+
+    fn show(&self, value: &Resume) -> Option<Value> {
+        match value {
+            Resume::Auto => Some("auto".into()),
+            Resume::From(folder) => OnePath.show(folder),
         }
     }
 

@@ -6,16 +6,9 @@ use std::path::{Path, PathBuf};
 use rankwise_engine::error;
 use toml::{Table, Value};
 
-use super::rules::{Rule, one_or_many, plain_name};
+use super::equivalents;
+use super::rules::{Many, OrNone, Rule, one_or_many, plain_name};
 use crate::{Error, Result};
-
-/// What other trainers call some keys, as plain names. They only guide the suggestion.
-const OTHER_TRAINERS_NAMES: [(&str, &str); 4] = [
-    ("learningrate", "lr"),
-    ("batchsize", "globalbatch"),
-    ("maxgradnorm", "clipnorm"),
-    ("outputdir", "output"),
-];
 
 /// A value, and where it came from.
 #[derive(Clone)]
@@ -36,12 +29,14 @@ pub(crate) struct Reader {
     error: Option<Error>,
     /// Where its table came from, if it reads one of a list.
     table_origin: Option<String>,
+    /// If it is set, it gets each setting that is not given, by section.
+    pub(super) shown: Option<BTreeMap<&'static str, Table>>,
 }
 
 impl Reader {
     /// `given` is by plain name.
     pub(super) fn new(given: BTreeMap<String, Given>) -> Self {
-        Self { given, known: Vec::new(), error: None, table_origin: None }
+        Self { given, known: Vec::new(), error: None, table_origin: None, shown: None }
     }
 
     pub(crate) fn has(&self, key: &str) -> bool {
@@ -50,6 +45,11 @@ impl Reader {
 
     pub(crate) fn read<R: Rule>(&mut self, key: &'static str, field: &mut R::Value, rule: R) {
         self.known.push(key);
+        if let (Some(sections), Some((section, name))) = (&mut self.shown, key.split_once('.'))
+            && let Some(value) = rule.show(field)
+        {
+            sections.entry(section).or_default().insert(name.to_owned(), value);
+        }
         let shown = match self.given.get(&plain_name(key)) {
             None if rule.accepts(field) => return,
             None => format!("{field:?}"),
@@ -64,6 +64,18 @@ impl Reader {
         };
         let shown: String = shown.chars().take(100).collect();
         self.refuse(key, &format!("expected {}, but got {shown}", rule.allowed()));
+    }
+
+    /// Reads a list that "none" empties.
+    pub(super) fn read_list<R: Rule>(
+        &mut self,
+        key: &'static str,
+        list: &mut Vec<R::Value>,
+        rule: Many<R>,
+    ) {
+        let mut given = Some(std::mem::take(list));
+        self.read(key, &mut given, OrNone(rule));
+        *list = given.unwrap_or_default();
     }
 
     /// Reads a key that a table of a list must have.
@@ -147,8 +159,10 @@ impl Reader {
                 plain_name(section.unwrap_or(key)) == *name
             };
             if !self.known.iter().any(names_it) {
-                let problem =
-                    format!("unknown key; the nearest known one is {}", self.nearest(name));
+                let problem = match equivalents::of(name).filter(|_| self.table_origin.is_none()) {
+                    Some(advice) => format!("unknown key; {advice}"),
+                    None => format!("unknown key; the nearest known one is {}", self.nearest(name)),
+                };
                 return Err(error::config(&given.key, &given.origin, problem));
             }
         }
@@ -157,10 +171,7 @@ impl Reader {
 
     /// A right key in the wrong section is nearer than any misspelling.
     fn nearest(&self, name: &str) -> &'static str {
-        let mut name: String = name.chars().take(100).collect();
-        for (theirs, ours) in OTHER_TRAINERS_NAMES {
-            name = name.replace(theirs, ours);
-        }
+        let name: String = name.chars().take(100).collect();
         let last_part = |name: &str| name.rsplit('.').next().map(str::to_owned);
         let distance = |key: &&str| {
             let key = plain_name(key);

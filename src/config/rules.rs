@@ -10,7 +10,7 @@ use bytesize::ByteSize;
 use rankwise_engine::transport::mesh::{Address, Token};
 use toml::Value;
 
-use super::DeviceChoice;
+use super::{DeviceChoice, Fraction};
 
 const YEAR: Duration = Duration::from_hours(365 * 24);
 
@@ -28,6 +28,9 @@ pub(crate) trait Rule {
     }
 
     fn allowed(&self) -> String;
+
+    /// The value as a file would have it, unless a run's record is to leave it out.
+    fn show(&self, value: &Self::Value) -> Option<Value>;
 }
 
 pub(crate) fn plain_name(name: &str) -> String {
@@ -47,6 +50,10 @@ impl Rule for Whole {
         self.0.contains(value)
     }
 
+    fn show(&self, value: &usize) -> Option<Value> {
+        Some(i64::try_from(*value).ok()?.into())
+    }
+
     fn allowed(&self) -> String {
         match (self.0.start(), self.0.end()) {
             (only, end) if only == end => only.to_string(),
@@ -63,6 +70,10 @@ impl Rule for Seed {
     fn parse(&self, value: &Value, _: &Path) -> Option<u64> {
         // TOML's integers are signed, so the upper half of the seeds comes as text.
         value.as_str().map_or_else(|| value.as_integer()?.try_into().ok(), |text| text.parse().ok())
+    }
+
+    fn show(&self, value: &u64) -> Option<Value> {
+        Some(i64::try_from(*value).map_or_else(|_| value.to_string().into(), Value::from))
     }
 
     fn allowed(&self) -> String {
@@ -88,8 +99,55 @@ impl Rule for Real {
         self.0(*value)
     }
 
+    fn show(&self, value: &f64) -> Option<Value> {
+        Some((*value).into())
+    }
+
     fn allowed(&self) -> String {
         self.1.to_owned()
+    }
+}
+
+/// A number between 0 and 1.
+pub(crate) struct Share;
+
+impl Rule for Share {
+    type Value = Fraction;
+
+    fn parse(&self, value: &Value, base: &Path) -> Option<Fraction> {
+        Fraction::new(Real(|_| true, "").parse(value, base)?)
+    }
+
+    fn show(&self, value: &Fraction) -> Option<Value> {
+        Some(value.get().into())
+    }
+
+    fn allowed(&self) -> String {
+        "a number above 0 and below 1".to_owned()
+    }
+}
+
+/// A count, or "all" for `usize::MAX`.
+pub(crate) struct OrAll(pub(crate) Whole);
+
+impl Rule for OrAll {
+    type Value = usize;
+
+    fn parse(&self, value: &Value, base: &Path) -> Option<usize> {
+        let is_all = value.as_str().is_some_and(|text| super::same_name(text, "all"));
+        if is_all { Some(usize::MAX) } else { self.0.parse(value, base) }
+    }
+
+    fn accepts(&self, value: &usize) -> bool {
+        *value == usize::MAX || self.0.accepts(value)
+    }
+
+    fn show(&self, value: &usize) -> Option<Value> {
+        if *value == usize::MAX { Some("all".into()) } else { self.0.show(value) }
+    }
+
+    fn allowed(&self) -> String {
+        format!("{}, or \"all\"", self.0.allowed())
     }
 }
 
@@ -100,6 +158,10 @@ impl Rule for Flag {
 
     fn parse(&self, value: &Value, _: &Path) -> Option<bool> {
         value.as_bool().or_else(|| value.as_str()?.to_lowercase().parse().ok())
+    }
+
+    fn show(&self, value: &bool) -> Option<Value> {
+        Some((*value).into())
     }
 
     fn allowed(&self) -> String {
@@ -118,6 +180,10 @@ impl Rule for Size {
 
     fn accepts(&self, value: &usize) -> bool {
         self.0.contains(value)
+    }
+
+    fn show(&self, value: &usize) -> Option<Value> {
+        Some(i64::try_from(*value).ok()?.into())
     }
 
     fn allowed(&self) -> String {
@@ -143,6 +209,10 @@ impl Rule for Time {
         (Duration::from_millis(1)..=YEAR).contains(value)
     }
 
+    fn show(&self, value: &Duration) -> Option<Value> {
+        Some(humantime::format_duration(*value).to_string().into())
+    }
+
     fn allowed(&self) -> String {
         "a time from 1 ms to a year, in seconds or with a unit as in \"30s\"".to_owned()
     }
@@ -160,6 +230,10 @@ impl Rule for Delay {
 
     fn accepts(&self, value: &Duration) -> bool {
         *value <= YEAR
+    }
+
+    fn show(&self, value: &Duration) -> Option<Value> {
+        Time.show(value)
     }
 
     fn allowed(&self) -> String {
@@ -186,6 +260,10 @@ impl Rule for Bandwidth {
         (1000..=10_u64.pow(15)).contains(value)
     }
 
+    fn show(&self, value: &u64) -> Option<Value> {
+        Some(format!("{value}bit/s").into())
+    }
+
     fn allowed(&self) -> String {
         "a rate from 1 kbit/s to 1 Pbit/s, with a unit as in \"25Gbit/s\" or \"3GB/s\"".to_owned()
     }
@@ -203,12 +281,16 @@ impl<T: PartialEq> Choice<T> {
     }
 }
 
-impl<T: Copy + Debug> Rule for Choice<T> {
+impl<T: Copy + Debug + PartialEq> Rule for Choice<T> {
     type Value = T;
 
     fn parse(&self, value: &Value, _: &Path) -> Option<T> {
         let given = value.as_str()?;
         self.0.iter().find(|(name, _)| super::same_name(name, given)).map(|&(_, choice)| choice)
+    }
+
+    fn show(&self, value: &T) -> Option<Value> {
+        self.0.iter().find(|(_, choice)| choice == value).map(|(name, _)| (*name).into())
     }
 
     fn allowed(&self) -> String {
@@ -231,6 +313,15 @@ impl Rule for DeviceName {
         }
     }
 
+    fn show(&self, value: &DeviceChoice) -> Option<Value> {
+        Some(match value {
+            DeviceChoice::Auto => "auto".into(),
+            DeviceChoice::Host => "host".into(),
+            DeviceChoice::Cuda(None) => "cuda".into(),
+            DeviceChoice::Cuda(Some(ordinal)) => format!("cuda:{ordinal}").into(),
+        })
+    }
+
     fn allowed(&self) -> String {
         "one of auto, host, cuda, or a GPU as in cuda:1".to_owned()
     }
@@ -247,6 +338,10 @@ impl Rule for HostAndPort {
 
     fn accepts(&self, value: &String) -> bool {
         value.parse::<Address>().is_ok()
+    }
+
+    fn show(&self, value: &String) -> Option<Value> {
+        Text.show(value)
     }
 
     fn allowed(&self) -> String {
@@ -268,6 +363,10 @@ impl Rule for Secret {
         *value != Token::from("")
     }
 
+    fn show(&self, _: &Token) -> Option<Value> {
+        None
+    }
+
     fn allowed(&self) -> String {
         "text that is not empty".to_owned()
     }
@@ -285,6 +384,10 @@ impl<R: Rule> Rule for Pair<R> {
 
     fn accepts(&self, values: &Self::Value) -> bool {
         values.iter().all(|value| self.0.accepts(value))
+    }
+
+    fn show(&self, value: &Self::Value) -> Option<Value> {
+        value.iter().map(|it| self.0.show(it)).collect::<Option<_>>().map(Value::Array)
     }
 
     fn allowed(&self) -> String {
@@ -310,6 +413,10 @@ impl<R: Rule> Rule for OrNone<R> {
         value.as_ref().is_none_or(|value| self.0.accepts(value))
     }
 
+    fn show(&self, value: &Self::Value) -> Option<Value> {
+        self.0.show(value.as_ref()?)
+    }
+
     fn allowed(&self) -> String {
         format!("{}, or \"none\"", self.0.allowed())
     }
@@ -322,6 +429,10 @@ impl Rule for Text {
 
     fn parse(&self, value: &Value, _: &Path) -> Option<String> {
         value.as_str().map(str::to_owned)
+    }
+
+    fn show(&self, value: &String) -> Option<Value> {
+        Some(value.as_str().into())
     }
 
     fn allowed(&self) -> String {
@@ -344,6 +455,10 @@ impl Rule for Names {
         names.keys().all(|key| self.0.split(' ').any(|known| known == key))
     }
 
+    fn show(&self, value: &Self::Value) -> Option<Value> {
+        (!value.is_empty()).then(|| value.clone().into())
+    }
+
     fn allowed(&self) -> String {
         format!("a table that gives the data's name for some of {}", self.0.replace(' ', ", "))
     }
@@ -361,6 +476,11 @@ impl<R: Rule> Rule for Many<R> {
 
     fn accepts(&self, values: &Self::Value) -> bool {
         values.iter().all(|value| self.0.accepts(value))
+    }
+
+    fn show(&self, value: &Self::Value) -> Option<Value> {
+        let all = value.iter().map(|it| self.0.show(it)).collect::<Option<Vec<_>>>()?;
+        (!all.is_empty()).then_some(Value::Array(all))
     }
 
     fn allowed(&self) -> String {

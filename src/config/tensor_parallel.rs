@@ -82,6 +82,10 @@ impl Rule for BackendName {
         same_name(name, "auto") || backend_named(name).is_some()
     }
 
+    fn show(&self, value: &String) -> Option<Value> {
+        Some(value.as_str().into())
+    }
+
     fn allowed(&self) -> String {
         format!("auto, or {}", BACKENDS.allowed())
     }

@@ -41,6 +41,10 @@ pub struct DataConfig {
     pub path: Vec<PathBuf>,
     /// The files or folders that the model is evaluated on.
     pub eval_path: Vec<PathBuf>,
+    /// The share of `path` that is held out for evaluation, in place of an `eval_path`.
+    pub eval_fraction: Option<Fraction>,
+    /// Whether chats, completions and rows of ids are packed into full rows, with no attention between them.
+    pub pack: bool,
     /// Whether each pass over the data takes the rows in a new order.
     pub shuffle: bool,
     /// For a key of a row, such as `prompt`, the name that the data has for it.
@@ -49,7 +53,33 @@ pub struct DataConfig {
 
 impl Default for DataConfig {
     fn default() -> Self {
-        Self { path: Vec::new(), eval_path: Vec::new(), shuffle: true, columns: BTreeMap::new() }
+        Self {
+            path: Vec::new(),
+            eval_path: Vec::new(),
+            eval_fraction: None,
+            pack: false,
+            shuffle: true,
+            columns: BTreeMap::new(),
+        }
+    }
+}
+
+/// A number above 0 and below 1.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Fraction(f64);
+
+/// It is never NaN.
+impl Eq for Fraction {}
+
+impl Fraction {
+    /// Gives `None` for any other number.
+    pub fn new(value: f64) -> Option<Self> {
+        (value > 0.0 && value < 1.0).then_some(Self(value))
+    }
+
+    /// The number.
+    pub fn get(self) -> f64 {
+        self.0
     }
 }
 
@@ -73,6 +103,8 @@ pub struct TrainConfig {
     pub micro_batch: Option<usize>,
     /// The type of the weights and activations that a step computes with: `f32` or `bf16`.
     pub precision: DType,
+    /// Names or patterns of the parameters that are not trained.
+    pub freeze: Vec<String>,
     /// Compute threads for each rank; its share of the cores by default.
     pub threads: Option<usize>,
     /// The folder that the trained model is saved in.
@@ -83,7 +115,7 @@ pub struct TrainConfig {
     pub overwrite: bool,
     /// After how many steps a checkpoint is saved in `output`. The last step has one too.
     pub checkpoint_every: Option<usize>,
-    /// How many of the newest checkpoints are kept.
+    /// How many of the newest checkpoints are kept, beside the best. `usize::MAX` keeps all.
     pub keep_checkpoints: usize,
     /// The checkpoint to go on from.
     pub resume: Option<Resume>,
@@ -128,6 +160,7 @@ impl Default for TrainConfig {
             seed: 0,
             micro_batch: None,
             precision: DType::F32,
+            freeze: Vec::new(),
             threads: None,
             output: None,
             export_dtype: ExportDtype::Auto,
@@ -158,6 +191,8 @@ pub enum LrSchedule {
     Constant,
     /// It falls from `lr` toward `min_lr` along half a cosine.
     Cosine,
+    /// It falls from `lr` toward `min_lr` along a line.
+    Linear,
 }
 
 /// The `[optimizer]` section.
@@ -180,9 +215,11 @@ pub struct OptimizerConfig {
     pub clip_norm: f64,
     /// The steps over which the learning rate rises to `lr`.
     pub warmup_steps: usize,
+    /// Those steps as a share of the run's, rounded up, in place of `warmup_steps`.
+    pub warmup_ratio: f64,
     /// How it changes afterwards.
     pub schedule: LrSchedule,
-    /// Where a cosine schedule ends.
+    /// Where a cosine or linear schedule ends.
     pub min_lr: f64,
 }
 
@@ -197,6 +234,7 @@ impl Default for OptimizerConfig {
             weight_decay: 0.0,
             clip_norm: 0.0,
             warmup_steps: 0,
+            warmup_ratio: 0.0,
             schedule: LrSchedule::Constant,
             min_lr: 0.0,
         }
@@ -229,17 +267,17 @@ impl OptimizerConfig {
     /// The learning rate of `step`, counted from 1, in a run of `steps`. The last step of the
     /// warm-up has the full rate, and so does the first one after it.
     pub fn lr_at(&self, step: usize, steps: usize) -> f64 {
-        if step <= self.warmup_steps {
-            return self.lr * step as f64 / self.warmup_steps.max(1) as f64;
+        let warmup = self.warmup_steps.max((self.warmup_ratio * steps as f64).ceil() as usize);
+        if step <= warmup {
+            return self.lr * step as f64 / warmup.max(1) as f64;
         }
-        match self.schedule {
-            LrSchedule::Constant => self.lr,
-            LrSchedule::Cosine => {
-                let length = steps.saturating_sub(self.warmup_steps).max(1);
-                let done = ((step - self.warmup_steps - 1) as f64 / length as f64).min(1.0);
-                let height = (1.0 + (std::f64::consts::PI * done).cos()) / 2.0;
-                self.min_lr + (self.lr - self.min_lr) * height
-            }
-        }
+        let done =
+            ((step - warmup - 1) as f64 / steps.saturating_sub(warmup).max(1) as f64).min(1.0);
+        let height = match self.schedule {
+            LrSchedule::Constant => return self.lr,
+            LrSchedule::Cosine => (1.0 + (std::f64::consts::PI * done).cos()) / 2.0,
+            LrSchedule::Linear => 1.0 - done,
+        };
+        self.min_lr + (self.lr - self.min_lr) * height
     }
 }

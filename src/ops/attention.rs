@@ -36,22 +36,28 @@ impl Sequences {
         Ok(Self { heads, rows: rows.collect(), rope: rope(longest)? })
     }
 
-    fn attention(&self) -> Attention<'_> {
-        let Heads { queries, key_values, width } = self.heads;
-        Attention { queries, key_values, width, sequences: &self.rows, rope: self.rope.view() }
+    pub(super) fn attention(&self, window: usize) -> Attention<'_> {
+        let (Heads { queries, key_values, width }, rope) = (self.heads, self.rope.view());
+        Attention { queries, key_values, width, sequences: &self.rows, rope, window }
     }
 }
 
 /// An input row has all query heads, then all key heads, then all value heads.
 pub(crate) struct Attend {
     pub(crate) sequences: Sequences,
+    window: usize,
     /// From level 1, they are computed again.
     kept: Probabilities,
 }
 
 impl Attend {
     pub(crate) fn new(sequences: &Sequences) -> Self {
-        Self { sequences: sequences.clone(), kept: Probabilities::default() }
+        Self::within(sequences, usize::MAX)
+    }
+
+    /// With a sliding window: a query sees only the last `window` keys, with its own.
+    pub(crate) fn within(sequences: &Sequences, window: usize) -> Self {
+        Self { sequences: sequences.clone(), window, kept: Probabilities::default() }
     }
 }
 
@@ -71,7 +77,7 @@ impl Op for Attend {
     fn forward(&mut self, context: &Context, input: View<'_>) -> Result<Tensor> {
         let keeps = context.mesh().level() == 0;
         let (output, kept) =
-            context.kernels().attention(self.sequences.attention(), input, keeps)?;
+            context.kernels().attention(self.sequences.attention(self.window), input, keeps)?;
         self.kept = kept;
         Ok(output)
     }
@@ -84,7 +90,7 @@ impl Op for Attend {
     ) -> Result<Tensor> {
         let kept = std::mem::take(&mut self.kept);
         Ok(context.kernels().attention_backward(
-            self.sequences.attention(),
+            self.sequences.attention(self.window),
             input,
             kept,
             upstream,

@@ -19,6 +19,8 @@ pub(crate) struct Context {
     pub(crate) params: Arc<Params>,
     /// The tokens of the pass, if all ranks know them. They then need not tell each other their shares.
     tokens: Option<usize>,
+    /// What the pass's dropout masks follow from, unless it drops nothing.
+    pub(crate) dropout_key: Option<u64>,
     uses: Mutex<Uses>,
     /// Partial gradients that the tensor-parallel ranks are summing, oldest first.
     sums: Mutex<Vec<(Param, Transfer<'static>)>>,
@@ -34,7 +36,7 @@ struct Uses {
 impl Context {
     pub(crate) fn new(params: Arc<Params>, tokens: Option<usize>) -> Self {
         let uses = Uses { open: vec![0; params.variables.len()], is_reduced: false };
-        Self { params, tokens, uses: Mutex::new(uses), sums: Mutex::default() }
+        Self { params, tokens, dropout_key: None, uses: Mutex::new(uses), sums: Mutex::default() }
     }
 
     pub(crate) fn kernels(&self) -> &dyn Kernels {
@@ -84,9 +86,22 @@ impl Context {
         weight: View<'_>,
         mut output: ViewMut<'_>,
     ) -> crate::Result<()> {
+        if input.shape()[0] == 1 && weight.dtype() == DType::BF16 && !self.compute().has_streams {
+            self.compute().host.row_by_bf16(input, weight, output)?;
+            return self.mesh().charge_product([1, weight.shape()[1], weight.shape()[0]]);
+        }
         self.in_tiles(weight, input.dtype(), |rows, tile| {
             self.matmul(input, tile.t(), output.reborrow().columns(rows))
         })
+    }
+
+    /// This rank's logits for the last row of `input`, on the host.
+    #[cfg(feature = "train")]
+    pub(crate) fn last_logits(&self, input: View<'_>, head: &Param) -> Result<Vec<f32>> {
+        let mut logits = self.kernels().empty(DType::F32, [1, head.shape()[0]])?;
+        let last = input.rows(input.shape()[0].saturating_sub(1)..usize::MAX);
+        self.linear(last, head.unshard_stored()?.view()?, logits.view_mut())?;
+        Ok(self.compute().take_vec(logits)?)
     }
 
     /// The gradient of the input of [`linear`](Self::linear).

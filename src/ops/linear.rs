@@ -5,16 +5,18 @@ use std::ops::Range;
 use rankwise_engine::compute::Target;
 
 use super::exchange::{Collective, Exchange, Mapping, Transfer, Values};
-use super::{Context, Op, Param, Result, Tensor, View, bail};
+use super::{Adapter, Context, Op, Param, Result, Tensor, View, bail};
 
 /// Tensor cores are fastest on rows of a multiple of this many values.
 const ALIGNED_COLUMNS: usize = 8;
 
 /// Multiplies each row by the transpose of each weight, and puts the results side by side.
 pub(crate) struct Linear {
-    /// The weights, and then the biases.
+    /// The weights, then the biases, and then the adapters' factors.
     parameters: Vec<Param>,
     pub(crate) weights: usize,
+    biases: usize,
+    adapted: Vec<Adapted>,
     pub(crate) exchange: Exchange,
     pub(crate) before: Mapping,
     pub(crate) after: Mapping,
@@ -22,6 +24,15 @@ pub(crate) struct Linear {
     pub(crate) is_partial: bool,
     /// At level 0, the gathered input.
     gathered: Option<Tensor>,
+}
+
+/// The use of one weight's adapter.
+struct Adapted {
+    adapter: Adapter,
+    /// That weight's columns of the output.
+    columns: Range<usize>,
+    /// What the forward pass has projected down.
+    low: Tensor,
 }
 
 impl Linear {
@@ -63,6 +74,8 @@ impl Linear {
         Self {
             parameters: [weights, biases].concat(),
             weights: weights.len(),
+            biases: biases.len(),
+            adapted: Vec::new(),
             exchange,
             before: Mapping::IDENTITY,
             after: Mapping::IDENTITY,
@@ -71,9 +84,25 @@ impl Linear {
         }
     }
 
+    /// Gives each weight its adapter, if it has one.
+    #[cfg(feature = "train")]
+    pub(crate) fn with_adapters(mut self, adapters: &[Option<Adapter>]) -> Self {
+        let adapted = self.parts().zip(adapters).filter_map(|((.., columns), adapter)| {
+            Some(Adapted { adapter: adapter.clone()?, columns, low: Tensor::default() })
+        });
+        self.adapted = adapted.collect();
+        self.parameters
+            .extend(adapters.iter().flatten().flat_map(|it| [it.a.clone(), it.b.clone()]));
+        self
+    }
+
+    fn weights_and_biases(&self) -> (&[Param], &[Param]) {
+        self.parameters[..self.weights + self.biases].split_at(self.weights)
+    }
+
     /// Each weight, with its bias and its columns of the output.
     fn parts(&self) -> impl Iterator<Item = (&Param, Option<&Param>, Range<usize>)> {
-        let ((weights, biases), mut end) = (self.parameters.split_at(self.weights), 0);
+        let ((weights, biases), mut end) = (self.weights_and_biases(), 0);
         weights.iter().enumerate().map(move |(place, weight)| {
             end += weight.shape()[0];
             (weight, biases.get(place), end - weight.shape()[0]..end)
@@ -81,7 +110,10 @@ impl Linear {
     }
 
     /// A row layer whose first half of the outputs is summed while the second is computed.
-    fn forward_in_halves(&self, context: &Context, input: View<'_>) -> crate::Result<Tensor> {
+    fn forward_in_halves(&mut self, context: &Context, input: View<'_>) -> crate::Result<Tensor> {
+        for Adapted { adapter, low, .. } in &mut self.adapted {
+            *low = adapter.project_down(context, input)?;
+        }
         let (kernels, weight) = (context.kernels(), self.parameters[0].unshard_stored()?);
         let (rows, outputs) = (input.shape()[0], self.parameters[0].shape()[0]);
         let middle = (outputs / 2).next_multiple_of(ALIGNED_COLUMNS).min(outputs);
@@ -89,6 +121,9 @@ impl Linear {
         for columns in [0..middle, middle..outputs].into_iter().filter(|it| !it.is_empty()) {
             let mut half = kernels.empty(input.dtype(), [rows, columns.len()])?;
             context.linear(input, weight.view()?.rows(columns.clone()), half.view_mut())?;
+            for Adapted { adapter, low, .. } in &self.adapted {
+                adapter.project_up(context, low, columns.start, half.view_mut())?;
+            }
             sums.push((
                 columns,
                 self.exchange.start(context.compute(), self.after.forward, Values::Owned(half))?,
@@ -102,8 +137,10 @@ impl Linear {
         Ok(output)
     }
 
+    /// Whether a gradient needs the whole input.
     fn trains_a_weight(&self) -> bool {
-        self.parameters[..self.weights].iter().any(Param::requires_grad)
+        let factors = self.adapted.iter().map(|it| &it.adapter.a);
+        self.parameters[..self.weights].iter().chain(factors).any(Param::requires_grad)
     }
 }
 
@@ -113,7 +150,7 @@ impl Op for Linear {
     }
 
     fn check(&self, [_, width]: [usize; 2]) -> Result<()> {
-        let (weights, biases) = self.parameters.split_at(self.weights);
+        let (weights, biases) = self.weights_and_biases();
         if weights.is_empty() || !biases.is_empty() && biases.len() != weights.len() {
             bail!("a linear layer needs a weight, and a bias for each or for none");
         }
@@ -163,6 +200,10 @@ impl Op for Linear {
                 kernels.add(bias.unshard()?.view()?.flat()?, part)?;
             }
         }
+        for Adapted { adapter, columns, low } in &mut self.adapted {
+            *low = adapter.project_down(context, whole.view())?;
+            adapter.project_up(context, low, 0, output.view_mut().columns(columns.clone()))?;
+        }
         self.gathered =
             whole.owned().filter(|_| context.mesh().level() == 0 && self.trains_a_weight());
         Ok(self
@@ -201,6 +242,10 @@ impl Op for Linear {
                 sum,
             )?;
         }
+        let of_products = self.adapted.iter().map(|Adapted { adapter, columns, .. }| {
+            adapter.input_backward(context, upstream.columns(columns.clone()), gradient.view_mut())
+        });
+        let of_products = of_products.collect::<crate::Result<Vec<_>>>()?;
         let whole = whole.wait()?;
         let gradient = self.exchange.start(
             context.compute(),
@@ -215,6 +260,12 @@ impl Op for Linear {
             if let Some(bias) = bias {
                 context.gradient(bias, self.is_partial, |sum| kernels.sum_rows(upstream, sum))?;
             }
+        }
+        for (Adapted { adapter, columns, low }, of_product) in
+            self.adapted.iter().zip(of_products).rev()
+        {
+            let gradients = [of_product.view(), upstream.columns(columns.clone())];
+            adapter.weights_backward(context, [whole.view(), low.view()], gradients)?;
         }
         Ok(gradient.wait()?.into_tensor(kernels)?)
     }

@@ -9,7 +9,10 @@ pub(crate) mod cross_entropy;
 mod embedding;
 pub(crate) mod exchange;
 mod heads;
+#[cfg(feature = "train")]
+mod kv_cache;
 mod linear;
+mod lora;
 mod param;
 pub(crate) mod recompute;
 mod rms_norm;
@@ -23,7 +26,10 @@ pub(crate) use context::Context;
 pub(crate) use cross_entropy::CrossEntropy;
 pub(crate) use embedding::{Embedding, check_ids};
 pub use heads::{HeadShare, Heads};
+#[cfg(feature = "train")]
+pub(crate) use kv_cache::KvCache;
 pub(crate) use linear::Linear;
+pub(crate) use lora::Adapter;
 pub(crate) use param::{Param, Params, SharedStore};
 pub(crate) use rankwise_engine::compute::{Tensor, View};
 pub(crate) use rms_norm::RmsNorm;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::recompute::{Activation, Exported, Recompute};
-use super::{Context, Error, Op, Result, Tensor};
+use super::{Context, Error, Op, Result, Tensor, View};
 use crate::DType;
 use crate::params::Compute;
 
@@ -60,6 +60,15 @@ impl<'a> Tape<'a> {
         let output = op.forward(self.context, self.value.view())?;
         let input = std::mem::replace(&mut self.value, output.into());
         self.record(Step::Op { op: Box::new(op), input });
+        Ok(())
+    }
+
+    /// Replaces the result by a step that has no backward pass, on a tape that does not record.
+    pub(crate) fn map(&mut self, step: impl FnOnce(View<'_>) -> Result<Tensor>) -> Result<()> {
+        if self.steps.is_some() {
+            super::bail!("this step has no backward pass");
+        }
+        self.value = step(self.value.view())?.into();
         Ok(())
     }
 

@@ -126,7 +126,11 @@ impl ParamStore {
     /// The first of some uses, and those that share its call. Offloaded shards travel alone, since fusing
     /// them would make the device wait for their copies.
     fn first_pack<'a>(&self, uses: &'a [usize]) -> &'a [usize] {
-        let words = uses.iter().map(|&variable| match &self.params[variable].working {
+        // One copy rounds all shards of a pack, or none.
+        let is_rounded = |variable: usize| self.params[variable].sharding.is_rounded_late;
+        let alike =
+            uses.iter().take_while(|&&variable| is_rounded(variable) == is_rounded(uses[0]));
+        let words = alike.map(|&variable| match &self.params[variable].working {
             Tiered::Device(..) => self.params[variable].sharding.fetch_words(),
             Tiered::Away(_) => usize::MAX,
         });

@@ -4,11 +4,12 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use rankwise_actors::offload::Tier;
+use rankwise_engine::compute::{Kernels, View};
 
 use super::Unsharded;
 use super::sharding::Sharding;
 use super::tiered::{Memory, Tiered};
-use crate::Result;
+use crate::{DType, Result};
 
 pub(super) struct Param {
     pub(super) sharding: Sharding,
@@ -72,6 +73,13 @@ impl Param {
 
     /// A copy of the `f32` weights on the host.
     pub(super) fn read_weights(&self, memory: &Memory) -> Result<Vec<f32>> {
+        if self.sharding.is_only_narrow() {
+            let words = self.working.to_vec(memory)?;
+            let copies = if self.sharding.is_gathered { 1 } else { self.sharding.parts };
+            let shape = [1, copies * self.sharding.shard];
+            let narrow = View::from(&words[..]).prefix_as(self.sharding.dtype, shape)?;
+            return memory.compute.host.cast(narrow, DType::F32)?.into_vec();
+        }
         let mut masters = self.chunks.iter().filter_map(|chunk| chunk.master.as_ref());
         let mut weights = masters.next().unwrap_or(&self.working).to_vec(memory)?;
         for master in masters {

@@ -68,7 +68,8 @@ impl ParamStore {
     pub(crate) fn host_values(&self, variable: usize) -> Result<&[f32]> {
         self.reducer.variable(variable, "a pull")?;
         let own = self.params[variable].weights().view().filter(|_| !self.plan.is_remote(variable));
-        match own.filter(|values| !values.is_on_gpu()) {
+        let is_narrow = self.params[variable].sharding.is_only_narrow();
+        match own.filter(|values| !values.is_on_gpu() && !is_narrow) {
             Some(values) => values.host(),
             None => self.pulled(variable)?.view()?.host(),
         }
@@ -81,7 +82,7 @@ impl ParamStore {
         }
         let is_remote = self.plan.is_remote(variable);
         let is_here = !is_remote || self.plan.is_local(variable);
-        let mut whole = if is_here { param.weights().to_vec(&self.memory)? } else { Vec::new() };
+        let mut whole = if is_here { param.read_weights(&self.memory)? } else { Vec::new() };
         if is_remote {
             let wanted =
                 Vec::from_iter(self.plan.served(variable).map(|(number, _)| (number, None)));

@@ -28,21 +28,33 @@ pub(super) struct Sharding {
     /// Where the working copy lives.
     pub(super) tier: Tier,
     pub(super) is_frozen: bool,
+    /// Whether the working copy is all that is kept of it.
+    is_pretrained: bool,
     /// Whether its gradient waits for the end of the pass. Ranks may use a whole variable at different
     /// points between their gathers, and one that waited for its reduction there could block them. With
     /// streams, small gradients wait at every stage, to travel together.
     pub(super) is_reduced_last: bool,
 }
 
+/// Ops that compute in `f32` can widen any type, so a narrow pretrained weight keeps its own.
+fn working_dtype(variable: &Variable, precision: DType, param_dtype: DType) -> DType {
+    match precision {
+        DType::F32 => variable.pretrained.filter(|&it| it != DType::F32).unwrap_or(param_dtype),
+        narrow => narrow,
+    }
+}
+
 impl Sharding {
     /// Every rank has all of it, on the device.
     pub(super) fn replicated(variable: &Variable, precision: DType) -> Self {
+        let dtype = working_dtype(variable, precision, DType::F32);
         Self {
             size: variable.size(),
             shard: variable.size(),
             parts: 1,
-            dtype: precision,
-            is_widened: false,
+            dtype,
+            is_widened: dtype != precision,
+            is_pretrained: variable.pretrained.is_some(),
             is_gathered: false,
             is_rounded_late: false,
             tier: Tier::Device,
@@ -61,14 +73,18 @@ impl Sharding {
         let size = variable.size();
         let is_small = size <= zero.keep_whole / size_of::<f32>();
         let is_gathered = zero.stage == 3 && parts > 1 && !is_small;
+        let dtype = working_dtype(variable, precision, zero.param_dtype);
+        let is_pretrained = variable.pretrained.is_some();
         Self {
             shard: size.div_ceil(parts).next_multiple_of(2),
             is_gathered,
+            is_pretrained,
             is_rounded_late: is_gathered
+                && !is_pretrained
                 && [offload.params, offload.optimizer] == [Tier::Device; 2],
             tier: if is_small { Tier::Device } else { offload.params },
-            dtype: if precision == DType::F32 { zero.param_dtype } else { precision },
-            is_widened: precision == DType::F32 && zero.param_dtype != DType::F32,
+            dtype,
+            is_widened: dtype != precision,
             is_frozen: variable.is_frozen,
             is_reduced_last: is_small && (has_streams || zero.stage == 3 && parts > 1),
             size,
@@ -106,7 +122,13 @@ impl Sharding {
 
     /// Whether the `f32` shard that is updated is apart from the working copy.
     pub(super) fn has_master(self) -> bool {
-        self.dtype != DType::F32 && !self.is_rounded_late || self.is_regathered() && !self.is_frozen
+        self.dtype != DType::F32 && !self.is_rounded_late && !self.is_pretrained
+            || self.is_regathered() && !self.is_frozen
+    }
+
+    /// Whether a narrow working copy has its only weights.
+    pub(super) fn is_only_narrow(self) -> bool {
+        self.is_pretrained && self.dtype != DType::F32
     }
 
     /// Whether a use has to wait for a transfer.

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use rankwise_engine::compute::{Tensor, Update, ViewMut};
+use rankwise_engine::compute::{Kernels, Tensor, Update, ViewMut};
 
 use super::param::within;
 use super::publish::Publisher;
@@ -245,7 +245,13 @@ impl ParamStore {
             publisher.put(&self.memory, place, master)?;
             working = Some(shard);
         }
-        let stage = || self.params[variable].working.stage(&self.memory, values, sharding.shard);
+        if sharding.is_only_narrow() {
+            values.resize(sharding.shard, 0.0);
+            let narrow = self.compute().host.cast(values[..].into(), sharding.dtype)?;
+            values = narrow.into_words().into_vec()?;
+        }
+        let words = if sharding.is_only_narrow() { sharding.shard_words() } else { sharding.shard };
+        let stage = || self.params[variable].working.stage(&self.memory, values, words);
         self.publish(variable, working.map_or_else(stage, Ok)?, &mut publisher)?;
         self.finish_publishing(publisher)
     }

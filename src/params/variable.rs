@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use crate::DType;
 use crate::mesh::{Slice, Window};
 
 /// A named `f32` buffer of a model.
@@ -22,6 +23,10 @@ pub struct Variable {
     /// If it is a slice: the axis, where it starts, and the whole's length.
     #[serde(default)]
     within: Option<[usize; 3]>,
+    /// If it is frozen at the weights in a model's files: their type. It is kept in that type alone, and
+    /// checkpoints leave it out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) pretrained: Option<DType>,
 }
 
 impl Variable {
@@ -33,6 +38,7 @@ impl Variable {
             is_sparse: false,
             is_frozen: false,
             within: None,
+            pretrained: None,
         }
     }
 

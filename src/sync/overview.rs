@@ -151,7 +151,9 @@ impl Strategy {
             }
         }
         let frozen = variables.iter().zip(&plan.spans).filter(|(_, pieces)| pieces.is_empty());
-        count.holds(frozen.map(|(variable, _)| variable.size() as u64 * VALUE).sum());
+        let bytes =
+            |it: &Variable| it.size() as u64 * it.pretrained.map_or(VALUE, |it| it.size() as u64);
+        count.holds(frozen.map(|(variable, _)| bytes(variable)).sum());
         let places = |(index, variable): (usize, &Variable)| VariablePlaces {
             variable: variable.clone(),
             places: plan

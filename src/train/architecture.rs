@@ -20,6 +20,8 @@ pub(super) struct Architecture {
     pub(super) heads: Heads,
     pub(super) norm_eps: f64,
     pub(super) rotary: Rotary,
+    /// For each layer, the most keys that a query sees: a sliding window, or `usize::MAX`.
+    pub(super) windows: Vec<usize>,
     /// Whether queries, keys and values have a bias, as in Qwen2.
     pub(super) has_biases: bool,
     /// Whether query and key heads have a norm, as in Qwen3.
@@ -34,6 +36,17 @@ pub(super) const EMBEDDING: &str = "model.embed_tokens.weight";
 pub(super) const FINAL_NORM: &str = "model.norm.weight";
 pub(super) const HEAD: &str = "lm_head.weight";
 
+/// Those of each block.
+pub(super) const LINEAR_LAYERS: [&str; 7] = [
+    "self_attn.q_proj",
+    "self_attn.k_proj",
+    "self_attn.v_proj",
+    "self_attn.o_proj",
+    "mlp.gate_proj",
+    "mlp.up_proj",
+    "mlp.down_proj",
+];
+
 pub(super) fn layer_weight(layer: usize, part: &str) -> String {
     format!("model.layers.{layer}.{part}.weight")
 }
@@ -47,8 +60,8 @@ struct Keys<'a>(&'a Map<String, Value>);
 
 /// Those that have a default, so that another spelling would change the model in silence.
 const OPTIONAL_KEYS: &str = "attention_bias attention_dropout eos_token_id factor head_dim hidden_act layer_types \
-    mlp_bias num_key_value_heads pad_token_id partial_rotary_factor quantization_config rms_norm_eps rope_parameters \
-    rope_scaling rope_theta rope_type tie_word_embeddings type use_sliding_window";
+    max_window_layers mlp_bias num_key_value_heads pad_token_id partial_rotary_factor quantization_config rms_norm_eps \
+    rope_parameters rope_scaling rope_theta rope_type sliding_window tie_word_embeddings type use_sliding_window";
 
 impl<'a> Keys<'a> {
     fn new(keys: &'a Map<String, Value>) -> Result<Self, String> {
@@ -84,6 +97,49 @@ impl<'a> Keys<'a> {
         }
     }
 
+    /// Each layer's window, by the rules of `transformers`. Its Llama has none, whatever the config says.
+    fn windows(&self, family: &str, layers: usize) -> Result<Vec<usize>, String> {
+        let flag = self.get("use_sliding_window").map_or(Some(false), Value::as_bool);
+        let is_used = flag.ok_or("use_sliding_window must be true or false")?;
+        if family == "llama" {
+            self.require("use_sliding_window", &json!(false))?;
+        }
+        // Here a null is no window, and only an absent key has the default.
+        let has_window =
+            (family == "mistral" || is_used) && self.0.get("sliding_window") != Some(&Value::Null);
+        let window =
+            has_window.then(|| self.size("sliding_window", 1 << 32, Some(4096))).transpose()?;
+        let Some(kinds) = self.get("layer_types") else {
+            let full_layers = match self.get("max_window_layers").filter(|_| has_window) {
+                _ if family == "mistral" => 0,
+                Some(count) => {
+                    count.as_u64().ok_or("max_window_layers must be a whole number")? as usize
+                }
+                None => 28,
+            };
+            return Ok((0..layers)
+                .map(|it| window.filter(|_| it >= full_layers).unwrap_or(usize::MAX))
+                .collect());
+        };
+        let of_kind = |kind: &Value| match (kind.as_str(), window) {
+            (Some("full_attention"), _) => Ok(usize::MAX),
+            (Some("sliding_attention"), Some(window)) => Ok(window),
+            (Some("sliding_attention"), None) => {
+                Err(format!("layer_types has {kind}, and this model has no window"))
+            }
+            _ => Err(format!("layer_types has {kind}, which is not supported")),
+        };
+        let windows =
+            kinds.as_array().into_iter().flatten().map(of_kind).collect::<Result<Vec<_>, _>>()?;
+        // A model that was cut down to its first layers may still list all.
+        let slides = windows.iter().any(|&it| it != usize::MAX);
+        match windows.get(..layers) {
+            Some(own) => Ok(own.to_vec()),
+            None if slides => Err(format!("layer_types must name each of the {layers} layers")),
+            None => Ok(vec![usize::MAX; layers]),
+        }
+    }
+
     /// The rotary frequencies, in the new spelling or the old. As in `transformers`, the old one wins.
     fn rotary(&self) -> Result<Rotary, String> {
         let theta = self.positive("rope_theta", Some(10_000.0))?;
@@ -114,24 +170,19 @@ impl Architecture {
     pub(super) fn from_json(config: &Map<String, Value>) -> Result<Self, String> {
         let keys = Keys::new(config)?;
         let family = keys.get("model_type").ok_or("model_type is missing")?;
-        if !["llama", "qwen2", "qwen3"].iter().any(|known| family == known) {
+        let Some(family) =
+            ["llama", "mistral", "qwen2", "qwen3"].into_iter().find(|known| family == known)
+        else {
             return Err(format!(
-                "the architecture {family} is not supported, only llama, qwen2 and qwen3"
+                "the architecture {family} is not supported, only llama, mistral, qwen2 and qwen3"
             ));
-        }
-        let layer_types = keys.get("layer_types").and_then(Value::as_array);
-        if let Some(kind) = layer_types.into_iter().flatten().find(|&it| it != "full_attention") {
-            return Err(format!(
-                "layer_types has {kind}, and only \"full_attention\" is supported"
-            ));
-        }
+        };
         // Qwen2 has its biases whatever the config says.
         if family != "qwen2" {
             keys.require("attention_bias", &json!(false))?;
         }
         for (key, supported) in [
             ("hidden_act", json!("silu")),
-            ("use_sliding_window", json!(false)),
             ("mlp_bias", json!(false)),
             ("attention_dropout", json!(0)),
             ("partial_rotary_factor", json!(1)),
@@ -141,7 +192,9 @@ impl Architecture {
         }
         let hidden = keys.size("hidden_size", 1 << 18, None)?;
         let heads = keys.size("num_attention_heads", 1 << 12, None)?;
-        let key_value_heads = keys.size("num_key_value_heads", 1 << 12, Some(heads))?;
+        let is_usual = family == "mistral" && !config.contains_key("num_key_value_heads");
+        let key_value_heads =
+            keys.size("num_key_value_heads", 1 << 12, Some(if is_usual { 8 } else { heads }))?;
         if !heads.is_multiple_of(key_value_heads) {
             return Err(format!(
                 "num_key_value_heads ({key_value_heads}) must divide num_attention_heads ({heads})"
@@ -172,10 +225,12 @@ impl Architecture {
                 .ok_or(format!("{key} must be a whole number or a list of them, not {id}"))?;
             Ok::<_, String>(u32::try_from(if id < 0 { id + vocabulary as i64 } else { id }).ok())
         };
+        let layers = keys.size("num_hidden_layers", 1 << 10, None)?;
         Ok(Self {
             vocabulary,
             intermediate: keys.size("intermediate_size", 1 << 20, None)?,
-            layers: keys.size("num_hidden_layers", 1 << 10, None)?,
+            layers,
+            windows: keys.windows(family, layers)?,
             norm_eps: keys.positive("rms_norm_eps", Some(1e-6))?,
             rotary: keys.rotary()?,
             has_biases: family == "qwen2",
@@ -186,6 +241,12 @@ impl Architecture {
             hidden,
             heads: Heads::new(heads, key_value_heads, head_width).map_err(|it| it.to_string())?,
         })
+    }
+
+    /// The names of the blocks' linear layers.
+    pub(super) fn linear_layers(&self) -> impl Iterator<Item = String> + use<> {
+        (0..self.layers)
+            .flat_map(|layer| LINEAR_LAYERS.map(|part| format!("model.layers.{layer}.{part}")))
     }
 
     /// A rank's slice of each parameter, in the order in which the model uses them.

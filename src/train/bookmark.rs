@@ -1,18 +1,21 @@
 //! What a training run keeps in a checkpoint beside the weights: its name, its model, its settings, and its
 //! place in the data.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::best::Best;
 use super::data::{Position, Version1};
 use super::inputs::{DATA_FILES, Inputs, digest};
-use super::{Error, Result, launcher};
+use super::lora::Lora;
+use super::origin::Origin;
+use super::{Error, Result, Setup, launcher};
 use crate::Config;
 use crate::checkpoint::Progress;
 
-/// Version 1 has no `model` and no `settings`.
+/// Version 1 has nothing after `position`.
 const VERSION: u32 = 2;
 /// The key of the model's first weights.
 const WEIGHTS: &str = "weights";
@@ -33,6 +36,12 @@ pub(super) struct Bookmark {
     /// Those that a resume may change.
     #[serde(default)]
     settings: Fields,
+    pub(super) origin: Option<Origin>,
+    pub(super) lora: Option<Lora>,
+    pub(super) best: Option<Best>,
+    /// On rank 0, the text of the model's files but its weights, by name.
+    #[serde(default)]
+    pub(super) files: Fields,
 }
 
 fn fields<const N: usize>(fields: [(&str, String); N]) -> Fields {
@@ -41,16 +50,20 @@ fn fields<const N: usize>(fields: [(&str, String); N]) -> Fields {
 
 /// Checkpoints hold these texts, so they must stay as they are. Shapes are checked when weights are loaded.
 fn model_of(inputs: &Inputs) -> Fields {
-    let model = &inputs.source.architecture;
+    let (model, lora) = (&inputs.source.architecture, inputs.source.lora.as_ref());
+    let windows = model.windows.iter().filter(|&&it| it != usize::MAX);
+    let window = windows.clone().next().map(|it| format!("{it} in {} layers", windows.count()));
     fields([
         (WEIGHTS, inputs.weights.clone()),
         ("head_dim", model.heads.width.to_string()),
         ("rms_norm_eps", model.norm_eps.to_string()),
         ("rope", model.rotary.describe()),
+        ("sliding_window", window.unwrap_or("none".to_owned())),
+        ("lora", lora.map_or("none".to_owned(), Lora::describe)),
     ])
 }
 
-fn settings_of(Config { train, optimizer, .. }: &Config) -> Fields {
+fn settings_of(Config { train, lora, optimizer, .. }: &Config) -> Fields {
     let or_none = |count: Option<usize>| count.map_or("none".to_owned(), |it| it.to_string());
     fields([
         ("train.steps", or_none(train.steps)),
@@ -61,6 +74,8 @@ fn settings_of(Config { train, optimizer, .. }: &Config) -> Fields {
         ("optimizer.min_lr", optimizer.min_lr.to_string()),
         ("optimizer.schedule", format!("{:?}", optimizer.schedule).to_lowercase()),
         ("optimizer.warmup_steps", optimizer.warmup_steps.to_string()),
+        ("optimizer.warmup_ratio", optimizer.warmup_ratio.to_string()),
+        ("lora.dropout", lora.dropout.map_or("none".to_owned(), |it| it.to_string())),
         ("optimizer.betas", format!("{:?}", optimizer.betas)),
         ("optimizer.eps", optimizer.eps.to_string()),
         ("optimizer.momentum", optimizer.momentum.to_string()),
@@ -76,7 +91,11 @@ fn changes<'a>(then: &'a Fields, now: &'a Fields) -> impl Iterator<Item = [&'a S
 }
 
 impl Bookmark {
-    pub(super) fn write(inputs: &Inputs, config: &Config, position: Position) -> Vec<u8> {
+    pub(super) fn write(
+        Setup { session, config, inputs, .. }: &Setup,
+        position: Position,
+        best: Option<Best>,
+    ) -> Vec<u8> {
         let bookmark = Self {
             version: VERSION,
             run: launcher::run_name(),
@@ -84,6 +103,10 @@ impl Bookmark {
             position,
             model: model_of(inputs),
             settings: settings_of(config),
+            origin: inputs.source.origin.clone(),
+            lora: inputs.source.lora.clone(),
+            best,
+            files: if session.rank() == 0 { inputs.source.small_files() } else { Fields::new() },
         };
         serde_json::to_vec(&bookmark).unwrap_or_default()
     }
@@ -91,6 +114,11 @@ impl Bookmark {
     pub(super) fn of(progress: &Progress) -> Option<Self> {
         let bookmark = serde_json::from_slice::<Self>(&progress.user_bytes).ok();
         bookmark.filter(|it| (1..=VERSION).contains(&it.version))
+    }
+
+    /// The digest of the weights that its run began with.
+    pub(super) fn weights(&self) -> Option<&str> {
+        self.model.get(WEIGHTS).map(String::as_str)
     }
 
     pub(super) fn is_of_this_run(progress: &Progress) -> bool {
@@ -107,13 +135,19 @@ impl Bookmark {
         // A run's output folder has the model that it has saved, with the config of its first.
         let [source, output] = [inputs.source.folder.as_deref(), checkpoint.ancestors().nth(2)]
             .map(|it| it?.canonicalize().ok());
-        let (is_own_export, now) = (source.is_some() && source == output, model_of(inputs));
+        // Adapters that were merged into it would count twice.
+        let is_own_export = source.is_some() && source == output && self.lora.is_none();
+        let now = model_of(inputs);
         let Some([key, then, now]) =
             changes(&self.model, &now).find(|[key, ..]| *key != WEIGHTS || !is_own_export)
         else {
             return Ok(());
         };
-        let key_to_change = if config.model.path.is_some() { "model.path" } else { "model" };
+        let key_to_change = match config.model.path {
+            _ if key == "lora" => "lora",
+            Some(_) => "model.path",
+            None => "model",
+        };
         let problem = format!(
             "{} is of another model ({key}: {then:.40} then, {now} now); give the model that its run began with, or \
              start a new run in another train.output",
@@ -153,8 +187,9 @@ impl Bookmark {
             .flatten()
             .filter(|it| saved.data.get(DATA_FILES) == Some(&digest(Some(it.digest))));
         let (now, again) = (inputs.order_of_rows(config), Position::start_of(saved.position.epoch));
+        let keys = BTreeSet::from_iter(now.keys().chain(saved.data.keys()));
         let changed =
-            Vec::from_iter(now.iter().filter(|&(key, now)| saved.data.get(key) != Some(now)));
+            Vec::from_iter(keys.into_iter().filter(|&key| saved.data.get(key) != now.get(key)));
         let warning = |what: &str| {
             Some(format!(
                 "{checkpoint} is of an earlier release, {what}. Its weights and moments are kept"
@@ -168,15 +203,16 @@ impl Bookmark {
                 ),
             )),
             ([], _) => Ok((saved.position, None)),
-            ([(key, _)], Some(_)) if *key == DATA_FILES => Ok((
+            ([key], Some(_)) if *key == DATA_FILES => Ok((
                 again,
                 warning(
                     "which chose or read the files of data.path in another way. The pass over the data starts again, by today's rules",
                 ),
             )),
             _ if config.train.allow_changed_data => Ok((again, None)),
-            ([(key, now), ..], _) => {
-                let then = saved.data.get(*key).map_or("none", String::as_str);
+            ([key, ..], _) => {
+                let [then, now] =
+                    [&saved.data, &now].map(|it| it.get(*key).map_or("none", String::as_str));
                 refuse(format!("is of other data: {key} was {then:.40}, and is {now}"))
             }
         }

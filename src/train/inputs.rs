@@ -33,8 +33,7 @@ pub(super) fn order_seed(config: &Config) -> Option<u64> {
 
 impl Inputs {
     pub(super) fn read(source: Source, config: &Config) -> Result<Self> {
-        let evaluation = Data::for_evaluation(config, &source)?;
-        let data = Data::for_training(config, &source, evaluation.as_ref())?;
+        let (data, evaluation) = Data::open(config, &source)?;
         let weights = source.weights.as_ref().map(|files| files.digest()).transpose()?;
         Ok(Self { weights: digest(weights.map(u64::from)), source, data, evaluation })
     }
@@ -42,10 +41,13 @@ impl Inputs {
     pub(super) fn log_warnings(&self, config: &Config) {
         let all = [&self.data].into_iter().chain(&self.evaluation);
         all.flat_map(Data::warnings).for_each(|warning| tracing::warn!("{warning}"));
-        let positions =
-            self.source.config_json.get("max_position_embeddings").and_then(|it| it.as_u64());
+        if self.source.lora.is_some() && self.source.origin.is_none() && !config.lora.merge {
+            tracing::warn!(
+                "the adapters will be merged into the model, since a fresh one is nowhere else"
+            );
+        }
         let seq_len = config.train.seq_len;
-        if let Some(positions) = positions.filter(|&it| it < seq_len as u64) {
+        if let Some(positions) = self.source.positions().filter(|&it| it < seq_len) {
             tracing::warn!(
                 "train.seq_len = {seq_len} is more than the model's max_position_embeddings of {positions}"
             );
@@ -61,17 +63,27 @@ impl Inputs {
             ("train.seed", order_seed(config).map_or("unused".to_owned(), |seed| seed.to_string())),
             ("train.seq_len", config.train.seq_len.to_string()),
         ];
-        fields.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
+        // Earlier checkpoints lack these two.
+        let fraction =
+            config.data.eval_fraction.map(|it| ("data.eval_fraction", it.get().to_string()));
+        let pack = config.data.pack.then(|| ("data.pack", "true".to_owned()));
+        fields
+            .into_iter()
+            .chain(fraction)
+            .chain(pack)
+            .map(|(key, value)| (key.to_owned(), value))
+            .collect()
     }
 
     /// Each rank has read its own settings and files. If those differ, the copies would drift apart.
     pub(super) fn agree(&self, world: &Group, config: &Config, has_gpu: bool) -> Result<()> {
         let (Config { train, zero, optimizer, .. }, Source { architecture, .. }) =
             (config, &self.source);
+        let adapter = self.source.first_adapter.as_ref().map(|files| files.digest()).transpose()?;
         let TrainConfig { steps, epochs, global_batch, seed, checkpoint_every, eval_every, .. } =
             train;
         let shares_passes = zero.stage >= 2 || config.tensor_parallel.tp_size > 1;
-        let settings: [(&str, &dyn Debug); 16] = [
+        let settings: [(&str, &dyn Debug); 21] = [
             ("train.precision", &train.precision),
             ("use of a GPU", &has_gpu),
             ("train.steps", steps),
@@ -88,6 +100,11 @@ impl Inputs {
             ("sharding", &config.is_sharded()),
             ("[optimizer] settings", optimizer),
             ("model's config", architecture),
+            ("[lora] settings", &self.source.lora),
+            ("adapter's weights", &adapter),
+            ("train.freeze", &self.source.frozen),
+            ("data.eval_fraction", &config.data.eval_fraction),
+            ("data.pack", &config.data.pack),
         ];
         let (mut fields, order) = (
             settings.map(|(key, it)| (key, format!("{it:?}"))).to_vec(),

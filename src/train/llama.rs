@@ -1,16 +1,19 @@
-//! The Llama model, with the options that make it Qwen2 and Qwen3.
+//! The Llama model, with the options that make it Mistral, Qwen2 and Qwen3.
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use super::Row;
-use super::architecture::{Architecture, EMBEDDING, FINAL_NORM, HEAD, layer_bias, layer_weight};
+use super::architecture::{
+    Architecture, EMBEDDING, FINAL_NORM, HEAD, LINEAR_LAYERS, layer_bias, layer_weight,
+};
+use super::lora::Lora;
 use crate::Mesh;
 use crate::ops::cross_entropy::NO_TARGET;
 use crate::ops::{
-    Attend, CrossEntropy, Embedding, Linear, Param, Params, Result, RmsNorm, Sequences, SwiGlu,
-    Tape, Tensor,
+    Adapter, Attend, Context, CrossEntropy, Embedding, KvCache, Linear, Param, Params, Result,
+    RmsNorm, Sequences, SwiGlu, Tape, Tensor,
 };
 
 struct Block {
@@ -22,6 +25,9 @@ struct Block {
     mlp_norm: Param,
     gate_and_up: [Param; 2],
     down: Param,
+    /// In the order of [`LINEAR_LAYERS`].
+    adapters: Vec<Option<Adapter>>,
+    window: usize,
 }
 
 pub(super) struct Llama {
@@ -61,7 +67,23 @@ impl MicroBatch {
 }
 
 impl Llama {
-    pub(super) fn new(architecture: &Architecture, params: &Arc<Params>) -> Result<Self> {
+    pub(super) fn new(
+        architecture: &Architecture,
+        lora: Option<&Lora>,
+        params: &Arc<Params>,
+    ) -> Result<Self> {
+        let adapter = |weight: String| {
+            let Some((lora, [a, b])) = lora.zip(lora.and_then(|it| it.factor_names(&weight)))
+            else {
+                return Ok(None);
+            };
+            Ok(Some(Adapter {
+                a: params.get(&a)?,
+                b: params.get(&b)?,
+                scale: lora.scale(),
+                dropout: lora.dropout,
+            }))
+        };
         let block = |layer| {
             let get = |part| params.get(&layer_weight(layer, part));
             let parts = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"];
@@ -80,6 +102,11 @@ impl Llama {
                 mlp_norm: get("post_attention_layernorm")?,
                 gate_and_up: [get("mlp.gate_proj")?, get("mlp.up_proj")?],
                 down: get("mlp.down_proj")?,
+                adapters: LINEAR_LAYERS
+                    .iter()
+                    .map(|it| adapter(layer_weight(layer, it)))
+                    .collect::<Result<_>>()?,
+                window: architecture.windows[layer],
             })
         };
         Ok(Self {
@@ -117,30 +144,70 @@ impl Llama {
 
         tape.apply(Embedding::new(context, &self.embedding, &batch.inputs, padding)?)?;
         tape.blocks(self.blocks.len(), move |tape, layer| {
-            self.blocks[layer].forward(tape, &sequences, norm_eps)
+            self.blocks[layer].forward(tape, &sequences, norm_eps, None)
         })?;
         tape.apply(RmsNorm::new(context, &self.final_norm, norm_eps))?;
         tape.apply(CrossEntropy::new(context, tape.rows(), &self.head, &batch.targets, upstream)?)
     }
+
+    /// This rank's logits for the token after `tokens`. They follow the `past` ones, whose keys and values are
+    /// in the layers' `caches`.
+    pub(super) fn next_logits(
+        &self,
+        tokens: &[u32],
+        past: usize,
+        caches: &mut [KvCache],
+    ) -> Result<Vec<f32>> {
+        let Architecture { heads, norm_eps, .. } = self.architecture;
+        let context = &Context::new(self.params.clone(), Some(tokens.len()));
+        let heads = heads.share_of(context.mesh().tp_size(), context.mesh().tp_rank())?.heads;
+        let sequences =
+            Sequences::new(heads, &[past + tokens.len()], |positions| self.rope(positions))?;
+        let mut tape = Tape::new(context, Tensor::default(), false);
+
+        tape.apply(Embedding::new(context, &self.embedding, tokens, None)?)?;
+        for (block, cache) in self.blocks.iter().zip(caches) {
+            cache.truncate(past);
+            block.forward(&mut tape, &sequences, norm_eps, Some(cache))?;
+        }
+        tape.apply(RmsNorm::new(context, &self.final_norm, norm_eps))?;
+        context.last_logits(tape.value().view(), &self.head)
+    }
 }
 
 impl Block {
-    fn forward(&self, tape: &mut Tape<'_>, sequences: &Sequences, eps: f64) -> Result<()> {
-        let context = tape.context;
+    fn forward(
+        &self,
+        tape: &mut Tape<'_>,
+        sequences: &Sequences,
+        eps: f64,
+        cache: Option<&mut KvCache>,
+    ) -> Result<()> {
+        let (context, adapters) = (tape.context, &self.adapters);
         tape.residual(|tape| {
             tape.apply(RmsNorm::new(context, &self.attention_norm, eps))?;
-            tape.apply(Linear::column(context, tape.rows(), &self.query_key_value, &self.biases)?)?;
+            let inputs = Linear::column(context, tape.rows(), &self.query_key_value, &self.biases)?;
+            tape.apply(inputs.with_adapters(&adapters[..3]))?;
             if let Some(norms) = &self.head_norms {
                 tape.apply(RmsNorm::of_heads(sequences.heads, norms.clone(), eps))?;
             }
-            tape.apply(Attend::new(sequences))?;
-            tape.apply(Linear::row(context, tape.rows(), &self.attention_output)?)
+            match cache {
+                Some(cache) => {
+                    tape.map(|input| cache.attend(context, sequences, self.window, input))?
+                }
+                None => tape.apply(Attend::within(sequences, self.window))?,
+            }
+            tape.apply(
+                Linear::row(context, tape.rows(), &self.attention_output)?
+                    .with_adapters(&adapters[3..4]),
+            )
         })?;
         tape.residual(|tape| {
             tape.apply(RmsNorm::new(context, &self.mlp_norm, eps))?;
-            tape.apply(Linear::column(context, tape.rows(), &self.gate_and_up, &[])?)?;
+            let gate_and_up = Linear::column(context, tape.rows(), &self.gate_and_up, &[])?;
+            tape.apply(gate_and_up.with_adapters(&adapters[4..6]))?;
             tape.apply(SwiGlu)?;
-            tape.apply(Linear::row(context, tape.rows(), &self.down)?)
+            tape.apply(Linear::row(context, tape.rows(), &self.down)?.with_adapters(&adapters[6..]))
         })
     }
 }

@@ -6,7 +6,8 @@ use bytesize::ByteSize;
 use rankwise_engine::host;
 use serde::Serialize;
 
-use super::architecture::{Architecture, Place};
+use super::architecture::{Architecture, LINEAR_LAYERS, Place};
+use super::source::Source;
 use super::{Error, Result};
 use crate::config::SyncConfig;
 use crate::offload::Tier;
@@ -71,7 +72,7 @@ impl MemoryPlan {
     /// `strategies` has one for each tensor-parallel place, or none for shards. `row_lens` has the mean
     /// and the most tokens that a row predicts.
     pub(super) fn new(
-        model: &Architecture,
+        model: &Source,
         config: &Config,
         (world_size, strategies): (usize, &[Strategy]),
         row_lens: [usize; 2],
@@ -88,7 +89,7 @@ impl MemoryPlan {
     }
 
     fn of_data_group(
-        model: &Architecture,
+        model: &Source,
         config: &Config,
         place: Place,
         (ranks, strategy): (usize, Option<&Strategy>),
@@ -103,15 +104,15 @@ impl MemoryPlan {
         let (precision, moments) = (config.train.precision, config.optimizer.method().moments());
         let states = if let Some(strategy) = strategy {
             let overview = strategy.overview(&variables, ranks, &config.optimizer, tokens)?;
-            // Narrow weights are a copy beside the `f32` ones.
-            let narrow = variables
-                .iter()
-                .map(|it| it.size() as u64 * 2)
-                .filter(|_| precision != DType::F32)
-                .sum();
+            // A narrow working copy lies beside the `f32` weights, or takes the place of pretrained ones.
+            let (mut narrow, mut replaced) = (0, 0);
+            for it in variables.iter().filter(|_| precision != DType::F32) {
+                narrow += (it.size() * precision.size()) as u64;
+                replaced += (it.size() * it.pretrained.map_or(0, DType::size)) as u64;
+            }
             let of_rank = |rank: &RankBytes| {
-                let (worker, mut memory) =
-                    (rank.worker.saturating_add(narrow), RankMemory::default());
+                let worker = rank.worker.saturating_add(narrow).saturating_sub(replaced);
+                let mut memory = RankMemory::default();
                 (memory.device, memory.cpu) = if has_gpu {
                     (worker, rank.server)
                 } else {
@@ -130,9 +131,18 @@ impl MemoryPlan {
             )?;
             vec![RankMemory { device, cpu, disk, ..RankMemory::default() }; ranks]
         };
-        let passes = of_passes(model, config, place, Pass { rows, tokens, longest }, has_gpu)?;
+        // Each adapter keeps its input's product with `A`.
+        let adapted = model.lora.as_ref().map_or(0, |lora| lora.rank * LINEAR_LAYERS.len());
+        let passes = of_passes(
+            &model.architecture,
+            config,
+            place,
+            Pass { rows, tokens, longest, adapted },
+            has_gpu,
+        )?;
         // A checkpoint copies one variable's weights and moments at a time.
-        let largest = variables.iter().map(|variable| variable.size()).max().unwrap_or(0);
+        let saved = variables.iter().filter(|variable| variable.pretrained.is_none());
+        let largest = saved.map(|variable| variable.size()).max().unwrap_or(0);
         let largest = largest.div_ceil(config.zero.shards(ranks)?) as u64;
         let arrays = config.train.checkpoint_every.map_or(0, |_| 1 + moments);
         let saving = largest * (arrays * size_of::<f32>()) as u64;
@@ -266,6 +276,8 @@ struct Pass {
     tokens: usize,
     /// The most tokens of one row.
     longest: usize,
+    /// The values that a block's adapters keep for each token.
+    adapted: usize,
 }
 
 /// What a pass keeps.
@@ -288,6 +300,7 @@ fn of_passes(
     let input = bytes(if is_divided { tokens.div_ceil(tp_size) } else { tokens }, model.hidden);
     let mut width =
         2 * (own.queries + own.key_values) * own.width + 3 * model.intermediate.div_ceil(tp_size);
+    width += pass.adapted;
     if level == 0 && is_divided {
         width += 2 * model.hidden;
     }

@@ -1,16 +1,23 @@
-//! Training of a Llama or Qwen model, as `rankwise train` does it. Start from [`Trainer`].
+//! Training of a Llama, Mistral or Qwen model, as `rankwise train` does it. Start from [`Trainer`].
+//! [`Export`] makes a model of a checkpoint, and [`Generator`] tries one out.
 
 mod architecture;
 mod batch;
+mod best;
 mod bookmark;
 mod data;
 mod device;
 mod export;
+mod freeze;
+mod generate;
 mod hub;
 mod inputs;
 mod launcher;
 mod llama;
+mod lora;
 mod memory;
+mod metrics;
+mod origin;
 mod output;
 mod passes;
 mod preview;
@@ -20,6 +27,7 @@ mod simulated;
 mod source;
 mod stop;
 mod template;
+mod tensorboard;
 mod tokenizer;
 mod trainer;
 mod weights;
@@ -29,6 +37,8 @@ use std::path::{Path, PathBuf};
 
 pub use data::Row;
 pub use device::GpuMemory;
+pub use export::Export;
+pub use generate::{Generation, Generator, Prompt, Sampling};
 pub use hub::download;
 pub use memory::{MemoryPlan, RankMemory};
 pub use preview::Preview;

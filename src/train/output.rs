@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use parking_lot::Mutex;
 use tempfile::TempDir;
 
+use super::lora::{ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE};
 use super::source::{
     CONFIG_FILE, GENERATION_FILE, TOKENIZER_COMPANIONS, TOKENIZER_FILE, TOOL_USE_FILE,
 };
@@ -21,6 +22,9 @@ const LOCK: &str = ".rankwise.lock";
 pub(super) const STAGING: &str = ".saving-";
 /// A model that is whole and on the disk, until its files are in their places.
 const WHOLE: &str = ".saved";
+/// Those of a whole model, and those of an adapter.
+const CONFIGS: [&str; 2] = [CONFIG_FILE, ADAPTER_CONFIG_FILE];
+const WEIGHTS: [&str; 2] = [WEIGHTS_FILE, ADAPTER_WEIGHTS_FILE];
 
 /// An output folder that no other run can use while this is held.
 pub(super) struct Claim {
@@ -143,10 +147,11 @@ fn model_files(folder: &Path) -> io::Result<Vec<String>> {
     let indexed = shard_names(&folder.join(INDEX_FILE)).unwrap_or_default();
     let shards = names_in(folder)?.into_iter().filter(is_shard);
     let shards = shards.chain(indexed.into_iter().filter(|name| name.ends_with(".safetensors")));
-    let others = [WEIGHTS_FILE, INDEX_FILE, TOKENIZER_FILE, GENERATION_FILE]
+    let others = WEIGHTS
         .into_iter()
+        .chain([INDEX_FILE, TOKENIZER_FILE, GENERATION_FILE])
         .chain(TOKENIZER_COMPANIONS);
-    let all = [CONFIG_FILE.to_owned()].into_iter().chain(shards).chain(others.map(str::to_owned));
+    let all = CONFIGS.map(str::to_owned).into_iter().chain(shards).chain(others.map(str::to_owned));
     Ok(all.filter(|name| folder.join(name).symlink_metadata().is_ok()).collect())
 }
 
@@ -160,11 +165,11 @@ fn move_into_place(folder: &Path) -> io::Result<()> {
     let move_in =
         |name: &str| fs::rename(whole.join(name), folder.join(name)).and_then(|()| sync(folder));
     // The weights move first, so while they are here, all in the folder is of the old model.
-    if whole.join(WEIGHTS_FILE).exists() {
+    if let Some(weights) = WEIGHTS.into_iter().find(|name| whole.join(name).exists()) {
         while let Some(old) = model_files(folder)?.first() {
             fs::remove_file(folder.join(old))?;
         }
-        sync(folder).and_then(|()| move_in(WEIGHTS_FILE))?;
+        sync(folder).and_then(|()| move_in(weights))?;
     }
     // The folder of further templates may be there already, with some that are the user's.
     if let Some((templates, _)) =
@@ -177,7 +182,7 @@ fn move_into_place(folder: &Path) -> io::Result<()> {
         fs::remove_dir(whole.join(templates))?;
     }
     let mut rest = names_in(&whole)?;
-    rest.sort_by_key(|name| name == CONFIG_FILE);
+    rest.sort_by_key(|name| CONFIGS.contains(&name.as_str()));
     rest.iter().try_for_each(|name| move_in(name))?;
     fs::remove_dir(&whole)?;
     // The folder itself may be new. Its parent may be one that this user cannot open.
@@ -185,14 +190,12 @@ fn move_into_place(folder: &Path) -> io::Result<()> {
 }
 
 /// Makes sure, before any training, that a model can be saved and replaces nothing unasked.
-pub(super) fn check_model(folder: &Path, overwrite: bool) -> Result<()> {
+pub(super) fn check_model(folder: &Path, overwrite: bool, advice: &str) -> Result<()> {
     let failed = |cause| Error::output(folder, cause);
     let files = model_files(folder).map_err(failed)?;
-    let shown = files.iter().find(|name| *name == WEIGHTS_FILE).or(files.first());
+    let shown = files.iter().find(|name| WEIGHTS.contains(&name.as_str())).or(files.first());
     if let Some(file) = shown.filter(|_| !overwrite) {
-        let problem =
-            format!("it has a {file}; choose another train.output, or set train.overwrite = true");
-        return Err(Error::output(folder, problem));
+        return Err(Error::output(folder, format!("it has a {file}; {advice}")));
     }
     // A run that was killed while it saved has left these.
     for left in names_in(folder).map_err(failed)?.iter().filter(|name| name.starts_with(STAGING)) {

@@ -1,5 +1,7 @@
 //! This rank's share of a batch, one micro-batch after another.
 
+use rankwise_engine::mix::mix;
+
 use super::batch::Batch;
 use super::llama::{Llama, MicroBatch};
 use super::{Result, Row, Setup};
@@ -12,19 +14,28 @@ pub(super) struct Loss {
     pub(super) tokens: f64,
 }
 
-/// Computes this rank's share of the batch's gradient.
-pub(super) fn backward(setup: &Setup, model: &Llama, batch: &Batch) -> Result<Loss> {
+/// Computes this rank's share of the gradient of the batch of this `step`.
+pub(super) fn backward(setup: &Setup, model: &Llama, batch: &Batch, step: u64) -> Result<Loss> {
     // The mean of the ranks' shares is the mean over all tokens.
     let share = setup.mesh.data().size() as f64 / batch.global.predicted as f64;
-    run(setup, model, batch, Some(share as f32))
+    // Masks follow from the step, so a resumed run draws those that an unbroken one would.
+    let key =
+        [setup.config.train.seed, step, setup.mesh.data().rank() as u64].into_iter().fold(0, mix);
+    run(setup, model, batch, Some(share as f32), Some(key))
 }
 
 pub(super) fn evaluate(setup: &Setup, model: &Llama, batch: &Batch) -> Result<Loss> {
-    run(setup, model, batch, None)
+    run(setup, model, batch, None, None)
 }
 
 /// With an `upstream`, each micro-batch also runs backward, from that gradient of its loss.
-fn run(setup: &Setup, model: &Llama, batch: &Batch, upstream: Option<f32>) -> Result<Loss> {
+fn run(
+    setup: &Setup,
+    model: &Llama,
+    batch: &Batch,
+    upstream: Option<f32>,
+    dropout_key: Option<u64>,
+) -> Result<Loss> {
     let (Setup { session, mesh, config, .. }, params) = (setup, &model.params);
     let at_once = config.train.micro_batch.unwrap_or(usize::MAX);
     let own = Vec::from_iter(&batch.own);
@@ -40,7 +51,8 @@ fn run(setup: &Setup, model: &Llama, batch: &Batch, upstream: Option<f32>) -> Re
     {
         let span = session.span(if upstream.is_some() { "forward" } else { "evaluation" });
         let rows = MicroBatch::new(rows, mesh);
-        let context = Context::new(params.clone(), Some(rows.inputs.len()));
+        let mut context = Context::new(params.clone(), Some(rows.inputs.len()));
+        context.dropout_key = dropout_key.map(|key| mix(key, number as u64));
         let mut tape = Tape::new(&context, Tensor::default(), upstream.is_some());
         model.loss(&mut tape, &rows, upstream)?;
         losses.push(tape.value().clone());

@@ -21,7 +21,7 @@ impl Preview {
     /// the settings or in the strategy's file give the number. Without replicas all are on one host.
     /// Under tensor parallelism it is that of the ranks that hold the first slices.
     pub fn new(config: &Config) -> Result<Self> {
-        let (sync, model) = (&config.sync, Source::open(config)?.architecture);
+        let (sync, model) = (&config.sync, Source::open(config)?);
         let stored = sync.strategy.as_ref().map(Strategy::from_file).transpose()?;
         let place = (config.tensor_parallel.tp_size, 0);
         let ranks = match config.cluster.world_size {

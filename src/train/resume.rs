@@ -11,10 +11,18 @@ use crate::config::{Resume, TrainConfig};
 use crate::group::agreement::all_gather_object;
 
 /// Within a run's output folder.
-const FOLDER: &str = "checkpoints";
+pub(super) const FOLDER: &str = "checkpoints";
 
 pub(super) fn checkpoints(output: &Path) -> Checkpoints {
     Checkpoints::new(output.join(FOLDER))
+}
+
+/// The folder itself if it is a checkpoint, or else the newest of a run's output or of a folder of them.
+pub(super) fn newest_in(folder: &Path) -> Result<Option<PathBuf>> {
+    match checkpoint::is_checkpoint(folder) {
+        true => Ok(Some(folder.to_owned())),
+        false => Ok(checkpoints(folder).latest()?.or(Checkpoints::new(folder).latest()?)),
+    }
 }
 
 /// The checkpoint to start from, if there is one.
@@ -29,9 +37,8 @@ pub(super) fn find(train: &TrainConfig) -> Result<Option<PathBuf>> {
     match &train.resume {
         None => Ok(None),
         Some(Resume::Auto) => Ok(own),
-        Some(Resume::From(folder)) if checkpoint::is_checkpoint(folder) => Ok(Some(folder.clone())),
         Some(Resume::From(folder)) => {
-            let found = checkpoints(folder).latest()?.or(Checkpoints::new(folder).latest()?);
+            let found = newest_in(folder)?;
             let problem = || {
                 format!("{} has no checkpoint; train.checkpoint_every saves them", folder.display())
             };
@@ -58,7 +65,8 @@ pub(super) fn check_output(
     }
     let is_own =
         own_place.zip(resumed).is_some_and(|(own, resumed)| own.parent() == resumed.parent());
-    output::check_model(output, continues || may_replace)?;
+    let advice = "choose another train.output, or set train.overwrite = true";
+    output::check_model(output, continues || may_replace, advice)?;
     claim.sign().map(|()| is_own)
 }
 

@@ -3,11 +3,12 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use super::architecture::Architecture;
+use super::best::Best;
 use super::bookmark::Bookmark;
-use super::data::{Position, Stream};
+use super::data::{Data, Position, Stream};
 use super::device::{self, Gpu};
 use super::inputs::{Inputs, order_seed};
+use super::metrics::Metrics;
 use super::output::Claim;
 use super::simulated::Simulated;
 use super::source::Source;
@@ -44,6 +45,14 @@ pub struct Setup {
     pub(super) claim: Option<Claim>,
 }
 
+/// How far a run had come before this start.
+#[derive(Default)]
+pub(super) struct Past {
+    pub(super) progress: Progress,
+    pub(super) position: Position,
+    pub(super) best: Option<Best>,
+}
+
 impl Setup {
     /// Reads the model's config and the data, and checks that the run fits in memory. This is a
     /// collective on the world, and it blocks.
@@ -58,7 +67,7 @@ impl Setup {
             // Any micro-batch may consist of the longest rows.
             let (ranks, longest) = ((world.size(), &strategies[..]), row_lens(&inputs)[1]);
             let most = MemoryPlan::new(
-                &inputs.source.architecture,
+                &inputs.source,
                 config,
                 ranks,
                 [longest; 2],
@@ -98,6 +107,23 @@ impl Setup {
         data.rows(&stream.batch(data, source, count, true)?, source)
     }
 
+    /// A row's text in stretches, each with whether its tokens have a loss.
+    pub fn text_of(&self, row: &Row) -> Result<Vec<(String, bool)>> {
+        let missing =
+            || Error::setting("model.tokenizer", "the model has none, so its rows have no text");
+        let tokenizer = self.inputs.source.tokenizer.as_ref().ok_or_else(missing)?;
+        let (mut decoder, mut stretches) = (tokenizer.decoder(), Vec::<(String, bool)>::new());
+        for (place, (&token, &is_target)) in row.tokens.iter().zip(&row.is_target).enumerate() {
+            let (text, has_loss) = (decoder(token)?, is_target && place > 0);
+            match stretches.last_mut().filter(|last| last.1 == has_loss) {
+                Some(last) => last.0 += &text,
+                None if text.is_empty() => {}
+                None => stretches.push((text, has_loss)),
+            }
+        }
+        Ok(stretches)
+    }
+
     /// The steps of a run that has come to `position` in `done` steps.
     pub(super) fn steps(&self, done: u64, position: Position) -> usize {
         match (self.config.train.steps, self.steps_of_epochs(done, position)) {
@@ -129,33 +155,58 @@ impl Setup {
     /// Checks that the run can be saved, and loads the model or the checkpoint. This is a collective
     /// on the world, and it blocks.
     pub fn start(mut self) -> Result<Trainer> {
-        let resumed = self.checkpoint_to_resume()?;
-        let Self { session, mesh, config, inputs, .. } = &self;
+        let (resumed, is_own) = self.checkpoint_to_resume()?;
+        let Self { session, config, inputs, .. } = &self;
         let (world, train) = (session.world(), &config.train);
         self.tell_others(
             train.output.as_deref().map_or(Ok(()), |it| resume::check_shared(world, it)),
         )?;
         let Some(folder) = resumed else {
-            let reads = config.is_sharded() || mesh.data().rank() == 0;
-            let first = if reads {
-                First::open(&inputs.source, train.seed, world.rank() == 0)
-            } else {
-                Ok(First::Zeros)
-            };
+            let first = First::open(&inputs.source, train.seed, world.rank() == 0);
             let keeper = self.tell_others(first.and_then(|first| self.keeper(&first)))?;
-            return Trainer::start(self, keeper, Progress::default(), Position::default());
+            let metrics = self.tell_others(self.metrics(None))?;
+            return Trainer::start(self, keeper, Past::default(), metrics);
         };
 
-        let (progress, position) = self.tell_others(self.progress_at(&folder))?;
-        let mut keeper = self.tell_others(self.keeper(&First::Zeros))?;
+        let mut past = self.tell_others(self.past_at(&folder))?;
+        let evaluated = inputs.evaluation.as_ref().map(Data::digest);
+        past.best.take_if(|best| !is_own || Some(best.data) != evaluated);
+        let mut keeper = self.tell_others(self.keeper(&First::before_resume(&inputs.source)))?;
         checkpoint::load(&folder, &mut keeper)?;
         if world.rank() == 0 {
-            tracing::info!("going on after step {} from {}", progress.step, folder.display());
+            tracing::info!("going on after step {} from {}", past.progress.step, folder.display());
         }
-        Trainer::start(self, keeper, progress, position)
+        let earlier = folder.canonicalize().unwrap_or(folder);
+        let earlier = earlier
+            .ancestors()
+            .nth(2)
+            .filter(|_| !is_own)
+            .or(train.output.as_deref().filter(|_| is_own));
+        let metrics =
+            self.tell_others(self.metrics(earlier.map(|output| (output, past.progress.step))))?;
+        Trainer::start(self, keeper, past, metrics)
     }
 
-    fn progress_at(&self, folder: &Path) -> Result<(Progress, Position)> {
+    /// Starts the run's record, on the rank that has claimed its output.
+    fn metrics(&self, resumed: Option<(&Path, u64)>) -> Result<Option<Metrics>> {
+        let Some(claim) = &self.claim else { return Ok(None) };
+        let (mut config, source) = (self.config.clone(), &self.inputs.source);
+        config.cluster.world_size = self.session.world_size();
+        config.train.steps = config.train.steps.or(config.train.epochs.is_none().then_some(STEPS));
+        if let Some(origin) = &source.origin {
+            (config.model.path, config.model.revision) =
+                (Some(origin.path.clone()), origin.revision.clone());
+        }
+        if let Some(lora) = &source.lora {
+            config.lora.rank = Some(lora.rank);
+            (config.lora.alpha, config.lora.dropout) = (Some(lora.alpha), Some(lora.dropout));
+        }
+        claim.renew()?;
+        let metrics = Metrics::start(claim.folder(), config.to_toml(), resumed);
+        metrics.map(Some).map_err(|cause| Error::output(claim.folder(), cause))
+    }
+
+    fn past_at(&self, folder: &Path) -> Result<Past> {
         let (progress, config) = (checkpoint::progress(folder)?.swap_remove(0), &self.config);
         let bookmark = Bookmark::of(&progress);
         if let Some(bookmark) = &bookmark {
@@ -163,7 +214,7 @@ impl Setup {
         }
         let (position, warning) =
             Bookmark::position((folder, bookmark.as_ref()), &self.inputs, config)?;
-        if let Some(bookmark) = bookmark.filter(|_| self.session.rank() == 0) {
+        if let Some(bookmark) = bookmark.as_ref().filter(|_| self.session.rank() == 0) {
             warning.iter().for_each(|warning| tracing::warn!("{warning}"));
             bookmark.log_changed_settings(config);
         }
@@ -172,11 +223,12 @@ impl Setup {
                 format!("{} is from step {}, past the last", folder.display(), progress.step);
             return Err(Error::setting("train.steps", problem));
         }
-        Ok((progress, position))
+        let best = bookmark.and_then(|it| it.best).map(|best| best.found_in(folder));
+        Ok(Past { progress: Progress::new(progress.step, progress.data_position), position, best })
     }
 
-    /// Rank 0 decides for all.
-    fn checkpoint_to_resume(&mut self) -> Result<Option<PathBuf>> {
+    /// Rank 0 decides for all. It also says whether that checkpoint is in the run's own output.
+    fn checkpoint_to_resume(&mut self) -> Result<(Option<PathBuf>, bool)> {
         let (world, train) = (self.session.world(), &self.config.train);
         let mut find = || {
             self.claim = train.output.as_deref().map(Claim::new).transpose()?;
@@ -188,14 +240,13 @@ impl Setup {
         let (continues, found) =
             all_gather_object(world, "a run may start", Ok(own))?.swap_remove(0);
         self.has_checkpoints |= continues;
-        Ok(found.map(PathBuf::from))
+        Ok((found.map(PathBuf::from), continues))
     }
 
     fn keeper(&self, first: &First<'_>) -> Result<Keeper> {
-        let (Self { session, mesh, config, .. }, architecture) =
-            (self, &self.inputs.source.architecture);
+        let Self { session, mesh, config, inputs, .. } = self;
         let place = (mesh.tp_size(), mesh.tp_rank());
-        let variables = architecture.trained_variables(place, &config.sync)?;
+        let variables = inputs.source.trained_variables(place, &config.sync)?;
         let read = |index: usize, range| first.read(index, &variables[index], range);
         if let Some(gpu) = &self.gpu {
             gpu.reserve(self.reservation)?;
@@ -225,7 +276,7 @@ impl Setup {
 }
 
 /// The strategy of the data group at each tensor-parallel place, or none for shards.
-fn strategies(model: &Architecture, config: &Config, hosts: &[usize]) -> Result<Vec<Strategy>> {
+fn strategies(model: &Source, config: &Config, hosts: &[usize]) -> Result<Vec<Strategy>> {
     let tp_size = config.tensor_parallel.tp_size;
     let of_place = |place| {
         let hosts = Vec::from_iter(hosts.iter().copied().skip(place).step_by(tp_size));
@@ -246,21 +297,16 @@ fn read_inputs(
     gpu: Option<&Gpu>,
 ) -> Result<(Inputs, MemoryPlan, Vec<Strategy>)> {
     let (source, hosts) = (Source::open(config)?.with_weights()?, session.world().hosts());
+    config.train.output.iter().try_for_each(|output| source.check_output(output))?;
     let local =
         Vec::from_iter((0..hosts.len()).filter(|&rank| hosts[rank] == hosts[session.rank()]));
-    let strategies = strategies(&source.architecture, config, &hosts)?;
+    let strategies = strategies(&source, config, &hosts)?;
     let device = memory::Device {
         gpu_free: gpu.map(Gpu::free_memory).transpose()?,
         has_streams: gpu.is_some() || Simulated::is_wanted(session, config),
     };
     let plan = |source: &Source, row_lens| {
-        let plan = MemoryPlan::new(
-            &source.architecture,
-            config,
-            (hosts.len(), &strategies),
-            row_lens,
-            device,
-        )?;
+        let plan = MemoryPlan::new(source, config, (hosts.len(), &strategies), row_lens, device)?;
         plan.check(config, &local, session.rank()).map(|()| plan)
     };
     // The data may take long to read.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rankwise_actors::rank::Rank;
 use rankwise_engine::compute::cpu::Cpu;
 use rankwise_engine::compute::{
-    Attention, Kernels, Operand, Probabilities, Target, Tensor, Update, View, ViewMut,
+    Attention, Kernels, Mask, Operand, Probabilities, Target, Tensor, Update, View, ViewMut,
 };
 use rankwise_engine::update::OptimizerStep;
 
@@ -47,8 +47,9 @@ impl Simulated {
 
     /// The CPU, after the time of so many causal `products` of attention.
     fn attending(&self, attention: Attention<'_>, products: usize) -> Result<&Cpu> {
-        let squares =
-            attention.sequences.iter().map(|rows| (rows.len() as f64).powi(2)).sum::<f64>();
+        let beyond_window = |len: usize| (len.saturating_sub(attention.window) as f64).powi(2);
+        let lens = attention.sequences.iter().map(|rows| rows.len());
+        let squares = lens.map(|len| (len as f64).powi(2) - beyond_window(len)).sum::<f64>();
         let operations = squares * (products * attention.queries * attention.width) as f64;
         self.flops.map_or(Ok(()), |flops| self.rank.charge(operations / flops)).map(|()| &*self.cpu)
     }
@@ -85,6 +86,11 @@ impl Kernels for Simulated {
 
     fn add(&self, values: View<'_>, sums: ViewMut<'_>) -> Result<()> {
         self.moving(bytes(values) + 2 * bytes(sums.view()))?.add(values, sums)
+    }
+
+    fn scale(&self, values: View<'_>, factor: f32, mask: Mask, result: Target<'_>) -> Result<()> {
+        let moved = (2 + usize::from(result.adds)) * bytes(values);
+        self.moving(moved)?.scale(values, factor, mask, result)
     }
 
     fn sum_rows(&self, values: View<'_>, sum: Target<'_>) -> Result<()> {
@@ -151,6 +157,15 @@ impl Kernels for Simulated {
         keeps: bool,
     ) -> Result<(Tensor, Probabilities)> {
         self.attending(attention, 2)?.attention(attention, input, keeps)
+    }
+
+    fn cached_attention(
+        &self,
+        attention: Attention<'_>,
+        queries: View<'_>,
+        cache: View<'_>,
+    ) -> Result<Tensor> {
+        self.moving(bytes(cache))?.cached_attention(attention, queries, cache)
     }
 
     /// A GPU computes the scores again, beside the four products of the gradients.

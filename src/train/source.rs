@@ -1,16 +1,19 @@
-//! Where a model comes from: a folder, the hub, or sizes in the settings.
+//! A model as its files or the settings describe it, with its adapters and what is frozen of it.
 
-use std::io::Read;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value, json};
 
-use super::architecture::{Architecture, EMBEDDING, HEAD};
+use super::architecture::{Architecture, EMBEDDING, HEAD, Place};
+use super::lora::{Lora, SavedAdapter};
+use super::origin::Origin;
 use super::tokenizer::{self, Tokenizer};
-use super::{Error, Result, hub};
+use super::{Error, Result, freeze};
 use crate::Config;
 use crate::checkpoint::pretrained::TensorFiles;
-use crate::config::{ModelConfig, is_hub_name};
+use crate::config::{ModelConfig, SyncConfig, read_at_most};
+use crate::sync::Variable;
 
 pub(super) const CONFIG_FILE: &str = "config.json";
 pub(super) const TOKENIZER_FILE: &str = "tokenizer.json";
@@ -27,77 +30,201 @@ pub(super) const TOKENIZER_COMPANIONS: [&str; 7] = [
 pub(super) const TOOL_USE_FILE: &str = "additional_chat_templates/tool_use.jinja";
 pub(super) const GENERATION_FILE: &str = "generation_config.json";
 
+/// Whether it is one of a model's files beside its weights.
+pub(super) fn is_small_file(name: &str) -> bool {
+    [CONFIG_FILE, TOKENIZER_FILE, GENERATION_FILE].contains(&name)
+        || TOKENIZER_COMPANIONS.contains(&name)
+}
+
 /// Everything about a model but its weights' values.
 pub(super) struct Source {
     /// Where the weights are, unless they are to be made fresh.
     pub(super) folder: Option<PathBuf>,
+    pub(super) origin: Option<Origin>,
     pub(super) config_json: Map<String, Value>,
     pub(super) architecture: Architecture,
     pub(super) tokenizer: Option<Tokenizer>,
+    /// The generation config and the tokenizer's companions, by name. They may be gone by the time of a save.
+    companions: BTreeMap<String, String>,
     /// The headers of the weights there, once they have been [opened](Self::with_weights).
     pub(super) weights: Option<TensorFiles>,
+    pub(super) lora: Option<Lora>,
+    /// The weights in `lora.path`.
+    pub(super) first_adapter: Option<TensorFiles>,
+    /// The parameters that `train.freeze` names.
+    pub(super) frozen: BTreeSet<String>,
+}
+
+fn tokenizer_in(folder: Option<&Path>) -> Result<Option<Tokenizer>> {
+    let path = folder.map(|it| it.join(TOKENIZER_FILE)).filter(|it| it.exists());
+    path.as_deref().map(Tokenizer::from_file).transpose()
 }
 
 impl Source {
     pub(super) fn open(config: &Config) -> Result<Self> {
-        let model = &config.model;
-        let chosen = model.tokenizer.as_deref().map(Tokenizer::from_file).transpose()?;
-        let name = model.path.as_ref().filter(|it| !it.is_dir()).and_then(|it| it.to_str());
-        let name = name.filter(|name| is_hub_name(name));
-        if model.revision.is_some() && name.is_none() {
-            return Err(Error::setting(
-                "model.revision",
-                "it needs a model.path that is a name on the hub",
-            ));
-        }
-        let Some(path) = &model.path else {
-            return Self::fresh(
-                model,
-                chosen.map_or_else(tokenizer::of_bytes, Ok)?,
-                config.train.seq_len,
-            );
+        let Config { model, lora, train, .. } = config;
+        let adapter = lora.path.as_deref().map(SavedAdapter::open).transpose()?;
+        let chosen = match &model.tokenizer {
+            Some(path) => Some(Tokenizer::from_file(path)?),
+            None => tokenizer_in(lora.path.as_deref())?,
         };
-        let only_paths = ModelConfig {
-            path: model.path.clone(),
-            tokenizer: model.tokenizer.clone(),
-            revision: model.revision.clone(),
-            ..ModelConfig::default()
-        };
-        if *model != only_paths {
+        let has_sizes =
+            ModelConfig { path: None, revision: None, tokenizer: None, ..model.clone() }
+                != ModelConfig::default();
+        if has_sizes && model.path.is_some() {
             return Err(Error::setting(
                 "model.path",
                 "give a path or the sizes of a fresh model, not both",
             ));
         }
-        let folder = match name {
-            Some(name) => {
-                hub::fetch(name, model.revision.as_deref(), |config| read_config(config).map(drop))?
-            }
-            None if path.is_dir() => path.clone(),
+        let given =
+            model.path.clone().map(|path| Origin { path, revision: model.revision.clone() });
+        if model.revision.is_some() && given.as_ref().and_then(Origin::hub_name).is_none() {
+            return Err(Error::setting(
+                "model.revision",
+                "it needs a model.path that is a name on the hub",
+            ));
+        }
+        let mut source = match given
+            .or(adapter.as_ref().filter(|_| !has_sizes).and_then(|it| it.base.clone()))
+        {
+            Some(origin) => Self::of_model(&origin, chosen)?,
             None => {
-                return Err(Error::model(
-                    path,
-                    "there is no such folder, and a name on the hub has the form owner/model",
-                ));
+                Self::fresh(model, chosen.map_or_else(tokenizer::of_bytes, Ok)?, train.seq_len)?
             }
         };
+        source.lora = Lora::new(lora, &source.architecture, adapter.as_ref())?;
+        // An adapter is of no use without its model, and a fresh one is nowhere else.
+        source.lora.iter_mut().for_each(|lora| lora.merges |= source.origin.is_none());
+        source.first_adapter = adapter.map(|it| it.weights);
+        let variables = source.trained_variables((1, 0), &config.sync)?;
+        source.frozen = freeze::frozen(&train.freeze, &variables, source.architecture.is_tied)?;
+        Ok(source)
+    }
+
+    /// A pretrained model, with its own tokenizer unless one is `chosen`.
+    pub(super) fn of_model(origin: &Origin, chosen: Option<Tokenizer>) -> Result<Self> {
+        let (folder, origin) = origin.find(true)?;
+        if !folder.join(CONFIG_FILE).exists()
+            && folder.join(super::lora::ADAPTER_CONFIG_FILE).exists()
+        {
+            return Err(Error::model(
+                folder,
+                "it is an adapter and no model; give it as lora.path",
+            ));
+        }
         let (config_json, mut architecture) = read_config(&folder.join(CONFIG_FILE))?;
-        let own = Some(folder.join(TOKENIZER_FILE)).filter(|own| chosen.is_none() && own.exists());
-        let own = own.as_deref().map(Tokenizer::from_file).transpose()?;
-        let (tokenizer, weights) = (chosen.or(own), None);
+        let tokenizer = chosen.map_or_else(|| tokenizer_in(Some(&folder)), |it| Ok(Some(it)))?;
         let named_end = tokenizer.as_ref().and_then(|tokenizer| tokenizer.named_end);
         let named_end = named_end.filter(|&end| (end as usize) < architecture.vocabulary);
         architecture.end_of_text = named_end.or(architecture.end_of_text);
-        Ok(Self { folder: Some(folder), config_json, architecture, tokenizer, weights })
+        let source = Self::new(Some(folder), config_json, architecture, tokenizer)?;
+        Ok(Self { origin: Some(origin), ..source })
+    }
+
+    fn new(
+        folder: Option<PathBuf>,
+        config_json: Map<String, Value>,
+        architecture: Architecture,
+        tokenizer: Option<Tokenizer>,
+    ) -> Result<Self> {
+        let of_tokenizer = tokenizer.as_ref().and_then(|it| it.folder.as_ref());
+        let wanted = TOKENIZER_COMPANIONS.map(|name| (of_tokenizer, name));
+        let mut companions = BTreeMap::new();
+        for (folder, name) in wanted.into_iter().chain([(folder.as_ref(), GENERATION_FILE)]) {
+            if let Some(path) = folder.map(|it| it.join(name)).filter(|it| it.exists()) {
+                companions.insert(name.to_owned(), read_text(&path)?);
+            }
+        }
+        Ok(Self {
+            folder,
+            origin: None,
+            config_json,
+            architecture,
+            tokenizer,
+            companions,
+            weights: None,
+            lora: None,
+            first_adapter: None,
+            frozen: BTreeSet::new(),
+        })
     }
 
     pub(super) fn with_weights(self) -> Result<Self> {
-        let mut weights = self.folder.as_deref().map(TensorFiles::open).transpose()?;
+        let weights = self.folder.as_deref().map(|folder| self.open_weights(folder)).transpose()?;
+        Ok(Self { weights, ..self })
+    }
+
+    pub(super) fn open_weights(&self, folder: &Path) -> Result<TensorFiles> {
+        let mut files = TensorFiles::open(folder)?;
         // `safetensors` keeps one name of tied weights, and that may be the head's.
-        if let Some(files) = weights.as_mut().filter(|_| self.architecture.is_tied) {
+        if self.architecture.is_tied {
             files.rename_unless_present(HEAD, EMBEDDING);
         }
-        Ok(Self { weights, ..self })
+        Ok(files)
+    }
+
+    /// The text of each of its files but the weights, by name.
+    pub(super) fn small_files(&self) -> BTreeMap<String, String> {
+        let mut files = self.companions.clone();
+        files.insert(CONFIG_FILE.to_owned(), Value::from(self.config_json.clone()).to_string());
+        files.extend(self.tokenizer.iter().map(|it| (TOKENIZER_FILE.to_owned(), it.json.clone())));
+        files
+    }
+
+    /// The keys of its generation config, if it has one that can be read.
+    pub(super) fn generation_config(&self) -> Option<Map<String, Value>> {
+        serde_json::from_str(self.companions.get(GENERATION_FILE)?.trim_start_matches('\u{feff}'))
+            .ok()
+    }
+
+    /// A rank's parameters as a strategy's builder sees them.
+    pub(super) fn variables(&self, place: Place) -> Result<Vec<Variable>> {
+        self.architecture.variables(place).map(|all| self.as_trained(all))
+    }
+
+    /// A rank's parameters as they are trained, in the order in which the model uses them.
+    pub(super) fn trained_variables(
+        &self,
+        place: Place,
+        sync: &SyncConfig,
+    ) -> Result<Vec<Variable>> {
+        self.architecture.trained_variables(place, sync).map(|all| self.as_trained(all))
+    }
+
+    /// Freezes what is not trained, and puts each adapter's factors right after their layer's weight.
+    fn as_trained(&self, parameters: Vec<Variable>) -> Vec<Variable> {
+        let mut all = Vec::new();
+        for mut own in parameters {
+            own.is_frozen = self.lora.is_some() || self.frozen.contains(&own.name);
+            own.is_sparse &= !own.is_frozen;
+            let dtype = self.weights.as_ref().map_or(crate::DType::F32, |it| it.dtype(&own.name));
+            own.pretrained = (own.is_frozen && self.origin.is_some()).then_some(dtype);
+            let factors = self.lora.as_ref().and_then(|lora| lora.factors(&own));
+            all.push(own);
+            for mut factor in factors.into_iter().flatten() {
+                factor.is_frozen = self.frozen.contains(&factor.name);
+                all.push(factor);
+            }
+        }
+        all
+    }
+
+    /// Refuses to put an adapter in the place of the model that it needs.
+    pub(super) fn check_output(&self, output: &Path) -> Result<()> {
+        let [own, given] = [self.folder.as_deref(), Some(output)].map(|it| it?.canonicalize().ok());
+        match own.is_some() && own == given && self.lora.as_ref().is_some_and(|it| !it.merges) {
+            true => Err(Error::output(
+                output,
+                "the adapter would replace its own model; choose another folder",
+            )),
+            false => Ok(()),
+        }
+    }
+
+    /// The most tokens that it was made for, if it says so.
+    pub(super) fn positions(&self) -> Option<usize> {
+        Some(self.config_json.get("max_position_embeddings")?.as_u64()? as usize)
     }
 
     /// Whether the tokenizer can give a token that the model lacks.
@@ -136,24 +263,24 @@ impl Source {
         let config_json = keys.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
         let architecture = Architecture::from_json(&config_json);
         let architecture = architecture.map_err(|problem| Error::setting("model", problem))?;
-        let tokenizer = Some(tokenizer);
-        Ok(Self { folder: None, config_json, architecture, tokenizer, weights: None })
+        Self::new(None, config_json, architecture, Some(tokenizer))
     }
 }
 
-fn read_config(path: &Path) -> Result<(Map<String, Value>, Architecture)> {
+pub(super) fn read_config(path: &Path) -> Result<(Map<String, Value>, Architecture)> {
     let config = read_json(path)?;
     let architecture =
         Architecture::from_json(&config).map_err(|problem| Error::model(path, problem))?;
     Ok((config, architecture))
 }
 
+fn read_text(path: &Path) -> Result<String> {
+    let bytes = read_at_most(path, 256 << 20).map_err(|error| Error::model(path, error))?;
+    String::from_utf8(bytes).map_err(|error| Error::model(path, error))
+}
+
 /// Reads one of a model's JSON files.
 pub(super) fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
-    const MAX_BYTES: u64 = 256 << 20;
-    let mut text = String::new();
-    let read = std::fs::File::open(path).and_then(|f| f.take(MAX_BYTES).read_to_string(&mut text));
-    read.map_err(|error| Error::model(path, error))?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+    serde_json::from_str(read_text(path)?.trim_start_matches('\u{feff}'))
         .map_err(|error| Error::model(path, error))
 }

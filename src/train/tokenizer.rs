@@ -115,6 +115,11 @@ impl Tokenizer {
         self.template.as_ref().map_err(String::clone)
     }
 
+    /// Whether it has one, sound or not.
+    pub(super) fn has_template(&self) -> bool {
+        !self.template.as_ref().is_err_and(|problem| *problem == Template::missing())
+    }
+
     pub(super) fn digest(&self) -> u64 {
         let template = self.template.as_ref().map_or(0, |template| template.digest);
         u64::from(crc32fast::hash(self.json.as_bytes())) << 32 | u64::from(template)
@@ -145,6 +150,15 @@ impl Tokenizer {
             tokens.extend(&encoding.get_ids()[repeated_start(&encoding)..]);
         }
         Ok(tokens)
+    }
+
+    /// Takes one token after another, and gives the text that each completes. Special tokens have theirs too.
+    pub(super) fn decoder(&self) -> impl FnMut(u32) -> Result<String> {
+        let mut stream = self.inner.decode_stream(false);
+        move |token| match stream.step(token) {
+            Ok(text) => Ok(text.unwrap_or_default()),
+            Err(cause) => Err(Error::model(TOKENIZER_FILE, cause)),
+        }
     }
 
     /// Tokenizes a text until it has `enough` tokens, and gives each token's bytes too.

@@ -5,58 +5,90 @@ use std::path::Path;
 
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
+use rand_distr::{Distribution, StandardNormal, StandardUniform};
 
 use super::architecture::{Architecture, HEAD};
+use super::lora::factor_of;
 use super::source::Source;
 use super::{Error, Result};
 use crate::checkpoint::pretrained::TensorFiles;
 use crate::sync::Variable;
 
 /// Where the first values come from.
-pub(super) enum First<'a> {
-    /// From this seed.
-    Fresh(u64),
-    Stored(&'a TensorFiles),
-    /// A checkpoint is about to replace them.
-    Zeros,
+pub(super) struct First<'a> {
+    source: &'a Source,
+    seed: u64,
+    /// Whether a checkpoint is about to replace all but the pretrained ones.
+    is_resumed: bool,
 }
 
 impl<'a> First<'a> {
     /// Checks the files' headers. The comparison of a tied head is for one rank to make.
     pub(super) fn open(source: &'a Source, seed: u64, compares: bool) -> Result<Self> {
-        match source.folder.as_ref().zip(source.weights.as_ref()) {
-            Some((folder, files)) => {
-                check(&source.architecture, folder, files, compares).map(|()| Self::Stored(files))
-            }
-            None => Ok(Self::Fresh(seed)),
+        if let Some((folder, files)) = source.folder.as_ref().zip(source.weights.as_ref()) {
+            check(&source.architecture, folder, files, compares)?;
         }
+        if let Some(files) = &source.first_adapter {
+            let all = source.variables((1, 0))?;
+            all.iter()
+                .filter(|it| factor_of(&it.name).is_some())
+                .try_for_each(|it| files.check(it))?;
+        }
+        Ok(Self { source, seed, is_resumed: false })
     }
 
-    /// A range of this rank's slice of the parameter with this place in the architecture's order. Fresh
-    /// norms are one, and matrices normal with a deviation of 0.02. Each has a stream of its own.
+    pub(super) fn before_resume(source: &'a Source) -> Self {
+        Self { source, seed: 0, is_resumed: true }
+    }
+
+    /// A range of this rank's slice of the parameter with this place in the model's order. Fresh norms are
+    /// one, and matrices normal with a deviation of 0.02. As in PEFT, a fresh `A` is uniform within one over
+    /// the root of its inputs, and a fresh `B` is zero.
     pub(super) fn read(
         &self,
         place: usize,
         variable: &Variable,
         range: Range<usize>,
     ) -> Result<Vec<f32>> {
-        match self {
-            Self::Zeros => Ok(vec![0.0; range.len()]),
-            Self::Stored(files) => Ok(files.read(variable, range)?),
-            Self::Fresh(_) if variable.shape.len() == 1 => Ok(vec![1.0; range.len()]),
-            Self::Fresh(seed) => {
-                let mut random = ChaCha8Rng::seed_from_u64(*seed);
-                random.set_stream(place as u64);
-                let mut normals = random.sample_iter::<f32, _>(rand_distr::StandardNormal);
-                let (mut values, mut drawn) = (Vec::with_capacity(range.len()), 0);
-                for run in variable.window().runs(range) {
-                    let wanted = normals.by_ref().take(run.end - drawn).skip(run.start - drawn);
-                    values.extend(wanted.map(|normal| 0.02 * normal));
-                    drawn = run.end;
-                }
-                Ok(values)
+        let is_a = factor_of(&variable.name).map(|(_, is_a)| is_a);
+        let files = if is_a.is_some() { &self.source.first_adapter } else { &self.source.weights };
+        Ok(match (files, is_a) {
+            _ if self.is_resumed && variable.pretrained.is_none() => vec![0.0; range.len()],
+            (Some(files), _) => files.read(variable, range)?,
+            (None, Some(false)) => vec![0.0; range.len()],
+            (None, Some(true)) => {
+                let bound = (variable.whole_shape()[1] as f32).sqrt().recip();
+                self.draw(
+                    place,
+                    variable,
+                    range,
+                    StandardUniform.map(|it: f32| (2.0 * it - 1.0) * bound),
+                )
             }
+            (None, None) if variable.shape.len() == 1 => vec![1.0; range.len()],
+            (None, None) => {
+                self.draw(place, variable, range, StandardNormal.map(|it: f32| 0.02 * it))
+            }
+        })
+    }
+
+    /// Each parameter has a stream of its own, which runs through its whole.
+    fn draw(
+        &self,
+        place: usize,
+        variable: &Variable,
+        range: Range<usize>,
+        kind: impl Distribution<f32>,
+    ) -> Vec<f32> {
+        let mut random = ChaCha8Rng::seed_from_u64(self.seed);
+        random.set_stream(place as u64);
+        let (mut stream, mut values, mut drawn) =
+            (random.sample_iter(kind), Vec::with_capacity(range.len()), 0);
+        for run in variable.window().runs(range) {
+            values.extend(stream.by_ref().take(run.end - drawn).skip(run.start - drawn));
+            drawn = run.end;
         }
+        values
     }
 }
 

@@ -48,12 +48,42 @@ pub struct Attention<'a> {
     pub sequences: &'a [Range<usize>],
     /// `[positions, width]` in `f32`: the cosine for each pair of a head, and then the sines.
     pub rope: View<'a>,
+    /// The most keys that a query sees, with its own: a sliding window, or `usize::MAX`.
+    pub window: usize,
 }
 
 impl Attention<'_> {
     fn scale(&self) -> f32 {
         (self.width as f32).sqrt().recip()
     }
+
+    /// The keys that any query at these positions sees.
+    fn seen_by(&self, positions: Range<usize>) -> Range<usize> {
+        (positions.start + 1).saturating_sub(self.window)..positions.end
+    }
+
+    /// The positions before `queries`, which are the last of the one sequence that `cache` has.
+    fn past(&self, queries: View<'_>, cache: View<'_>) -> Result<usize> {
+        let [new, all] = [queries, cache].map(|it| it.shape()[0]);
+        queries.having(cache.dtype(), [new.clamp(1, all.max(1)), self.queries * self.width])?;
+        cache.having(cache.dtype(), [all.max(1), 2 * self.key_values * self.width])?;
+        self.rope.rows(0..all).having(DType::F32, [all, self.width])?;
+        Ok(all - new)
+    }
+}
+
+/// Which values a dropout sets to zero. It follows from their places in a matrix, of which a rank may have
+/// only some columns.
+#[derive(Clone, Copy, Default)]
+pub struct Mask {
+    /// What tells it from other masks.
+    pub key: u64,
+    /// A value is dropped if its random word is below this.
+    pub threshold: u64,
+    /// The first of this rank's columns.
+    pub first_column: usize,
+    /// The columns of the whole matrix.
+    pub width: usize,
 }
 
 /// The attention probabilities that a forward pass has kept, if it has kept any.
@@ -118,6 +148,9 @@ pub trait Kernels: Send + Sync {
     /// Adds `values` to `sums`. A single row of values is added to each row.
     fn add(&self, values: View<'_>, sums: ViewMut<'_>) -> Result<()>;
 
+    /// `values` times `factor`, with zeros where the mask drops them. The default mask drops none.
+    fn scale(&self, values: View<'_>, factor: f32, mask: Mask, result: Target<'_>) -> Result<()>;
+
     /// The sum of the rows, in `f32`.
     fn sum_rows(&self, values: View<'_>, sum: Target<'_>) -> Result<()>;
 
@@ -171,6 +204,15 @@ pub trait Kernels: Send + Sync {
         input: View<'_>,
         keeps: bool,
     ) -> Result<(Tensor, Probabilities)>;
+
+    /// [`attention`](Self::attention) for the last tokens of one sequence. `cache` has the key heads and then
+    /// the value heads of all its tokens, not yet rotated. The `sequences` are not used.
+    fn cached_attention(
+        &self,
+        attention: Attention<'_>,
+        queries: View<'_>,
+        cache: View<'_>,
+    ) -> Result<Tensor>;
 
     /// The gradient of the input of [`attention`](Self::attention).
     fn attention_backward(

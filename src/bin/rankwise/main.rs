@@ -2,6 +2,8 @@
 
 mod bench;
 mod doctor;
+mod export;
+mod generate;
 mod init;
 mod run;
 mod settings;
@@ -27,8 +29,12 @@ const PREEMPTED: u8 = 75;
 enum Command {
     /// Write commented settings to start training from
     Init(init::Arguments),
-    /// Train a Llama or Qwen model
+    /// Train a Llama, Mistral or Qwen model, or a LoRA adapter for one
     Train(train::Arguments),
+    /// Answer a prompt, or hold a chat, with a model
+    Generate(generate::Arguments),
+    /// Write a checkpoint's model or adapter
+    Export(export::Arguments),
     /// Write or show how each variable of a training run is synchronized
     #[command(subcommand)]
     Strategy(strategy::Action),
@@ -44,7 +50,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let command = Command::parse();
-    if let Command::Train(_) = command {
+    if let Command::Train(_) | Command::Generate(_) = command {
         // SAFETY: this is still the only thread.
         unsafe { tuning::for_training() };
     }
@@ -59,6 +65,8 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Init(arguments) => init::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Train(arguments) => train::main(&arguments),
+        Command::Generate(arguments) => generate::main(&arguments).map(|()| ExitCode::SUCCESS),
+        Command::Export(arguments) => export::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Strategy(action) => strategy::main(&action).map(|()| ExitCode::SUCCESS),
         Command::Bench(arguments) => bench::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Doctor(arguments) => doctor::main(&arguments).map(|()| ExitCode::SUCCESS),

@@ -37,3 +37,12 @@ pub(crate) fn parse_bytes(text: &str) -> Result<usize, &'static str> {
 pub(crate) fn print_line(line: impl std::fmt::Display) -> anyhow::Result<()> {
     writeln!(std::io::stdout(), "{line}").context("could not write to standard output")
 }
+
+/// Spells out the characters that a terminal would act on, but for line feeds and tabs.
+pub(crate) fn printable(text: &str) -> String {
+    let shown = |it: char| match it.is_control() && !matches!(it, '\n' | '\t') {
+        true => it.escape_debug().to_string(),
+        false => it.to_string(),
+    };
+    text.chars().map(shown).collect()
+}

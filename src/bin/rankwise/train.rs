@@ -1,9 +1,10 @@
 //! `rankwise train`.
 
+use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 use rankwise::Session;
@@ -11,7 +12,7 @@ use rankwise::train::{Row, Setup, Step, Trainer};
 use serde_json::json;
 
 use crate::PREEMPTED;
-use crate::settings::{Common, print_line};
+use crate::settings::{Common, print_line, printable};
 use crate::signals::StopSignals;
 use crate::trace_file::TraceFile;
 
@@ -30,6 +31,9 @@ pub(crate) struct Arguments {
     /// Print the tokens and labels of the first rows as JSON, and stop there
     #[arg(long, value_name = "COUNT", conflicts_with_all = ["trace", "dry_run"])]
     show_rows: Option<usize>,
+    /// Print those rows as text, with the tokens that have a loss between ⟦ and ⟧
+    #[arg(long, requires = "show_rows")]
+    text: bool,
 }
 
 pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<ExitCode> {
@@ -49,6 +53,12 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         let setup = Setup::new(&session, &config)?;
         match arguments.show_rows {
             _ if session.rank() > 0 => {}
+            Some(count) if arguments.text => {
+                let rows = setup.first_rows(count)?;
+                (1..)
+                    .zip(&rows)
+                    .try_for_each(|(number, row)| show_text(&setup, number, row, screen.json))?;
+            }
             Some(count) => setup.first_rows(count)?.iter().try_for_each(show_row)?,
             None => state_plan(&setup, &screen, arguments.dry_run)?,
         }
@@ -82,6 +92,22 @@ fn show_row(Row { tokens, is_target, is_cut, document_starts, .. }: &Row) -> any
         line["position_ids"] = edges.windows(2).flat_map(|it| 0..it[1] - it[0]).collect();
     }
     print_line(line)
+}
+
+fn show_text(setup: &Setup, number: usize, row: &Row, is_json: bool) -> anyhow::Result<()> {
+    let stretches = setup.text_of(row)?.into_iter();
+    if is_json {
+        let stretches =
+            stretches.map(|(text, has_loss)| json!({"text": text, "has_loss": has_loss}));
+        return print_line(json!({"stretches": Vec::from_iter(stretches), "cut": row.is_cut}));
+    }
+    let marked =
+        stretches.map(|(text, has_loss)| if has_loss { format!("⟦{text}⟧") } else { text });
+    let (tokens, cut) = (row.tokens.len(), if row.is_cut { ", cut" } else { "" });
+    print_line(format_args!(
+        "--- row {number}: {tokens} tokens{cut}\n{}",
+        printable(&String::from_iter(marked))
+    ))
 }
 
 fn save(trainer: &Trainer) -> rankwise::train::Result<()> {
@@ -140,6 +166,14 @@ struct Totals {
     tokens_per_s: f64,
 }
 
+/// A step, as `--json` prints it.
+#[derive(serde::Serialize)]
+struct Line<'a> {
+    #[serde(flatten)]
+    step: &'a Step,
+    seconds_left: f64,
+}
+
 fn take_steps(
     trainer: &mut Trainer,
     first_eval_loss: Option<f64>,
@@ -150,8 +184,11 @@ fn take_steps(
         screen.print(format!("evaluation loss {loss:.4}"))?;
     }
     let style = ProgressStyle::with_template("{bar:30} step {pos}/{len}  {msg}  {eta} left")?;
-    let bar = if screen.json { ProgressBar::hidden() } else { ProgressBar::new(steps as u64) };
-    let bar = bar.with_style(style).with_position(trainer.steps_done() as u64);
+    let done_before = trainer.steps_done();
+    let bar = ProgressBar::new(steps as u64).with_style(style).with_position(done_before as u64);
+    bar.reset_eta();
+    // A log gets a line a step, as does a terminal that has no bar to look at.
+    let logs_each_step = bar.is_hidden() || !std::io::stdout().is_terminal();
     bar.tick();
 
     let (start, mut tokens, mut cut_rows) = (Instant::now(), 0, 0);
@@ -165,15 +202,20 @@ fn take_steps(
         final_eval_loss = eval_loss.or(final_eval_loss);
         let skipped = if step.skipped { "  skipped" } else { "" };
         let figures = format!("loss {loss:.4}  {:.0} tokens/s{skipped}", step.tokens_per_s);
+        let seconds_left = start.elapsed().as_secs_f64() / (step.step - done_before) as f64
+            * (steps - step.step) as f64;
         if screen.json {
-            screen.print(serde_json::to_string(&step)?)?;
-        } else if bar.is_hidden() || eval_loss.is_some() {
-            // With no terminal to draw on, a log gets a line a step.
+            let line = serde_json::to_string(&Line { step: &step, seconds_left })?;
+            bar.suspend(|| screen.print(line))?;
+        } else if logs_each_step || eval_loss.is_some() {
+            let Step { step, lr, grad_norm, .. } = step;
             let evaluation =
                 eval_loss.map(|it| format!("  evaluation loss {it:.4}")).unwrap_or_default();
-            bar.suspend(|| {
-                screen.print(format!("step {}/{steps}  {figures}{evaluation}", step.step))
-            })?;
+            let left = humantime::format_duration(Duration::from_secs(seconds_left.ceil() as u64));
+            let line = format!(
+                "step {step}/{steps}  {figures}{evaluation}  lr {lr:.2e}  norm {grad_norm:.3}  {left} left"
+            );
+            bar.suspend(|| screen.print(line))?;
         }
         bar.set_message(figures);
         bar.inc(1);
@@ -203,12 +245,16 @@ fn lead(
     trace_file: Option<TraceFile>,
 ) -> anyhow::Result<()> {
     let (ranks, steps) = (session.world_size(), trainer.steps());
-    let sizes =
-        trainer.parameters().iter().map(|p| p.variable().whole_shape().iter().product::<usize>());
-    let parameters: usize = sizes.sum();
+    let count = |counts_frozen: bool| {
+        let all =
+            trainer.parameters().iter().filter(|it| counts_frozen || !it.variable().is_frozen);
+        all.map(|it| it.variable().whole_shape().iter().product::<usize>()).sum::<usize>()
+    };
+    let (parameters, trained) = (count(true), count(false));
     if !screen.json {
+        let some = if trained < parameters { format!("{trained} of ") } else { String::new() };
         screen.print(format!(
-            "training {parameters} parameters for {steps} steps, world size {ranks}"
+            "training {some}{parameters} parameters for {steps} steps, world size {ranks}"
         ))?;
     }
     let totals = take_steps(trainer, first_eval_loss, screen)?;
@@ -233,7 +279,7 @@ fn lead(
     if screen.json {
         let mut summary = json!({
             "steps": steps, "steps_done": done, "preempted": trainer.is_stopped(), "world_size": ranks,
-            "parameters": parameters, "output": output,
+            "parameters": parameters, "trained_parameters": trained, "output": output,
             "plan": trainer.plan(), "straggler": stats.straggler(), "stats": stats,
         });
         if let Some(memory) = trainer.gpu_memory() {

@@ -9,6 +9,8 @@ mod text;
 
 pub(super) use resolve::Assignment;
 pub(crate) use resolve::first_ranks;
+#[cfg(feature = "train")]
+pub(crate) use resolve::matches;
 pub use synchronizers::{AllReduceSynchronizer, PSSynchronizer, Synchronizer};
 
 use super::Variable;

@@ -19,7 +19,8 @@ pub(super) fn is_pattern(name: &str) -> bool {
     name.contains('*')
 }
 
-fn matches(pattern: &str, name: &str) -> bool {
+/// A `*` in the pattern stands for any text.
+pub(crate) fn matches(pattern: &str, name: &str) -> bool {
     let mut literals = bare(pattern).split('*');
     let (first, last) = (literals.next().unwrap_or(""), literals.next_back().unwrap_or(""));
     let middle = bare(name).strip_prefix(first).and_then(|rest| rest.strip_suffix(last));

@@ -45,6 +45,10 @@ impl<T: std::fmt::Debug> Rule for Read<T> {
         self.0(value)
     }
 
+    fn show(&self, _: &T) -> Option<Value> {
+        None
+    }
+
     fn allowed(&self) -> String {
         self.1.to_owned()
     }

@@ -104,7 +104,7 @@ fn is_description(path: &Path) -> bool {
         Some(Format::Json) => METADATA.contains(&stem.as_str()),
         Some(Format::Text) | None => DOCUMENTS
             .contains(&stem.split(|it: char| !it.is_alphabetic()).next().unwrap_or_default()),
-        _ => false,
+        _ => crate::train::metrics::is_record(path),
     }
 }
 

@@ -35,6 +35,8 @@ pub(super) struct Extent {
     first_line: usize,
     /// The records that are one row each, in all earlier extents.
     pub(super) rows_before: u64,
+    /// Likewise the documents. An extent of plain text counts as one.
+    pub(super) documents_before: u64,
     crc32: u32,
 }
 
@@ -64,6 +66,7 @@ pub(super) struct Index {
     pub(super) records: Vec<Extent>,
     pub(super) text: Vec<Extent>,
     pub(super) rows: u64,
+    pub(super) documents: u64,
     pub(super) text_bytes: u64,
     pub(super) measured: Measured,
     pub(super) digest: u64,
@@ -144,10 +147,18 @@ impl Index {
         let (mut start, mut first_line) = (0, 1);
         let (limit, before) = (text_extent_bytes(seq_len), (self.text.len(), self.text_bytes));
         reader.each_line(&self.columns.clone(), |bytes, line| {
-            let rows_before = self.rows;
+            let (rows_before, documents_before) = (self.rows, self.documents);
             let begun = || {
                 Open(
-                    Extent { file, start, len: 0, first_line, rows_before, crc32: 0 },
+                    Extent {
+                        file,
+                        start,
+                        len: 0,
+                        first_line,
+                        rows_before,
+                        documents_before,
+                        crc32: 0,
+                    },
                     Default::default(),
                 )
             };
@@ -181,6 +192,7 @@ impl Index {
                 self.text_bytes += words.len() as u64;
             }
             if has_words || !is_json {
+                self.documents += u64::from(is_json || text.is_none());
                 text.get_or_insert_with(begun);
             }
             for Open(extent, sum) in [&mut records, &mut text].into_iter().flatten() {

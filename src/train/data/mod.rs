@@ -5,11 +5,13 @@ mod dropped;
 mod fields;
 mod files;
 mod formats;
+mod holdout;
 mod ids;
 mod index;
 mod lines;
 mod message;
 mod order;
+mod pack;
 mod record;
 mod replies;
 mod splits;
@@ -18,7 +20,9 @@ mod version1;
 
 use std::fmt::Display;
 use std::path::Path;
+use std::sync::Arc;
 
+use holdout::Part;
 use index::{Extent, Index, IndexedFile};
 pub(super) use order::{Drawn, Position, Stream};
 use record::Record;
@@ -71,13 +75,21 @@ impl Row {
     }
 }
 
-/// The data as *items*: first each record that is one row, and then the *pools* of text. A pool is
-/// packed into rows as a whole, so no tokens need be counted before it is used.
+/// With `data.pack`, so many records are packed together. More would fill the rows only a little better.
+const RECORDS_IN_A_POOL: u64 = 512;
+
+/// The data as *items*: first each record that is one row, and then the *pools*, of text or of records that are
+/// to be packed. A pool is made into rows as a whole, so no tokens need be counted before it is used.
+#[derive(Clone)]
 pub(super) struct Data {
-    index: Index,
+    index: Arc<Index>,
     seq_len: usize,
-    /// Whether a pool's text comes from all over the data, and not from one stretch.
+    /// Whether a pool comes from all over the data, and not from one stretch.
     is_spread: bool,
+    packs: bool,
+    /// The share that is held out for evaluation, and whether this is that share.
+    fraction: f64,
+    is_held_out: bool,
 }
 
 fn problem(path: &Path, line: Option<usize>, problem: impl Display) -> Error {
@@ -85,49 +97,54 @@ fn problem(path: &Path, line: Option<usize>, problem: impl Display) -> Error {
 }
 
 impl Data {
-    /// That of `data.eval_path`, if it is set.
-    pub(super) fn for_evaluation(config: &Config, source: &Source) -> Result<Option<Self>> {
+    /// The data for training, and that for evaluation if there is any. No row is in both.
+    pub(super) fn open(config: &Config, source: &Source) -> Result<(Self, Option<Self>)> {
         let is_set = !config.data.eval_path.is_empty();
-        is_set.then(|| Self::open(config, source, Split::Validation, &[])).transpose()
-    }
-
-    /// That of `data.path`, without the files of the `evaluation`.
-    pub(super) fn for_training(
-        config: &Config,
-        source: &Source,
-        evaluation: Option<&Self>,
-    ) -> Result<Self> {
-        let files = evaluation.iter().flat_map(|it| &it.index.files);
-        Self::open(config, source, Split::Train, &Vec::from_iter(files.map(|it| it.path.as_path())))
+        let evaluation =
+            is_set.then(|| Self::read(config, source, Split::Validation, &[])).transpose()?;
+        let files = evaluation.iter().flat_map(|it| &it.index.files).map(|it| it.path.as_path());
+        let mut data = Self::read(config, source, Split::Train, &Vec::from_iter(files))?;
+        let Some(fraction) = config.data.eval_fraction else { return Ok((data, evaluation)) };
+        data.fraction = fraction.get();
+        let held_out = Self { is_spread: false, is_held_out: true, ..data.clone() };
+        match held_out.items() {
+            0 => Err(Error::setting("data.eval_fraction", "the data has only one row")),
+            _ => Ok((data, Some(held_out))),
+        }
     }
 
     /// Goes through all files once, and checks every line.
-    fn open(config: &Config, source: &Source, split: Split, excluded: &[&Path]) -> Result<Self> {
+    fn read(config: &Config, source: &Source, split: Split, excluded: &[&Path]) -> Result<Self> {
         let (Config { data, train, .. }, mut warnings) = (config, Vec::new());
         let paths = if split == Split::Train { &data.path } else { &data.eval_path };
         let files = files::find(paths, split, excluded, &mut warnings)?;
         let mut index = Index::build(&files, &data.columns, source, train.seq_len)?;
         index.warnings.splice(..0, warnings);
         let data = Self {
-            index,
+            index: index.into(),
+            packs: data.pack,
+            fraction: 0.0,
+            is_held_out: false,
             seq_len: train.seq_len,
             is_spread: split == Split::Train && data.shuffle,
         };
         if source.has_unknown_tokens() {
-            (0..data.pools()).try_for_each(|pool| data.pool(pool, source).map(drop))?;
+            (0..data.text_pools()).try_for_each(|pool| data.text_pool(pool, source).map(drop))?;
         }
         Ok(data)
     }
 
-    /// It changes with any byte of the files, with their order, and with `data.columns`.
+    /// It changes with any byte of the files, with their order, with `data.columns`, and with what is held out.
     pub(super) fn digest(&self) -> u64 {
-        self.index.digest
+        self.index.digest ^ if self.is_held_out { self.fraction.to_bits() } else { 0 }
     }
 
     /// The mean and the most tokens of a row, as far as they are known.
     pub(super) fn row_lens(&self) -> [usize; 2] {
-        let Index { measured, text_bytes, .. } = &self.index;
-        let packed = if *text_bytes > 0 { self.seq_len.min(*text_bytes as usize + 1) } else { 0 };
+        let Index { measured, text_bytes, rows, .. } = &*self.index;
+        let text = if *text_bytes > 0 { *text_bytes as usize + 1 } else { 0 };
+        let records = if self.packs { measured.longest.saturating_mul(*rows as usize) } else { 0 };
+        let packed = self.seq_len.min(text.max(records));
         [measured.tokens / measured.rows.max(1), measured.longest].map(|len| len.max(packed))
     }
 
@@ -137,15 +154,15 @@ impl Data {
         let which = if rows as u64 == self.index.rows { "" } else { "a sample of " };
         let cut = (cut > 0)
             .then(|| format!("{cut} of {which}{rows} rows were cut to train.seq_len = {seq_len}"));
-        self.index.warnings.iter().cloned().chain(cut)
+        self.index.warnings.iter().cloned().chain(cut).filter(|_| !self.is_held_out)
     }
 
     /// Whether it has chats or completions, which are tokenized one by one.
     pub(super) fn has_rows_to_tokenize(&self) -> bool {
-        self.index.has_rows_to_tokenize
+        self.index.has_rows_to_tokenize && !self.packs
     }
 
-    /// The rows of one pass. The ranks of `group` divide the text among them to count its tokens.
+    /// The rows of one pass. The ranks of `group` divide the pools among them to count theirs.
     pub(super) fn count_rows(&self, source: &Source, group: &Group) -> Result<u64> {
         let mut packed = [0];
         for pool in (0..self.pools()).skip(group.rank()).step_by(group.size()) {
@@ -153,23 +170,56 @@ impl Data {
         }
         let patient = group.with_timeout(None).named("rows are counted");
         patient.blocking().all_reduce(&mut packed, ReduceOp::Sum)?;
-        Ok(self.index.rows + packed[0])
+        Ok(self.single_rows() + packed[0])
     }
 
-    fn pools(&self) -> u64 {
+    fn records(&self) -> Part {
+        Part::new(self.index.rows, self.fraction, self.is_held_out)
+    }
+
+    fn single_rows(&self) -> u64 {
+        if self.packs { 0 } else { self.records().count() }
+    }
+
+    fn record_pools(&self) -> u64 {
+        (self.records().count() - self.single_rows()).div_ceil(RECORDS_IN_A_POOL)
+    }
+
+    fn text_pools(&self) -> u64 {
         let pools = self.index.text_bytes.div_ceil(16 * index::text_extent_bytes(self.seq_len));
         pools.min(self.index.text.len() as u64)
     }
 
+    fn pools(&self) -> u64 {
+        self.record_pools() + self.text_pools()
+    }
+
     fn items(&self) -> u64 {
-        self.index.rows + self.pools()
+        self.single_rows() + self.pools()
     }
 
     fn item(&self, item: u64, source: &Source) -> Result<Vec<Drawn>> {
-        match item.checked_sub(self.index.rows) {
+        match item.checked_sub(self.single_rows()) {
             Some(pool) => Ok(self.pool(pool, source)?.into_iter().map(Drawn::Packed).collect()),
-            None => Ok(vec![Drawn::Record(item)]),
+            None => Ok(vec![Drawn::Record(self.records().nth(item))]),
         }
+    }
+
+    /// Which of `len` things are in this one of so many `pools`.
+    fn places(&self, len: usize, pool: u64, pools: u64) -> impl Iterator<Item = usize> + use<> {
+        match self.is_spread {
+            true => (pool as usize..len).step_by(pools as usize),
+            false => crate::mesh::share(len, pools as usize, pool as usize).step_by(1),
+        }
+    }
+
+    fn pool(&self, pool: u64, source: &Source) -> Result<Vec<Row>> {
+        if let Some(pool) = pool.checked_sub(self.record_pools()) {
+            return self.text_pool(pool, source);
+        }
+        let places = self.places(self.records().count() as usize, pool, self.record_pools());
+        let rows = places.map(|place| self.record(self.records().nth(place as u64), source));
+        Ok(pack::pack(rows.collect::<Result<_>>()?, self.seq_len))
     }
 
     pub(super) fn rows(&self, drawn: &[Drawn], source: &Source) -> Result<Vec<Row>> {
@@ -198,23 +248,39 @@ impl Data {
         Ok(row)
     }
 
+    /// What belongs here of the document with this number. If they are too few to hold out one whole, the end
+    /// of each is held out.
+    fn own_text<'a>(&self, number: u64, text: &'a str) -> Option<&'a str> {
+        let documents = self.index.documents;
+        if self.fraction == 0.0 || documents as f64 * self.fraction >= 1.0 {
+            return Part::new(documents, self.fraction, self.is_held_out)
+                .contains(number)
+                .then_some(text);
+        }
+        let (start, end) = holdout::split_text(text, self.fraction);
+        Some(if self.is_held_out { end } else { start })
+    }
+
     /// Documents end in the end-of-text token, and are packed into full rows.
-    fn pool(&self, pool: u64, source: &Source) -> Result<Vec<Row>> {
-        let (all, pools, pool) = (&self.index.text, self.pools() as usize, pool as usize);
-        let places = match self.is_spread {
-            true => (pool..all.len()).step_by(pools),
-            false => crate::mesh::share(all.len(), pools, pool).step_by(1),
-        };
-        let mut tokens = Vec::new();
-        for place in places {
-            let extent @ Extent { file, start, .. } = &all[place];
-            let IndexedFile { path, layout, .. } = &self.index.files[*file];
+    fn text_pool(&self, pool: u64, source: &Source) -> Result<Vec<Row>> {
+        let (all, mut tokens) = (&self.index.text, Vec::new());
+        for place in self.places(all.len(), pool, self.text_pools()) {
+            let extent @ Extent { file, start, documents_before, .. } = &all[place];
+            let (IndexedFile { path, layout, .. }, mut number) =
+                (&self.index.files[*file], *documents_before);
+            let mut add = |text: &str, ends| {
+                let own = self.own_text(number, text).map(|own| record::encode(source, own, ends));
+                number += 1;
+                own.transpose().map(|own| tokens.extend(own.into_iter().flatten()))
+            };
             if layout.is_json {
                 self.index.read(extent, |line| {
-                    if let Some(Record::Text(text)) = Record::parse(line, &self.index.columns)? {
-                        tokens.extend(record::encode(source, &text, [true; 2])?);
+                    match Record::parse(line, &self.index.columns)? {
+                        Some(Record::Text(text)) if !text.trim().is_empty() => {
+                            add(&text, [true; 2])
+                        }
+                        _ => Ok(()),
                     }
-                    Ok(())
                 })?;
                 continue;
             }
@@ -225,8 +291,7 @@ impl Data {
                 Ok(())
             })?;
             let ends = [*start == 0, all.get(place + 1).is_none_or(|next| next.file != *file)];
-            tokens
-                .extend(record::encode(source, &text, ends).map_err(|it| problem(path, None, it))?);
+            add(&text, ends).map_err(|it| problem(path, None, it))?;
         }
         let rows = tokens.chunks(self.seq_len).filter(|row| row.len() > 1);
         Ok(rows.map(|row| Row::of_targets(row.to_vec())).collect())

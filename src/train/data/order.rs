@@ -28,7 +28,7 @@ impl Position {
 pub(crate) enum Drawn {
     /// The number of a record, which has not been read yet.
     Record(u64),
-    /// A row of text, which is tokenized to learn where it starts.
+    /// A row of a pool, which is tokenized to learn where its rows start.
     Packed(Row),
 }
 

@@ -26,6 +26,11 @@ pub fn download(name: &str) -> Result<PathBuf> {
     }
 }
 
+/// The snapshot of a revision, if the cache has all of it.
+pub(super) fn cached(name: &str, revision: Option<&str>) -> Option<PathBuf> {
+    Repository::new(&settings::cache_folder()?, name).cached(revision.unwrap_or("main"))
+}
+
 /// Does as [`download`] for a revision, and `check` sees its `config.json` before the weights are
 /// downloaded.
 pub(super) fn fetch(

@@ -1,8 +1,10 @@
 //! What may be due after a step: a stop, an evaluation and a checkpoint.
 
+use serde_json::json;
+
 use super::{
-    Batch, Claim, Error, Inputs, Position, Result, Setup, Step, Stop, Stream, Trainer, passes,
-    resume,
+    Batch, Best, Claim, Error, Inputs, Metrics, Position, Result, Setup, Step, Stop, Stream,
+    Trainer, best, passes, resume,
 };
 use crate::ReduceOp;
 use crate::train::bookmark::Bookmark;
@@ -30,16 +32,24 @@ impl Trainer {
         if let Some(loss) = step.eval_loss.filter(|loss| !loss.is_finite()) {
             return Err(Error::Diverged { step: number, loss, grad_norm: step.grad_norm });
         }
-        if saves || self.is_stopped {
-            self.checkpoint()?;
+        self.record(|metrics| metrics.add(json!(step)));
+        let is_best = |&loss: &f64| {
+            self.setup.has_checkpoints && self.best.iter().all(|it| loss < it.eval_loss)
+        };
+        let best_loss = step.eval_loss.filter(is_best);
+        if saves || self.is_stopped || best_loss.is_some() {
+            self.checkpoint(best_loss)?;
         }
         self.leave_if_done().map(|()| step)
     }
 
-    /// The mean loss over all predicted tokens of `data.eval_path`, if that is set. Asynchronous ranks that
+    /// The mean loss over all predicted tokens of the evaluation data, if there is any. Asynchronous ranks that
     /// may be stopped must leave it to `train.eval_every` once they have taken a step.
     pub fn evaluate(&mut self) -> Result<Option<f64>> {
         let loss = self.evaluation_loss();
+        if let (Ok(Some(loss)), 0) = (&loss, self.steps_done()) {
+            self.record(|metrics| metrics.add(json!({"step": 0, "eval_loss": loss})));
+        }
         self.tell_others(loss)
     }
 
@@ -53,6 +63,10 @@ impl Trainer {
         let (mut stream, mut sums) = (Stream::new(None, Position::default()), [0.0; 2]);
         while stream.position().epoch == 0 {
             let drawn = stream.batch(data, source, config.train.global_batch, true)?;
+            // If the pass ended with a full batch and then items of no rows, these are of the next one.
+            if (stream.position().epoch, stream.position().rows) > (1, 0) {
+                break;
+            }
             let batch = Batch::read(&self.setup, data, &drawn, self.is_lockstep)?;
             let own = passes::evaluate(&self.setup, &self.model, &batch)?;
             sums = [sums[0] + own.sum, sums[1] + own.tokens];
@@ -65,18 +79,35 @@ impl Trainer {
         Ok(summed.map(|()| sums[0] / sums[1].max(1.0)))
     }
 
-    fn checkpoint(&mut self) -> Result<()> {
+    /// With a `best_loss`, it is kept until another has a lower one.
+    fn checkpoint(&mut self, best_loss: Option<f64>) -> Result<()> {
         let Setup { session, config, inputs, claim, .. } = &self.setup;
         let Some(output) = &config.train.output else { return Ok(()) };
         let _span = session.span("checkpoint");
         claim.iter().try_for_each(Claim::renew)?;
-        self.progress.user_bytes = Bookmark::write(inputs, config, self.stream.position());
+        self.record(Metrics::sync);
+        let data = inputs.evaluation.as_ref().map_or(0, |it| it.digest());
+        let best = best_loss
+            .map(|eval_loss| Best { eval_loss, data, checkpoint: None })
+            .or(self.best.clone());
+        let mut progress = self.progress.clone();
+        progress.user_bytes = Bookmark::write(&self.setup, self.stream.position(), best.clone());
         let checkpoints = resume::checkpoints(output).keep(config.train.keep_checkpoints);
-        let saved = checkpoints.save(&mut *self.parameters.keeper(), &self.progress);
-        if self.is_stopped {
-            saved?;
-        } else if self.unless_outlived(saved)?.is_none() {
+        let checkpoints =
+            checkpoints.sparing(best.as_ref().and_then(|it| it.checkpoint.as_deref()));
+        let saved = checkpoints.save(&mut *self.parameters.keeper(), &progress);
+        let Some(folder) =
+            (if self.is_stopped { Some(saved?) } else { self.unless_outlived(saved)? })
+        else {
             tracing::warn!("step {} has no checkpoint, since a rank is lost", self.progress.step);
+            return Ok(());
+        };
+        self.best = best.map(|best| best.found_in(&folder));
+        if claim.is_some() {
+            best::link(
+                &output.join(resume::FOLDER),
+                self.best.as_ref().and_then(|it| it.checkpoint.as_deref()),
+            );
         }
         Ok(())
     }

@@ -7,13 +7,17 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::batch::Batch;
+use super::best::{self, Best};
 use super::data::{Position, Stream};
 use super::inputs::{Inputs, order_seed};
 use super::llama::Llama;
+use super::metrics::Metrics;
 use super::output::Claim;
+use super::setup::Past;
 use super::stop::Stop;
 use super::{Error, GpuMemory, MemoryPlan, Result, Setup, export, passes, resume};
 use crate::checkpoint::Progress;
@@ -90,6 +94,9 @@ pub struct Trainer {
     is_stopped: bool,
     /// Whether no rank can be a step ahead of another.
     is_lockstep: bool,
+    best: Option<Best>,
+    /// Rank 0 has them if there is an output, until they cannot be written.
+    metrics: Mutex<Option<Metrics>>,
 }
 
 impl Trainer {
@@ -101,8 +108,8 @@ impl Trainer {
     pub(super) fn start(
         setup: Setup,
         mut keeper: Keeper,
-        progress: Progress,
-        position: Position,
+        Past { progress, position, best }: Past,
+        metrics: Option<Metrics>,
     ) -> Result<Self> {
         let Setup { session, config, inputs, .. } = &setup;
         let lead = keeper.store().most_lead();
@@ -111,11 +118,17 @@ impl Trainer {
         let parameters = Parameters::new(keeper);
         let trainer = Self {
             stream: Stream::new(order_seed(config), position),
-            model: Llama::new(&inputs.source.architecture, &parameters.params)?,
+            model: Llama::new(
+                &inputs.source.architecture,
+                inputs.source.lora.as_ref(),
+                &parameters.params,
+            )?,
             steps: setup.steps(progress.step, position),
             stop: stop.transpose()?.map(|group| Stop::new(group, lead)),
             is_stopped: false,
             is_lockstep: lead == Some(0),
+            best,
+            metrics: Mutex::new(metrics),
             progress,
             parameters,
             setup,
@@ -183,7 +196,7 @@ impl Trainer {
             config.train.epochs.is_some(),
         )?;
         let batch = Batch::read(&self.setup, data, &drawn, self.is_lockstep)?;
-        let own = passes::backward(&self.setup, &self.model, &batch)?;
+        let own = passes::backward(&self.setup, &self.model, &batch, step as u64)?;
         let mut store = self.model.params.store();
         if store.stage.is_none() {
             // The optimizer's span is not to count the wait for the all-reduces.
@@ -252,6 +265,15 @@ impl Trainer {
         }
     }
 
+    /// A run is worth more than its record, so that ends with a warning if it cannot be written.
+    fn record(&self, write: impl FnOnce(&mut Metrics) -> std::io::Result<()>) {
+        let mut metrics = self.metrics.lock();
+        if let Some(Err(cause)) = metrics.as_mut().map(write) {
+            tracing::warn!("the run's figures are no longer recorded: {cause}");
+            *metrics = None;
+        }
+    }
+
     fn is_done(&self) -> bool {
         self.is_stopped || self.steps_done() >= self.steps
     }
@@ -269,17 +291,19 @@ impl Trainer {
         self.unless_outlived(patient.blocking().barrier()).map(drop)
     }
 
-    /// Has rank 0 save the model in `train.output`, if that is set, and waits for it.
+    /// Has rank 0 save the model or its adapters in `train.output`, if that is set, and waits for it.
     pub fn save(&self) -> Result<()> {
         if self.output().is_none() {
             return Ok(());
         }
         let Setup { mesh, config, inputs, claim, .. } = &self.setup;
         let save = |claim: &Claim| {
-            export::save(claim, &inputs.source, &self.parameters, config.train.export_dtype)?;
+            export::lead(claim, &inputs.source, &self.parameters, config.train.export_dtype)?;
+            self.record(Metrics::sync);
             if !self.setup.has_checkpoints && !self.is_stopped {
                 // They are of the model that has just been replaced.
                 resume::checkpoints(claim.folder()).clear()?;
+                best::link(&claim.folder().join(resume::FOLDER), None);
             }
             Ok(())
         };

@@ -9,7 +9,7 @@ use super::{Cpu, Threads};
 use crate::Result;
 use crate::compute::{Attention, Kernels, Probabilities, Tensor, View};
 
-/// Queries scored at a time. Keys after the last of them are skipped, and scores stay in the cache.
+/// Queries scored at a time. Keys that none of them sees are skipped, and scores stay in the cache.
 const BLOCK: usize = 64;
 
 /// One key and value head of one sequence, with the query heads that share it.
@@ -18,7 +18,10 @@ struct Task<'a> {
     rope: &'a [f32],
     tokens: Range<usize>,
     key_head: usize,
-    rows: Matrix<'a>,
+    queries: Matrix<'a>,
+    /// The key heads and then the value heads, of `past` earlier tokens too.
+    key_values: Matrix<'a>,
+    past: usize,
     /// The probabilities of each of its heads and blocks, if they are kept.
     kept: Vec<Vec<f32>>,
 }
@@ -26,15 +29,43 @@ struct Task<'a> {
 /// The place of a head among a row's heads, and its values over a task's tokens.
 type Head = (usize, Vec<f32>);
 
+struct Inputs<'a> {
+    queries: View<'a>,
+    key_values: View<'a>,
+    /// The rows of `key_values` before that of the first query.
+    past: usize,
+}
+
+impl<'a> Inputs<'a> {
+    fn of_rows(attention: Attention<'_>, rows: View<'a>) -> Self {
+        let edge = attention.queries * attention.width;
+        Self { queries: rows.columns(0..edge), key_values: rows.columns(edge..usize::MAX), past: 0 }
+    }
+}
+
 pub(super) fn forward(
     cpu: &Cpu,
     attention: Attention<'_>,
     input: View<'_>,
     keeps: bool,
 ) -> Result<(Tensor, Probabilities)> {
-    run(cpu, attention, input, attention.queries, Probabilities::default(), |task| {
+    let inputs = Inputs::of_rows(attention, input);
+    run(cpu, attention, inputs, attention.queries, Probabilities::default(), |task| {
         task.forward(keeps)
     })
+}
+
+pub(super) fn cached(
+    cpu: &Cpu,
+    attention: Attention<'_>,
+    queries: View<'_>,
+    cache: View<'_>,
+) -> Result<Tensor> {
+    let inputs = Inputs { queries, key_values: cache, past: attention.past(queries, cache)? };
+    let tokens = 0..queries.shape()[0];
+    let attention = Attention { sequences: std::slice::from_ref(&tokens), ..attention };
+    let work = |task: &mut Task<'_>| task.forward(false);
+    Ok(run(cpu, attention, inputs, attention.queries, Probabilities::default(), work)?.0)
 }
 
 pub(super) fn backward(
@@ -47,27 +78,35 @@ pub(super) fn backward(
     let upstream = Wide::of(upstream)?;
     let heads = attention.queries + 2 * attention.key_values;
     let work = |task: &mut Task<'_>| task.backward(upstream.matrix().rows(task.tokens.clone()));
-    Ok(run(cpu, attention, input, heads, kept, work)?.0)
+    Ok(run(cpu, attention, Inputs::of_rows(attention, input), heads, kept, work)?.0)
 }
 
 /// Runs `work` on every task, and puts the heads that it gives into rows of `heads` heads.
 fn run(
     cpu: &Cpu,
     attention: Attention<'_>,
-    input: View<'_>,
+    inputs: Inputs<'_>,
     heads: usize,
     Probabilities(kept): Probabilities,
     work: impl Fn(&mut Task<'_>) -> Result<Vec<Head>> + Sync,
 ) -> Result<(Tensor, Probabilities)> {
     let Attention { key_values, width, sequences, .. } = attention;
-    let mut output = cpu.empty(input.dtype(), [input.shape()[0], heads * width])?;
-    let (input, rope) = (Wide::of(input)?, attention.rope.host()?);
-    let mut kept = kept.into_iter();
+    let mut output =
+        cpu.empty(inputs.queries.dtype(), [inputs.queries.shape()[0], heads * width])?;
+    let (queries, keys_and_values) = (Wide::of(inputs.queries)?, Wide::of(inputs.key_values)?);
+    let (rope, mut kept) = (attention.rope.host()?, kept.into_iter());
     let tasks = (0..sequences.len() * key_values).map(|number| {
         let tokens = sequences[number / key_values].clone();
-        let rows = input.matrix().rows(tokens.clone());
-        let kept = kept.next().unwrap_or_default();
-        Task { attention, rope, tokens, key_head: number % key_values, rows, kept }
+        Task {
+            attention,
+            rope,
+            key_head: number % key_values,
+            queries: queries.matrix().rows(tokens.clone()),
+            key_values: keys_and_values.matrix().rows(tokens.start..tokens.end + inputs.past),
+            past: inputs.past,
+            kept: kept.next().unwrap_or_default(),
+            tokens,
+        }
     });
     let done = cpu.threads.map(tasks, |mut task| work(&mut task).map(|heads| (task, heads)));
     let done = done.into_iter().collect::<Result<Vec<_>>>()?;
@@ -85,28 +124,24 @@ fn run(
     Ok((output, Probabilities(done.into_iter().map(|(task, _)| task.kept).collect())))
 }
 
-impl Task<'_> {
+impl<'a> Task<'a> {
     fn query_heads(&self) -> Range<usize> {
         let sharing = self.attention.queries / self.attention.key_values;
         self.key_head * sharing..(self.key_head + 1) * sharing
     }
 
-    fn key_place(&self) -> usize {
-        self.attention.queries + self.key_head
-    }
-
-    fn value_place(&self) -> usize {
-        self.key_place() + self.attention.key_values
+    fn values(&self) -> Matrix<'a> {
+        self.head(self.key_values, self.attention.key_values + self.key_head)
     }
 
     fn head<'m>(&self, rows: Matrix<'m>, place: usize) -> Matrix<'m> {
         rows.columns(place * self.attention.width..(place + 1) * self.attention.width)
     }
 
-    /// Rotates the heads of consecutive positions forward, or back if `direction` is -1.
-    fn rotate(&self, heads: &mut [f32], direction: f32) {
+    /// Rotates the heads of the positions from `first` on forward, or back if `direction` is -1.
+    fn rotate(&self, heads: &mut [f32], first: usize, direction: f32) {
         let width = self.attention.width;
-        for (head, angles) in heads.chunks_mut(width).zip(self.rope.chunks(width)) {
+        for (head, angles) in heads.chunks_mut(width).zip(self.rope.chunks(width).skip(first)) {
             let (firsts, seconds) = head.split_at_mut(width / 2);
             let (cosines, sines) = angles.split_at(width / 2);
             for ((x, y), (cos, sin)) in
@@ -118,12 +153,24 @@ impl Task<'_> {
         }
     }
 
-    fn rotated(&self, place: usize) -> Vec<f32> {
-        let head = self.head(self.rows, place);
-        let mut values = Vec::with_capacity(self.tokens.len() * self.attention.width);
-        (0..self.tokens.len()).for_each(|token| values.extend_from_slice(head.row(token)));
-        self.rotate(&mut values, 1.0);
+    fn rotated(&self, head: Matrix<'_>, positions: Range<usize>) -> Vec<f32> {
+        let mut values = Vec::with_capacity(positions.len() * self.attention.width);
+        (0..positions.len()).for_each(|row| values.extend_from_slice(head.row(row)));
+        self.rotate(&mut values, positions.start, 1.0);
         values
+    }
+
+    fn rotated_queries(&self, place: usize) -> Vec<f32> {
+        self.rotated(self.head(self.queries, place), self.past..self.past + self.tokens.len())
+    }
+
+    fn rotated_keys(&self) -> Vec<f32> {
+        self.rotated(self.head(self.key_values, self.key_head), 0..self.past + self.tokens.len())
+    }
+
+    /// The keys that any of these queries sees.
+    fn seen_by(&self, queries: &Range<usize>) -> Range<usize> {
+        self.attention.seen_by(self.past + queries.start..self.past + queries.end)
     }
 
     fn zeros(&self) -> Vec<f32> {
@@ -135,7 +182,7 @@ impl Task<'_> {
         (0..len).step_by(BLOCK).map(move |start| start..len.min(start + BLOCK))
     }
 
-    /// Stores the attention of a block of queries to the keys up to the block's end.
+    /// Stores the attention of a block of queries to the keys that it sees.
     fn weigh(
         &self,
         queries: &[f32],
@@ -144,29 +191,32 @@ impl Task<'_> {
         into: &mut Vec<f32>,
     ) -> Result<()> {
         let queries = Matrix::new(queries, self.attention.width).rows(block.clone());
-        let keys = Matrix::new(keys, self.attention.width).rows(0..block.end);
-        into.resize(block.len() * block.end, 0.0);
-        multiply(set(into, block.end), self.attention.scale(), queries, keys.transposed())?;
-        for (row, query) in into.chunks_mut(block.end).zip(block.clone()) {
-            let (seen, future) = row.split_at_mut(query + 1);
-            softmax(seen);
-            future.fill(0.0);
+        let seen = self.seen_by(block);
+        let keys = Matrix::new(keys, self.attention.width).rows(seen.clone());
+        into.resize(block.len() * seen.len(), 0.0);
+        multiply(set(into, seen.len()), self.attention.scale(), queries, keys.transposed())?;
+        for (row, query) in into.chunks_mut(seen.len()).zip(block.clone()) {
+            let own = self.seen_by(&(query..query + 1));
+            let (start, end) = (own.start - seen.start, own.end - seen.start);
+            softmax(&mut row[start..end]);
+            row[..start].fill(0.0);
+            row[end..].fill(0.0);
         }
         Ok(())
     }
 
     fn forward(&mut self, keeps: bool) -> Result<Vec<Head>> {
         let width = self.attention.width;
-        let keys = self.rotated(self.key_place());
-        let values = self.head(self.rows, self.value_place());
+        let (keys, values) = (self.rotated_keys(), self.values());
         let (mut weights, mut outputs) = (Vec::new(), Vec::new());
         for place in self.query_heads() {
-            let queries = self.rotated(place);
+            let queries = self.rotated_queries(place);
             let mut output = self.zeros();
             for block in self.blocks() {
                 self.weigh(&queries, &keys, &block, &mut weights)?;
                 let into = set(&mut output[block.start * width..], width);
-                multiply(into, 1.0, Matrix::new(&weights, block.end), values.rows(0..block.end))?;
+                let seen = self.seen_by(&block);
+                multiply(into, 1.0, Matrix::new(&weights, seen.len()), values.rows(seen))?;
                 if keeps {
                     self.kept.push(std::mem::take(&mut weights));
                 }
@@ -178,29 +228,29 @@ impl Task<'_> {
 
     fn backward(&mut self, upstream: Matrix<'_>) -> Result<Vec<Head>> {
         let (width, scale) = (self.attention.width, self.attention.scale());
-        let keys = self.rotated(self.key_place());
-        let values = self.head(self.rows, self.value_place());
+        let (keys, values) = (self.rotated_keys(), self.values());
         let (mut of_keys, mut of_values) = (self.zeros(), self.zeros());
         let (mut weights, mut of_scores, mut gradients) = (Vec::new(), Vec::new(), Vec::new());
         let mut kept = std::mem::take(&mut self.kept).into_iter();
         for place in self.query_heads() {
-            let queries = self.rotated(place);
+            let queries = self.rotated_queries(place);
             let mut of_queries = self.zeros();
             for block in self.blocks() {
-                let seen = block.end;
+                let seen_keys = self.seen_by(&block);
+                let (first, seen) = (seen_keys.start * width, seen_keys.len());
                 let upstream = self.head(upstream, place).rows(block.clone());
                 match kept.next() {
                     Some(kept) => weights = kept,
                     None => self.weigh(&queries, &keys, &block, &mut weights)?,
                 }
                 let by_key = Matrix::new(&weights, seen).transposed();
-                multiply(add_to(&mut of_values, width), 1.0, by_key, upstream)?;
+                multiply(add_to(&mut of_values[first..], width), 1.0, by_key, upstream)?;
                 of_scores.resize(weights.len(), 0.0);
                 multiply(
                     set(&mut of_scores, seen),
                     1.0,
                     upstream,
-                    values.rows(0..seen).transposed(),
+                    values.rows(seen_keys.clone()).transposed(),
                 )?;
                 for (row, weights) in of_scores.chunks_mut(seen).zip(weights.chunks(seen)) {
                     let mean = dot(row, weights);
@@ -208,15 +258,22 @@ impl Task<'_> {
                 }
                 let of_scores = Matrix::new(&of_scores, seen);
                 let into = set(&mut of_queries[block.start * width..], width);
-                multiply(into, scale, of_scores, Matrix::new(&keys, width).rows(0..seen))?;
+                multiply(into, scale, of_scores, Matrix::new(&keys, width).rows(seen_keys))?;
                 let queries = Matrix::new(&queries, width).rows(block);
-                multiply(add_to(&mut of_keys, width), scale, of_scores.transposed(), queries)?;
+                multiply(
+                    add_to(&mut of_keys[first..], width),
+                    scale,
+                    of_scores.transposed(),
+                    queries,
+                )?;
             }
-            self.rotate(&mut of_queries, -1.0);
+            self.rotate(&mut of_queries, 0, -1.0);
             gradients.push((place, of_queries));
         }
-        self.rotate(&mut of_keys, -1.0);
-        gradients.extend([(self.key_place(), of_keys), (self.value_place(), of_values)]);
+        self.rotate(&mut of_keys, 0, -1.0);
+        let key_place = self.attention.queries + self.key_head;
+        gradients
+            .extend([(key_place, of_keys), (key_place + self.attention.key_values, of_values)]);
         Ok(gradients)
     }
 }

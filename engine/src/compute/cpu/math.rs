@@ -1,5 +1,7 @@
 //! Arithmetic on rows, written so that it vectorizes and gives the same bits on any processor.
 
+use half::bf16;
+
 use crate::kernel::vectorized;
 
 const LANES: usize = 16;
@@ -28,10 +30,10 @@ pub(super) fn exp(x: f32) -> f32 {
 
 /// Folds `combine` over both rows in separate lanes, and then joins the lanes with `join`.
 #[inline(always)]
-fn fold_lanes(
-    (left, right): (&[f32], &[f32]),
+fn fold_lanes<T: Copy>(
+    (left, right): (&[f32], &[T]),
     start: f32,
-    combine: impl Fn(f32, f32, f32) -> f32,
+    combine: impl Fn(f32, f32, T) -> f32,
     join: impl Fn(f32, f32) -> f32,
 ) -> f32 {
     let ((left, left_tail), (right, right_tail)) =
@@ -51,6 +53,19 @@ pub(super) fn dot(left: &[f32], right: &[f32]) -> f32 {
         #[inline(always)]
         || fold_lanes((left, right), 0.0, |sum, a, b| sum + a * b, |a, b| a + b),
     )
+}
+
+/// The product of `left` with each of `rows`.
+pub(super) fn dots_with_bf16(left: &[f32], rows: &[bf16], sums: &mut [f32]) {
+    let add = |sum, a, b: bf16| sum + a * f32::from_bits(u32::from(b.to_bits()) << 16);
+    vectorized(
+        #[inline(always)]
+        || {
+            for (sum, right) in sums.iter_mut().zip(rows.chunks(left.len())) {
+                *sum = fold_lanes((left, right), 0.0, add, |a, b| a + b);
+            }
+        },
+    );
 }
 
 #[inline(always)]

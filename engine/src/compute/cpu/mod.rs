@@ -14,14 +14,16 @@ pub use threads::Threads;
 use widen::{Wide, store};
 
 use super::{
-    Attention, Kernels, NO_ROW, Operand, Probabilities, Target, Tensor, Update, View, ViewMut,
-    check_rows,
+    Attention, Kernels, Mask, NO_ROW, Operand, Probabilities, Target, Tensor, Update, View,
+    ViewMut, check_rows,
 };
 use crate::Result;
 use crate::device::Device;
 use crate::element::DType;
 use crate::gradient::{GradientView, add};
 use crate::kernel::optimizer::sum_of_squares;
+use crate::kernel::vectorized;
+use crate::mix::mix;
 use crate::update::{OptimizerStep, TASK};
 
 /// The host as a device that computes.
@@ -33,6 +35,20 @@ impl Cpu {
     /// With one thread, the work runs on the caller's.
     pub fn new(threads: usize) -> Result<Self> {
         Ok(Self { threads: Threads::new(threads)? })
+    }
+
+    /// One row times the transpose of a `bf16` weight. Reading the weight is all that this costs, so it makes
+    /// no wide copy of that.
+    pub fn row_by_bf16(&self, row: View<'_>, weight: View<'_>, output: ViewMut<'_>) -> Result<()> {
+        let [outputs, width] = weight.shape();
+        output.view().having(output.view().dtype(), [1, outputs])?;
+        let row = Wide::of(row.having(row.dtype(), [1, width])?)?;
+        let (weight, at_once) = (weight.flat()?.host()?, TASK.div_ceil(width.max(1)));
+        store(output, false, |output| {
+            let tasks =
+                output.values.chunks_mut(at_once).zip(weight.chunks(at_once * width.max(1)));
+            self.threads.map(tasks, |(sums, rows)| math::dots_with_bf16(row.row(0), rows, sums));
+        })
     }
 
     /// Its threads, for other work of the same rank.
@@ -86,6 +102,27 @@ impl Kernels for Cpu {
         let values = Wide::of(values)?;
         store(sums, true, |sums| {
             sums.rows().enumerate().for_each(|(row, sums)| add(sums, values.row(row.min(last))));
+        })
+    }
+
+    fn scale(&self, values: View<'_>, factor: f32, mask: Mask, result: Target<'_>) -> Result<()> {
+        result.view.view().having(values.dtype(), values.shape())?;
+        let (values, Target { view, adds }) = (Wide::of(values)?, result);
+        store(view, adds, |results| {
+            self.threads.map(results.rows().enumerate(), |(row, results)| {
+                let (values, first) = (values.row(row), row * mask.width + mask.first_column);
+                vectorized(
+                    #[inline(always)]
+                    || {
+                        for (column, (result, value)) in results.iter_mut().zip(values).enumerate()
+                        {
+                            let is_kept = mix(mask.key, (first + column) as u64) >= mask.threshold;
+                            let own = if is_kept { value * factor } else { 0.0 };
+                            *result = if adds { *result + own } else { own };
+                        }
+                    },
+                );
+            });
         })
     }
 
@@ -177,6 +214,15 @@ impl Kernels for Cpu {
         keeps: bool,
     ) -> Result<(Tensor, Probabilities)> {
         attention::forward(self, attention, input, keeps)
+    }
+
+    fn cached_attention(
+        &self,
+        attention: Attention<'_>,
+        queries: View<'_>,
+        cache: View<'_>,
+    ) -> Result<Tensor> {
+        attention::cached(self, attention, queries, cache)
     }
 
     fn attention_backward(

@@ -12,7 +12,7 @@ use crate::element::DType;
 
 /// The most scores that exist at once, unless a block of the fewest queries has more.
 const MAX_SCORES: usize = 1 << 26;
-/// The queries of a block. Keys after the last of them are skipped, and fewer slow the products down.
+/// The queries of a block. Keys that none of them sees are skipped, and fewer slow the products down.
 const BLOCK: Range<usize> = 16..256;
 /// With its padding, a run has at most this many times its tokens. A run for each sequence would
 /// leave the GPU waiting for launches.
@@ -48,6 +48,8 @@ struct Run<'a> {
     len: usize,
     /// The queries of a block.
     block: usize,
+    /// The cached keys before those of its tokens.
+    past: usize,
 }
 
 /// One of the three kinds of head within a row.
@@ -61,7 +63,17 @@ struct Heads {
 }
 
 fn runs<'a>(cuda: &'a Cuda, attention: Attention<'a>, input: View<'_>) -> Result<Vec<Run<'a>>> {
-    let Attention { queries, key_values, width, sequences, rope } = attention;
+    runs_of_heads(cuda, attention, input, attention.queries + 2 * attention.key_values)
+}
+
+/// For an input whose rows have so many `heads`.
+fn runs_of_heads<'a>(
+    cuda: &'a Cuda,
+    attention: Attention<'a>,
+    input: View<'_>,
+    heads: usize,
+) -> Result<Vec<Run<'a>>> {
+    let Attention { queries, key_values, width, sequences, rope, .. } = attention;
     let end = sequences
         .iter()
         .try_fold(0, |end, it| (it.start == end && !it.is_empty()).then_some(it.end));
@@ -71,7 +83,7 @@ fn runs<'a>(cuda: &'a Cuda, attention: Attention<'a>, input: View<'_>) -> Result
             "{queries} heads of width {width} cannot share {key_values} keys"
         )));
     }
-    input.having(input.dtype(), [end.unwrap_or(usize::MAX), (queries + 2 * key_values) * width])?;
+    input.having(input.dtype(), [end.unwrap_or(usize::MAX), heads * width])?;
     rope.rows(0..longest).having(DType::F32, [longest, width])?;
     let (mut runs, mut rest) = (Vec::new(), sequences);
     while let [first, ..] = rest {
@@ -98,6 +110,7 @@ fn runs<'a>(cuda: &'a Cuda, attention: Attention<'a>, input: View<'_>) -> Result
             starts,
             len,
             block: block(len),
+            past: 0,
         });
         rest = &rest[count..];
     }
@@ -110,6 +123,26 @@ pub(super) fn forward(cuda: &Cuda, attention: Attention<'_>, input: View<'_>) ->
     runs(cuda, attention, input)?
         .iter()
         .try_for_each(|run| run.forward(input, output.view_mut()))?;
+    Ok(output)
+}
+
+pub(super) fn cached(
+    cuda: &Cuda,
+    attention: Attention<'_>,
+    queries: View<'_>,
+    cache: View<'_>,
+) -> Result<Tensor> {
+    let past = attention.past(queries, cache)?;
+    let tokens = [queries, cache].map(|it| 0..it.shape()[0]);
+    let all = Attention { sequences: &tokens[1..], ..attention };
+    let new = Attention { sequences: &tokens[..1], rope: all.rope.rows(past..usize::MAX), ..all };
+    let of_cache = runs_of_heads(cuda, all, cache, 2 * all.key_values)?.remove(0);
+    let own = runs_of_heads(cuda, new, queries, new.queries)?.remove(0);
+    let own = Run { past, block: own.block.min(of_cache.block), ..own };
+    let keys = of_cache.split(Heads { first: 0, ..own.keys() }, cache)?;
+    let values = of_cache.split(Heads { first: all.key_values, ..own.values() }, cache)?;
+    let mut output = cuda.empty(queries.dtype(), queries.shape())?;
+    own.attend(&own.split(own.queries(), queries)?, &keys, &values, output.view_mut())?;
     Ok(output)
 }
 
@@ -241,11 +274,22 @@ impl Run<'_> {
         let queries = self.split(self.queries(), input)?;
         let keys = self.split(self.keys(), input)?;
         let values = self.split(self.values(), input)?;
+        self.attend(&queries, &keys, &values, output)
+    }
+
+    /// Takes heads that have been split.
+    fn attend(
+        &self,
+        queries: &Tensor,
+        keys: &Tensor,
+        values: &Tensor,
+        output: ViewMut<'_>,
+    ) -> Result<()> {
         let mut outputs = self.cuda.empty(DType::F32, queries.shape())?;
         for block in self.blocks() {
-            let scores = block.scores(self.attention.scale(), &queries, &keys)?;
+            let scores = block.scores(self.attention.scale(), queries, keys)?;
             let [probabilities] = block.softmax("softmax", [&scores])?;
-            let factors = [block.by_query(&probabilities), block.seen(&values)];
+            let factors = [block.by_query(&probabilities), block.seen(values)];
             self.multiply(1.0, factors, &mut outputs, |it| it.rows(block.rows()), false)?;
         }
         self.merge(self.outputs(), &outputs, output)
@@ -270,7 +314,7 @@ impl Run<'_> {
             let of_probabilities = block.scores(1.0, &upstream, &values)?;
             let [probabilities, of_scores] =
                 block.softmax("softmax_backward", [&scores, &of_probabilities])?;
-            let seen = 0..block.tokens.end;
+            let seen = block.keys();
             let factors = [block.by_query(&probabilities).t(), block.own(&upstream)];
             self.multiply(1.0, factors, &mut of_values, |it| it.rows(seen.clone()), true)?;
             let factors = [block.by_query(&of_scores).t(), block.own(&queries)];
@@ -296,9 +340,15 @@ impl Block<'_> {
         self.tokens.start * self.run.group()..self.tokens.end * self.run.group()
     }
 
+    /// The positions of the keys that it is scored against.
+    fn keys(&self) -> Range<usize> {
+        let past = self.run.past;
+        self.run.attention.seen_by(past + self.tokens.start..past + self.tokens.end)
+    }
+
     /// The shape of all its scores, with padding.
     fn shape(&self) -> [usize; 2] {
-        [self.run.count() * self.rows().len(), self.tokens.end.next_multiple_of(ALIGNMENT)]
+        [self.run.count() * self.rows().len(), self.keys().len().next_multiple_of(ALIGNMENT)]
     }
 
     /// Its part of the query heads.
@@ -308,12 +358,12 @@ impl Block<'_> {
 
     /// The keys or values that it sees.
     fn seen<'t>(&self, heads: &'t Tensor) -> Batch<'t> {
-        Batch::of(heads.view(), self.run.count(), |it| it.rows(0..self.tokens.end))
+        Batch::of(heads.view(), self.run.count(), |it| it.rows(self.keys()))
     }
 
     /// Its scores or probabilities, less their padding.
     fn by_query<'t>(&self, scores: &'t Tensor) -> Batch<'t> {
-        Batch::of(scores.view(), self.run.count(), |it| it.columns(0..self.tokens.end))
+        Batch::of(scores.view(), self.run.count(), |it| it.columns(0..self.keys().len()))
     }
 
     /// The product of each of its queries with each key that it sees, in `f32`.
@@ -324,7 +374,7 @@ impl Block<'_> {
             scale,
             factors,
             &mut scores,
-            |it| it.columns(0..self.tokens.end),
+            |it| it.columns(0..self.keys().len()),
             false,
         )?;
         Ok(scores)
@@ -339,7 +389,9 @@ impl Block<'_> {
             *output = cuda.empty(*dtype, shape)?;
         }
         let arrays = inputs.into_iter().chain(&outputs).map(|it| Dense(it.view()));
-        let sizes = [rows, self.rows().len(), stride, self.tokens.start, self.run.group()];
+        let first = self.run.past + self.tokens.start - self.keys().start;
+        let window = self.run.attention.window;
+        let sizes = [rows, self.rows().len(), stride, first, self.run.group(), window];
         let arguments = Vec::from_iter(arrays.chain(sizes.map(Count)));
         // SAFETY: all arrays have this block's shape, and the outputs are ours.
         unsafe { cuda.module.launch(kernel, *dtype, Grid::Warps(rows), &arguments) }?;

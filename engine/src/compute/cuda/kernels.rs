@@ -5,8 +5,8 @@ use super::module::Grid;
 use super::{Cuda, attention};
 use crate::Result;
 use crate::compute::{
-    Attention, Kernels, NO_ROW, Operand, Probabilities, Target, Tensor, Update, View, ViewMut,
-    check_rows, misfit,
+    Attention, Kernels, Mask, NO_ROW, Operand, Probabilities, Target, Tensor, Update, View,
+    ViewMut, check_rows, misfit,
 };
 use crate::device::Device;
 use crate::element::DType::{self, F32, F64, U32};
@@ -135,6 +135,24 @@ impl Kernels for Cuda {
             [Dense(values.rows(0..1)), Count(stride), Strided(sums), Count(rows), Count(columns)];
         // SAFETY: the values have the type and the shape of the sums, or one row and no stride.
         unsafe { self.module.launch("add", sums.dtype(), Grid::Cells(shape), &arguments) }
+    }
+
+    fn scale(&self, values: View<'_>, factor: f32, mask: Mask, result: Target<'_>) -> Result<()> {
+        let (dtype, shape @ [rows, columns]) = (values.dtype(), values.shape());
+        let arguments = [
+            Strided(values),
+            Strided(result.view.view().having(dtype, shape)?),
+            Count(rows),
+            Count(columns),
+            Real(factor),
+            Count(result.adds.into()),
+            Count(mask.key as usize),
+            Count(mask.threshold as usize),
+            Count(mask.first_column),
+            Count(mask.width),
+        ];
+        // SAFETY: the result has the type and the shape of the values, and is borrowed exclusively.
+        unsafe { self.module.launch("scale", dtype, Grid::Cells(shape), &arguments) }
     }
 
     fn sum_rows(&self, values: View<'_>, sum: Target<'_>) -> Result<()> {
@@ -282,6 +300,15 @@ impl Kernels for Cuda {
         _: bool,
     ) -> Result<(Tensor, Probabilities)> {
         Ok((attention::forward(self, attention, input)?, Probabilities::default()))
+    }
+
+    fn cached_attention(
+        &self,
+        attention: Attention<'_>,
+        queries: View<'_>,
+        cache: View<'_>,
+    ) -> Result<Tensor> {
+        attention::cached(self, attention, queries, cache)
     }
 
     fn attention_backward(

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use rankwise::{DType, Result};
-use rankwise_engine::compute::{Attention, Kernels, NO_ROW, Target, Tensor, Update, View};
+use rankwise_engine::compute::{Attention, Kernels, Mask, NO_ROW, Target, Tensor, Update, View};
 use rankwise_engine::mix::mix;
 use rankwise_engine::update::{Method, Rates};
 
@@ -37,14 +37,16 @@ const fn twin(
     Twin { name, prepare }
 }
 
-pub(super) const ALL: [Twin; 10] = [
+pub(super) const ALL: [Twin; 12] = [
     twin("casts", casts),
     twin("sums", sums),
     twin("matmul", matmul),
     twin("embedding", embedding),
     twin("rms norm", rms_norm),
     twin("swiglu", swiglu),
-    twin("attention", attention),
+    twin("dropout", dropout),
+    twin("attention", |kernels, dtype, size| attention(kernels, dtype, size, false)),
+    twin("windows", |kernels, dtype, size| attention(kernels, dtype, size, true)),
     twin("loss", loss),
     twin("adamw", |kernels, dtype, size| {
         optimizer(kernels, dtype, size, Method::AdamW { betas: [0.9, 0.99], eps: 1e-6 })
@@ -189,10 +191,24 @@ fn swiglu(kernels: &dyn Kernels, dtype: DType, Size { tokens, width }: Size) -> 
     }))
 }
 
+fn dropout(kernels: &dyn Kernels, dtype: DType, Size { tokens, width }: Size) -> Result<Run<'_>> {
+    let values = random(kernels, dtype, [tokens, width + 1], 1)?;
+    let mask =
+        Mask { key: u64::MAX - 5, threshold: u64::MAX / 4 * 3, first_column: 3, width: width + 7 };
+    Ok(Box::new(move || {
+        let mut result = kernels.empty(dtype, [tokens, width])?;
+        kernels.scale(inner(&values), 0.5, Mask::default(), result.view_mut().into())?;
+        kernels.scale(inner(&values), 4.0, mask, Target { view: result.view_mut(), adds: true })?;
+        Ok(vec![result])
+    }))
+}
+
+/// With a window, the last tokens of the first sequence also attend to a cache.
 fn attention(
     kernels: &dyn Kernels,
     dtype: DType,
     Size { tokens, width: all }: Size,
+    has_window: bool,
 ) -> Result<Run<'_>> {
     let (queries, key_values, width) = if all % 2 == 1 {
         (6, 2, (all % 64).next_multiple_of(2))
@@ -209,13 +225,24 @@ fn attention(
         random(kernels, DType::F32, [len, width], 3)?,
     );
     Ok(Box::new(move || {
+        let (window, rope) = (if has_window { len.div_ceil(3) } else { usize::MAX }, rope.view());
         let attention =
-            Attention { queries, key_values, width, sequences: &sequences, rope: rope.view() };
+            Attention { queries, key_values, width, sequences: &sequences, rope, window };
         let (output, kept) = kernels.attention(attention, input.view(), false)?;
-        Ok(vec![
+        let mut results = vec![
             output,
             kernels.attention_backward(attention, input.view(), kept, upstream.view())?,
-        ])
+        ];
+        if has_window {
+            let (first, edge) = (input.view().rows(0..len), queries * width);
+            let last = first.rows(len / 2..len).columns(0..edge);
+            results.push(kernels.cached_attention(
+                attention,
+                last,
+                first.columns(edge..usize::MAX),
+            )?);
+        }
+        Ok(results)
     }))
 }
 

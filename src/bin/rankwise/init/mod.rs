@@ -28,12 +28,17 @@ pub(crate) struct Arguments {
     /// The file or folder to train on [default: sample.txt, which is written beside the settings]
     #[arg(long)]
     data: Option<PathBuf>,
+    /// Train a LoRA adapter for that model, and leave its own weights as they are
+    #[arg(long, requires = "model")]
+    lora: bool,
     /// Replace the file if it exists
     #[arg(long)]
     overwrite: bool,
 }
 
-pub(crate) fn main(Arguments { config, model, data, overwrite }: &Arguments) -> anyhow::Result<()> {
+pub(crate) fn main(
+    Arguments { config, model, data, lora, overwrite }: &Arguments,
+) -> anyhow::Result<()> {
     ensure!(
         config.extension().is_some_and(|it| it.eq_ignore_ascii_case("toml")),
         "{} must name a file that ends in .toml",
@@ -49,13 +54,20 @@ pub(crate) fn main(Arguments { config, model, data, overwrite }: &Arguments) -> 
     };
     ensure!(*overwrite || !config.exists(), "{} exists; --overwrite replaces it", config.display());
     let (model, [steps, global_batch, lr]) = match model {
-        Some(model) => (format!("path = {}", quoted(model)?), ["30", "4", "0.0002"]),
+        Some(model) => (
+            format!("path = {}", quoted(model)?),
+            ["30", "4", if *lora { "0.001" } else { "0.0002" }],
+        ),
         None => (FRESH_MODEL.to_owned(), ["100", "16", "0.004"]),
     };
     if let Some(data) = data {
-        ensure!(data.exists(), "--data: there is no {}", data.display());
+        let is_pattern = data.to_string_lossy().contains(['*', '?', '[']);
+        ensure!(data.exists() || is_pattern, "--data: there is no {}", data.display());
     }
-    let path = data.as_deref().map_or_else(|| Ok(format!("{SAMPLE_FILE:?}")), quoted)?;
+    let path = match data {
+        Some(data) => quoted(&std::path::absolute(data)?)?,
+        None => format!("{SAMPLE_FILE:?}"),
+    };
     let (ranks, device, precision) = match rankwise::Device::cuda_count() {
         Ok(gpus) => (gpus, "cuda", "bf16"),
         Err(_) => (2, "auto", "f32"),
@@ -67,6 +79,7 @@ pub(crate) fn main(Arguments { config, model, data, overwrite }: &Arguments) -> 
         ("{device}", device),
         ("{backend}", backend),
         ("{model}", &*model),
+        ("{lora}", if *lora { "rank = 16" } else { "# rank = 16" }),
         ("{data}", &path),
         ("{steps}", steps),
         ("{global_batch}", global_batch),

@@ -16,6 +16,7 @@
 #include "optimizer.cu"
 #include "rms_norm.cu"
 #include "rows.cu"
+#include "scale.cu"
 #include "swiglu.cu"
 #undef T
 #undef NAMED
@@ -28,6 +29,7 @@
 #include "optimizer.cu"
 #include "rms_norm.cu"
 #include "rows.cu"
+#include "scale.cu"
 #include "swiglu.cu"
 #undef T
 #undef NAMED

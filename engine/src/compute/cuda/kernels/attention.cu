@@ -51,30 +51,32 @@ KERNEL NAMED(merge_heads)(Out<T> rows, u64 stride, In<float> heads, In<float> ro
     }
 }
 
-// Scores are matrices of `height` rows and `stride` columns: `group` rows for each query from
-// position `first` on. A query sees the keys up to its own, and the rest of its row becomes zero.
+// Scores are matrices of `height` rows and `stride` columns: `group` rows for each query, of which the
+// first has its own key in column `first`. A query sees the last `window` keys up to its own, and the
+// rest of its row becomes zero. A column before those gives a `key` that wraps around, beyond `seen`.
 KERNEL NAMED(softmax)(In<float> scores, Out<T> probabilities, u64 rows, u64 height, u64 stride, u64 first,
-                      u64 group) {
+                      u64 group, u64 window) {
     FOR_WARPS(row, rows) {
-        u64 seen = first + row % height / group + 1;
-        const float* own = &scores[row * stride];
+        u64 end = first + row % height / group + 1, seen = smaller(end, window), start = end - seen;
+        const float* own = &scores[row * stride + start];
         float peak = LOWEST, total = 0.0f;
         IN_WARP(key, seen) peak = fmaxf(peak, own[key]);
         peak = warp_reduce<Max>(peak);
         IN_WARP(key, seen) total += expf(own[key] - peak);
         float share = 1.0f / warp_reduce<Sum>(total);
-        IN_WARP(key, stride) {
-            store(&probabilities[row * stride + key], key < seen ? expf(own[key] - peak) * share : 0.0f);
+        IN_WARP(column, stride) {
+            u64 key = column - start;
+            store(&probabilities[row * stride + column], key < seen ? expf(own[key] - peak) * share : 0.0f);
         }
     }
 }
 
 // Computes the probabilities again, and from their gradient `upstream` that of the scores.
 KERNEL NAMED(softmax_backward)(In<float> scores, In<float> upstream, Out<T> probabilities, Out<T> gradient,
-                               u64 rows, u64 height, u64 stride, u64 first, u64 group) {
+                               u64 rows, u64 height, u64 stride, u64 first, u64 group, u64 window) {
     FOR_WARPS(row, rows) {
-        u64 seen = first + row % height / group + 1;
-        const float *own = &scores[row * stride], *above = &upstream[row * stride];
+        u64 end = first + row % height / group + 1, seen = smaller(end, window), start = end - seen;
+        const float *own = &scores[row * stride + start], *above = &upstream[row * stride + start];
         float peak = LOWEST, total = 0.0f, mean = 0.0f;
         IN_WARP(key, seen) peak = fmaxf(peak, own[key]);
         peak = warp_reduce<Max>(peak);
@@ -85,10 +87,11 @@ KERNEL NAMED(softmax_backward)(In<float> scores, In<float> upstream, Out<T> prob
         }
         float share = 1.0f / warp_reduce<Sum>(total);
         mean = warp_reduce<Sum>(mean) * share;
-        IN_WARP(key, stride) {
+        IN_WARP(column, stride) {
+            u64 key = column - start;
             float probability = key < seen ? expf(own[key] - peak) * share : 0.0f;
-            store(&probabilities[row * stride + key], probability);
-            store(&gradient[row * stride + key], key < seen ? (above[key] - mean) * probability : 0.0f);
+            store(&probabilities[row * stride + column], probability);
+            store(&gradient[row * stride + column], key < seen ? (above[key] - mean) * probability : 0.0f);
         }
     }
 }

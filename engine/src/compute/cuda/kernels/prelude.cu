@@ -48,6 +48,14 @@ template <class V> using Out = V* __restrict__;
 
 __device__ inline u64 smaller(u64 one, u64 other) { return one < other ? one : other; }
 
+// SplitMix64, with the bits of the host's `mix`.
+__device__ inline u64 mix(u64 state, u64 place) {
+    u64 x = state + (place + 1) * 0x9e3779b97f4a7c15ull;
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9ull;
+    x = (x ^ x >> 27) * 0x94d049bb133111ebull;
+    return x ^ x >> 31;
+}
+
 __device__ inline float load(const float* from) { return *from; }
 
 __device__ inline float load(const bf16* from) { return __uint_as_float((u32)from->bits << 16); }

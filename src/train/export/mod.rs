@@ -1,16 +1,20 @@
-//! Saves a model as a folder that `transformers` loads.
+//! Saves a model as a folder that `transformers` loads, or its adapters as one that PEFT loads.
 
+mod checkpoint;
+
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, Write};
-use std::ops::Deref;
 use std::path::Path;
 
+pub use checkpoint::Export;
 use half::{bf16, f16};
 use serde_json::{Map, Value, json};
 
 use super::architecture::EMBEDDING;
+use super::lora::{ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE, Lora, PEFT_PREFIX, factor_of};
 use super::output::Claim;
-use super::source::{CONFIG_FILE, GENERATION_FILE, Source, TOKENIZER_COMPANIONS, TOKENIZER_FILE};
+use super::source::{CONFIG_FILE, GENERATION_FILE, Source, TOKENIZER_COMPANIONS};
 use super::tokenizer::Tokenizer;
 use super::{Error, Result};
 use crate::checkpoint::pretrained::{TensorFiles, WEIGHTS_FILE};
@@ -25,36 +29,99 @@ const MOST_ROUNDING: f64 = 0.1;
 /// The values that are compared with the source's at once.
 const RUN: usize = 1 << 20;
 
-/// Replaces the model in the claimed folder. A failure leaves an earlier one whole.
+/// Replaces the model in the claimed folder. A failure leaves an earlier one whole. `trained` gives all of a
+/// variable, and is asked once for each that is not pretrained, in the model's order.
 pub(super) fn save(
     claim: &Claim,
     source: &Source,
-    parameters: &Parameters,
     wanted: ExportDtype,
+    trained: impl Fn(&Variable) -> Result<Vec<f32>>,
 ) -> Result<()> {
     let (staging, folder) = (claim.stage()?, claim.folder());
-    let (path, failed) = (staging.path().join(WEIGHTS_FILE), |cause| Error::output(folder, cause));
-    let whole = |it: &Variable| Variable::dense(&it.name, it.whole_shape());
-    let variables = Vec::from_iter(parameters.iter().map(|it| whole(it.variable())));
-    let mut written = if wanted == ExportDtype::Auto { ExportDtype::F32 } else { wanted };
-    let gather =
-        |index| Ok(parameters.keeper().whole_weights(index)?.ok_or(crate::Error::Closed)?);
-    write_weights((folder, &path), &variables, |name| dtype(source, name, written), gather)?;
-
-    // The ranks gather the weights only once, so `auto` decides from those that have been written.
-    if wanted == ExportDtype::Auto && source_type_will_do(source, &variables, &path) {
-        let wide_path = path.with_extension("f32");
-        fs::rename(&path, &wide_path).map_err(failed)?;
-        let wide = TensorFiles::open(&wide_path)?;
-        let read = |index: usize| Ok(wide.read(&variables[index], 0..variables[index].size())?);
-        written = ExportDtype::Source;
-        write_weights((folder, &path), &variables, |name| dtype(source, name, written), read)?;
-        fs::remove_file(wide_path).map_err(failed)?;
-    }
-    for (name, bytes) in small_files(source, dtype(source, EMBEDDING, written)).map_err(failed)? {
-        write_durably(&staging.path().join(name), &bytes).map_err(failed)?;
+    let all = source.trained_variables((1, 0), &Default::default())?;
+    let (factors, variables): (Vec<_>, Vec<_>) =
+        all.into_iter().partition(|it| factor_of(&it.name).is_some());
+    let files = match source.lora.as_ref().filter(|lora| !lora.merges) {
+        Some(lora) => {
+            let stored = |it: &Variable| {
+                Variable::dense(format!("{PEFT_PREFIX}{}", it.name), it.shape.clone())
+            };
+            let (path, stored) = (
+                staging.path().join(ADAPTER_WEIGHTS_FILE),
+                Vec::from_iter(factors.iter().map(stored)),
+            );
+            write_weights(
+                (folder, &path),
+                &stored,
+                |name| dtype(source, name, wanted),
+                |index| trained(&factors[index]),
+            )?;
+            adapter_files(source, lora)
+        }
+        None => {
+            let whole = |index: usize| whole_weight(source, &variables[index], &trained);
+            let written = write_model(
+                (folder, &staging.path().join(WEIGHTS_FILE)),
+                source,
+                &variables,
+                wanted,
+                whole,
+            )?;
+            model_files(source, dtype(source, EMBEDDING, written))
+        }
+    };
+    for (name, text) in files {
+        write_durably(&staging.path().join(name), text.as_bytes())
+            .map_err(|cause| Error::output(folder, cause))?;
     }
     claim.commit(staging)
+}
+
+/// With its adapter added in, if it has one.
+fn whole_weight(
+    source: &Source,
+    variable: &Variable,
+    trained: impl Fn(&Variable) -> Result<Vec<f32>>,
+) -> Result<Vec<f32>> {
+    let mut values = match source.weights.as_ref().filter(|_| variable.pretrained.is_some()) {
+        Some(files) => files.read(variable, 0..variable.size())?,
+        None => trained(variable)?,
+    };
+    if let Some(lora) = &source.lora
+        && let Some([a, b]) = lora.factors(variable)
+    {
+        lora.merge(&mut values, &trained(&a)?, trained(&b)?)?;
+    }
+    Ok(values)
+}
+
+/// Returns the type that it has chosen.
+fn write_model(
+    (folder, path): (&Path, &Path),
+    source: &Source,
+    variables: &[Variable],
+    wanted: ExportDtype,
+    values: impl Fn(usize) -> Result<Vec<f32>>,
+) -> Result<ExportDtype> {
+    let first = if wanted == ExportDtype::Auto { ExportDtype::F32 } else { wanted };
+    write_weights((folder, path), variables, |name| dtype(source, name, first), values)?;
+    // The ranks gather the weights only once, so `auto` decides from those that have been written.
+    if wanted != ExportDtype::Auto || !source_type_will_do(source, variables, path) {
+        return Ok(first);
+    }
+    let (wide_path, failed) = (path.with_extension("f32"), |cause| Error::output(folder, cause));
+    fs::rename(path, &wide_path).map_err(failed)?;
+    let wide = TensorFiles::open(&wide_path)?;
+    let read = |index: usize| Ok(wide.read(&variables[index], 0..variables[index].size())?);
+    write_weights(
+        (folder, path),
+        variables,
+        |name| dtype(source, name, ExportDtype::Source),
+        read,
+    )?;
+    // NFS would keep an open file in the folder under another name.
+    drop(wide);
+    fs::remove_file(wide_path).map_err(failed).map(|()| ExportDtype::Source)
 }
 
 fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
@@ -64,11 +131,11 @@ fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
     file.sync_all().and_then(|()| fs::File::open(folder)?.sync_all())
 }
 
-fn write_weights<V: Deref<Target = [f32]>>(
+fn write_weights(
     (folder, path): (&Path, &Path),
     variables: &[Variable],
     dtype: impl Fn(&str) -> DType,
-    values: impl Fn(usize) -> Result<V>,
+    values: impl Fn(usize) -> Result<Vec<f32>>,
 ) -> Result<()> {
     let failed = |cause: io::Error| Error::output(folder, cause);
     let shapes = variables.iter().map(|it| (&*it.name, it.shape.clone(), dtype(&it.name)));
@@ -142,13 +209,28 @@ fn rounding_and_update(
     Ok([rounding, update].map(f64::sqrt))
 }
 
+/// What rank 0 does of a run's save.
+pub(super) fn lead(
+    claim: &Claim,
+    source: &Source,
+    parameters: &Parameters,
+    wanted: ExportDtype,
+) -> Result<()> {
+    save(claim, source, wanted, |variable| {
+        let index = parameters.params.get(&variable.name)?.index;
+        Ok(parameters.params.store().whole_weights(index)?.ok_or(crate::Error::Closed)?)
+    })
+}
+
 /// What the other ranks do meanwhile: they give rank 0 their shards and slices, if they have any.
 pub(super) fn assist(mesh: &Mesh, parameters: &Parameters) -> Result<()> {
-    let (count, mut keeper) = (parameters.iter().count(), parameters.keeper());
+    let store = parameters.params.store();
+    let mut trained =
+        (0..store.variables.len()).filter(|&it| store.variables[it].pretrained.is_none());
     if mesh.data().rank() == 0 {
-        (0..count).try_for_each(|index| keeper.whole_weights(index).map(drop))?;
-    } else if keeper.replica().is_none() {
-        (0..count).try_for_each(|index| keeper.master_weights(index).map(drop))?;
+        trained.try_for_each(|index| store.whole_weights(index).map(drop))?;
+    } else if store.stage.is_some() {
+        trained.try_for_each(|index| store.master_weights(index).map(drop))?;
     }
     Ok(())
 }
@@ -165,7 +247,7 @@ fn dtype(source: &Source, name: &str, wanted: ExportDtype) -> DType {
 
 /// A model must stop where the texts and the replies that it was trained on end. It says whether it has
 /// changed anything.
-fn add_end_of_text(source: &Source, keys: &mut Map<String, Value>) -> bool {
+pub(super) fn add_end_of_text(source: &Source, keys: &mut Map<String, Value>) -> bool {
     let listed = keys.get("eos_token_id").filter(|ids| !ids.is_null());
     let mut ids =
         listed.map_or(Vec::new(), |ids| ids.as_array().cloned().unwrap_or(vec![ids.clone()]));
@@ -184,9 +266,21 @@ fn add_end_of_text(source: &Source, keys: &mut Map<String, Value>) -> bool {
     has_changed
 }
 
-fn small_files(source: &Source, dtype: DType) -> io::Result<Vec<(&'static str, Vec<u8>)>> {
-    let pretty = |value: Value| format!("{value:#}\n").into_bytes();
-    let mut config = source.config_json.clone();
+fn pretty(value: impl Into<Value>) -> String {
+    format!("{:#}\n", value.into())
+}
+
+fn files_of(source: &Source) -> BTreeMap<String, String> {
+    let mut files = source.small_files();
+    if source.tokenizer.is_some() {
+        let plain = || pretty(json!({"tokenizer_class": "PreTrainedTokenizerFast"}));
+        files.entry(TOKENIZER_COMPANIONS[0].to_owned()).or_insert_with(plain);
+    }
+    files
+}
+
+fn model_files(source: &Source, dtype: DType) -> BTreeMap<String, String> {
+    let (mut files, mut config) = (files_of(source), source.config_json.clone());
     let name = match dtype {
         DType::F16 => "float16",
         DType::BF16 => "bfloat16",
@@ -195,28 +289,20 @@ fn small_files(source: &Source, dtype: DType) -> io::Result<Vec<(&'static str, V
     // Old versions of `transformers` read one key and new ones the other.
     config.extend(["dtype", "torch_dtype"].map(|key| (key.to_owned(), json!(name))));
     add_end_of_text(source, &mut config);
-    let mut files = vec![(CONFIG_FILE, pretty(config.into()))];
-    let mut carried = vec![(&source.folder, GENERATION_FILE)];
-    if let Some(tokenizer) = &source.tokenizer {
-        files.push((TOKENIZER_FILE, tokenizer.json.clone().into_bytes()));
-        carried.extend(TOKENIZER_COMPANIONS.map(|name| (&tokenizer.folder, name)));
+    files.insert(CONFIG_FILE.to_owned(), pretty(config));
+    if let Some(mut keys) = source.generation_config()
+        && add_end_of_text(source, &mut keys)
+    {
+        files.insert(GENERATION_FILE.to_owned(), pretty(keys));
     }
-    for (folder, name) in carried {
-        match folder.as_ref().map(|folder| folder.join(name)).filter(|path| path.exists()) {
-            Some(path) => {
-                let bytes = fs::read(path)?;
-                let keys = (name == GENERATION_FILE)
-                    .then(|| serde_json::from_slice(&bytes).ok())
-                    .flatten();
-                let changed =
-                    keys.and_then(|mut keys| add_end_of_text(source, &mut keys).then_some(keys));
-                files.push((name, changed.map_or(bytes, |keys| pretty(keys.into()))));
-            }
-            None if name == TOKENIZER_COMPANIONS[0] => {
-                files.push((name, pretty(json!({"tokenizer_class": "PreTrainedTokenizerFast"}))));
-            }
-            None => {}
-        }
-    }
-    Ok(files)
+    files
+}
+
+/// With a `config.json`, `transformers` would look for a whole model in the folder.
+fn adapter_files(source: &Source, lora: &Lora) -> BTreeMap<String, String> {
+    let mut files = files_of(source);
+    files.retain(|name, _| name != CONFIG_FILE && name != GENERATION_FILE);
+    let config = lora.peft_config(&source.architecture, source.origin.as_ref());
+    files.insert(ADAPTER_CONFIG_FILE.to_owned(), pretty(config));
+    files
 }

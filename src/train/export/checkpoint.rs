@@ -1,0 +1,146 @@
+//! Makes a model or an adapter of a checkpoint, with no job.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::checkpoint::{self, Reader};
+use crate::config::ExportDtype;
+use crate::train::bookmark::Bookmark;
+use crate::train::inputs::digest;
+use crate::train::origin::Origin;
+use crate::train::output::{self, Claim};
+use crate::train::source::{Source, is_small_file};
+use crate::train::{Error, Result, resume};
+
+/// What `rankwise export` does. It holds one tensor in memory at a time.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Export {
+    /// A checkpoint's folder, or a run's output folder for its newest checkpoint.
+    pub checkpoint: PathBuf,
+    /// The folder or hub name of the model that the run began with. It is needed if that has moved, and for a
+    /// checkpoint that does not describe its model.
+    pub model: Option<PathBuf>,
+    /// The element type of the weights.
+    pub dtype: ExportDtype,
+    /// Whether adapters are added into the model's weights. By default the run's `lora.merge` decides.
+    pub merge: Option<bool>,
+    /// Whether a model that is already in the output may be replaced.
+    pub overwrite: bool,
+}
+
+impl Export {
+    /// With the type `auto`, and replacing nothing.
+    pub fn new(checkpoint: impl Into<PathBuf>) -> Self {
+        Self {
+            checkpoint: checkpoint.into(),
+            model: None,
+            dtype: ExportDtype::Auto,
+            merge: None,
+            overwrite: false,
+        }
+    }
+
+    /// Writes the model or the adapter in `output`, and returns the checkpoint's step.
+    pub fn write(&self, output: impl AsRef<Path>) -> Result<u64> {
+        let (given, output) = (&self.checkpoint, output.as_ref());
+        let folder =
+            resume::newest_in(given)?.ok_or_else(|| Error::model(given, "it has no checkpoint"))?;
+        let (reader, progress) =
+            (Reader::open(&folder)?, checkpoint::progress(&folder)?.swap_remove(0));
+        let given_model = self.model.clone().map(|path| Origin { path, revision: None });
+        let source = match (Bookmark::of(&progress).filter(|it| !it.files.is_empty()), given_model)
+        {
+            (Some(bookmark), model) => self.described_by(bookmark, model, &reader)?,
+            (None, Some(model)) => self.with_base(Source::of_model(&model, None)?, model, None)?,
+            (None, None) => {
+                let problem = "it does not describe its model; give --model, for the config and the tokenizer";
+                return Err(Error::model(folder, problem));
+            }
+        };
+        if self.merge.is_some() && source.lora.is_none() {
+            return Err(Error::model(folder, "it has no adapters to merge or to keep apart"));
+        }
+        let variables = source.trained_variables((1, 0), &Default::default())?;
+        reader.check(&Vec::from_iter(variables.iter().filter(|it| it.pretrained.is_none())))?;
+        source.check_output(output)?;
+        let claim = Claim::new(output)?;
+        output::check_model(output, self.overwrite, "choose another folder, or give --overwrite")?;
+        super::save(&claim, &source, self.dtype, |variable| Ok(reader.weights(variable)?))?;
+        Ok(progress.step)
+    }
+
+    /// The model of the files and settings that the checkpoint holds.
+    fn described_by(
+        &self,
+        bookmark: Bookmark,
+        model: Option<Origin>,
+        reader: &Reader<'_>,
+    ) -> Result<Source> {
+        let unpack = || {
+            let folder = tempfile::tempdir()?;
+            for (name, text) in bookmark.files.iter().filter(|it| is_small_file(it.0)) {
+                let path = folder.path().join(name);
+                path.parent()
+                    .map_or(Ok(()), fs::create_dir_all)
+                    .and_then(|()| fs::write(path, text))?;
+            }
+            Ok(folder)
+        };
+        let folder =
+            unpack().map_err(|cause: std::io::Error| Error::model(std::env::temp_dir(), cause))?;
+        let mut source =
+            Source::of_model(&Origin { path: folder.path().to_owned(), revision: None }, None)?;
+        let digest = bookmark.weights().map(str::to_owned);
+        (source.folder, source.origin, source.lora) = (None, bookmark.origin, bookmark.lora);
+        if let Some(lora) = &mut source.lora {
+            lora.merges = self.merge.unwrap_or(lora.merges);
+            if !lora.merges && source.origin.is_none() {
+                return Err(Error::model(
+                    &self.checkpoint,
+                    "its model was fresh, so its adapters have no base",
+                ));
+            }
+        }
+        let Some(origin) = source.origin.clone() else { return Ok(source) };
+        let parameters = source.architecture.parameters((1, 0))?.into_iter();
+        source.frozen = parameters.map(|it| it.name).filter(|name| !reader.has(name)).collect();
+        self.with_base(source, model.unwrap_or(origin), digest.as_deref())
+    }
+
+    /// Opens the weights that the run began with, which have this digest. If they would only help to choose a
+    /// type, they are not downloaded, and may be missing.
+    fn with_base(&self, mut source: Source, base: Origin, weights: Option<&str>) -> Result<Source> {
+        let is_whole = source.lora.as_ref().is_none_or(|it| it.merges);
+        let is_needed =
+            is_whole && (!source.frozen.is_empty() || self.dtype == ExportDtype::Source);
+        let open = || {
+            let (folder, origin) = base.find(is_needed)?;
+            let files = source.open_weights(&folder)?;
+            let found = digest(Some(files.digest()?.into()));
+            match weights.is_some_and(|it| it != found) {
+                true => Err(Error::model(folder, "it is not the model that the run began with")),
+                false => Ok((folder, origin, files)),
+            }
+        };
+        match open() {
+            Ok((folder, origin, files)) => {
+                (source.folder, source.origin, source.weights) =
+                    (Some(folder), Some(origin), Some(files));
+            }
+            Err(cause) if is_needed || self.model.is_some() && !is_whole => {
+                let problem = format!(
+                    "it needs the weights that its run began with, which --model can give: {cause}"
+                );
+                return Err(Error::model(&self.checkpoint, problem));
+            }
+            Err(cause) if is_whole && self.dtype == ExportDtype::Auto => {
+                tracing::warn!(
+                    "the model is saved as f32, since it cannot be compared with its source: {cause}"
+                );
+            }
+            Err(_) => {}
+        }
+        Ok(source)
+    }
+}
