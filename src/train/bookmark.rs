@@ -49,12 +49,12 @@ fn fields<const N: usize>(fields: [(&str, String); N]) -> Fields {
 }
 
 /// Checkpoints hold these texts, so they must stay as they are. Shapes are checked when weights are loaded.
-fn model_of(inputs: &Inputs) -> Fields {
+fn model_of(inputs: &Inputs, weights: String) -> Fields {
     let (model, lora) = (&inputs.source.architecture, inputs.source.lora.as_ref());
     let windows = model.windows.iter().filter(|&&it| it != usize::MAX);
     let window = windows.clone().next().map(|it| format!("{it} in {} layers", windows.count()));
     fields([
-        (WEIGHTS, inputs.weights.clone()),
+        (WEIGHTS, weights),
         ("head_dim", model.heads.width.to_string()),
         ("rms_norm_eps", model.norm_eps.to_string()),
         ("rope", model.rotary.describe()),
@@ -96,14 +96,16 @@ impl Bookmark {
         position: Position,
         best: Option<Best>,
     ) -> Vec<u8> {
+        let own = || (inputs.weights.clone(), inputs.source.origin.clone());
+        let (weights, origin) = inputs.first_model.clone().unwrap_or_else(own);
         let bookmark = Self {
             version: VERSION,
             run: launcher::run_name(),
             data: inputs.order_of_rows(config),
             position,
-            model: model_of(inputs),
+            model: model_of(inputs, weights),
             settings: settings_of(config),
-            origin: inputs.source.origin.clone(),
+            origin,
             lora: inputs.source.lora.clone(),
             best,
             files: if session.rank() == 0 { inputs.source.small_files() } else { Fields::new() },
@@ -137,7 +139,7 @@ impl Bookmark {
             .map(|it| it?.canonicalize().ok());
         // Adapters that were merged into it would count twice.
         let is_own_export = source.is_some() && source == output && self.lora.is_none();
-        let now = model_of(inputs);
+        let now = model_of(inputs, inputs.weights.clone());
         let Some([key, then, now]) =
             changes(&self.model, &now).find(|[key, ..]| *key != WEIGHTS || !is_own_export)
         else {

@@ -5,6 +5,7 @@ use std::fmt::Debug;
 
 use super::Result;
 use super::data::Data;
+use super::origin::Origin;
 use super::source::Source;
 use super::tokenizer::Tokenizer;
 use crate::config::TrainConfig;
@@ -15,6 +16,8 @@ pub(super) struct Inputs {
     pub(super) source: Source,
     /// The digest of the source's weights, in words. It is taken at the start, since a save may replace them.
     pub(super) weights: String,
+    /// That digest and the origin of the model that the run began with, if the source is the run's own export.
+    pub(super) first_model: Option<(String, Option<Origin>)>,
     pub(super) data: Data,
     pub(super) evaluation: Option<Data>,
 }
@@ -35,7 +38,13 @@ impl Inputs {
     pub(super) fn read(source: Source, config: &Config) -> Result<Self> {
         let (data, evaluation) = Data::open(config, &source)?;
         let weights = source.weights.as_ref().map(|files| files.digest()).transpose()?;
-        Ok(Self { weights: digest(weights.map(u64::from)), source, data, evaluation })
+        Ok(Self {
+            weights: digest(weights.map(u64::from)),
+            first_model: None,
+            source,
+            data,
+            evaluation,
+        })
     }
 
     pub(super) fn log_warnings(&self, config: &Config) {

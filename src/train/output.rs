@@ -4,6 +4,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use tempfile::TempDir;
@@ -12,7 +13,7 @@ use super::lora::{ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE};
 use super::source::{
     CONFIG_FILE, GENERATION_FILE, TOKENIZER_COMPANIONS, TOKENIZER_FILE, TOOL_USE_FILE,
 };
-use super::{Error, Result, launcher};
+use super::{Error, Result, launcher, resume};
 use crate::checkpoint::pretrained::{INDEX_FILE, WEIGHTS_FILE, shard_names};
 use crate::checkpoint::was_removed;
 
@@ -30,6 +31,14 @@ const WEIGHTS: [&str; 2] = [WEIGHTS_FILE, ADAPTER_WEIGHTS_FILE];
 pub(super) struct Claim {
     folder: PathBuf,
     lock: Mutex<File>,
+    /// The [`stamp`] of the last checkpoint that this run has saved.
+    latest: Mutex<Option<(u64, SystemTime)>>,
+}
+
+/// What tells a folder from a copy of it.
+fn stamp(folder: &Path) -> Option<(u64, SystemTime)> {
+    let found = folder.metadata().ok()?;
+    Some((found.ino(), found.modified().ok()?))
 }
 
 impl Drop for Claim {
@@ -61,7 +70,11 @@ fn lock(folder: &Path) -> Result<File> {
 impl Claim {
     /// It also finishes a save that a kill has interrupted.
     pub(super) fn new(folder: &Path) -> Result<Self> {
-        let claim = Self { folder: folder.to_owned(), lock: Mutex::new(lock(folder)?) };
+        let claim = Self {
+            folder: folder.to_owned(),
+            lock: Mutex::new(lock(folder)?),
+            latest: Mutex::default(),
+        };
         move_into_place(folder).map_err(|cause| Error::output(folder, cause)).map(|()| claim)
     }
 
@@ -84,6 +97,10 @@ impl Claim {
         signed.map_err(|cause| Error::output(&self.folder, cause))
     }
 
+    pub(super) fn note_checkpoint(&self, checkpoint: &Path) {
+        *self.latest.lock() = stamp(checkpoint);
+    }
+
     /// Checks before a write that the folder is still this run's. One that has been removed is made again,
     /// unless another run has done that.
     pub(super) fn renew(&self) -> Result<()> {
@@ -99,6 +116,17 @@ impl Claim {
                 Err(Error::output(&self.folder, "it has been removed, and is now another run's"))
             }
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+                let has_model = model_files(&self.folder).is_ok_and(|files| !files.is_empty());
+                // If only the lock was removed, the newest checkpoint is still the one that this run has saved.
+                let latest = resume::checkpoints(&self.folder).latest()?;
+                let is_own =
+                    latest.is_some() && latest.as_deref().and_then(stamp) == *self.latest.lock();
+                if !is_own && (has_model || latest.is_some()) {
+                    return Err(Error::output(
+                        &self.folder,
+                        "it has been removed, and is now another run's",
+                    ));
+                }
                 tracing::warn!("{} has been removed, and is made again", self.folder.display());
                 *held = lock(&self.folder)?;
                 drop(held);

@@ -9,6 +9,7 @@ use super::data::{Data, Position, Stream};
 use super::device::{self, Gpu};
 use super::inputs::{Inputs, order_seed};
 use super::metrics::Metrics;
+use super::origin::Origin;
 use super::output::Claim;
 use super::simulated::Simulated;
 use super::source::Source;
@@ -51,6 +52,7 @@ pub(super) struct Past {
     pub(super) progress: Progress,
     pub(super) position: Position,
     pub(super) best: Option<Best>,
+    first_model: Option<(String, Option<Origin>)>,
 }
 
 impl Setup {
@@ -184,6 +186,8 @@ impl Setup {
             .or(train.output.as_deref().filter(|_| is_own));
         let metrics =
             self.tell_others(self.metrics(earlier.map(|output| (output, past.progress.step))))?;
+        // A run that goes on from its own export is still of the model that it began with.
+        self.inputs.first_model = past.first_model.take();
         Trainer::start(self, keeper, past, metrics)
     }
 
@@ -223,8 +227,16 @@ impl Setup {
                 format!("{} is from step {}, past the last", folder.display(), progress.step);
             return Err(Error::setting("train.steps", problem));
         }
+        let first_model =
+            bookmark.as_ref().and_then(|it| Some((it.weights()?.to_owned(), it.origin.clone())));
+        let first_model = first_model.filter(|(weights, _)| *weights != self.inputs.weights);
         let best = bookmark.and_then(|it| it.best).map(|best| best.found_in(folder));
-        Ok(Past { progress: Progress::new(progress.step, progress.data_position), position, best })
+        Ok(Past {
+            progress: Progress::new(progress.step, progress.data_position),
+            position,
+            best,
+            first_model,
+        })
     }
 
     /// Rank 0 decides for all. It also says whether that checkpoint is in the run's own output.

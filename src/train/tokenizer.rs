@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use serde_json::{Map, Value, json};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
-use tokenizers::{Encoding, NormalizerWrapper};
+use tokenizers::{Encoding, NormalizerWrapper, PreTokenizerWrapper};
 
 use super::source::{TOKENIZER_COMPANIONS, TOKENIZER_FILE, read_json};
 use super::template::Template;
@@ -31,6 +32,19 @@ pub(super) struct Tokenizer {
     vocabulary: usize,
     /// Whether its config has changed where the file marks the start of a word.
     has_other_prefixes: bool,
+    /// If it marks the start of a text as that of a word: itself without that, for a text's later pieces.
+    within: OnceLock<Option<tokenizers::Tokenizer>>,
+}
+
+/// What a text begins.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Start {
+    /// It gets the tokens that the tokenizer puts there, once.
+    Document,
+    /// Its template has written those.
+    Chat,
+    /// It goes on from another piece.
+    Nothing,
 }
 
 /// A tokenizer whose 256 tokens are the bytes. Byte 0 ends a document.
@@ -68,10 +82,12 @@ impl Tokenizer {
             tokenizer.inner.with_pre_tokenizer(Some(split));
         }
         // Some byte-level tokenizers name this class too, and their files are right.
-        if class.starts_with("LlamaTokenizer") && tokenizer.inner.token_to_id("▁").is_some() {
+        if class.trim_start_matches("Code").starts_with("LlamaTokenizer")
+            && tokenizer.inner.token_to_id("▁").is_some()
+        {
             let scheme = match (&config["add_prefix_space"], &config["legacy"]) {
                 (Value::Bool(false), _) => PrependScheme::Never,
-                (_, Value::Bool(true)) => PrependScheme::Always,
+                (_, Value::Bool(true)) if !class.starts_with("Code") => PrependScheme::Always,
                 _ => PrependScheme::First,
             };
             let split = Metaspace::new('▁', scheme, false);
@@ -104,6 +120,7 @@ impl Tokenizer {
             template: Err(Template::missing()),
             vocabulary,
             has_other_prefixes: false,
+            within: OnceLock::new(),
         })
     }
 
@@ -142,11 +159,29 @@ impl Tokenizer {
         self.has_other_prefixes || start.is_ok_and(|it| repeated_start(&it) > 0)
     }
 
-    /// If the text `starts` a document, its tokens have those that the tokenizer puts there, once.
-    pub(super) fn encode(&self, text: &str, starts: bool) -> tokenizers::Result<Vec<u32>> {
+    /// What tokenizes the piece at this offset of a text, and whether it adds the tokens of a start.
+    fn for_piece(&self, start: Start, offset: usize) -> (&tokenizers::Tokenizer, bool) {
+        if offset == 0 && start != Start::Nothing {
+            return (&self.inner, start == Start::Document);
+        }
+        let within = self.within.get_or_init(|| {
+            let PreTokenizerWrapper::Metaspace(mut split) = self.inner.get_pre_tokenizer()?.clone()
+            else {
+                return None;
+            };
+            split.set_prepend_scheme(PrependScheme::Never);
+            let mut within = self.inner.clone();
+            within.with_pre_tokenizer(Some(split));
+            Some(within)
+        });
+        (within.as_ref().unwrap_or(&self.inner), false)
+    }
+
+    pub(super) fn encode(&self, text: &str, start: Start) -> tokenizers::Result<Vec<u32>> {
         let mut tokens = Vec::new();
         for (offset, piece) in pieces(text) {
-            let encoding = self.inner.encode_fast(piece, starts && offset == 0)?;
+            let (tokenizer, adds) = self.for_piece(start, offset);
+            let encoding = tokenizer.encode_fast(piece, adds)?;
             tokens.extend(&encoding.get_ids()[repeated_start(&encoding)..]);
         }
         Ok(tokens)
@@ -165,12 +200,13 @@ impl Tokenizer {
     pub(super) fn locate(
         &self,
         text: &str,
-        starts: bool,
+        start: Start,
         enough: usize,
     ) -> tokenizers::Result<(Vec<u32>, Vec<Range<usize>>)> {
         let (mut tokens, mut places) = (Vec::new(), Vec::new());
         for (offset, piece) in pieces(text) {
-            let encoding = self.inner.encode(piece, starts && offset == 0)?;
+            let (tokenizer, adds) = self.for_piece(start, offset);
+            let encoding = tokenizer.encode(piece, adds)?;
             let first = repeated_start(&encoding);
             tokens.extend(&encoding.get_ids()[first..]);
             let offsets = encoding.get_offsets()[first..].iter();

@@ -17,10 +17,14 @@ SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range":
 # Of the pairs of a head, one stays, one blends and two are stretched.
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+WINDOW = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
 FAMILIES: dict[str, tuple[str, torch.dtype, dict[str, Any]]] = {
     "llama3": ("llama", torch.float32, {"head_dim": 8, "rope_parameters": LLAMA3}),
     "qwen2": ("qwen2", torch.bfloat16, {"num_key_value_heads": 1, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", torch.float16, {"num_key_value_heads": 2, "head_dim": 10}),
+    # The rows have up to 23 tokens.
+    "mistral": ("mistral", torch.bfloat16, {"num_key_value_heads": 2, "sliding_window": 5}),
+    "qwen3-window": ("qwen3", torch.float16, {"num_key_value_heads": 2, "head_dim": 6} | WINDOW),
 }
 
 

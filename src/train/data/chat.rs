@@ -14,7 +14,7 @@ type Result<T> = std::result::Result<T, String>;
 const MAX_MESSAGES: usize = 1000;
 
 pub(super) struct Chat {
-    messages: Vec<Value>,
+    messages: Vec<Message>,
     /// The places of the assistant's messages that have a loss.
     replies: Vec<usize>,
     tools: Option<Value>,
@@ -41,16 +41,24 @@ impl Chat {
         let tools = tools.filter(|it| it.as_str() != Some(""));
         let tools = tools.map(|it| message::objects(&it, "tools")).transpose()?;
         let tools = tools.filter(|all| !all.is_empty()).map(Value::from);
-        Ok(Self { messages: all.into_iter().map(|it| it.value).collect(), replies, tools })
+        Ok(Self { messages: all, replies, tools })
+    }
+
+    fn messages_for(&self, template: &Template) -> Vec<Value> {
+        let takes_text = template.takes_arguments_as_text(self.tools.as_ref());
+        let value = |it: &Message| {
+            it.with_given_calls.clone().filter(|_| takes_text).unwrap_or(it.value.clone())
+        };
+        self.messages.iter().map(value).collect()
     }
 
     /// The text, and the bytes of each reply in it.
     pub(super) fn render(&self, template: &Template) -> Result<(String, Vec<Range<usize>>)> {
-        replies::render(template, &self.messages, self.tools.as_ref(), &self.replies)
+        replies::render(template, &self.messages_for(template), self.tools.as_ref(), &self.replies)
     }
 
     /// The kinds of its parts that are not in that text.
     pub(super) fn dropped_by(&self, template: &Template) -> BTreeSet<String> {
-        dropped::kinds(template, &self.messages, self.tools.as_ref())
+        dropped::kinds(template, &self.messages_for(template), self.tools.as_ref())
     }
 }

@@ -25,6 +25,8 @@ impl<'a> Fields<'a> {
             )
         })?;
         all.retain(|_, value| value.get() != "null");
+        let check = |name: &String| crate::train::check_case(name, all.keys().map(String::as_str));
+        columns.values().try_for_each(check)?;
         let renamed = columns.iter().filter_map(|(key, name)| Some((key.clone(), *all.get(name)?)));
         let renamed = Vec::from_iter(renamed);
         all.retain(|key, _| !columns.iter().any(|(ours, theirs)| key == ours || key == theirs));
@@ -34,7 +36,11 @@ impl<'a> Fields<'a> {
 
     /// Whether it has the key in any letter case.
     pub(super) fn has(&self, key: &str) -> bool {
-        self.0.keys().any(|it| it.eq_ignore_ascii_case(key))
+        self.raw_in_any_case(key).is_some()
+    }
+
+    pub(super) fn raw_in_any_case(&self, key: &str) -> Option<&'a str> {
+        self.0.iter().find(|(own, _)| own.eq_ignore_ascii_case(key)).map(|(_, value)| value.get())
     }
 
     /// The JSON text of a value.

@@ -12,7 +12,7 @@ use super::{Result, problem};
 /// Links may form a circle.
 const MAX_DEPTH: usize = 4;
 /// What the names of text files that describe a data set begin with.
-const DOCUMENTS: [&str; 4] = ["readme", "license", "licence", "changelog"];
+const DOCUMENTS: [&str; 5] = ["readme", "license", "licence", "changelog", "requirements"];
 /// The stems of the JSON files that `datasets` keeps beside the data.
 const METADATA: [&str; 4] = ["dataset_info", "dataset_infos", "dataset_dict", "state"];
 
@@ -70,6 +70,15 @@ fn files_at(path: &Path, split: Split, warnings: &mut Vec<String>) -> Result<Vec
                 .partition(|it| it.is_dir());
             let descriptions = Vec::from_iter(files.extract_if(.., |it| is_description(it)));
             warn_of_skipped(&descriptions, warnings);
+            let names = || files.iter().filter_map(|it| it.file_name()).map(Path::new);
+            let other = names().find(|it| splits::is_of_another(it, split));
+            if let Some(other) = other.filter(|_| names().any(|it| splits::is_of(it, split))) {
+                warnings.push(format!(
+                    "{} also matches {}, which seems to be of another split",
+                    path.display(),
+                    other.display()
+                ));
+            }
             let paths = if files.is_empty() { folders } else { files };
             if paths.is_empty() {
                 return Err(problem(path, None, "no data file matches this pattern"));

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use rankwise_engine::mix::mix;
 
-use super::fields::Columns;
+use super::fields::{Columns, Fields};
 use super::files::DataFile;
 use super::formats::{self, Layout, Reader};
 use super::lines::each_line;
@@ -74,8 +74,12 @@ pub(super) struct Index {
     pub(super) has_rows_to_tokenize: bool,
     /// For one rank to log.
     pub(super) warnings: Vec<String>,
-    /// The kinds of parts that the chat template has left out.
+    /// The kinds of parts of rows that have been left out, and warned of.
     dropped: BTreeSet<String>,
+    /// Whether the file that is being read has had the keys of a row.
+    has_form: bool,
+    /// The names in `data.columns` that no row has had.
+    pub(super) unseen_columns: Vec<String>,
 }
 
 /// An extent that still grows.
@@ -100,15 +104,14 @@ impl Index {
         let names = columns.iter().flat_map(|(key, name)| [key, name]);
         let digest = names.map(|it| crc32fast::hash(it.as_bytes()).into()).fold(0, mix);
         let mut index = Self { columns: columns.clone(), digest, ..Self::default() };
+        index.unseen_columns = columns.values().cloned().collect();
         let mut skipped = Vec::new();
         for DataFile { path, may_hold_no_rows } in files {
-            let before = (index.files.len(), index.rows, index.text_bytes);
-            match index.add_file(path, source, seq_len) {
-                Err(cause)
-                    if *may_hold_no_rows
-                        && (index.rows, index.text_bytes) == (before.1, before.2) =>
-                {
-                    index.files.truncate(before.0);
+            let (reader, before) = (Reader::open(path)?, index.files.len());
+            index.has_form = false;
+            match index.add_file(reader, path, source, seq_len) {
+                Err(cause) if *may_hold_no_rows && !index.has_form => {
+                    index.files.truncate(before);
                     skipped.push(cause);
                 }
                 outcome => outcome?,
@@ -135,8 +138,14 @@ impl Index {
         Ok(index)
     }
 
-    fn add_file(&mut self, path: &Path, source: &Source, seq_len: usize) -> Result<()> {
-        let (reader, file) = (Reader::open(path)?, self.files.len());
+    fn add_file(
+        &mut self,
+        reader: Reader<'_>,
+        path: &Path,
+        source: &Source,
+        seq_len: usize,
+    ) -> Result<()> {
+        let file = self.files.len();
         let layout @ Layout { is_json, is_seekable, .. } = reader.layout;
         self.files.push(IndexedFile {
             path: path.to_owned(),
@@ -168,7 +177,7 @@ impl Index {
             self.text.extend(Open::close(&mut text, |len| {
                 len >= if is_seam { limit } else { 4 * limit }
             }));
-            let record = if is_json { Record::parse(line, &self.columns)? } else { None };
+            let record = if is_json { self.parse(line, path)? } else { None };
             if !is_json
                 && first_line == 1
                 && matches!(Record::parse(line, &self.columns), Ok(Some(_)))
@@ -215,6 +224,28 @@ impl Index {
             if is_seekable { [start, whole.finalize().into()] } else { formats::checksum(path)? };
         self.digest = sum.into_iter().chain([is_json.into()]).fold(self.digest, mix);
         Ok(())
+    }
+
+    /// It also notes what the line's keys say of the file and the settings.
+    fn parse(&mut self, line: &str, path: &Path) -> Result<Option<Record>, String> {
+        let is_first = !self.has_form;
+        self.has_form = self.has_form || record::has_form(line, &self.columns);
+        let record = Record::parse(line, &self.columns)?;
+        if record.is_some() && !self.unseen_columns.is_empty() {
+            let fields = Fields::parse(line, &Columns::new())?;
+            self.unseen_columns.retain(|name| !fields.has(name));
+        }
+        if is_first
+            && let Some(Record::Text(_)) = record
+            && let Some(key) = record::chat_beside_text(line, &self.columns)
+            && self.dropped.insert(key.to_owned())
+        {
+            self.warnings.push(format!(
+                "{} is read by its text, with a loss on all of it; data.columns.{key} = \"{key}\" reads it as chats",
+                path.display()
+            ));
+        }
+        Ok(record)
     }
 
     fn check_template(&mut self, record: &Record, source: &Source, path: &Path) {

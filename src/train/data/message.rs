@@ -15,6 +15,8 @@ pub(super) const THOUGHT_KEYS: [&str; 3] = ["reasoning_content", "thinking", "re
 pub(super) struct Message {
     /// What the template sees.
     pub(super) value: Value,
+    /// The same with its calls' arguments as they were given, if it has calls.
+    pub(super) with_given_calls: Option<Value>,
     pub(super) role: &'static str,
     /// False if its weight is 0.
     pub(super) has_loss: bool,
@@ -61,6 +63,7 @@ impl Message {
     pub(super) fn new(role: &'static str, content: &str) -> Self {
         Self {
             value: Value::from_pairs([("role", role), ("content", content)]),
+            with_given_calls: None,
             role,
             has_loss: true,
         }
@@ -78,7 +81,17 @@ impl Message {
         let is_sharegpt = field(given, "role").is_none();
         let [role_key, content_key] =
             if is_sharegpt { ["from", "value"] } else { ["role", "content"] };
-        let calls = field(given, "tool_calls").map_or(Ok(Vec::new()), tool_calls)?;
+        if field(given, "function_call").is_some_and(|it| it.is_true())
+            && field(given, "tool_calls").is_none()
+        {
+            return Err(
+                "function_call is an old form, which templates ignore; give it in tool_calls"
+                    .to_owned(),
+            );
+        }
+        let given_calls =
+            field(given, "tool_calls").map_or(Ok(Vec::new()), |it| objects(&it, "tool_calls"))?;
+        let calls = Vec::from_iter(given_calls.iter().map(with_parsed_arguments));
         let incomplete = || {
             let keys = format!("{:?}", Vec::from_iter(pairs.iter().take(20).map(|(key, _)| key)));
             format!(
@@ -91,7 +104,9 @@ impl Message {
             Some(text) if text.as_str().is_some() => Some(text),
             // A tool's result may be any value.
             Some(result) if ["tool", "ipython"].contains(&role) => {
-                Some(joined(&result).ok().filter(|_| result.is_true()).unwrap_or(result))
+                let mut parts = result.try_iter().into_iter().flatten();
+                let has_parts = result.is_true() && parts.all(|it| field(&it, "type").is_some());
+                Some(joined(&result).ok().filter(|_| has_parts).unwrap_or(result))
             }
             Some(parts) if parts.kind() == ValueKind::Seq => Some(joined(&parts)?),
             None if !calls.is_empty() => None,
@@ -117,7 +132,10 @@ impl Message {
             pairs.extend(absent.map(|key| (key.to_owned(), thoughts.clone())));
         }
         let has_loss = field(given, "weight").map_or(Ok(true), |weight| has_loss(&weight))?;
-        Ok(Self { value: Value::from_pairs(pairs), role, has_loss })
+        let value = Value::from_pairs(pairs);
+        let with_given_calls = (!calls.is_empty())
+            .then(|| replaced(&value, "tool_calls", |_| given_calls.clone().into()));
+        Ok(Self { value, with_given_calls, role, has_loss })
     }
 }
 
@@ -165,12 +183,11 @@ fn joined(parts: &Value) -> Result<Value> {
         .map(Value::from)
 }
 
-/// Templates print arguments with `tojson`, which would quote a string of JSON once more.
-fn tool_calls(calls: Value) -> Result<Vec<Value>> {
+/// Most templates print arguments with `tojson`, which would quote a string of JSON once more.
+fn with_parsed_arguments(call: &Value) -> Value {
     let parsed = |call: Value| match call.kind() {
         ValueKind::Map => replaced(&call, "arguments", unquoted),
         _ => call,
     };
-    let calls = objects(&calls, "tool_calls")?;
-    Ok(calls.into_iter().map(|call| replaced(&parsed(call), "function", parsed)).collect())
+    replaced(&parsed(call.clone()), "function", parsed)
 }

@@ -119,6 +119,12 @@ impl Data {
         let paths = if split == Split::Train { &data.path } else { &data.eval_path };
         let files = files::find(paths, split, excluded, &mut warnings)?;
         let mut index = Index::build(&files, &data.columns, source, train.seq_len)?;
+        if let Some(name) = index.unseen_columns.first().filter(|_| split == Split::Train) {
+            return Err(Error::setting(
+                "data.columns",
+                format!("no row of data.path has {name:?}"),
+            ));
+        }
         index.warnings.splice(..0, warnings);
         let data = Self {
             index: index.into(),

@@ -9,7 +9,7 @@ use super::fields::{Columns, Fields};
 use super::message::Message;
 use super::{Row, Source, ids};
 use crate::config::ROW_KEYS;
-use crate::train::tokenizer::Tokenizer;
+use crate::train::tokenizer::{Start, Tokenizer};
 
 type Result<T> = std::result::Result<T, String>;
 
@@ -34,8 +34,8 @@ const FORMS: [Form; 6] = [
     (&["conversations"], |fields| conversation(fields, "conversations")),
     (&["instruction", "output"], alpaca),
 ];
-/// The keys that show a row to be meant for preference training.
-const PREFERENCE_KEYS: [&str; 4] = ["chosen", "rejected", "label", "kto_tag"];
+/// The keys that show a row to be meant for preference training, or not to be learnt.
+const PREFERENCE_KEYS: [&str; 5] = ["chosen", "rejected", "label", "kto_tag", "weight"];
 const STRING: &str = "be a string";
 const JSON: &str = "be plain JSON";
 
@@ -76,7 +76,7 @@ fn alpaca(fields: &Fields<'_>) -> Result<Record> {
 }
 
 /// Refuses a row that is meant for preference training, since the model would learn what it should avoid.
-fn check_supervised(fields: &Fields<'_>) -> Result<()> {
+fn check_supervised(fields: &Fields<'_>, is_text: bool) -> Result<()> {
     // Some data sets repeat the chosen conversation as `messages`, for supervised training.
     if fields.has("chosen")
         && fields.has("rejected")
@@ -86,10 +86,12 @@ fn check_supervised(fields: &Fields<'_>) -> Result<()> {
                     in data.columns"
             .to_owned());
     }
-    for key in ["label", "kto_tag"] {
-        if !fields.has("text") && fields.raw(key)? == Some("false") {
+    // A text's label is its class.
+    let keys = ["weight", "label", "kto_tag"].into_iter().take(if is_text { 1 } else { 3 });
+    for key in keys {
+        if let Some(value @ ("false" | "0" | "0.0")) = fields.raw_in_any_case(key) {
             return Err(format!(
-                "\"{key}\": false marks a reply to avoid, and training would teach it; remove such rows"
+                "\"{key}\": {value} marks a row as one not to learn, and training would teach it; remove such rows"
             ));
         }
     }
@@ -110,9 +112,26 @@ fn form(fields: &Fields<'_>, columns: &Columns) -> Result<&'static Form> {
 
 /// Refuses a table whose columns have these names, if no row can be made of them.
 pub(super) fn check_names(names: &[&str], columns: &Columns) -> Result<()> {
-    let line = serde_json::Value::from_iter(names.iter().map(|&name| (name, 0))).to_string();
+    let line = serde_json::Value::from_iter(names.iter().map(|&name| (name, 1))).to_string();
     let fields = Fields::parse(&line, columns)?;
-    form(&fields, columns).map(drop).or_else(|cause| check_supervised(&fields).and(Err(cause)))
+    form(&fields, columns)
+        .map(drop)
+        .or_else(|cause| check_supervised(&fields, false).and(Err(cause)))
+}
+
+/// Whether the line has the keys of any kind of row.
+pub(super) fn has_form(line: &str, columns: &Columns) -> bool {
+    Fields::parse(line, columns)
+        .is_ok_and(|fields| form(&fields, columns).is_ok() || fields.has("chosen"))
+}
+
+/// If a line is read as `text` for want of a choice: the key of the chat that it also has.
+pub(super) fn chat_beside_text(line: &str, columns: &Columns) -> Option<&'static str> {
+    let fields = Fields::parse(line, columns).ok().filter(|_| !columns.contains_key("text"))?;
+    FORMS
+        .iter()
+        .find(|(keys, _)| keys != &["text"] && keys.iter().all(|key| fields.has(key)))
+        .map(|it| it.0[0])
 }
 
 /// If a column is one that we read, in any letter case: its name as it must be written, and our key for it.
@@ -129,8 +148,9 @@ impl Record {
             return Ok(None);
         }
         let fields = Fields::parse(line, columns)?;
-        check_supervised(&fields)?;
-        form(&fields, columns)?.1(&fields).map(Some)
+        let form = form(&fields, columns);
+        check_supervised(&fields, form.as_ref().is_ok_and(|(keys, _)| keys == &["text"]))?;
+        form?.1(&fields).map(Some)
     }
 
     /// All that can be checked without the time that tokenizing takes.
@@ -149,12 +169,11 @@ impl Record {
             Self::Ids(row) => row,
             Self::Chat(chat) => {
                 let (text, replies) = chat.render(tokenizer(source)?.template()?)?;
-                // The template has written the tokens that belong at the start.
-                with_replies(source, (&text, false), &replies, seq_len)?
+                with_replies(source, (&text, Start::Chat), &replies, seq_len)?
             }
             Self::Completion(parts) => {
                 let (text, reply) = (parts.concat(), parts[0].len()..usize::MAX);
-                let mut row = with_replies(source, (&text, true), &[reply], seq_len)?;
+                let mut row = with_replies(source, (&text, Start::Document), &[reply], seq_len)?;
                 end_text(source, &mut row.tokens);
                 row.is_target.resize(row.tokens.len(), true);
                 row
@@ -194,7 +213,8 @@ pub(super) fn encode(source: &Source, text: &str, [starts, ends]: [bool; 2]) -> 
     if starts && ends && text.trim().is_empty() {
         return Ok(Vec::new());
     }
-    let mut tokens = tokenizer(source)?.encode(text, starts).map_err(|error| error.to_string())?;
+    let start = if starts { Start::Document } else { Start::Nothing };
+    let mut tokens = tokenizer(source)?.encode(text, start).map_err(|error| error.to_string())?;
     if ends {
         end_text(source, &mut tokens);
     }
@@ -205,12 +225,12 @@ pub(super) fn encode(source: &Source, text: &str, [starts, ends]: [bool; 2]) -> 
 /// it gives more than `seq_len` tokens, but not all.
 fn with_replies(
     source: &Source,
-    (text, starts): (&str, bool),
+    (text, start): (&str, Start),
     replies: &[Range<usize>],
     seq_len: usize,
 ) -> Result<Row> {
     let (tokens, places) =
-        tokenizer(source)?.locate(text, starts, seq_len + 1).map_err(|error| error.to_string())?;
+        tokenizer(source)?.locate(text, start, seq_len + 1).map_err(|error| error.to_string())?;
     let is_target = |place: &Range<usize>| {
         let next = replies.get(replies.partition_point(|it| it.end <= place.start));
         next.is_some_and(|it| it.start < place.end)

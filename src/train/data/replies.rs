@@ -105,7 +105,9 @@ impl Search<'_> {
 
     fn reply(&self, messages: &[Value], text: &str, place: usize) -> Result<Range<usize>> {
         let asked = self.render(&messages[..place], self.tools, true)?;
-        let upto = self.render(&messages[..=place], self.tools, false)?;
+        let mut upto = self.render(&messages[..=place], self.tools, false)?;
+        let closing = self.template.closing(self.tools).filter(|_| place + 1 < messages.len());
+        upto.truncate(closing.and_then(|it| upto.strip_suffix(it)).unwrap_or(&upto).len());
         let mut span = after_prompt(text, &asked, &upto);
         // Mistral's template shows the system message and the tools only before the last turn.
         let system = usize::from(place > 1 && has_role(&messages[0], "system"));

@@ -25,6 +25,9 @@ const WORDS: [(&str, Split); 10] = [
     ("evaluation", Split::Test),
 ];
 
+/// Words that say nothing in a file's name.
+const FILLERS: [&str; 8] = ["data", "dataset", "set", "split", "part", "shard", "text", "corpus"];
+
 /// The files of one split, relative to the folder.
 pub(super) struct Chosen<'a> {
     pub(super) paths: Vec<&'a Path>,
@@ -56,10 +59,12 @@ fn split_of_name(name: &str) -> Option<Split> {
 
 fn place(path: &Path) -> Option<Place> {
     let Name { stem, format, .. } = Name::of(path);
-    let own = match format {
-        // A document's title may have any word, as `dog-training.md` has.
-        Some(Format::Text) if words(&stem).count() > 1 => {
-            words(&stem).next_back().filter(|it| !it.ends_with("ing")).and_then(split_of_word)
+    // A document's title may have any word, as `dog-training.txt` and `testing.md` have.
+    let title = Vec::from_iter(words(&stem).filter(|it| !FILLERS.contains(it)));
+    let own = match (format, &title[..]) {
+        _ if path.extension().is_some_and(|it| it.eq_ignore_ascii_case("md")) => None,
+        (Some(Format::Text), [_, .., last]) => {
+            split_of_word(last).filter(|_| !last.ends_with("ing"))
         }
         _ => split_of_name(&stem),
     };
@@ -75,11 +80,15 @@ fn place(path: &Path) -> Option<Place> {
             .filter(|(name, rest)| rest.contains("-of-") && words(name).count() > 1);
         Place { split, subset: variant.map_or(folder.to_owned(), |(name, _)| folder.join(name)) }
     });
-    // The innermost name counts, but the files in a split's folder are all of one subset.
+    // In a split's folder, only a file that is named after another split and nothing else is of that.
     match (of_file, folder.ancestors().find_map(of_folder)) {
-        (Some(file), Some(folder)) if file.split == folder.split => Some(folder),
+        (Some(file), Some(folder)) if file.split == folder.split || title.len() > 1 => Some(folder),
         (file, folder) => file.or(folder),
     }
+}
+
+pub(super) fn is_of(path: &Path, split: Split) -> bool {
+    place(path).is_some_and(|it| it.split == split)
 }
 
 pub(super) fn is_of_another(path: &Path, split: Split) -> bool {
@@ -88,6 +97,10 @@ pub(super) fn is_of_another(path: &Path, split: Split) -> bool {
 
 /// A data set that has no validation split is evaluated on its test split.
 pub(super) fn choose<'a>(files: &[&'a Path], wanted: Split) -> Result<Chosen<'a>, String> {
+    // Beside the hub's shards, a file such as `train_args.json` is no data.
+    let is_shard = |path: &&&Path| path.starts_with("data") && Name::of(path).stem.contains("-of-");
+    let shards = Vec::from_iter(files.iter().filter(is_shard).copied());
+    let files = if shards.is_empty() { files } else { &shards };
     let places = Vec::from_iter(files.iter().map(|&path| (path, place(path))));
     let second = (wanted == Split::Validation).then_some(Split::Test);
     for split in [wanted].into_iter().chain(second) {

@@ -11,7 +11,7 @@ pub use sampling::Sampling;
 
 use super::llama::Llama;
 use super::source::Source;
-use super::tokenizer::Tokenizer;
+use super::tokenizer::{Start, Tokenizer};
 use super::weights::First;
 use super::{Error, Result, device, export};
 use crate::group::agreement::{agree_on_each, all_gather_object};
@@ -221,7 +221,7 @@ impl Generator {
         let tokenizer = || self.source.tokenizer.as_ref().ok_or_else(missing);
         let tokens = match prompt {
             Prompt::Tokens(tokens) => Ok(tokens.clone()),
-            Prompt::Text(text) => tokenizer()?.encode(text, true),
+            Prompt::Text(text) => tokenizer()?.encode(text, Start::Document),
             Prompt::Chat(messages) => {
                 let message = |(role, content): &(String, String)| {
                     Value::from_pairs([("role", role.as_str()), ("content", content.as_str())])
@@ -229,8 +229,7 @@ impl Generator {
                 let (messages, template) =
                     (Vec::from_iter(messages.iter().map(message)), tokenizer()?.template());
                 let text = template.and_then(|it| it.render(&messages, None, true));
-                // The template has written the tokens that belong at the start.
-                tokenizer()?.encode(&text.map_err(|problem| refuse(&problem))?, false)
+                tokenizer()?.encode(&text.map_err(|problem| refuse(&problem))?, Start::Chat)
             }
         };
         let tokens = tokens.map_err(|problem| refuse(&problem))?;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::client::{Client, Entry, Metadata};
 use crate::checkpoint::pretrained::{INDEX_FILE, WEIGHTS_FILE, shard_names};
-use crate::train::source::CONFIG_FILE;
+use crate::train::source::{CONFIG_FILE, TOKENIZER_COMPANIONS, TOKENIZER_FILE};
 
 pub(super) struct Repository {
     pub(super) folder: PathBuf,
@@ -59,6 +59,15 @@ impl Repository {
         (has(CONFIG_FILE) && (has(WEIGHTS_FILE) || has_shards())).then_some(snapshot)
     }
 
+    /// Whether a snapshot has its tokenizer, or is known to lack one. `from_pretrained` of a model alone leaves
+    /// neither.
+    pub(super) fn knows_tokenizer(&self, snapshot: &Path) -> bool {
+        let absent = self.folder.join(".no_exist").join(snapshot.file_name().unwrap_or_default());
+        [TOKENIZER_FILE, TOKENIZER_COMPANIONS[0]]
+            .iter()
+            .all(|file| snapshot.join(file).exists() || absent.join(file).exists())
+    }
+
     /// Other ranks read the reference meanwhile, so one rename replaces it.
     pub(super) fn remember(&self, revision: &str, commit: &str) -> io::Result<()> {
         let path = self.reference(revision);
@@ -89,10 +98,10 @@ impl Repository {
         let blob = self.folder.join("blobs").join(&name);
         let lock = lock(&self.locks.join(format!("{name}.lock")))?;
         if !blob.exists() {
-            let own = lock
-                .as_ref()
-                .map_or_else(|| format!(".{:016x}", rand::random::<u64>()), |_| String::new());
-            let partial = blob.with_file_name(format!("{name}{own}.incomplete"));
+            // On some shared file systems a lock holds only within a host, so each has a file of its own.
+            let host = || rankwise_engine::call::digest(&rankwise_engine::host::name());
+            let owner = lock.as_ref().map_or_else(rand::random, |_| host());
+            let partial = blob.with_file_name(format!("{name}.{owner:016x}.incomplete"));
             let target = create(&partial)?;
             client.download(commit, file, size, &target)?;
             target.sync_all().and_then(|()| fs::rename(partial, &blob))?;

@@ -16,8 +16,8 @@ use super::settings;
 /// Each waits twice as long as the one before. A download that gets further has them all again.
 const RETRIES: u32 = 5;
 const FIRST_WAIT: Duration = Duration::from_millis(500);
-/// The most of a `Retry-After` that is honoured.
-const LONGEST_WAIT: Duration = Duration::from_secs(60);
+/// The most that the hub may ask us to wait. Its rate limits are over five minutes.
+const LONGEST_WAIT: Duration = Duration::from_secs(301);
 const REDIRECTS: u32 = 5;
 const PROGRESS_EVERY: Duration = Duration::from_secs(3);
 
@@ -69,6 +69,7 @@ impl Client {
         let config = Agent::config_builder()
             .tls_config(tls.build())
             .http_status_as_error(false)
+            .accept_encoding("identity")
             .redirect_auth_headers(ureq::config::RedirectAuthHeaders::SameHost);
         Self {
             agent: config.build().into(),
@@ -278,7 +279,13 @@ fn refusal(response: &Response<Body>, file: &str) -> Fault {
     let answer = format!("the hub answers {} for {file}", response.status());
     let cause = match (header(response, "x-error-code"), response.status().as_u16()) {
         (_, 408 | 429 | 500..) => {
-            let seconds = header(response, "retry-after").and_then(|it| it.parse().ok());
+            let is_spent = |limit: &&str| limit.split(';').any(|it| it.trim() == "r=0");
+            let reset =
+                header(response, "ratelimit").filter(is_spent).and_then(|it| it.rsplit_once("t="));
+            let seconds = reset
+                .map(|it| it.1)
+                .or(header(response, "retry-after"))
+                .and_then(|it| it.trim().parse().ok());
             return Fault::Passing(answer, seconds.map(Duration::from_secs));
         }
         (Some("GatedRepo"), _) => {

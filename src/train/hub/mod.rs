@@ -78,13 +78,14 @@ impl Download<'_> {
     fn run(&self, check: impl Fn(&Path) -> Result<()>) -> Result<PathBuf> {
         let Self { name, revision, repository, cached } = self;
         let failed = |error: io::Error| Error::model(name, error);
-        let mut client = Client::new(name, cached.is_none());
+        let whole = cached.filter(|snapshot| repository.knows_tokenizer(snapshot));
+        let mut client = Client::new(name, whole.is_none());
         let commit = self.commit(&client).map_err(failed)?;
         let snapshot = repository.snapshot(&commit);
-        client.is_patient = *cached != Some(&snapshot);
+        client.is_patient = whole != Some(&snapshot);
         let lock = match repository.lock() {
             // A cluster's shared cache is often read-only.
-            Err(_) if !client.is_patient => return Ok(snapshot),
+            Err(_) if *cached == Some(&snapshot) => return Ok(snapshot),
             lock => lock.map_err(|error| Error::model(&repository.folder, error))?,
         };
         if lock.is_none() && client.is_patient {

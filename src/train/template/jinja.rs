@@ -11,6 +11,9 @@ use serde_json::ser::Formatter;
 const NAME: &str = "chat template";
 /// For one rendering. An instruction costs 1, and so do 64 bytes that are printed or joined.
 const FUEL: u64 = 4_000_000;
+const MAX_BYTES: usize = 64 * FUEL as usize;
+/// Of a value for `tojson`, which may even contain itself.
+const MAX_DEPTH: usize = 128;
 /// The compiler recurses for each operator of a tag, and for each `elif`. Real templates have a few thousand
 /// terms in all, and about a hundred in one tag.
 const MAX_TERMS: usize = 50_000;
@@ -33,13 +36,39 @@ impl Jinja {
     }
 
     pub(super) fn render(&self, context: Value) -> Result<String, String> {
-        self.0.get_template(NAME).and_then(|it| it.render(context)).map_err(explain)
+        let (template, mut text) =
+            (self.0.get_template(NAME).map_err(explain)?, Bounded::default());
+        template.render_captured_to(context, &mut text).map_err(explain)?;
+        Ok(text.into_string())
+    }
+}
+
+/// Fuel is charged only once a value has been printed, and a repeated list can be of any size.
+#[derive(Default)]
+struct Bounded(Vec<u8>);
+
+impl Bounded {
+    fn into_string(self) -> String {
+        String::from_utf8_lossy(&self.0).into_owned()
+    }
+}
+
+impl io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match self.0.len() + bytes.len() <= MAX_BYTES {
+            true => self.0.write(bytes),
+            false => Err(io::Error::other("it makes over 256 MB of text")),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
 fn explain(error: Error) -> String {
     match error.kind() {
-        ErrorKind::OutOfFuel => {
+        ErrorKind::OutOfFuel | ErrorKind::WriteFailure => {
             "the chat template runs out of fuel: it loops too long, or makes over 256 MB of text"
                 .to_owned()
         }
@@ -119,17 +148,28 @@ impl Formatter for Spaced {
     }
 }
 
+fn is_deeper(value: &Value, depth: usize) -> bool {
+    let is_map = value.kind() == ValueKind::Map;
+    let items = value.try_iter().ok().filter(|_| value.as_object().is_some()).into_iter().flatten();
+    let mut items =
+        items.map(|it| if is_map { value.get_item(&it).unwrap_or_default() } else { it });
+    items.any(|it| depth == 0 || is_deeper(&it, depth - 1))
+}
+
 fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
     use serde::Serialize;
     use serde_json::ser::{PrettyFormatter, Serializer};
     let failed = |problem: String| Error::new(ErrorKind::InvalidOperation, problem);
-    let (indent, mut bytes) = (options.get::<Option<u8>>("indent")?, Vec::new());
+    let (indent, mut bytes) = (options.get::<Option<u8>>("indent")?, Bounded::default());
     if options.get::<Option<bool>>("ensure_ascii")? == Some(true)
         || value.kind() == ValueKind::Undefined
     {
         return Err(failed("tojson needs a value, and does not take ensure_ascii".to_owned()));
     }
     options.assert_all_used()?;
+    if is_deeper(value, MAX_DEPTH) {
+        return Err(failed("a value is too deep for tojson".to_owned()));
+    }
     let written = match indent.map(|len| vec![b' '; len.into()]) {
         Some(indent) => value.serialize(&mut Serializer::with_formatter(
             &mut bytes,
@@ -138,5 +178,5 @@ fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
         None => value.serialize(&mut Serializer::with_formatter(&mut bytes, Spaced)),
     };
     written.map_err(|error| failed(error.to_string()))?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
+    Ok(bytes.into_string())
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use jinja::Jinja;
 use minijinja::Value;
-use serde_json::{Map, Value as Json};
+use serde_json::{Map, Value as Json, json};
 
 use super::source::{TOKENIZER_COMPANIONS, TOOL_USE_FILE, read_json};
 use crate::config::read_at_most;
@@ -31,6 +31,10 @@ struct Variant {
     unasked_header: Option<String>,
     /// The added token that ends a reply.
     end_of_turn: Option<String>,
+    /// What follows the end of a turn only if that is the last, as the end-of-text token does in Phi-3's.
+    closing: Option<String>,
+    /// Whether it prints a call's arguments as they are, and so needs them as JSON within a string.
+    takes_arguments_as_text: bool,
 }
 
 impl Template {
@@ -99,8 +103,19 @@ impl Template {
         tools: Option<&Value>,
         asks: bool,
     ) -> Result<String, String> {
-        let variant = self.tool_use.as_ref().filter(|_| tools.is_some());
-        variant.map_or(Ok(&self.default), Result::as_ref)?.render(messages, tools, asks)
+        self.variant(tools)?.render(messages, tools, asks)
+    }
+
+    fn variant(&self, tools: Option<&Value>) -> Result<&Variant, &String> {
+        self.tool_use.as_ref().filter(|_| tools.is_some()).map_or(Ok(&self.default), Result::as_ref)
+    }
+
+    pub(super) fn closing(&self, tools: Option<&Value>) -> Option<&str> {
+        self.variant(tools).ok()?.closing.as_deref()
+    }
+
+    pub(super) fn takes_arguments_as_text(&self, tools: Option<&Value>) -> bool {
+        self.variant(tools).is_ok_and(|it| it.takes_arguments_as_text)
     }
 }
 
@@ -112,7 +127,15 @@ impl Variant {
         tools: Option<&Value>,
     ) -> Result<Self, String> {
         let (jinja, special_tokens) = (Jinja::compile(text)?, special_tokens.to_vec());
-        let plain = Self { jinja, special_tokens, unasked_header: None, end_of_turn: None };
+        let mut plain = Self {
+            jinja,
+            special_tokens,
+            unasked_header: None,
+            end_of_turn: None,
+            closing: None,
+            takes_arguments_as_text: false,
+        };
+        plain.takes_arguments_as_text = plain.prints_arguments_as_given(tools);
         let messages =
             PROBE.map(|(role, content)| Value::from_pairs([("role", role), ("content", content)]));
         let after_reply = |count: usize| {
@@ -133,8 +156,26 @@ impl Variant {
             && asked[0].as_ref().is_some_and(|it| it.ends_with(header));
         Ok(Self {
             unasked_header: is_unasked.then(|| header.to_owned()),
+            closing: (end.is_some() && !is_unasked && !inner.starts_with(&last))
+                .then(|| header.to_owned()),
             end_of_turn: end.map(|(_, token)| token.to_owned()),
             ..plain
+        })
+    }
+
+    /// Whether it takes a call's arguments as text, and fails on an object or prints that as Python would.
+    fn prints_arguments_as_given(&self, tools: Option<&Value>) -> bool {
+        const TEXT: &str = r#"{"Zk": 1}"#;
+        let render = |arguments: Json, content: Json| {
+            let call = json!({"id": "a12345678", "type": "function", "function": {"name": "f", "arguments": arguments}});
+            let messages = json!([{"role": "user", "content": "Q1"}, {"role": "assistant", "content": content, "tool_calls": [call]}]);
+            let messages = serde_json::from_value::<Vec<Value>>(messages).ok()?;
+            self.render(&messages, tools, false).ok()
+        };
+        // Some templates show calls only in a message that has no content.
+        [json!(""), Json::Null].into_iter().any(|content| {
+            render(TEXT.into(), content.clone()).is_some_and(|it| it.contains(TEXT))
+                && render(json!({"Zk": 1}), content).is_none_or(|it| it.contains("'Zk'"))
         })
     }
 

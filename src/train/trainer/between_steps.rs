@@ -103,7 +103,8 @@ impl Trainer {
             return Ok(());
         };
         self.best = best.map(|best| best.found_in(&folder));
-        if claim.is_some() {
+        if let Some(claim) = claim {
+            claim.note_checkpoint(&folder);
             best::link(
                 &output.join(resume::FOLDER),
                 self.best.as_ref().and_then(|it| it.checkpoint.as_deref()),

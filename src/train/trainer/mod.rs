@@ -108,7 +108,7 @@ impl Trainer {
     pub(super) fn start(
         setup: Setup,
         mut keeper: Keeper,
-        Past { progress, position, best }: Past,
+        Past { progress, position, best, .. }: Past,
         metrics: Option<Metrics>,
     ) -> Result<Self> {
         let Setup { session, config, inputs, .. } = &setup;

@@ -8,12 +8,10 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::{FRESH, write};
-use crate::support::training::{
-    assert_close, expected, figures, reference_settings, tiny_llama, train_with,
-};
+use crate::support::training::{assert_close, expected, figures, reference_settings, train_with};
 use crate::support::{assert_says, data, with_config};
 
-fn on_one_rank<T: Send + 'static>(
+pub(super) fn on_one_rank<T: Send + 'static>(
     overrides: &str,
     body: impl Fn(Setup) -> Result<T> + Send + Sync + 'static,
 ) -> Result<T> {
@@ -239,10 +237,8 @@ fn each_epoch_has_a_new_order_and_ends_with_a_short_batch() {
 #[test]
 fn evaluation_gives_the_loss_of_pytorch_and_leaves_training_alone() {
     let (folder, reference) = (tempfile::tempdir().unwrap(), expected("expected.json", "clipped"));
-    let rows = std::fs::read_to_string(tiny_llama().join("data.jsonl")).unwrap();
     // The batch of the third step, whose loss is that after two updates.
-    let file =
-        write(&folder, "third.jsonl", Vec::from_iter(rows.lines().skip(24).take(12)).join("\n"));
+    let file = super::batch_file(&folder, 2);
     for layout in [
         "cluster.world_size=1",
         "cluster.world_size=5 zero.stage=3 train.micro_batch=2 offload.params=disk",

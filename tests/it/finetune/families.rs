@@ -1,4 +1,4 @@
-//! Llama 3, Qwen2 and Qwen3 against `transformers`. `tests/data/make_families.py` makes the references.
+//! Llama 3, Mistral, Qwen2 and Qwen3 against `transformers`. `tests/data/make_families.py` makes the references.
 
 use candle_core::{DType, Device};
 use serde_json::Value;
@@ -9,7 +9,7 @@ use crate::support::training::{assert_close, assert_close_in_bf16, expected, fig
 #[test]
 fn each_family_matches_transformers_plain_and_divided() {
     let divided = "cluster.world_size=4 tensor_parallel.tp_size=2 zero.stage=3 zero.keep_whole=0";
-    for family in ["llama3", "qwen2", "qwen3"] {
+    for family in ["llama3", "mistral", "qwen2", "qwen3", "qwen3-window"] {
         let model = data("families").join(family);
         for layout in [
             "cluster.world_size=1",

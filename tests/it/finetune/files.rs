@@ -78,6 +78,21 @@ fn a_large_compressed_file_gives_the_rows_of_the_plain_one_in_any_order() {
     );
 }
 
+/// `tests/data/make_tables.py` has written these.
+#[test]
+fn json_and_bytes_within_a_table_keep_their_meaning() {
+    assert_eq!(texts(&data("tables/bytes.parquet"), "").unwrap(), ["«hi\0»"]);
+    let model = super::data::chat_model("plain");
+    let turns = "{{ tools | tojson }}{% for m in messages %}|{{ m.content }}{% endfor %}{{ '|' * add_generation_prompt | int }}";
+    write(&model, "chat_template.jinja", turns);
+    let settings = format!("model.path={} train.seq_len=99", model.path().display());
+    let rows = rows_at(&data("tables/json.parquet"), &settings).unwrap();
+    assert_eq!(
+        marked(&rows[0]),
+        r#"[{"name": "f", "properties": {"x": {"type": "integer"}}}]|a|«b»"#
+    );
+}
+
 #[test]
 fn a_damaged_container_is_refused_with_its_cause() {
     let parquet = std::fs::read(data("inputs/chats.parquet")).unwrap();
@@ -111,7 +126,7 @@ fn taken(names: &str, path: &str, eval_path: Option<&str>) -> rankwise::train::R
     let folder = folder_of(names);
     let held_out =
         eval_path.map(|it| format!("data.eval_path={}", folder.path().join(it).display()));
-    let settings = format!("train.seq_len=99 {}", held_out.unwrap_or_default());
+    let settings = format!("train.seq_len=999 {}", held_out.unwrap_or_default());
     Ok(texts(&folder.path().join(path), &settings)?.join(" ").replace("«\0»", ""))
 }
 
@@ -126,6 +141,9 @@ fn a_folder_stands_for_its_training_split_and_a_pattern_for_its_matches() {
             "data/train-0.jsonl data/train-1.jsonl",
         ),
         ("train/a.jsonl validation/a.jsonl dataset_dict.json", "", "train/a.jsonl"),
+        ("train/a.jsonl train/web_dev.jsonl", "", "train/a.jsonl train/web_dev.jsonl"),
+        ("data/a.jsonl requirements.txt", "", "data/a.jsonl"),
+        ("data/train-0-of-1.jsonl train_args.json", "", "data/train-0-of-1.jsonl"),
         ("latest.jsonl contest.jsonl", "", "contest.jsonl latest.jsonl"),
         ("a1.jsonl a2.jsonl b.jsonl", "a*.jsonl", "a1.jsonl a2.jsonl"),
         ("README.md x/y/a.jsonl b.jsonl", "**/*", "b.jsonl x/y/a.jsonl"),
@@ -141,6 +159,18 @@ fn a_folder_stands_for_its_training_split_and_a_pattern_for_its_matches() {
     ] {
         assert_says(taken(names, path, None).unwrap_err(), &[said]);
     }
+}
+
+#[test]
+fn text_files_are_told_apart_by_their_names_and_a_bad_shard_is_never_skipped() {
+    for (names, count) in [("train_data.txt test_data.txt", 1), ("intro.md training.md", 2)] {
+        assert_eq!(taken(names, "", None).unwrap().matches("prompt").count(), count);
+    }
+    let folder = folder_of("a.json");
+    write(&folder, "settings.json", r#"{"seed": 1}"#);
+    assert_eq!(texts(folder.path(), "").unwrap().len(), 1);
+    write(&folder, "b.json", r#"[{"messages": [{"role": "usr", "content": ""}]}]"#);
+    assert_says(texts(folder.path(), "").unwrap_err(), &["b.json", "unknown role"]);
 }
 
 #[test]

@@ -196,4 +196,8 @@ fn revisions_share_their_contents_in_the_layout_of_huggingface_hub() {
     hub.passes("model.revision=refs/pr/1", &[]);
     assert!(hub.requests("GET").is_empty());
     assert_eq!(std::fs::read_to_string(hub.cached("refs/refs/pr/1")).unwrap(), "abc2");
+
+    hub.passes("train.output=~/out", &[]);
+    let settings = std::fs::read_to_string(hub.home.path().join("out/rankwise-settings.toml"));
+    assert_says(settings.unwrap(), &[r#"path = "owner/tiny""#, r#"revision = "abc1""#]);
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 use rankwise::Session;
 use rankwise::checkpoint::{self, Checkpoints};
 use rankwise::train::Trainer;
@@ -29,7 +29,7 @@ fn finished(output: &Path, settings: &str) -> Ended {
 }
 
 fn weights(folder: &Path) -> HashMap<String, Tensor> {
-    candle_core::safetensors::load(folder.join("model.safetensors"), &Device::Cpu).unwrap()
+    super::weights_in(folder, "model.safetensors")
 }
 
 fn names(folder: &Path) -> Vec<String> {
@@ -102,7 +102,12 @@ fn an_export_leaves_nothing_of_an_older_model_and_one_that_was_cut_short_is_fini
     std::fs::write(output.join("notes.txt"), "mine").unwrap();
     json_lines(&finished(output, &format!("{FRESH} train.steps=1 train.overwrite=true")));
     let model = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"];
-    let all = [".rankwise.lock", model[0], model[1], "notes.txt", model[2], model[3]];
+    let mut all = [
+        &model[..],
+        &[".rankwise.lock", "metrics.jsonl", "notes.txt", "rankwise-settings.toml", "tensorboard"],
+    ]
+    .concat();
+    all.sort_unstable();
     assert_eq!(names(output), all);
 
     // A kill leaves the first of these moved, in this order, or with none the old model.
@@ -221,6 +226,10 @@ fn a_removed_output_is_made_again_unless_another_run_has_it() {
                 || (std::fs::read(output.join("model.safetensors")).unwrap(), saved_step(&output));
             let others = is_taken.then(|| {
                 train_with(&format!("{settings} train.steps=5 train.checkpoint_every=1")).unwrap();
+                // A copy of another run's files has no lock.
+                if checkpoints == "none" {
+                    std::fs::remove_file(output.join(".rankwise.lock")).unwrap();
+                }
                 state()
             });
             let outcome = trainer.step().and_then(|_| trainer.save());
@@ -273,6 +282,7 @@ fn a_resume_refuses_another_model_and_logs_changed_settings() {
     assert_eq!(json_lines(&moved)[0]["step"], 3);
     assert_says(moved.stderr, &["optimizer.lr was 0.003", "now 0.0005"]);
     assert_eq!(json_lines(&resume(output.path(), "train.steps=4"))[0]["step"], 4);
+    assert_eq!(json_lines(&resume(&tiny_llama(), "train.steps=5"))[0]["step"], 5);
 }
 
 /// It was saved after step 2, with the data of `run-v1`.

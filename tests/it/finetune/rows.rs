@@ -64,6 +64,10 @@ fn arguments_within_a_string_are_an_object_and_a_weight_of_0_has_no_loss() {
     ]}]);
     let found = texts(&rows, &format!("model.path={} train.seq_len=999", model.path().display()));
     assert_eq!(found, [r#"u:x;a:no;u:y;a:«{"z": 1, "a": "b"};»"#]);
+    // This one needs the string.
+    write(&model, "chat_template.jinja", template.replace("| tojson", "+ ''"));
+    let found = texts(&rows, &format!("model.path={} train.seq_len=999", model.path().display()));
+    assert_eq!(found, [r#"u:x;a:no;u:y;a:«{"z":1,"a":"b"};»"#]);
 }
 
 #[test]
@@ -131,6 +135,12 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         |message: Value| json!({"messages": [message, {"role": "assistant", "content": "b"}]});
     for (row, said) in [
         (json!({"prompt": "a", "completion": "b", "label": false}), "\"label\": false"),
+        (json!({"prompt": "a", "completion": "b", "text": "c", "label": 0}), "\"label\": 0"),
+        (json!({"text": "a", "weight": 0}), "\"weight\": 0"),
+        (
+            chat(json!({"role": "user", "content": "", "function_call": {"name": "f"}})),
+            "function_call",
+        ),
         (json!({"prompt": "a", "chosen": "b", "rejected": "c"}), "preference pair"),
         (json!({"question": "a", "answer": "b"}), r#"it has ["answer", "question"]"#),
         (json!({"Text": "a"}), r#""Text" must be written "text""#),
@@ -146,6 +156,16 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         (chat(json!({"speaker": "user"})), r#"the keys ["speaker"]"#),
     ] {
         assert_says(rows_of("a.jsonl", &row.to_string(), FRESH).unwrap_err(), &["line 1", said]);
+    }
+    for (name, said) in [
+        ("Mask", r#""mask" must be written "Mask""#),
+        ("masks", r#"no row of data.path has "masks""#),
+    ] {
+        let (row, columns) = (
+            r#"{"input_ids": [1, 2], "mask": [0, 1]}"#,
+            format!("data.columns.completion_mask={name}"),
+        );
+        assert_says(rows_of("a.jsonl", row, &columns).unwrap_err(), &[said]);
     }
     let model = tempfile::tempdir().unwrap();
     let config = std::fs::read_to_string(tiny_llama().join("config.json")).unwrap();

@@ -42,6 +42,27 @@ fn replies_are_found_whatever_the_template_moves() {
 }
 
 #[test]
+fn a_template_may_end_only_its_last_turn_in_the_end_of_text() {
+    let folder = tempfile::tempdir().unwrap();
+    let tokenizer = write(
+        &folder,
+        "tokenizer.json",
+        std::fs::read(data("inputs/tokenizers/plain/tokenizer.json")).unwrap(),
+    );
+    let template =
+        format!("{}{}", TURNS.replace(';', "<|end|>"), ASKS.replace("a:", "a:{% else %}<|start|>"));
+    write(&folder, "chat_template.jinja", template);
+    let rows = rows_of(
+        "a.jsonl",
+        &chat("u1 a2 u3 a4").to_string(),
+        &format!("{FRESH} model.tokenizer={}", tokenizer.display()),
+    );
+    let losses =
+        String::from_iter(rows.unwrap()[0].is_target.iter().map(|&it| if it { 'x' } else { '-' }));
+    assert_eq!(losses, "------xx------xxx");
+}
+
+#[test]
 fn rows_with_tools_take_the_tool_use_template_which_an_export_keeps() {
     let mut with_tools = chat("u1 a2");
     with_tools["tools"] = json!([{"name": "f"}]);
@@ -103,6 +124,10 @@ fn a_llama_tokenizer_follows_its_legacy_flag() {
         let settings = format!("{FRESH} model.tokenizer={}", tokenizer.display());
         assert_eq!(rows_of("a.txt", "a</s>a a", &settings).unwrap()[0].tokens, ids);
     }
+    // A long text is tokenized in pieces, and only the first starts a word.
+    let settings = format!("{FRESH} model.tokenizer={} train.seq_len=9999", tokenizer.display());
+    let rows = rows_of("a.txt", &"a".repeat(300_000), &settings).unwrap();
+    assert_eq!(rows.iter().flat_map(|it| &it.tokens).filter(|&&it| it == 3).count(), 1);
 }
 
 #[test]
@@ -147,6 +172,8 @@ fn a_template_that_would_exhaust_the_memory_or_the_stack_is_refused() {
     for (template, said) in [
         (loops(&"x".repeat(9000)), "fuel"),
         (format!("{{% set kept %}}{}{{% endset %}}", loops(&"x".repeat(9000))), "fuel"),
+        ("{{ ['x' * 100000] * 100000 }}".to_owned(), "256 MB"),
+        ("{% set ns = namespace() %}{% set ns.x = ns %}{{ ns | tojson }}".to_owned(), "too deep"),
         (format!("{{{{ 1{} }}}}", "+1".repeat(200_000)), "terms"),
         (format!("{{% if a %}}{}{{% endif %}}", "{% elif a %}".repeat(50_000)), "terms"),
         (format!("{{{{ {}1{} }}}}", "(".repeat(900), ")".repeat(900)), "recursion"),

@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::on_gpus;
 use crate::cli::{json_lines, rankwise};
+use crate::finetune::lora::{MODELS, adapted, of_peft};
 use crate::support::processes::{Ended, Process, role, this_test};
 use crate::support::stand_ins::StandIns;
 use crate::support::training::{
@@ -46,7 +47,7 @@ fn on_cuda(overrides: &str) -> Vec<[f64; 2]> {
 
 /// Each model's settings, and PyTorch's figures for it.
 fn models() -> Vec<(String, Vec<[f64; 2]>)> {
-    let families = ["llama3", "qwen2", "qwen3"].map(|family| {
+    let families = ["llama3", "mistral", "qwen2", "qwen3"].map(|family| {
         let settings =
             format!("model.path={} train.steps=5", data("families").join(family).display());
         (settings, expected("../families/expected.json", family))
@@ -62,6 +63,36 @@ fn every_model_matches_pytorch_in_f32() {
         models().iter().flat_map(|it| LAYOUTS.map(|layout| (it, layout)))
     {
         assert_close(&on_cuda(&format!("{model} {layout}")), expected, 2e-5);
+    }
+}
+
+#[test]
+fn lora_matches_peft_and_its_dropout_the_cpus() {
+    let divided = "cluster.world_size=4 cluster.backend=nccl tensor_parallel.tp_size=2 \
+                   tensor_parallel.sequence_parallel=true zero.stage=3 zero.keep_whole=0";
+    for (model, layout) in [(MODELS[2], LAYOUTS[0]), (MODELS[1], divided)] {
+        let settings = format!("{} {layout} train.steps=3", adapted(model));
+        assert_close(&on_cuda(&settings), &of_peft(model.0)[..3], 2e-5);
+    }
+    let settings = format!("{} {} train.steps=2 lora.dropout=0.2", adapted(MODELS[1]), LAYOUTS[0]);
+    assert_close(&on_cuda(&settings), &on_cpu(&settings), 2e-5);
+    assert_close_in_bf16(&on_cuda(&format!("{settings} train.precision=bf16")), &on_cpu(&settings));
+}
+
+#[test]
+fn generating_gives_the_greedy_tokens_of_peft() {
+    let Some(adapter) = role() else {
+        let output = tempfile::tempdir().unwrap();
+        on_cpu(&format!("{} train.output={}", adapted(MODELS[2]), output.path().display()));
+        let ended = on_gpus(this_test(output.path().to_str().unwrap()), &[]);
+        return assert!(ended.stdout.contains("1 passed"), "{}{}", ended.stdout, ended.stderr);
+    };
+    for layout in [LAYOUTS[0], &format!("{} tensor_parallel.tp_size=2", LAYOUTS[1])] {
+        crate::finetune::generate::assert_tokens_of_peft(
+            MODELS[2].0,
+            adapter.as_ref(),
+            &format!("{CUDA} {layout}"),
+        );
     }
 }
 

@@ -162,7 +162,8 @@ impl Device {
         let mut state: StoreState<'_> = (store, Vec::new());
         let store = RawStore { state: (&raw mut state).cast(), set, get };
         let patience = patience.as_millis().max(1) as i64;
-        // SAFETY: the shim uses the store only during the call.
+        // SAFETY: the store is used only during the call. Newer Gloo keeps it, but only for a lazy device, which
+        // ours is not.
         attempt(|problem| unsafe {
             rankwise_gloo_connect(self.0, rank as c_int, size as c_int, store, patience, problem)
         })

@@ -3,12 +3,15 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 
 use arrow_array::RecordBatchReader;
 use arrow_ipc::reader::{FileReader, StreamReader};
+use arrow_json::writer::{LineDelimited, WriterBuilder};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
+use super::cells::Cells;
 use super::{Columns, TakeRow};
 use crate::train::data::record;
 
@@ -62,7 +65,8 @@ fn each_row(batches: impl RecordBatchReader, columns: &Columns, take: TakeRow<'_
         for start in (0..batch.num_rows()).step_by(BATCH_ROWS) {
             let rows = batch.slice(start, BATCH_ROWS.min(batch.num_rows() - start));
             lines.clear();
-            arrow_json::LineDelimitedWriter::new(&mut lines).write(&rows).map_err(text)?;
+            let writer = WriterBuilder::new().with_encoder_factory(Arc::new(Cells));
+            writer.build::<_, LineDelimited>(&mut lines).write(&rows).map_err(text)?;
             str::from_utf8(&lines).map_err(text)?.lines().try_for_each(&mut *take)?;
         }
     }

@@ -1,6 +1,7 @@
 //! A table with a header, whose cells are divided by commas, semicolons or tabs.
 
 use std::io::{BufRead, Read};
+use std::path::Path;
 
 use csv::{ReaderBuilder, StringRecord};
 use serde_json::value::RawValue;
@@ -23,10 +24,11 @@ struct Column {
 
 pub(super) fn each_row(
     mut reader: impl BufRead,
+    path: &Path,
     columns: &Columns,
     take: TakeRow<'_>,
 ) -> Result<(), String> {
-    let delimiter = delimiter(reader.fill_buf().map_err(|it| it.to_string())?, columns);
+    let delimiter = delimiter(reader.fill_buf().map_err(|it| it.to_string())?, path, columns);
     let end = format!("\n{END}\n");
     let input = reader.chain(end.as_bytes()).take(MAX_LINE_BYTES);
     let mut table = builder(delimiter).from_reader(input);
@@ -62,14 +64,17 @@ fn builder(delimiter: u8) -> ReaderBuilder {
 }
 
 /// The one that gives a header with a row's keys, or else the one that gives the most names.
-fn delimiter(start: &[u8], columns: &Columns) -> u8 {
+fn delimiter(start: &[u8], path: &Path, columns: &Columns) -> u8 {
     let merit = |&delimiter: &u8| {
         let mut records = builder(delimiter).from_reader(start).into_records().flatten();
         let header = records.find(|it| !it.as_slice().trim().is_empty()).unwrap_or_default();
         (read_header(&header, columns).is_ok(), header.len())
     };
     // A header of one name has no delimiter, and then the last of these counts.
-    b"\t;,".iter().copied().max_by_key(merit).unwrap_or(b',')
+    let is_tsv =
+        path.file_name().is_some_and(|it| it.to_string_lossy().to_lowercase().contains(".tsv"));
+    let all = if is_tsv { b",;\t" } else { b"\t;," };
+    all.iter().copied().max_by_key(merit).unwrap_or(b',')
 }
 
 fn read_header(header: &StringRecord, columns: &Columns) -> Result<Vec<Column>, String> {

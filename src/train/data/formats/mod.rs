@@ -1,6 +1,7 @@
 //! The formats of data files. Each gives lines, which are plain text or one JSON object each.
 
 mod arrow;
+mod cells;
 mod csv;
 mod json_array;
 
@@ -153,7 +154,7 @@ impl<'a> Reader<'a> {
         let outcome = match content {
             Content::Lines(reader) => return each_line(path, (reader, 1), take),
             Content::JsonArray(reader) => json_array::each_row(reader, &mut take_row),
-            Content::Csv(reader) => csv::each_row(reader, columns, &mut take_row),
+            Content::Csv(reader) => csv::each_row(reader, path, columns, &mut take_row),
             Content::Parquet(file) => arrow::each_parquet_row(file, columns, &mut take_row),
             Content::Arrow(file) => arrow::each_ipc_row(file, columns, &mut take_row),
         };
