@@ -149,7 +149,9 @@ impl Variant {
         let common = &last[..last.floor_char_boundary(common)];
         let found = added.iter().filter_map(|&token| Some((common.find(token)?, token)));
         let end = found.min_by_key(|&(at, token)| (at, std::cmp::Reverse(token.len())));
-        let header = last[end.map_or(0, |(at, token)| at + token.len())..].trim_start();
+        // With no such token, it ends where the lines that differ start.
+        let in_words = common.rfind('\n').map_or(common.len(), |at| at + 1);
+        let header = last[end.map_or(in_words, |(at, token)| at + token.len())..].trim_start();
         let asked = [true, false].map(|asks| plain.render(&messages[..1], tools, asks).ok());
         let is_unasked = !inner.starts_with(&last)
             && asked[0] == asked[1]

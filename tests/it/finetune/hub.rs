@@ -155,6 +155,7 @@ fn a_model_that_cannot_be_had_is_named_with_the_cause() {
     assert_says(hub.train("model.path=owner/other", &[]).stderr, &["owner/other", "404"]);
     assert_says(hub.train("model.revision=v9", &[]).stderr, &["no such model.revision"]);
     assert_says(hub.train("model.path=owner/gated", &[]).stderr, &["it is gated", "set HF_TOKEN"]);
+    std::fs::create_dir_all(hub.home.path().join("hf")).unwrap();
     std::fs::write(hub.home.path().join("hf/token"), "secret\n").unwrap();
     hub.passes("model.path=owner/gated", &[]);
 }
