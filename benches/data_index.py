@@ -51,7 +51,9 @@ def write(path: Path, size: int) -> None:
         pyarrow.parquet.write_table(table, path, row_group_size=len(table))
         return
     if path.suffix == ".gz":
-        block = gzip.compress("".join(json.dumps({"text": it}) + "\n" for it in noise(1000)).encode())
+        block = gzip.compress(
+            "".join(json.dumps({"text": it}) + "\n" for it in noise(1000)).encode()
+        )
     else:
         block = "".join(KINDS[path.name](number) + "\n" for number in range(1000)).encode()
     with path.open("wb") as file:

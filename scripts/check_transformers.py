@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Checks a release build against `transformers` on SmolLM2-135M-Instruct: chat rows, the serving
-example, and a short tensor-parallel fine-tune with its export.
+"""Checks a release build against `transformers` and PEFT on SmolLM2-135M-Instruct: chat rows, the
+serving example, a short tensor-parallel fine-tune with its export, and LoRA from `init` on.
 
-It needs torch and transformers, and `cargo build --release --bins --example serve`.
+It needs torch, transformers, peft, pyarrow and tensorboard, and
+`cargo build --release --bins --example serve`.
 """
 
 import json
@@ -12,8 +13,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import peft
+import pyarrow
+import pyarrow.parquet
 import torch
 import transformers
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RELEASE = Path(__file__).resolve().parent.parent / "target" / "release"
@@ -46,10 +51,14 @@ def ids(tokenizer: object, messages: Chat, asks: bool = False) -> list[int]:
 
 def replies(folder: str | Path, questions: list[str]) -> tuple[list[list[int]], list[str]]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    is_adapter = (Path(folder) / "adapter_config.json").exists()
+    kind = peft.AutoPeftModelForCausalLM if is_adapter else transformers.AutoModelForCausalLM
+    model = kind.from_pretrained(folder, dtype=torch.float32)
     tokens = []
     for prompt in (ids(tokenizer, chat(question), asks=True) for question in questions):
-        output = model.generate(torch.tensor([prompt]), max_new_tokens=NEW_TOKENS, do_sample=False)
+        output = model.generate(
+            input_ids=torch.tensor([prompt]), max_new_tokens=NEW_TOKENS, do_sample=False
+        )
         tokens.append(output[0, len(prompt) :].tolist())
     return tokens, tokenizer.batch_decode(tokens, skip_special_tokens=True)
 
@@ -89,17 +98,58 @@ def check_serving() -> None:
         check(f"the serving example has the greedy tokens on {ranks} ranks", served == expected)
 
 
+def counting() -> list[Chat]:
+    return [chat(f"What comes after {n}?", f"Arr, that be {n + 1}, matey!") for n in range(32)]
+
+
+def loss_of_replies(folder: Path, chats: list[Chat]) -> float:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).float()
+    total, count = 0.0, 0
+    for messages in chats:
+        row, prompt = ids(tokenizer, messages), len(ids(tokenizer, messages[:-1], asks=True))
+        labels = torch.tensor([[-100] * prompt + row[prompt:]])
+        total += model(torch.tensor([row]), labels=labels).loss.item() * (len(row) - prompt)
+        count += len(row) - prompt
+    return total / count
+
+
 def check_fine_tune(folder: Path) -> None:
-    chats = [chat(f"What comes after {n}?", f"Arr, that be {n + 1}, matey!") for n in range(32)]
-    settings = ["cluster.world_size=2", "tensor_parallel.tp_size=2", "train.epochs=1"]
-    settings += ["train.global_batch=4", "optimizer.lr=2e-4", f"train.output={folder / 'out'}"]
-    files = {"path": chats[:26], "eval_path": chats[26:]}
+    """At this rate, rounding to the source's bf16 would undo most of the update."""
+    settings = ["cluster.world_size=2", "tensor_parallel.tp_size=2", "train.steps=20"]
+    settings += ["train.global_batch=4", "optimizer.lr=2e-5", f"train.output={folder / 'out'}"]
+    files = {"path": counting()[:26], "eval_path": counting()[26:]}
     summary = train(folder, files, *(f"--set={it}" for it in settings))[-1]["summary"]
     before, after = summary["first_eval_loss"], summary["final_eval_loss"]
-    check(f"the evaluation loss falls from {before:.3f} to {after:.3f}", after < before)
-    stored = transformers.AutoModelForCausalLM.from_pretrained(folder / "out").dtype
-    _, [text] = replies(folder / "out", ["What comes after 40?"])
-    check(f"the export is {stored} and says {text!r}", stored == torch.bfloat16 and "Arr" in text)
+    check(f"the evaluation loss falls from {before:.4f} to {after:.4f}", after < before)
+    scored = loss_of_replies(folder / "out", files["eval_path"])
+    check(f"transformers scores the export at {scored:.4f}", abs(scored / after - 1) < 0.02)
+
+
+def check_lora(folder: Path) -> None:
+    def rankwise(*words: str) -> str:
+        command = [RELEASE / "rankwise", *words]
+        done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, text=True, check=True)
+        return done.stdout
+
+    folder.mkdir()
+    pyarrow.parquet.write_table(pyarrow.table({"messages": counting()}), folder / "chats.parquet")
+    rankwise("init", "--model", MODEL, "--data", "chats.parquet", "--lora")
+    steps = rankwise("train", "rankwise.toml", "--json").splitlines()[:-1]
+    questions = ["What comes after 40?", *QUESTIONS]
+    expected, [learnt, *_] = replies(folder / "trained", questions)
+    check(f"PEFT loads the adapter, and says {learnt!r}", "Arr" in learnt)
+    for ranks in "13":
+        flags = [f"--max-new-tokens={NEW_TOKENS}", f"--set=tensor_parallel.tp_size={ranks}"]
+        made = (
+            rankwise("generate", "trained", "--json", "--prompt", it, *flags) for it in questions
+        )
+        tokens = [json.loads(it)["tokens"] for it in made]
+        check(f"generate has PEFT's greedy tokens on {ranks} ranks", tokens == expected)
+
+    curve = EventAccumulator(str(folder / "trained" / "tensorboard")).Reload().Scalars("train/loss")
+    printed = [(it["step"], torch.tensor(it["loss"]).item()) for it in map(json.loads, steps)]
+    check("TensorBoard reads the printed losses", [(it.step, it.value) for it in curve] == printed)
 
 
 if __name__ == "__main__":
@@ -107,3 +157,4 @@ if __name__ == "__main__":
         check_rows(Path(name))
         check_serving()
         check_fine_tune(Path(name))
+        check_lora(Path(name) / "lora")

@@ -20,6 +20,7 @@ PARTS = {
     "crowded": collectives.crowded,
     "data-parallel": training.data_parallel,
     "sharding": training.sharding,
+    "lora": training.lora,
     "synchronizers": training.synchronizers,
     "tensor-parallel": training.tensor_parallel,
     "adamw": training.adamw,

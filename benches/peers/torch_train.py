@@ -1,6 +1,7 @@
 """Times an f32 AdamW fine-tune under PyTorch's DDP or FSDP2 on Gloo, with one thread a rank.
+`lora` is DDP on PEFT's adapters, of rank 16 on all linear layers.
 
-Usage: torchrun --nproc-per-node RANKS torch_train.py ddp|fsdp MODEL STEPS ROWS_A_RANK SEQ_LEN
+Usage: torchrun --nproc-per-node RANKS torch_train.py ddp|fsdp|lora MODEL STEPS ROWS_A_RANK SEQ_LEN
 Rank 0 prints one JSON object a step, as `rankwise train --json` does.
 """
 
@@ -9,6 +10,7 @@ import os
 import sys
 import time
 
+import peft
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -27,7 +29,10 @@ def main() -> None:
         os.sched_setaffinity(0, cpus[dist.get_rank() * share :][:share])
 
     model = AutoModelForCausalLM.from_pretrained(sys.argv[2], dtype=torch.float32).train()
-    if sys.argv[1] == "ddp":
+    if sys.argv[1] == "lora":
+        adapters = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+        model = peft.get_peft_model(model, adapters)
+    if sys.argv[1] != "fsdp":
         parallel = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     else:
         mesh = init_device_mesh("cpu", (dist.get_world_size(),))

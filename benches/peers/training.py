@@ -64,7 +64,7 @@ def train_ours(*changes: str, launcher: Command = LAUNCH) -> Contender:
 
 def torch_contenders(name: str, kind: str) -> dict[str, Contender]:
     """`rankwise train` has glibc keep freed memory, so the peer also runs that way."""
-    torchrun = in_python("torch", "transformers") / "torchrun"
+    torchrun = in_python("torch", "transformers", "peft") / "torchrun"
     launcher: Command = [torchrun, f"--nproc-per-node={RANKS}", "--master-addr=127.0.0.1"]
     sizes = map(str, [STEPS, ROWS, SEQ_LEN])
     command: Command = [*launcher, HERE / "torch_train.py", kind, MODEL, *sizes]
@@ -96,6 +96,15 @@ def sharding(rounds: int) -> list[Ratio]:
     return [
         Ratio("stage 3: tokens/s over FSDP2", speed, 1.35),
         Ratio("stage 3: peak memory over FSDP2", memory, most=0.6),
+    ]
+
+
+def lora(rounds: int) -> list[Ratio]:
+    peers = torch_contenders("PEFT under DDP", "lora")
+    speed, memory = against("LoRA", train_ours("lora.rank=16"), peers, rounds)
+    return [
+        Ratio("LoRA: tokens/s over PEFT", speed, 1.2),
+        Ratio("LoRA: peak memory over PEFT", memory, most=0.6),
     ]
 
 
