@@ -118,8 +118,9 @@ fn compressors_servers_and_narrow_weights_give_the_figures_of_the_cpu() {
 
 #[test]
 fn chunks_of_offloaded_state_are_saved_and_resumed_between_evaluations() {
-    let output = tempfile::tempdir().unwrap();
-    let evaluated = "data.eval_path=data.jsonl train.eval_every=2";
+    let (output, held_out) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let rows = crate::finetune::batch_file(&held_out, 0);
+    let evaluated = format!("data.eval_path={} train.eval_every=2", rows.display());
     let saved = format!("train.output={} train.resume=auto", output.path().display());
     let on_cpu = |layout: &str| super::training::on_cpu(&spelled(layout));
     let steps = [

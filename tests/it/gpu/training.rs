@@ -40,7 +40,7 @@ pub(super) fn on_cpu(overrides: &str) -> Vec<[f64; 2]> {
 }
 
 fn on_cuda(overrides: &str) -> Vec<[f64; 2]> {
-    let ended = on_gpus(train(&format!("{CUDA} {overrides}")), &[]);
+    let ended = on_gpus(train(&format!("{CUDA} {overrides}")), &[("STANDIN_GPUS", "4")]);
     assert!(summary(&ended)["gpu_memory"]["allocated"].as_u64() > Some(0));
     figures(&ended)
 }
