@@ -10,7 +10,6 @@ import os
 import sys
 import time
 
-import peft
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -30,6 +29,8 @@ def main() -> None:
 
     model = AutoModelForCausalLM.from_pretrained(sys.argv[2], dtype=torch.float32).train()
     if sys.argv[1] == "lora":
+        import peft  # At the top, it would add to the other peers' memory.
+
         adapters = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
         model = peft.get_peft_model(model, adapters)
     if sys.argv[1] != "fsdp":

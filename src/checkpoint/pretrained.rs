@@ -159,14 +159,35 @@ impl TensorFiles {
         let mut sum = crc32fast::Hasher::new();
         for (name, stored) in &self.stored {
             let len = stored.info.data_offsets.1 - stored.info.data_offsets.0;
-            let runs =
-                [0, len / 2, len.saturating_sub(1024)].map(|start| start..len.min(start + 1024));
+            let runs = samples(len, 1024);
             let sample = stored.read((runs.iter().map(Range::len).sum(), runs.into_iter()));
             sum.update(name.as_bytes());
             sum.update(&sample.map_err(|error| failed(&stored.file, error))?);
         }
         Ok(sum.finalize())
     }
+
+    /// The same of these variables alone, and of their values in place of their bytes.
+    pub(crate) fn digest_of_values(&self, variables: &[Variable]) -> Result<u32> {
+        let mut sum = crc32fast::Hasher::new();
+        for variable in variables {
+            sum.update(variable.name.as_bytes());
+            for run in samples(variable.size(), 256) {
+                self.read(variable, run)?.iter().for_each(|it| sum.update(&it.to_le_bytes()));
+            }
+        }
+        Ok(sum.finalize())
+    }
+
+    /// Whether this folder has a model's weights.
+    pub(crate) fn is_in(folder: &Path) -> bool {
+        [WEIGHTS_FILE, INDEX_FILE].iter().any(|name| folder.join(name).exists())
+    }
+}
+
+/// The start, the middle and the end of `len` things.
+fn samples(len: usize, each: usize) -> [Range<usize>; 3] {
+    [0, len / 2, len.saturating_sub(each)].map(|start| start..len.min(start + each))
 }
 
 impl Stored {

@@ -41,7 +41,7 @@ const KEYS: [(&str, &str); 34] = [
 ];
 
 /// Those that take more than another name.
-const ADVICE: [(&str, &str); 8] = [
+const ADVICE: [(&str, &str); 9] = [
     (
         "gradient_accumulation_steps per_device_train_batch_size train_micro_batch_size_per_gpu micro_batch_size",
         "set train.global_batch to the rows of a step on all ranks, and train.micro_batch to those that a rank \
@@ -68,8 +68,9 @@ const ADVICE: [(&str, &str); 8] = [
         "assistant_only_loss completion_only_loss train_on_inputs",
         "only replies and completions have a loss, and rows of text have it on all tokens",
     ),
+    ("use_rslora", "set lora.alpha to that alpha times the root of the rank"),
     (
-        "use_dora load_in_4bit load_in_8bit modules_to_save",
+        "use_dora load_in_4bit load_in_8bit modules_to_save bias task_type init_lora_weights",
         "only plain LoRA on an unquantized model is supported; see lora.rank",
     ),
 ];

@@ -105,10 +105,20 @@ impl Config {
     /// A file that gives these settings from any folder, without the token and `[sim]`.
     #[cfg(feature = "train")]
     pub(crate) fn to_toml(&self) -> String {
-        let mut reader = reader::Reader::new(Default::default());
-        reader.shown = Some(Default::default());
-        keys::read_all(&mut reader, &mut self.clone());
-        let sections = reader.shown.into_iter().flatten().filter(|(name, _)| *name != "sim");
+        let shown = |mut config| {
+            let mut reader = reader::Reader::new(Default::default());
+            reader.shown = Some(Default::default());
+            keys::read_all(&mut reader, &mut config);
+            reader.shown.unwrap_or_default()
+        };
+        let mut sections = shown(self.clone());
+        // A key that was left out would get its default back.
+        for (name, defaults) in shown(Self::default()) {
+            for (key, _) in defaults {
+                sections.entry(name).or_default().entry(key).or_insert("none".into());
+            }
+        }
+        let sections = sections.into_iter().filter(|(name, _)| *name != "sim");
         let sections =
             toml::Table::from_iter(sections.map(|(name, keys)| (name.to_owned(), keys.into())));
         format!("version = {}\n\n{sections}", keys::VERSION)

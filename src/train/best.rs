@@ -26,9 +26,9 @@ impl Best {
     }
 }
 
-/// Has the link in a folder of checkpoints point to the one of this name, or removes it.
-pub(super) fn link(folder: &Path, name: Option<&str>) {
-    let link = folder.join(LINK);
+/// Has the link in a folder of checkpoints point to the best one, or removes it.
+pub(super) fn link(folder: &Path, best: Option<&Best>) {
+    let (link, name) = (folder.join(LINK), best.and_then(|it| it.checkpoint.as_deref()));
     let replace = || -> io::Result<()> {
         if link.read_link().ok().as_deref() == name.map(Path::new) {
             return Ok(());

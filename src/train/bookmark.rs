@@ -19,6 +19,7 @@ use crate::checkpoint::Progress;
 const VERSION: u32 = 2;
 /// The key of the model's first weights.
 const WEIGHTS: &str = "weights";
+const FROZEN_WEIGHTS: &str = "frozen weights";
 
 type Fields = BTreeMap<String, String>;
 
@@ -55,6 +56,7 @@ fn model_of(inputs: &Inputs, weights: String) -> Fields {
     let window = windows.clone().next().map(|it| format!("{it} in {} layers", windows.count()));
     fields([
         (WEIGHTS, weights),
+        (FROZEN_WEIGHTS, inputs.frozen_weights.clone()),
         ("head_dim", model.heads.width.to_string()),
         ("rms_norm_eps", model.norm_eps.to_string()),
         ("rope", model.rotary.describe()),
@@ -123,6 +125,14 @@ impl Bookmark {
         self.model.get(WEIGHTS).map(String::as_str)
     }
 
+    pub(super) fn frozen_weights(&self) -> Option<&str> {
+        self.model.get(FROZEN_WEIGHTS).map(String::as_str)
+    }
+
+    pub(super) fn began_fresh(&self) -> bool {
+        self.weights() == Some(&digest(None))
+    }
+
     pub(super) fn is_of_this_run(progress: &Progress) -> bool {
         Self::of(progress).is_some_and(|it| launcher::is_this_run(&it.run))
     }
@@ -137,12 +147,11 @@ impl Bookmark {
         // A run's output folder has the model that it has saved, with the config of its first.
         let [source, output] = [inputs.source.folder.as_deref(), checkpoint.ancestors().nth(2)]
             .map(|it| it?.canonicalize().ok());
-        // Adapters that were merged into it would count twice.
-        let is_own_export = source.is_some() && source == output && self.lora.is_none();
+        let is_own_export = source.is_some() && source == output;
         let now = model_of(inputs, inputs.weights.clone());
-        let Some([key, then, now]) =
-            changes(&self.model, &now).find(|[key, ..]| *key != WEIGHTS || !is_own_export)
-        else {
+        let changed = changes(&self.model, &now).filter(|it| it[0] != WEIGHTS || !is_own_export);
+        // The frozen weights also differ with any other cause, which says more.
+        let Some([key, then, now]) = changed.min_by_key(|it| it[0] == FROZEN_WEIGHTS) else {
             return Ok(());
         };
         let key_to_change = match config.model.path {
@@ -151,8 +160,8 @@ impl Bookmark {
             None => "model",
         };
         let problem = format!(
-            "{} is of another model ({key}: {then:.40} then, {now} now); give the model that its run began with, or \
-             start a new run in another train.output",
+            "{} is of another model ({key}: {then:.40} then, {now} now); give the model and the train.freeze that its \
+             run began with, or start a new run in another train.output",
             checkpoint.display()
         );
         Err(Error::setting(key_to_change, problem))

@@ -5,6 +5,7 @@ use std::fmt::Debug;
 
 use super::Result;
 use super::data::Data;
+use super::lora::ADAPTER_CONFIG_FILE;
 use super::origin::Origin;
 use super::source::Source;
 use super::tokenizer::Tokenizer;
@@ -16,7 +17,9 @@ pub(super) struct Inputs {
     pub(super) source: Source,
     /// The digest of the source's weights, in words. It is taken at the start, since a save may replace them.
     pub(super) weights: String,
-    /// That digest and the origin of the model that the run began with, if the source is the run's own export.
+    /// That of its frozen weights alone.
+    pub(super) frozen_weights: String,
+    /// The first digest and the origin of the model that the run began with, if the source is the run's own export.
     pub(super) first_model: Option<(String, Option<Origin>)>,
     pub(super) data: Data,
     pub(super) evaluation: Option<Data>,
@@ -40,6 +43,7 @@ impl Inputs {
         let weights = source.weights.as_ref().map(|files| files.digest()).transpose()?;
         Ok(Self {
             weights: digest(weights.map(u64::from)),
+            frozen_weights: source.frozen_digest(source.weights.as_ref())?,
             first_model: None,
             source,
             data,
@@ -47,7 +51,18 @@ impl Inputs {
         })
     }
 
+    /// For a run that began with a fresh model, whose checkpoints hold the frozen weights too.
+    pub(super) fn count_as_fresh(&mut self) {
+        (self.source.origin, self.frozen_weights) = (None, digest(None));
+    }
+
     pub(super) fn log_warnings(&self, config: &Config) {
+        let adapter = self.source.folder.as_ref().map(|it| it.join(ADAPTER_CONFIG_FILE));
+        if config.lora.path.is_none() && adapter.is_some_and(|it| it.exists()) {
+            tracing::warn!(
+                "the adapter beside the model is left out; give it as lora.path to use it"
+            );
+        }
         let all = [&self.data].into_iter().chain(&self.evaluation);
         all.flat_map(Data::warnings).for_each(|warning| tracing::warn!("{warning}"));
         if self.source.lora.is_some() && self.source.origin.is_none() && !config.lora.merge {

@@ -24,10 +24,12 @@ pub(super) const PEFT_PREFIX: &str = "base_model.model.";
 const FACTORS: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
 
 /// Any other key of PEFT's that is switched on or filled in changes what an adapter computes.
-const HARMLESS_KEYS: &str = "auto_mapping ensure_weight_tying eva_config exclude_modules inference_mode \
-    init_lora_weights layers_pattern layers_to_transform runtime_config target_modules use_rslora";
+const HARMLESS_KEYS: &str = "astra_config auto_mapping base_model_name_or_path corda_config ensure_weight_tying \
+    eva_config exclude_modules inference_mode init_lora_weights layers_pattern layers_to_transform loftq_config \
+    lora_alpha lora_dropout lora_ga_config megatron_core peft_version qalora_group_size r revision runtime_config \
+    target_modules task_type use_rslora";
 /// The other ways to start an adapter also change the model's own weights.
-const HARMLESS_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+const HARMLESS_STARTS: [&str; 4] = ["gaussian", "eva", "nora", "orthogonal"];
 
 /// A model's adapters. Checkpoints hold this.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -187,18 +189,21 @@ impl Lora {
 }
 
 fn check_supported(keys: &Map<String, Value>) -> Result<(), String> {
+    for key in ["peft_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "bias"] {
+        super::check_case(key, keys.keys().map(String::as_str))?;
+    }
     for (key, value) in keys {
         let is_supported = match (key.as_str(), value) {
             ("peft_type", _) => value == "LORA",
             ("bias", Value::String(kind)) => kind == "none",
             ("init_lora_weights", Value::String(start)) => {
-                HARMLESS_STARTS.contains(&start.as_str())
+                HARMLESS_STARTS.iter().any(|it| it.eq_ignore_ascii_case(start))
             }
             _ if HARMLESS_KEYS.split(' ').any(|it| it == key) => true,
             (_, Value::Bool(is_on)) => !is_on,
             (_, Value::Array(list)) => list.is_empty(),
             (_, Value::Object(table)) => table.is_empty(),
-            _ => true,
+            _ => value.is_null(),
         };
         if !is_supported {
             return Err(format!(
@@ -207,9 +212,7 @@ fn check_supported(keys: &Map<String, Value>) -> Result<(), String> {
             ));
         }
     }
-    let mut known =
-        ["peft_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "bias"].into_iter();
-    known.try_for_each(|key| super::check_case(key, keys.keys().map(String::as_str)))
+    Ok(())
 }
 
 /// The keys that decide what an adapter computes, with PEFT's defaults.
@@ -264,6 +267,14 @@ impl SavedAdapter {
         }
         if modules.is_empty() {
             return Err(Error::model(path, "it has no weights"));
+        }
+        let listed = keys.get("target_modules").and_then(Value::as_array);
+        let is_left_out = |module: &&String| {
+            let names = |it: &str| format!(".{module}").ends_with(&format!(".{it}"));
+            listed.is_some_and(|all| !all.iter().filter_map(Value::as_str).any(names))
+        };
+        if let Some(module) = modules.iter().find(is_left_out) {
+            return Err(Error::model(path, format!("target_modules does not name {module:.200}")));
         }
         let lora = Lora {
             rank: config.r,

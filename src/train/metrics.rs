@@ -95,7 +95,8 @@ impl Metrics {
         for entry in fs::read_dir(&folder)? {
             let old = entry?.path();
             if old.as_os_str().as_encoded_bytes().ends_with(EVENTS_ENDING.as_bytes()) {
-                fs::remove_file(old)?;
+                // A running TensorBoard would not go on from a file that has been removed.
+                File::create(old)?;
             }
         }
         let events =

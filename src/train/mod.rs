@@ -6,6 +6,7 @@ mod batch;
 mod best;
 mod bookmark;
 mod data;
+mod decoder;
 mod device;
 mod export;
 mod freeze;

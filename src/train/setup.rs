@@ -3,9 +3,9 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use super::best::Best;
+use super::best::{self, Best};
 use super::bookmark::Bookmark;
-use super::data::{Data, Position, Stream};
+use super::data::{Position, Stream};
 use super::device::{self, Gpu};
 use super::inputs::{Inputs, order_seed};
 use super::metrics::Metrics;
@@ -114,9 +114,12 @@ impl Setup {
         let missing =
             || Error::setting("model.tokenizer", "the model has none, so its rows have no text");
         let tokenizer = self.inputs.source.tokenizer.as_ref().ok_or_else(missing)?;
-        let (mut decoder, mut stretches) = (tokenizer.decoder(), Vec::<(String, bool)>::new());
+        let (mut decoder, mut stretches) = (tokenizer.decoder(&[])?, Vec::<(String, bool)>::new());
         for (place, (&token, &is_target)) in row.tokens.iter().zip(&row.is_target).enumerate() {
-            let (text, has_loss) = (decoder(token)?, is_target && place > 0);
+            let (mut text, has_loss) = (decoder.step(token)?, is_target && place > 0);
+            if place + 1 == row.tokens.len() {
+                text += &decoder.flush()?;
+            }
             match stretches.last_mut().filter(|last| last.1 == has_loss) {
                 Some(last) => last.0 += &text,
                 None if text.is_empty() => {}
@@ -158,23 +161,31 @@ impl Setup {
     /// on the world, and it blocks.
     pub fn start(mut self) -> Result<Trainer> {
         let (resumed, is_own) = self.checkpoint_to_resume()?;
+        let saved = resumed.as_deref().map(checkpoint::progress).transpose();
+        let saved = self.tell_others(saved.map_err(Error::from))?.map(|mut it| it.swap_remove(0));
+        let bookmark = saved.as_ref().and_then(Bookmark::of);
+        if bookmark.as_ref().is_some_and(Bookmark::began_fresh) {
+            self.inputs.count_as_fresh();
+        }
         let Self { session, config, inputs, .. } = &self;
         let (world, train) = (session.world(), &config.train);
         self.tell_others(
             train.output.as_deref().map_or(Ok(()), |it| resume::check_shared(world, it)),
         )?;
-        let Some(folder) = resumed else {
+        let Some((folder, progress)) = resumed.zip(saved) else {
             let first = First::open(&inputs.source, train.seed, world.rank() == 0);
             let keeper = self.tell_others(first.and_then(|first| self.keeper(&first)))?;
             let metrics = self.tell_others(self.metrics(None))?;
             return Trainer::start(self, keeper, Past::default(), metrics);
         };
 
-        let mut past = self.tell_others(self.past_at(&folder))?;
-        let evaluated = inputs.evaluation.as_ref().map(Data::digest);
-        past.best.take_if(|best| !is_own || Some(best.data) != evaluated);
+        let mut past = self.tell_others(self.past_at(&folder, &progress, bookmark))?;
+        past.best = past.best.filter(|best| self.keeps(best, is_own));
         let mut keeper = self.tell_others(self.keeper(&First::before_resume(&inputs.source)))?;
         checkpoint::load(&folder, &mut keeper)?;
+        if let Some(claim) = &self.claim {
+            best::link(&claim.folder().join(resume::FOLDER), past.best.as_ref());
+        }
         if world.rank() == 0 {
             tracing::info!("going on after step {} from {}", past.progress.step, folder.display());
         }
@@ -210,9 +221,33 @@ impl Setup {
         metrics.map(Some).map_err(|cause| Error::output(claim.folder(), cause))
     }
 
-    fn past_at(&self, folder: &Path) -> Result<Past> {
-        let (progress, config) = (checkpoint::progress(folder)?.swap_remove(0), &self.config);
-        let bookmark = Bookmark::of(&progress);
+    /// Whether the best checkpoint before a resume stays the one to beat.
+    fn keeps(&self, best: &Best, is_own: bool) -> bool {
+        let Some((output, data)) =
+            self.config.train.output.as_ref().zip(self.inputs.evaluation.as_ref())
+        else {
+            return false;
+        };
+        let is_there = |name: &String| output.join(resume::FOLDER).join(name).exists();
+        let reason = match () {
+            () if !is_own => "is in another output",
+            () if best.data != data.digest() => "was evaluated on other data",
+            () if !best.checkpoint.as_ref().is_some_and(is_there) => "is gone",
+            () => return true,
+        };
+        if self.session.rank() == 0 {
+            tracing::warn!("the best checkpoint is chosen anew, since the earlier one {reason}");
+        }
+        false
+    }
+
+    fn past_at(
+        &self,
+        folder: &Path,
+        progress: &Progress,
+        bookmark: Option<Bookmark>,
+    ) -> Result<Past> {
+        let config = &self.config;
         if let Some(bookmark) = &bookmark {
             bookmark.check_model(folder, &self.inputs, config)?;
         }
@@ -309,7 +344,11 @@ fn read_inputs(
     gpu: Option<&Gpu>,
 ) -> Result<(Inputs, MemoryPlan, Vec<Strategy>)> {
     let (source, hosts) = (Source::open(config)?.with_weights()?, session.world().hosts());
-    config.train.output.iter().try_for_each(|output| source.check_output(output))?;
+    config
+        .train
+        .output
+        .iter()
+        .try_for_each(|output| source.check_output(output, config.lora.path.as_deref()))?;
     let local =
         Vec::from_iter((0..hosts.len()).filter(|&rank| hosts[rank] == hosts[session.rank()]));
     let strategies = strategies(&source, config, &hosts)?;

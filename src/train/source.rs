@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value, json};
 
 use super::architecture::{Architecture, EMBEDDING, HEAD, Place};
-use super::lora::{Lora, SavedAdapter};
+use super::inputs::digest;
+use super::lora::{ADAPTER_CONFIG_FILE, Lora, SavedAdapter};
 use super::origin::Origin;
 use super::tokenizer::{self, Tokenizer};
 use super::{Error, Result, freeze};
@@ -105,9 +106,7 @@ impl Source {
     /// A pretrained model, with its own tokenizer unless one is `chosen`.
     pub(super) fn of_model(origin: &Origin, chosen: Option<Tokenizer>) -> Result<Self> {
         let (folder, origin) = origin.find(true)?;
-        if !folder.join(CONFIG_FILE).exists()
-            && folder.join(super::lora::ADAPTER_CONFIG_FILE).exists()
-        {
+        if folder.join(ADAPTER_CONFIG_FILE).exists() && !TensorFiles::is_in(&folder) {
             return Err(Error::model(
                 folder,
                 "it is an adapter and no model; give it as lora.path",
@@ -210,16 +209,28 @@ impl Source {
         all
     }
 
-    /// Refuses to put an adapter in the place of the model that it needs.
-    pub(super) fn check_output(&self, output: &Path) -> Result<()> {
-        let [own, given] = [self.folder.as_deref(), Some(output)].map(|it| it?.canonicalize().ok());
-        match own.is_some() && own == given && self.lora.as_ref().is_some_and(|it| !it.merges) {
-            true => Err(Error::output(
-                output,
-                "the adapter would replace its own model; choose another folder",
-            )),
-            false => Ok(()),
-        }
+    /// That of the values in `files` which a checkpoint leaves out, in words. It does not depend on their type.
+    pub(super) fn frozen_digest(&self, files: Option<&TensorFiles>) -> Result<String> {
+        let mut frozen = self.architecture.parameters((1, 0))?;
+        frozen.retain(|it| self.lora.is_some() || self.frozen.contains(&it.name));
+        let files = files.filter(|_| !frozen.is_empty());
+        Ok(digest(files.map(|it| it.digest_of_values(&frozen)).transpose()?.map(u64::from)))
+    }
+
+    /// Refuses an output that would replace what the adapters and their checkpoints need.
+    pub(super) fn check_output(&self, output: &Path, first_adapter: Option<&Path>) -> Result<()> {
+        let Some((lora, place)) = self.lora.as_ref().zip(output.canonicalize().ok()) else {
+            return Ok(());
+        };
+        let is_output = |folder: &Path| folder.canonicalize().is_ok_and(|it| it == place);
+        let problem = if self.folder.as_deref().is_some_and(is_output) {
+            "the adapter would replace its own model"
+        } else if lora.merges && first_adapter.is_some_and(is_output) {
+            "the merged model would replace the adapter in lora.path"
+        } else {
+            return Ok(());
+        };
+        Err(Error::output(output, format!("{problem}; choose another folder")))
     }
 
     /// The most tokens that it was made for, if it says so.

@@ -9,7 +9,8 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{Encoding, NormalizerWrapper, PreTokenizerWrapper};
 
-use super::source::{TOKENIZER_COMPANIONS, TOKENIZER_FILE, read_json};
+use super::decoder::Decoder;
+use super::source::{CONFIG_FILE, TOKENIZER_COMPANIONS, TOKENIZER_FILE, read_json};
 use super::template::Template;
 use super::{Error, Result};
 
@@ -17,6 +18,9 @@ use super::{Error, Result};
 const PIECE_BYTES: usize = 256 << 10;
 /// How byte 0 is spelled in a byte-level vocabulary.
 const BYTE_ZERO: &str = "\u{100}";
+
+/// The class for which `transformers` takes `tokenizer.json` as it is.
+pub(super) const PLAIN_CLASS: &str = "PreTrainedTokenizerFast";
 
 pub(super) struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -28,6 +32,8 @@ pub(super) struct Tokenizer {
     template: Result<Template, String>,
     /// The `eos_token` of its config.
     pub(super) named_end: Option<u32>,
+    /// If the model beside it has overridden its class: its config for a folder that has no model.
+    pub(super) config_without_class: Option<Map<String, Value>>,
     /// One more than its largest id.
     vocabulary: usize,
     /// Whether its config has changed where the file marks the start of a word.
@@ -72,8 +78,18 @@ impl Tokenizer {
         let Some(folder) = path.parent().filter(|_| path.ends_with(TOKENIZER_FILE)) else {
             return Ok(tokenizer);
         };
-        let config = Some(folder.join(TOKENIZER_COMPANIONS[0])).filter(|path| path.exists());
-        let config = config.as_deref().map(read_json::<Value>).transpose()?.unwrap_or_default();
+        let read = |name| {
+            let path = Some(folder.join(name)).filter(|path| path.exists());
+            path.as_deref().map(read_json::<Value>).transpose().map(Option::unwrap_or_default)
+        };
+        let mut config = read(TOKENIZER_COMPANIONS[0])?;
+        // `transformers` ignores the class that these models name.
+        if matches!(read(CONFIG_FILE)?["model_type"].as_str(), Some("mistral" | "ministral"))
+            && let Some(keys) = config.as_object_mut()
+        {
+            keys.insert("tokenizer_class".to_owned(), PLAIN_CLASS.into());
+            tokenizer.config_without_class = Some(keys.clone());
+        }
         // `transformers` 5 splits words for this class in GPT-2's way, whatever the file says. SmolLM2's
         // says otherwise for white space before a digit.
         let class = config["tokenizer_class"].as_str().unwrap_or_default();
@@ -117,6 +133,7 @@ impl Tokenizer {
             json,
             folder: None,
             named_end: None,
+            config_without_class: None,
             template: Err(Template::missing()),
             vocabulary,
             has_other_prefixes: false,
@@ -187,13 +204,9 @@ impl Tokenizer {
         Ok(tokens)
     }
 
-    /// Takes one token after another, and gives the text that each completes. Special tokens have theirs too.
-    pub(super) fn decoder(&self) -> impl FnMut(u32) -> Result<String> {
-        let mut stream = self.inner.decode_stream(false);
-        move |token| match stream.step(token) {
-            Ok(text) => Ok(text.unwrap_or_default()),
-            Err(cause) => Err(Error::model(TOKENIZER_FILE, cause)),
-        }
+    /// For the tokens that follow those `before`.
+    pub(super) fn decoder(&self, before: &[u32]) -> Result<Decoder<'_>> {
+        Decoder::new(&self.inner, before)
     }
 
     /// Tokenizes a text until it has `enough` tokens, and gives each token's bytes too.

@@ -50,12 +50,13 @@ impl Arguments {
     fn config(&self) -> anyhow::Result<Config> {
         let mut config = self.common.load(Loader::new(), None)?;
         let has = |file| self.model.join(file).exists();
-        if self.adapter.is_none() && has("adapter_config.json") && !has("config.json") {
-            config.lora.path = Some(self.model.clone());
-        } else {
+        // As in `transformers`, an adapter that lies beside a model's weights is used with them.
+        let own_adapter = has("adapter_config.json").then(|| self.model.clone());
+        let has_weights = has("model.safetensors") || has("model.safetensors.index.json");
+        if own_adapter.is_none() || has_weights || self.adapter.is_some() {
             config.model.path = Some(self.model.clone());
-            config.lora.path = self.adapter.clone().or(config.lora.path);
         }
+        config.lora.path = self.adapter.clone().or(own_adapter).or(config.lora.path);
         if !Session::is_launched(&config)? {
             config.cluster.world_size =
                 config.cluster.world_size.max(config.tensor_parallel.tp_size);

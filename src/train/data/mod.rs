@@ -107,10 +107,21 @@ impl Data {
         let Some(fraction) = config.data.eval_fraction else { return Ok((data, evaluation)) };
         data.fraction = fraction.get();
         let held_out = Self { is_spread: false, is_held_out: true, ..data.clone() };
-        match held_out.items() {
-            0 => Err(Error::setting("data.eval_fraction", "the data has only one row")),
-            _ => Ok((data, Some(held_out))),
+        let problem = match held_out.items() {
+            0 => "the data has only one row",
+            _ if held_out.has_target(source)? => return Ok((data, Some(held_out))),
+            _ => "no row that it holds out has a target within train.seq_len; raise one of them",
+        };
+        Err(Error::setting("data.eval_fraction", problem))
+    }
+
+    fn has_target(&self, source: &Source) -> Result<bool> {
+        for item in 0..self.items() {
+            if self.rows(&self.item(item, source)?, source)?.iter().any(|it| it.predicted() > 0) {
+                return Ok(true);
+            }
         }
+        Ok(false)
     }
 
     /// Goes through all files once, and checks every line.
@@ -254,17 +265,22 @@ impl Data {
         Ok(row)
     }
 
-    /// What belongs here of the document with this number. If they are too few to hold out one whole, the end
-    /// of each is held out.
-    fn own_text<'a>(&self, number: u64, text: &'a str) -> Option<&'a str> {
+    /// What belongs here of the document with this number, and whether that has its start and its end. If they
+    /// are too few to hold out one whole, the end of each is held out.
+    fn own_text<'a>(
+        &self,
+        number: u64,
+        text: &'a str,
+        edges: [bool; 2],
+    ) -> Option<(&'a str, [bool; 2])> {
         let documents = self.index.documents;
         if self.fraction == 0.0 || documents as f64 * self.fraction >= 1.0 {
             return Part::new(documents, self.fraction, self.is_held_out)
                 .contains(number)
-                .then_some(text);
+                .then_some((text, edges));
         }
         let (start, end) = holdout::split_text(text, self.fraction);
-        Some(if self.is_held_out { end } else { start })
+        Some(if self.is_held_out { (end, [false, edges[1]]) } else { (start, [edges[0], false]) })
     }
 
     /// Documents end in the end-of-text token, and are packed into full rows.
@@ -274,8 +290,10 @@ impl Data {
             let extent @ Extent { file, start, documents_before, .. } = &all[place];
             let (IndexedFile { path, layout, .. }, mut number) =
                 (&self.index.files[*file], *documents_before);
-            let mut add = |text: &str, ends| {
-                let own = self.own_text(number, text).map(|own| record::encode(source, own, ends));
+            let mut add = |text: &str, edges| {
+                let own = self
+                    .own_text(number, text, edges)
+                    .map(|(own, edges)| record::encode(source, own, edges));
                 number += 1;
                 own.transpose().map(|own| tokens.extend(own.into_iter().flatten()))
             };

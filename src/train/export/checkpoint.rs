@@ -63,7 +63,7 @@ impl Export {
         }
         let variables = source.trained_variables((1, 0), &Default::default())?;
         reader.check(&Vec::from_iter(variables.iter().filter(|it| it.pretrained.is_none())))?;
-        source.check_output(output)?;
+        source.check_output(output, None)?;
         let claim = Claim::new(output)?;
         output::check_model(output, self.overwrite, "choose another folder, or give --overwrite")?;
         super::save(&claim, &source, self.dtype, |variable| Ok(reader.weights(variable)?))?;
@@ -91,8 +91,8 @@ impl Export {
             unpack().map_err(|cause: std::io::Error| Error::model(std::env::temp_dir(), cause))?;
         let mut source =
             Source::of_model(&Origin { path: folder.path().to_owned(), revision: None }, None)?;
-        let digest = bookmark.weights().map(str::to_owned);
-        (source.folder, source.origin, source.lora) = (None, bookmark.origin, bookmark.lora);
+        (source.folder, source.origin, source.lora) =
+            (None, bookmark.origin.clone(), bookmark.lora.clone());
         if let Some(lora) = &mut source.lora {
             lora.merges = self.merge.unwrap_or(lora.merges);
             if !lora.merges && source.origin.is_none() {
@@ -105,12 +105,19 @@ impl Export {
         let Some(origin) = source.origin.clone() else { return Ok(source) };
         let parameters = source.architecture.parameters((1, 0))?.into_iter();
         source.frozen = parameters.map(|it| it.name).filter(|name| !reader.has(name)).collect();
-        self.with_base(source, model.unwrap_or(origin), digest.as_deref())
+        // The same name on the hub means the same commit.
+        let base = model.filter(|it| it.path != origin.path).unwrap_or(origin);
+        self.with_base(source, base, Some(&bookmark))
     }
 
-    /// Opens the weights that the run began with, which have this digest. If they would only help to choose a
-    /// type, they are not downloaded, and may be missing.
-    fn with_base(&self, mut source: Source, base: Origin, weights: Option<&str>) -> Result<Source> {
+    /// Opens the weights that the run began with. If they would only help to choose a type, they are not
+    /// downloaded, and may be missing.
+    fn with_base(
+        &self,
+        mut source: Source,
+        base: Origin,
+        run: Option<&Bookmark>,
+    ) -> Result<Source> {
         let is_whole = source.lora.as_ref().is_none_or(|it| it.merges);
         let is_needed =
             is_whole && (!source.frozen.is_empty() || self.dtype == ExportDtype::Source);
@@ -118,7 +125,14 @@ impl Export {
             let (folder, origin) = base.find(is_needed)?;
             let files = source.open_weights(&folder)?;
             let found = digest(Some(files.digest()?.into()));
-            match weights.is_some_and(|it| it != found) {
+            // A run that has saved over its source has left the frozen weights as they were.
+            let frozen =
+                source.frozen_digest(Some(&files)).ok().filter(|_| !source.frozen.is_empty());
+            let is_other = |run: &Bookmark| {
+                run.weights() != Some(&found)
+                    && frozen.as_deref().is_none_or(|it| run.frozen_weights() != Some(it))
+            };
+            match run.is_some_and(is_other) {
                 true => Err(Error::model(folder, "it is not the model that the run began with")),
                 false => Ok((folder, origin, files)),
             }
@@ -137,6 +151,11 @@ impl Export {
             Err(cause) if is_whole && self.dtype == ExportDtype::Auto => {
                 tracing::warn!(
                     "the model is saved as f32, since it cannot be compared with its source: {cause}"
+                );
+            }
+            Err(cause) if !is_whole && base.hub_name().is_none() => {
+                tracing::warn!(
+                    "the adapter names a base that will not load; --model can give another: {cause}"
                 );
             }
             Err(_) => {}

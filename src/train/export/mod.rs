@@ -15,7 +15,7 @@ use super::architecture::EMBEDDING;
 use super::lora::{ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE, Lora, PEFT_PREFIX, factor_of};
 use super::output::Claim;
 use super::source::{CONFIG_FILE, GENERATION_FILE, Source, TOKENIZER_COMPANIONS};
-use super::tokenizer::Tokenizer;
+use super::tokenizer::{PLAIN_CLASS, Tokenizer};
 use super::{Error, Result};
 use crate::checkpoint::pretrained::{TensorFiles, WEIGHTS_FILE};
 use crate::checkpoint::tensors::Writer;
@@ -247,7 +247,7 @@ fn dtype(source: &Source, name: &str, wanted: ExportDtype) -> DType {
 
 /// A model must stop where the texts and the replies that it was trained on end. It says whether it has
 /// changed anything.
-pub(super) fn add_end_of_text(source: &Source, keys: &mut Map<String, Value>) -> bool {
+fn add_end_of_text(source: &Source, keys: &mut Map<String, Value>) -> bool {
     let listed = keys.get("eos_token_id").filter(|ids| !ids.is_null());
     let mut ids =
         listed.map_or(Vec::new(), |ids| ids.as_array().cloned().unwrap_or(vec![ids.clone()]));
@@ -266,6 +266,15 @@ pub(super) fn add_end_of_text(source: &Source, keys: &mut Map<String, Value>) ->
     has_changed
 }
 
+/// The keys that say where the model stops, and whether its own files lack one of those tokens.
+pub(super) fn generation_keys(source: &Source) -> (Map<String, Value>, bool) {
+    let mut keys = source.generation_config().unwrap_or_default();
+    let of_config = source.config_json.get("eos_token_id").cloned();
+    keys.entry("eos_token_id").or_insert(of_config.unwrap_or_default());
+    let has_changed = add_end_of_text(source, &mut keys);
+    (keys, has_changed)
+}
+
 fn pretty(value: impl Into<Value>) -> String {
     format!("{:#}\n", value.into())
 }
@@ -273,7 +282,7 @@ fn pretty(value: impl Into<Value>) -> String {
 fn files_of(source: &Source) -> BTreeMap<String, String> {
     let mut files = source.small_files();
     if source.tokenizer.is_some() {
-        let plain = || pretty(json!({"tokenizer_class": "PreTrainedTokenizerFast"}));
+        let plain = || pretty(json!({"tokenizer_class": PLAIN_CLASS}));
         files.entry(TOKENIZER_COMPANIONS[0].to_owned()).or_insert_with(plain);
     }
     files
@@ -302,6 +311,16 @@ fn model_files(source: &Source, dtype: DType) -> BTreeMap<String, String> {
 fn adapter_files(source: &Source, lora: &Lora) -> BTreeMap<String, String> {
     let mut files = files_of(source);
     files.retain(|name, _| name != CONFIG_FILE && name != GENERATION_FILE);
+    if let (keys, true) = generation_keys(source) {
+        tracing::warn!(
+            "the adapter's base does not stop at all of {}; give PEFT the output's {GENERATION_FILE}",
+            keys["eos_token_id"]
+        );
+        files.insert(GENERATION_FILE.to_owned(), pretty(keys));
+    }
+    if let Some(config) = source.tokenizer.as_ref().and_then(|it| it.config_without_class.clone()) {
+        files.insert(TOKENIZER_COMPANIONS[0].to_owned(), pretty(config));
+    }
     let config = lora.peft_config(&source.architecture, source.origin.as_ref());
     files.insert(ADAPTER_CONFIG_FILE.to_owned(), pretty(config));
     files

@@ -203,7 +203,7 @@ impl Generator {
         let own =
             (self.world.rank() == 0).then(|| sampling.check().and_then(|()| self.encode(prompt)));
         let shared =
-            own.as_ref().map(|it| it.as_ref().map(Vec::clone).map_err(ToString::to_string));
+            own.as_ref().map(|it| it.as_deref().map(<[u32]>::to_vec).map_err(ToString::to_string));
         let shared = all_gather_object(&self.world, "a prompt is read", Ok(shared))?.swap_remove(0);
         let refused = |problem| Error::setting("prompt", problem);
         let tokens = own.unwrap_or_else(|| shared.unwrap_or(Ok(Vec::new())).map_err(refused))?;
@@ -256,11 +256,9 @@ impl Generator {
         mut show: impl FnMut(&str) -> ControlFlow<()>,
     ) -> Result<Generation> {
         let Self { world, mesh, source, model, ends, caches, cached } = self;
-        let (is_first, mut decoder) =
-            (world.rank() == 0, source.tokenizer.as_ref().map(Tokenizer::decoder));
-        let mut decode = |token| decoder.as_mut().map_or(Ok(String::new()), |decode| decode(token));
-        // A tokenizer may drop the space before a text's first word.
-        decode(prompt_tokens[prompt_tokens.len() - 1])?;
+        let is_first = world.rank() == 0;
+        let tokenizer = source.tokenizer.as_ref().filter(|_| is_first);
+        let mut decoder = tokenizer.map(|it| it.decoder(&prompt_tokens)).transpose()?;
         let (mut all, mut made) =
             (prompt_tokens.clone(), Generation { prompt_tokens, ..Generation::default() });
         let mut goes_on = sampling.max_new_tokens > 0;
@@ -285,10 +283,17 @@ impl Generator {
             all.push(token);
             made.tokens.push(token);
             made.is_finished = ends.contains(&token);
-            let text = if made.is_finished || !is_first { String::new() } else { decode(token)? };
-            goes_on = (text.is_empty() || show(&text).is_continue())
-                && !made.is_finished
-                && made.tokens.len() < sampling.max_new_tokens;
+            let (is_last, mut text) =
+                (made.is_finished || made.tokens.len() >= sampling.max_new_tokens, String::new());
+            if let Some(decoder) = &mut decoder {
+                if !made.is_finished {
+                    text = decoder.step(token)?;
+                }
+                if is_last {
+                    text += &decoder.flush()?;
+                }
+            }
+            goes_on = (text.is_empty() || show(&text).is_continue()) && !is_last;
             made.text += &text;
         }
         Ok(made)
@@ -315,10 +320,7 @@ fn gather_logits(mesh: &Mesh, own: Vec<f32>, vocabulary: usize) -> Result<Vec<f3
 
 /// The tokens at which an export of the model would stop.
 fn ends(source: &Source) -> Vec<u32> {
-    let listed = source.generation_config().filter(|keys| keys.contains_key("eos_token_id"));
-    let mut keys = listed.unwrap_or_else(|| source.config_json.clone());
-    export::add_end_of_text(source, &mut keys);
-    let ids = keys.remove("eos_token_id").unwrap_or_default();
+    let ids = export::generation_keys(source).0.remove("eos_token_id").unwrap_or_default();
     let all = ids.as_array().map_or(std::slice::from_ref(&ids), Vec::as_slice);
     all.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
 }

@@ -105,10 +105,7 @@ impl Trainer {
         self.best = best.map(|best| best.found_in(&folder));
         if let Some(claim) = claim {
             claim.note_checkpoint(&folder);
-            best::link(
-                &output.join(resume::FOLDER),
-                self.best.as_ref().and_then(|it| it.checkpoint.as_deref()),
-            );
+            best::link(&output.join(resume::FOLDER), self.best.as_ref());
         }
         Ok(())
     }

@@ -45,14 +45,15 @@ fn a_held_out_share_is_evaluated_on_and_never_trained_on() {
         );
     }
     let settings = format!("{FRESH} data.eval_fraction=0.25");
-    assert_eq!(
-        marked(&rows_of("a.txt", "one two three four", &settings).unwrap()[0]),
-        "«one two\0»"
-    );
+    assert_eq!(marked(&rows_of("a.txt", "one two three four", &settings).unwrap()[0]), "«one two»");
     assert_says(
         rows_of("a.jsonl", r#"{"input_ids": [1, 2]}"#, &settings).unwrap_err(),
         &["only one row"],
     );
+    let rows = [1, 99].map(|len| json!({"prompt": "p".repeat(len), "completion": "c"}));
+    let outcomes = [[0, 1], [1, 0]]
+        .map(|order| rows_of("a.jsonl", &lines(&json!(order.map(|at| &rows[at]))), &settings));
+    assert_says(outcomes.into_iter().find_map(Result::err).unwrap(), &["no row that it holds out"]);
     assert_says(reference_settings(&["data.eval_fraction=1"]).unwrap_err(), &["below 1"]);
 }
 

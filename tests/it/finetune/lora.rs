@@ -144,7 +144,10 @@ fn the_output_is_an_adapter_or_the_model_with_it_merged_in() {
         "lora.rank=1 train.overwrite=true model.path={0} train.output={0}",
         output.path().display()
     );
-    assert_says(train_with(&settings).unwrap_err(), &["would replace its own model"]);
+    for merges in [false, true] {
+        let refused = train_with(&format!("{settings} lora.merge={merges}")).unwrap_err();
+        assert_says(refused, &["would replace its own model"]);
+    }
 }
 
 #[test]
@@ -164,6 +167,8 @@ fn what_we_lack_of_peft_is_refused_by_name() {
         ("alpha_pattern", json!({"q_proj": 1}), "alpha_pattern"),
         ("init_lora_weights", json!("pissa"), "pissa"),
         ("a_later_option", json!(true), "a_later_option"),
+        ("a_later_mode", json!("on"), "a_later_mode"),
+        ("target_modules", json!(["q_proj"]), "target_modules does not name"),
         ("r", json!(3), "has the shape"),
     ] {
         let mut config = json_in(&first, "adapter_config.json");
@@ -210,7 +215,7 @@ fn frozen_parameters_stay_in_their_files_and_their_type() {
             );
         }
         let more = format!(r#"{settings} train.steps=6 train.freeze=["lm_head","layers"]"#);
-        assert_says(train_with(&more).unwrap_err(), &["checkpoint", "variable"]);
+        assert_says(train_with(&more).unwrap_err(), &["frozen weights", "train.freeze"]);
     }
 
     let settings = format!("cluster.world_size=1 model.path={} lora.rank=1", source.display());
@@ -229,4 +234,21 @@ fn frozen_parameters_stay_in_their_files_and_their_type() {
         Ok(())
     })
     .unwrap();
+}
+
+#[test]
+fn a_run_goes_on_from_its_own_export_only_with_its_own_frozen_weights() {
+    for (model, dtype, is_kept) in [(FRESH, "bf16", true), ("", "f32", true), ("", "bf16", false)] {
+        let output = tempfile::tempdir().unwrap();
+        let (folder, frozen) = (output.path().display(), "train.freeze=embed_tokens");
+        let saved = format!("{frozen} train.resume=auto train.output={folder}");
+        run(&format!("{model} {saved} train.steps=2 train.export_dtype={dtype}"));
+        let resumed = train_with(&format!("{saved} train.steps=3 model.path={folder}"));
+        if is_kept {
+            let unbroken = run(&format!("{model} {frozen} train.steps=3"));
+            assert_eq!(figures(&resumed.unwrap()), unbroken[2..]);
+        } else {
+            assert_says(resumed.unwrap_err(), &["frozen weights"]);
+        }
+    }
 }

@@ -47,7 +47,7 @@ fn weights_in(folder: &Path, file: &str) -> HashMap<String, candle_core::Tensor>
 }
 
 /// A file with the rows that the reference run trains on after so many `steps`.
-pub fn batch_file(folder: &TempDir, steps: usize) -> PathBuf {
+pub(crate) fn batch_file(folder: &TempDir, steps: usize) -> PathBuf {
     let rows = std::fs::read_to_string(crate::support::data("tiny-llama/data.jsonl")).unwrap();
     write(
         folder,

@@ -17,10 +17,11 @@ fn metrics(path: &Path) -> Vec<Value> {
     std::fs::read_to_string(path).unwrap().lines().map(|line| line.parse().unwrap()).collect()
 }
 
-/// How many records the only event file has. `scripts/check_transformers.py` has TensorBoard read one.
+/// How many records the only event file with any has. `scripts/check_transformers.py` has TensorBoard read one.
 fn events(output: &Path) -> usize {
-    let files = Vec::from_iter(std::fs::read_dir(output.join("tensorboard")).unwrap());
-    let [Ok(file)] = &files[..] else { panic!("{files:?}") };
+    let files = std::fs::read_dir(output.join("tensorboard")).unwrap().map(Result::unwrap);
+    let files = Vec::from_iter(files.filter(|it| it.metadata().unwrap().len() > 0));
+    let [file] = &files[..] else { panic!("{files:?}") };
     let (bytes, mut start, mut count) = (std::fs::read(file.path()).unwrap(), 0, 0);
     while let Some(len) = bytes[start..].first_chunk() {
         (start, count) = (start + 16 + u64::from_le_bytes(*len) as usize, count + 1);
@@ -61,7 +62,7 @@ fn the_figures_go_on_across_a_resume_with_no_step_twice() {
 fn the_recorded_settings_give_the_same_run_and_no_token() {
     let output = tempfile::tempdir().unwrap();
     let settings = format!(
-        "cluster.token=hush cluster.timeout=90.5 lora.rank=2 lora.alpha=3 lora.dropout=0.1 lora.targets=mlp \
+        "cluster.token=hush cluster.timeout=none cluster.join_timeout=90.5 lora.rank=2 lora.alpha=3 lora.dropout=0.1 lora.targets=mlp \
          data.eval_fraction=0.1 data.columns.input_ids=input_ids train.steps=1 train.seed=18446744073709551615 \
          train.keep_checkpoints=all zero.stage=1 optimizer.schedule=linear train.output={}",
         output.path().display()
@@ -91,7 +92,11 @@ fn the_checkpoint_with_the_best_evaluation_loss_is_kept_across_a_resume() {
     }
     let folder = output.path().join("checkpoints");
     assert_eq!(checkpoint::progress(folder.join("best")).unwrap()[0].step, best.step as u64);
-    assert_eq!(std::fs::read_dir(folder).unwrap().count(), 3);
+    assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 3);
+
+    std::fs::remove_dir_all(folder.join("best").canonicalize().unwrap()).unwrap();
+    train_with(&format!("{settings} train.steps=6 optimizer.lr=0.5")).unwrap();
+    assert_eq!(checkpoint::progress(folder.join("best")).unwrap()[0].step, 6);
 }
 
 #[test]

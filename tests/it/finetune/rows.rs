@@ -87,7 +87,13 @@ fn packed_documents_train_as_rows_of_their_own() {
     let folder = tempfile::tempdir().unwrap();
     let run = |rows: Value, more: &str| {
         let file = write(&folder, "rows.jsonl", lines(&rows));
-        figures(&train_with(&format!("data.path={} train.steps=3 optimizer.kind=sgd optimizer.lr=0.1 {more}", file.display())).unwrap())
+        figures(
+            &train_with(&format!(
+                "data.path={} train.steps=3 optimizer.kind=sgd optimizer.lr=0.1 {more}",
+                file.display()
+            ))
+            .unwrap(),
+        )
     };
     let documents = [&[5, 9, 2, 7][..], &[3], &[8, 1, 4], &[6]];
     let apart = run(

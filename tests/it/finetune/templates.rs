@@ -128,6 +128,10 @@ fn a_llama_tokenizer_follows_its_legacy_flag() {
     let settings = format!("{FRESH} model.tokenizer={} train.seq_len=9999", tokenizer.display());
     let rows = rows_of("a.txt", &"a".repeat(300_000), &settings).unwrap();
     assert_eq!(rows.iter().flat_map(|it| &it.tokens).filter(|&&it| it == 3).count(), 1);
+
+    write(&folder, "tokenizer_config.json", r#"{"tokenizer_class": "LlamaTokenizer"}"#);
+    write(&folder, "config.json", r#"{"model_type": "mistral"}"#);
+    assert_eq!(rows_of("a.txt", "a</s>a a", &settings).unwrap()[0].tokens, [3, 0, 3, 3, 0]);
 }
 
 #[test]
