@@ -11,7 +11,6 @@ pub mod element;
 pub mod error;
 pub mod executor;
 pub mod gradient;
-pub mod helping;
 pub mod host;
 pub mod kernel;
 pub mod library;

@@ -2,17 +2,23 @@
 
 use std::fmt;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use tokio::sync::oneshot::{self, error::TryRecvError};
 use tokio::task::coop::unconstrained;
 
-use crate::helping::{TaskKey, help};
 use crate::wait::{self, Waiting};
 use crate::{Error, Result};
 
 /// The failure is boxed, so that a success is few bytes to move.
 type Reply<T> = Result<T, Box<Failed<T>>>;
+
+/// What answers a call, and lets whoever waits for the answer do that work.
+pub trait Driver: Send + Sync {
+    /// Does on this thread what can be done now, unless another thread is doing so.
+    fn drive(&self);
+}
 
 /// A call that is already queued. Await it, or [`wait`](Self::wait) for it, to get its buffers
 /// back. Dropping it does not withdraw the call.
@@ -20,8 +26,8 @@ type Reply<T> = Result<T, Box<Failed<T>>>;
 pub struct Pending<T> {
     reply: oneshot::Receiver<Reply<T>>,
     waiting: Waiting,
-    /// The task that will answer, until it has been helped once.
-    answerer: Option<TaskKey>,
+    /// Until it has been driven once.
+    driver: Option<Arc<dyn Driver>>,
 }
 
 /// A call's error together with its buffers, from [`Pending::recover`].
@@ -48,11 +54,14 @@ impl<T> fmt::Debug for Pending<T> {
 
 impl<T> Pending<T> {
     /// Blocks this thread until the call ends.
-    pub fn wait(self) -> Result<T> {
+    pub fn wait(mut self) -> Result<T> {
         wait::may_block()?;
         let waiting = self.waiting;
         match waiting.may_block() {
-            Ok(()) => wait::block_on(self, waiting.spin()),
+            Ok(()) => {
+                self.driver.take().iter().for_each(|driver| driver.drive());
+                wait::block_on(self, waiting.spin())
+            }
             // It may have outlived its simulation.
             Err(error) => futures_util::FutureExt::now_or_never(self).unwrap_or(Err(error)),
         }
@@ -65,7 +74,10 @@ impl<T> Pending<T> {
 
     #[inline]
     fn poll_reply(&mut self, context: &mut Context<'_>) -> Poll<Reply<T>> {
-        self.answerer.take().into_iter().for_each(help);
+        // Driving may spin, which the threads of another runtime must not.
+        if let Some(driver) = self.driver.take_if(|_| wait::is_arbiter()) {
+            driver.drive();
+        }
         let unanswered = || Err(Box::new(Failed { error: Error::Closed, buffers: None }));
         match self.reply.try_recv() {
             Ok(reply) => Poll::Ready(reply),
@@ -93,7 +105,7 @@ impl<T> Promise<T> {
     /// A promise and its future.
     pub fn new(waiting: Waiting) -> (Self, Pending<T>) {
         let (sender, reply) = oneshot::channel();
-        (Self(sender), Pending { reply, waiting, answerer: None })
+        (Self(sender), Pending { reply, waiting, driver: None })
     }
 
     /// Answers with a result that has no buffers to give back on failure.
@@ -119,7 +131,7 @@ impl<T> Promise<T> {
     }
 }
 
-/// Has whoever awaits `pending` on the thread of the task `answerer` [help](crate::helping) that task.
-pub fn expect_answer_from<T>(pending: &mut Pending<T>, answerer: TaskKey) {
-    pending.answerer = Some(answerer);
+/// Has a thread that waits for `pending`, or an arbiter that awaits it, first run `driver`.
+pub fn set_driver<T>(pending: &mut Pending<T>, driver: Arc<dyn Driver>) {
+    pending.driver = Some(driver);
 }

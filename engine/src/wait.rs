@@ -31,9 +31,16 @@ pub fn mark_as_arbiter() {
     IS_ARBITER.set(true);
 }
 
+/// Whether this thread runs actors.
+#[inline]
+pub fn is_arbiter() -> bool {
+    IS_ARBITER.get()
+}
+
 /// Fails on a thread that runs actors.
+#[inline]
 pub fn may_block() -> Result<()> {
-    if IS_ARBITER.get() { Err(Error::BlockingOnArbiter) } else { Ok(()) }
+    if is_arbiter() { Err(Error::BlockingOnArbiter) } else { Ok(()) }
 }
 
 /// How a thread blocks on a rank.
@@ -47,6 +54,7 @@ pub enum Waiting {
 
 impl Waiting {
     /// Fails on a thread that would wait for ever.
+    #[inline]
     pub fn may_block(self) -> Result<()> {
         may_block()?;
         if matches!(self, Self::Simulated(node) if !sim::thread::belongs_to(node)) {

@@ -42,12 +42,14 @@ impl Blocking<'_> {
         input: &[T],
         outputs: &mut [&mut [T]],
     ) -> Result<()> {
-        let submit = |job| self.group.submit(call, job, Admission::Blocking);
-        let rank = self.group.runtime();
-        match self.group.library() {
-            None => lend(input, outputs, rank.waiting(), submit),
-            Some(_) => lend_copy(input, outputs, rank.waiting(), submit),
+        let (group, waiting) = (self.group, self.group.runtime().waiting());
+        if group.library().is_some() {
+            return lend_copy(input, outputs, waiting, |job| {
+                group.submit(call, job, Admission::Blocking)
+            });
         }
+        drop(group.take_reserved());
+        lend(input, outputs, waiting, |loan| group.handle.run(&call, loan, &group.settings.options))
     }
 
     /// See [`Group::all_reduce`].

@@ -234,7 +234,7 @@ impl Group {
     ) -> Pending<B> {
         let (promise, mut pending) = self.runtime().promise();
         let job = Job::owned(buffers, |buffers, outcome| promise.give_back(buffers, outcome));
-        self.handle.hasten(&job, &mut pending);
+        self.handle.let_drive(&job, &mut pending);
         self.submit(call, job, admission);
         pending
     }
@@ -244,14 +244,16 @@ impl Group {
         if self.settings.options.mode.is_in_program_order && matches!(call, Call::Collective(_)) {
             job.turn = self.take_turn();
         }
-        if let Some(reserved) = &self.reserved {
-            let permit = reserved.lock().take();
-            // A blocking call finds the room that is given up here, or waits for more.
-            if let Admission::Now(room) = &mut admission {
-                *room = permit;
-            }
+        // A blocking call finds the room that is given up here, or waits for more.
+        if let (permit @ Some(_), Admission::Now(room)) = (self.take_reserved(), &mut admission) {
+            *room = permit;
         }
         self.handle.submit(&call, job, &self.settings.options, admission);
+    }
+
+    #[inline]
+    fn take_reserved(&self) -> Option<Permit> {
+        self.reserved.as_ref()?.lock().take()
     }
 
     /// Like [`all_reduce`](Self::all_reduce), but blocks while the queue is full.

@@ -1,23 +1,29 @@
 //! The loop that moves a group's calls: it works while there is work, spins a little, then sleeps.
 
-use std::task::{self, Poll};
+use std::task;
 
 use super::GroupState;
 
 /// Steps in one poll. Each moves a chunk, so other tasks get a turn every few milliseconds.
-const STEPS_PER_POLL: u32 = 64;
+pub(super) const STEPS_PER_POLL: u32 = 64;
 
 impl GroupState {
-    /// Does what can be done now. It is ready once the group has closed.
-    pub(super) fn drive(&mut self, task: &mut task::Context<'_>) -> Poll<()> {
-        self.move_calls(task);
-        if self.is_closing && !self.is_busy() { Poll::Ready(()) } else { Poll::Pending }
+    /// Does what can be done now, on the actor's own task.
+    pub(super) fn drive(&mut self, task: &mut task::Context<'_>) {
+        self.drives_in_a_row = 0;
+        self.read_mail();
+        // Spinning pays only when a peer is about to answer, and not on a wake-up by a timer or a notice.
+        let may_spin = std::mem::take(&mut self.has_yielded);
+        self.move_calls(may_spin, Some(task));
     }
 
-    fn move_calls(&mut self, task: &mut task::Context<'_>) {
-        // Spinning pays only when a peer is about to answer. It is skipped on a wake-up by a timer
-        // or a notice, and after an answer, whose caller may be waiting for this thread.
-        let mut may_spin = std::mem::take(&mut self.has_yielded);
+    /// Without the actor's `task`, it sets no timer and waits on no link. It does not spin after an answer, whose
+    /// caller may be waiting for this thread.
+    pub(super) fn move_calls(
+        &mut self,
+        mut may_spin: bool,
+        mut task: Option<&mut task::Context<'_>>,
+    ) {
         for _ in 0..STEPS_PER_POLL {
             if !self.is_busy() {
                 return self.fail_if_due();
@@ -26,6 +32,7 @@ impl GroupState {
                 may_spin = !self.answer_finished();
                 continue;
             }
+            let Some(task) = &mut task else { return };
             self.wake_on_progress(task);
             if !self.step() {
                 let now = self.services.machine.now();
@@ -36,9 +43,11 @@ impl GroupState {
             may_spin = !self.answer_finished();
         }
         self.has_yielded = true;
-        self.show_running();
-        task.waker().wake_by_ref();
-        self.check_deadlines();
+        if let Some(task) = task {
+            self.show_running();
+            task.waker().wake_by_ref();
+            self.check_deadlines();
+        }
     }
 
     /// Moves both lanes on, and says whether anything happened.
@@ -74,6 +83,7 @@ impl GroupState {
     }
 
     fn wake_on_progress(&mut self, task: &mut task::Context<'_>) {
+        self.is_watching_links = true;
         let outcomes = [
             (!self.watch.collective_is_blocked).then(|| self.collectives.wake_on_progress(task)),
             (!self.watch.tagged_is_blocked).then(|| self.tagged.wake_on_progress(task)),

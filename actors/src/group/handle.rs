@@ -6,11 +6,11 @@ use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 use std::time::Duration;
 
-use rankwise_engine::buffer::Job;
+use rankwise_engine::buffer::{Job, Loan, Regions};
 use rankwise_engine::call::{CallKind, CollectiveCommunication, Mode};
 use rankwise_engine::error::Ranks;
-use rankwise_engine::executor::{Direction, Membership, Request};
-use rankwise_engine::pending::{Pending, expect_answer_from};
+use rankwise_engine::executor::{Collective, Direction, Membership, Request};
+use rankwise_engine::pending::{Pending, set_driver};
 use rankwise_engine::{Error, Result, error, wait};
 use tokio::sync::Notify;
 
@@ -18,12 +18,12 @@ use super::budget::{Permit, Room};
 use super::mailbox::{Letter, Mailbox, Posted, Recipient, Slot};
 use super::{GroupActor, GroupMessage, Shared, Ticket};
 use crate::rank::{Carrier, Rank, RankMessage, RegroupRequest};
-use crate::stats::{Account, NewCall, Place};
+use crate::stats::{Account, NewCall, OpenCall, Place};
 
 /// A group takes an account only when it needs one, since their number is limited.
 const NO_ACCOUNT: usize = usize::MAX;
-/// Longer calls gain nothing from help, and would keep the arbiter from its sockets and timers.
-const HELPED_BYTES: usize = 64 << 10;
+/// A longer async call gains nothing from being driven, and would keep an arbiter from its sockets and timers.
+const DRIVEN_BYTES: usize = 64 << 10;
 
 /// A call's arguments other than its buffers.
 #[derive(Clone, Copy)]
@@ -65,6 +65,8 @@ pub enum Admission {
     Now(Option<Permit>),
     /// Its thread waits for room.
     Blocking,
+    /// Its thread waits for room and then for the call's end, so it drives the group meanwhile.
+    Driving,
 }
 
 /// One rank's handle to a group. Dropping it closes the group once its queued calls have ended.
@@ -131,11 +133,11 @@ impl GroupHandle {
         &self.shared.membership
     }
 
-    /// Has a task that awaits a small `job` on the arbiter drive the actor itself.
+    /// Has whoever waits for a small `job` drive the group.
     #[inline]
-    pub fn hasten<T>(&self, job: &Job, pending: &mut Pending<T>) {
-        if job.bytes() <= HELPED_BYTES {
-            expect_answer_from(pending, self.shared.task());
+    pub fn let_drive<T>(&self, job: &Job, pending: &mut Pending<T>) {
+        if job.bytes() <= DRIVEN_BYTES {
+            set_driver(pending, self.shared.clone());
         }
     }
 
@@ -182,27 +184,86 @@ impl GroupHandle {
 
     /// Queues a call, or answers it at once with the reason why it cannot be.
     pub fn submit(&self, call: &Call<'_>, job: Job, options: &CallOptions, admission: Admission) {
+        let making = self.begin(call, job.regions(), options);
+        self.enqueue(call, job, &making, admission);
+    }
+
+    /// Makes a blocking call on a group that has no library. If the group is idle, a collective runs right here,
+    /// and becomes a job only if it must wait long.
+    pub fn run(&self, call: &Call<'_>, loan: Loan<'_>, options: &CallOptions) {
+        let making = self.begin(call, loan.regions(), options);
+        if let Call::Collective(request) = call
+            && !self.has_failed()
+            && !options.is_idle
+            && self.rank.waiting().may_block().is_ok()
+            && let Ok(call) = self.check(request, loan.regions(), options)
+            && let Some((mut state, number)) = self.shared.mailbox.take_idle(making.kind)
+        {
+            let has_ended = state.run_own_call((call, number), loan, &making, self.span(&making));
+            return self.shared.mailbox.give_back(state, !has_ended);
+        }
+        self.enqueue(call, loan.into_job(), &making, Admission::Driving);
+    }
+
+    #[inline(always)]
+    fn begin<'a>(
+        &self,
+        call: &Call<'_>,
+        regions: &Regions,
+        options: &'a CallOptions,
+    ) -> Making<'a> {
         self.rank.machine().announce_call();
         let (kind, made) = (call.kind(), self.rank.machine().now());
-        let making = Making { kind, bytes: job.bytes(), made, account: self.account(), options };
+        Making { kind, bytes: regions.bytes(), made, account: self.account(), options }
+    }
+
+    #[inline(always)]
+    fn check(
+        &self,
+        request: &Request<'_>,
+        regions: &Regions,
+        options: &CallOptions,
+    ) -> Result<Collective, String> {
+        let Membership { members, rank, .. } = self.membership();
+        let (place, name) = ((*rank, members.len()), options.name.clone());
+        let mut call = request.check(regions, place, options.communication, name)?;
+        call.signature.mode = options.mode;
+        Ok(call)
+    }
+
+    #[inline(always)]
+    fn span(
+        &self,
+        &Making { kind, bytes, options, .. }: &Making<'_>,
+    ) -> Option<Box<tracing::Span>> {
+        let Membership { members, rank, .. } = self.membership();
+        let (rank, ranks, name) = (members[*rank], members.len(), options.name.as_deref());
+        let span = tracing::debug_span!("call", kind = kind.name(), name, rank, ranks, bytes);
+        (!span.is_none()).then(|| Box::new(span))
+    }
+
+    fn enqueue(&self, call: &Call<'_>, job: Job, making: &Making<'_>, admission: Admission) {
         if self.has_failed() {
-            return self.refuse(&making, job, self.failure().unwrap_or(Error::Closed));
+            return self.refuse(making, job, self.failure().unwrap_or(Error::Closed));
         }
         let Membership { members, rank, .. } = self.membership();
-        let refused = |reason| error::refused(members[*rank], kind, reason);
+        let refused = |reason| error::refused(members[*rank], making.kind, reason);
+        let drives = matches!(admission, Admission::Driving);
         match *call {
             Call::Collective(ref request) => {
-                let (place, name) = ((*rank, members.len()), options.name.clone());
-                let mut call = match request.check(&job, place, options.communication, name) {
-                    Ok(call) => call,
-                    Err(reason) => return self.refuse_collective(&making, job, refused(reason)),
+                let checked = match job.problem() {
+                    Some(problem) => Err(problem.to_owned()),
+                    None => self.check(request, job.regions(), making.options),
                 };
-                call.signature.mode = options.mode;
-                match self.admit(&making, admission, None) {
+                let call = match checked {
+                    Ok(call) => call,
+                    Err(reason) => return self.refuse_collective(making, job, refused(reason)),
+                };
+                match self.admit(making, admission, None) {
                     Ok((slot, ticket)) => {
-                        slot.post(Letter::Collective(Posted { call, job, ticket }))
+                        self.post(slot, Letter::Collective(Posted { call, job, ticket }), drives)
                     }
-                    Err(error) => self.refuse_collective(&making, job, error),
+                    Err(error) => self.refuse_collective(making, job, error),
                 }
             }
             Call::Tagged(direction, peer, tag) => {
@@ -212,16 +273,27 @@ impl GroupHandle {
                     }
                     (_, Some(problem)) => Err(refused(problem.to_owned())),
                     (Some(&peer), None) => {
-                        self.admit(&making, admission, Some(Place::Tagged(peer, tag)))
+                        self.admit(making, admission, Some(Place::Tagged(peer, tag)))
                     }
                 };
                 match admitted {
-                    Ok((slot, ticket)) => {
-                        slot.post(Letter::Tagged { direction, peer, tag, job, ticket })
-                    }
-                    Err(error) => self.refuse(&making, job, error),
+                    Ok((slot, ticket)) => self.post(
+                        slot,
+                        Letter::Tagged { direction, peer, tag, job, ticket },
+                        drives,
+                    ),
+                    Err(error) => self.refuse(making, job, error),
                 }
             }
+        }
+    }
+
+    #[inline(always)]
+    fn post(&self, slot: Slot<'_>, letter: Letter, drives: bool) {
+        if !drives {
+            slot.post(letter);
+        } else if let Some(state) = slot.post_and_take(letter) {
+            self.shared.drive_queued(state, true);
         }
     }
 
@@ -233,27 +305,19 @@ impl GroupHandle {
         admission: Admission,
         place: Option<Place>,
     ) -> Result<(Slot<'_>, Ticket)> {
-        let &Making { kind, bytes, made, options, .. } = making;
-        let Membership { members, rank, .. } = self.membership();
-        let (rank, ranks, name) = (members[*rank], members.len(), options.name.as_deref());
-        let span = tracing::debug_span!("call", kind = kind.name(), name, rank, ranks, bytes);
-        let span = (!span.is_none()).then(|| Box::new(span));
+        let (&Making { kind, bytes, .. }, span) = (making, self.span(making));
         let reserved = match admission {
             Admission::Now(permit) => permit.and_then(|permit| permit.redeem(bytes)),
-            Admission::Blocking => self.wait_for_room(making)?,
+            Admission::Blocking | Admission::Driving => self.wait_for_room(making)?,
         };
         let Some(mut slot) = self.shared.mailbox.slot() else { return Err(Error::Closed) };
         let Some(room) = reserved.or_else(|| slot.take_room(bytes)) else {
+            let rank = self.rank.fabric().rank;
             return Err(error::queue_full(rank, kind, self.rank.limits.max_queued_bytes));
         };
         let place = place.unwrap_or_else(|| Place::Number(slot.number(kind)));
         let entry = self.shared.ledger.open(making.entry(place));
-        let CallOptions { timeout, is_idle, .. } = *options;
-        let (started, waited_before) = (None, Duration::ZERO);
-        Ok((
-            slot,
-            Ticket { kind, made, timeout, room, span, entry, is_idle, started, waited_before },
-        ))
+        Ok((slot, making.ticket(room, span, entry)))
     }
 
     fn wait_for_room(
@@ -289,17 +353,29 @@ impl GroupHandle {
 }
 
 /// A call that is being made.
-struct Making<'a> {
+pub(super) struct Making<'a> {
     kind: CallKind,
     bytes: usize,
-    made: Duration,
+    pub(super) made: Duration,
     account: Account,
-    options: &'a CallOptions,
+    pub(super) options: &'a CallOptions,
 }
 
 impl Making<'_> {
     #[inline(always)]
-    fn entry(&self, place: Place) -> NewCall {
+    pub(super) fn ticket(
+        &self,
+        room: Room,
+        span: Option<Box<tracing::Span>>,
+        entry: OpenCall,
+    ) -> Ticket {
+        let &Self { kind, made, options: &CallOptions { timeout, is_idle, .. }, .. } = self;
+        let (started, waited_before) = (None, Duration::ZERO);
+        Ticket { kind, made, timeout, room, span, entry, is_idle, started, waited_before }
+    }
+
+    #[inline(always)]
+    pub(super) fn entry(&self, place: Place) -> NewCall {
         let &Self { kind, bytes, made, account, options } = self;
         NewCall {
             account,

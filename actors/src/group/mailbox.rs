@@ -1,11 +1,11 @@
-//! The group actor's mailbox, which keeps calls and news in one order.
+//! The group actor's mailbox, which keeps calls and news in one order, and the group's state between drives.
 //!
 //! Under one lock a call takes its room, its number and its place. Actix's own mailbox has no bound
 //! in bytes, and allocates twice for each message.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::task::Waker;
+use std::task::{Poll, Waker};
 
 use parking_lot::{Mutex, MutexGuard};
 use rankwise_engine::Error;
@@ -14,7 +14,8 @@ use rankwise_engine::call::CallKind;
 use rankwise_engine::executor::{Collective, Direction};
 
 use super::budget::{Budget, Room};
-use super::{GroupMessage, Shared, Ticket};
+use super::handover::Handover;
+use super::{GroupMessage, GroupState, Shared, Ticket};
 use crate::rank::RegroupRequest;
 
 /// An empty queue gives back its memory beyond this many places, since a burst may have been long.
@@ -52,14 +53,29 @@ pub(super) enum Letter {
 
 pub(super) struct Mailbox(Mutex<Contents>);
 
+type State = Box<GroupState>;
+
 struct Contents {
-    letters: VecDeque<Letter>,
+    handover: Handover<Letter, State>,
     budget: Budget,
-    /// The number and kind of the last collective that was posted.
+    /// The number and kind of the last collective that was made.
     last_call: Option<(u64, CallKind)>,
-    /// Empty from when it is woken until the actor's task runs.
-    actor: Option<Waker>,
-    is_closed: bool,
+}
+
+impl Contents {
+    #[inline]
+    fn number(&mut self, kind: CallKind) -> u64 {
+        let number = self.last_call.map_or(0, |(last, _)| last + 1);
+        self.last_call = Some((number, kind));
+        number
+    }
+
+    /// Gives it all letters. It has read its last ones.
+    #[inline]
+    fn with_letters(&mut self, mut state: State) -> State {
+        std::mem::swap(&mut self.handover.letters, &mut state.recipient.letters);
+        state
+    }
 }
 
 /// The right to post one letter. It holds the lock.
@@ -67,20 +83,58 @@ pub(super) struct Slot<'a>(MutexGuard<'a, Contents>);
 
 impl Mailbox {
     pub(super) fn new(max_bytes: usize) -> Self {
-        let (letters, budget) = (VecDeque::new(), Budget::new(max_bytes));
-        Self(Mutex::new(Contents {
-            letters,
-            budget,
-            last_call: None,
-            actor: None,
-            is_closed: false,
-        }))
+        let (handover, budget) = (Handover::new(), Budget::new(max_bytes));
+        Self(Mutex::new(Contents { handover, budget, last_call: None }))
     }
 
     /// `None` once the actor is gone.
     #[inline]
     pub(super) fn slot(&self) -> Option<Slot<'_>> {
-        Some(Slot(self.0.lock())).filter(|slot| !slot.0.is_closed)
+        Some(Slot(self.0.lock())).filter(|slot| !slot.0.handover.is_closed())
+    }
+
+    /// The state with all letters, unless a caller has it. It is ready with none once the state is gone.
+    #[inline]
+    pub(super) fn take_for_actor(&self, waker: &Waker) -> Poll<Option<State>> {
+        let mut contents = self.0.lock();
+        match contents.handover.take_for_actor(waker) {
+            Some(state) => Poll::Ready(Some(contents.with_letters(state))),
+            None if contents.handover.is_closed() => Poll::Ready(None),
+            None => Poll::Pending,
+        }
+    }
+
+    /// The state with all letters, if it is here and `wants` says so.
+    #[inline]
+    pub(super) fn take_if(&self, wants: impl FnOnce(&mut State) -> bool) -> Option<State> {
+        let mut contents = self.0.lock();
+        contents.handover.take_if(wants).map(|state| contents.with_letters(state))
+    }
+
+    /// The state of a group that has nothing else to do, and the number of the collective that it now runs.
+    #[inline]
+    pub(super) fn take_idle(&self, kind: CallKind) -> Option<(State, u64)> {
+        let mut contents = self.0.lock();
+        let state = contents.handover.take_if_idle(|state| state.is_idle())?;
+        Some((state, contents.number(kind)))
+    }
+
+    #[inline]
+    pub(super) fn give_back(&self, state: State, needs_actor: bool) {
+        let outcome = self.0.lock().handover.give_back(state, needs_actor);
+        if let Ok(Some(actor)) = outcome {
+            actor.wake();
+        }
+    }
+
+    pub(super) fn has_letters(&self) -> bool {
+        !self.0.lock().handover.letters.is_empty()
+    }
+
+    /// Takes no more letters, and drops the state now or when it is given back.
+    pub(super) fn close(&self) {
+        let (actor, _state) = self.0.lock().handover.close();
+        actor.into_iter().for_each(Waker::wake);
     }
 
     /// Posts a letter that is no call. It is dropped if the actor is gone.
@@ -118,17 +172,20 @@ impl Slot<'_> {
 
     /// Gives the number of the collective that is about to be posted.
     pub(super) fn number(&mut self, kind: CallKind) -> u64 {
-        let number = self.0.last_call.map_or(0, |(last, _)| last + 1);
-        self.0.last_call = Some((number, kind));
-        number
+        self.0.number(kind)
     }
 
     #[inline(always)]
     pub(super) fn post(mut self, letter: Letter) {
-        self.0.letters.push_back(letter);
-        let actor = self.0.actor.take();
+        let actor = self.0.handover.post(letter);
         drop(self);
         actor.into_iter().for_each(Waker::wake);
+    }
+
+    /// Wakes nobody, and gives the state with all letters unless another thread has it.
+    #[inline(always)]
+    pub(super) fn post_and_take(mut self, letter: Letter) -> Option<State> {
+        self.0.handover.post_and_take(letter).map(|state| self.0.with_letters(state))
     }
 }
 
@@ -144,24 +201,17 @@ impl Recipient {
         Self { shared, letters: VecDeque::new() }
     }
 
-    /// Takes all letters, once the last ones are read. The actor's own task gives its `waker`.
-    #[inline]
-    pub(super) fn collect(&mut self, waker: Option<&Waker>) {
-        let contents = &mut *self.shared.mailbox.0.lock();
-        std::mem::swap(&mut contents.letters, &mut self.letters);
-        if contents.actor.is_none() {
-            contents.actor = waker.cloned();
-        }
+    /// Takes the letters that have come since the state was taken.
+    pub(super) fn collect(&mut self) {
+        self.letters.append(&mut self.shared.mailbox.0.lock().handover.letters);
     }
 }
 
 impl Drop for Recipient {
     fn drop(&mut self) {
-        let mut contents = self.shared.mailbox.0.lock();
-        contents.is_closed = true;
-        self.letters.extend(std::mem::take(&mut contents.letters));
-        let (_actor, waiters) = (contents.actor.take(), contents.budget.lift());
-        drop(contents);
+        self.shared.mailbox.close();
+        self.collect();
+        let waiters = self.shared.mailbox.0.lock().budget.lift();
         waiters.into_iter().for_each(Waker::wake);
         for letter in self.letters.drain(..) {
             if let Letter::Collective(Posted { job, ticket, .. })

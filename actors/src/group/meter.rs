@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
+use rankwise_engine::executor::Wait;
+
 use super::{GroupState, Ticket};
+use crate::rank::Services;
+use crate::stats::OpenCall;
 
 #[derive(Default)]
 pub(super) struct Meter {
@@ -15,39 +19,62 @@ pub(super) struct Meter {
     pub(super) total: Duration,
 }
 
-impl GroupState {
-    pub(super) fn begin_wait(&mut self, now: Duration) {
-        if self.meter.since.is_some() {
+impl Meter {
+    #[inline]
+    pub(super) fn is_waiting(&self) -> bool {
+        self.since.is_some()
+    }
+
+    pub(super) fn begin(
+        &mut self,
+        now: Duration,
+        members: &[usize],
+        of_collective: impl Iterator<Item = Wait>,
+        of_transfers: impl Iterator<Item = Wait>,
+    ) {
+        if self.is_waiting() {
             return;
         }
-        let (peers, members) = (&mut self.meter.peers, &self.shared.membership.members);
-        peers.clear();
-        peers.extend(self.collectives.waits().map(|wait| members[wait.peer()]));
-        peers.sort_unstable();
-        peers.dedup();
-        self.meter.of_collective = peers.len();
-        peers.extend(self.tagged.waits().map(|wait| members[wait.peer()]));
-        self.meter.since = Some(now);
+        self.peers.clear();
+        self.peers.extend(of_collective.map(|wait| members[wait.peer()]));
+        self.peers.sort_unstable();
+        self.peers.dedup();
+        self.of_collective = self.peers.len();
+        self.peers.extend(of_transfers.map(|wait| members[wait.peer()]));
+        self.since = Some(now);
+    }
+
+    /// The peers of a collective that `is_idle` are not blamed.
+    #[inline(never)]
+    pub(super) fn end(&mut self, services: &Services, timer_due: Option<Duration>, is_idle: bool) {
+        let Some(since) = self.since.take() else { return };
+        let now = services.machine.now();
+        self.total += now.saturating_sub(since);
+        // If the timer is overdue, this rank was itself stopped or busy, which is no peer's fault.
+        let overdue = timer_due.filter(|due| (since..now).contains(due));
+        let time = overdue.unwrap_or(now).saturating_sub(since);
+        let excused = if is_idle { self.of_collective } else { 0 };
+        services.ledger.count_wait(&self.peers[excused..], time);
+    }
+
+    /// Lets the record of recent calls show what a running collective waits for.
+    pub(super) fn show(&self, services: &Services, call: &OpenCall, started: Option<Duration>) {
+        let awaited = self.since.map_or(&[][..], |_| &self.peers[..self.of_collective]);
+        services.ledger.show_running(call, started, awaited);
+    }
+}
+
+impl GroupState {
+    pub(super) fn begin_wait(&mut self, now: Duration) {
+        let members = &self.shared.membership.members;
+        self.meter.begin(now, members, self.collectives.waits(), self.tagged.waits());
     }
 
     #[inline]
     pub(super) fn end_wait(&mut self) {
-        if self.meter.since.is_some() {
-            self.count_wait();
-        }
-    }
-
-    #[inline(never)]
-    fn count_wait(&mut self) {
-        if let Some(since) = self.meter.since.take() {
-            let now = self.services.machine.now();
-            self.meter.total += now.saturating_sub(since);
-            // If the timer is overdue, this rank was itself stopped or busy, which is no peer's fault.
-            let overdue = self.watch.timer_due().filter(|due| (since..now).contains(due));
-            let time = overdue.unwrap_or(now).saturating_sub(since);
+        if self.meter.is_waiting() {
             let is_idle = self.running.as_ref().is_some_and(|ticket| ticket.is_idle);
-            let excused = if is_idle { self.meter.of_collective } else { 0 };
-            self.services.ledger.count_wait(&self.meter.peers[excused..], time);
+            self.meter.end(&self.services, self.watch.timer_due(), is_idle);
         }
     }
 
@@ -58,11 +85,9 @@ impl GroupState {
         ticket.waited_before = self.meter.total;
     }
 
-    /// Lets the record of recent calls show what the running collective waits for.
     pub(super) fn show_running(&self) {
-        let Some(ticket) = &self.running else { return };
-        let Meter { since, peers, of_collective, .. } = &self.meter;
-        let awaited = since.map_or(&[][..], |_| &peers[..*of_collective]);
-        self.services.ledger.show_running(&ticket.entry, ticket.started, awaited);
+        if let Some(ticket) = &self.running {
+            self.meter.show(&self.services, &ticket.entry, ticket.started);
+        }
     }
 }

@@ -2,16 +2,17 @@
 
 mod actor;
 mod budget;
+mod caller;
 mod deadlines;
 mod drive;
 mod handle;
+mod handover;
 mod mailbox;
 mod meter;
 mod patience;
 mod state;
 mod watch;
 
-use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -22,7 +23,6 @@ use rankwise_engine::Error;
 use rankwise_engine::call::CallKind;
 use rankwise_engine::error::Departure;
 use rankwise_engine::executor::Membership;
-use rankwise_engine::helping::TaskKey;
 use state::GroupState;
 use tokio::sync::Notify;
 
@@ -42,11 +42,6 @@ pub(crate) struct Shared {
 }
 
 impl Shared {
-    /// Names the actor's task.
-    fn task(&self) -> TaskKey {
-        NonNull::from(self).addr()
-    }
-
     /// Posts `message` to the group's actor, if that is still there.
     pub(crate) fn tell(&self, message: GroupMessage) {
         self.mailbox.post(Letter::Message(message));

@@ -5,6 +5,7 @@ use std::time::Duration;
 use rankwise_engine::transport::{Patience, SPIN};
 
 use super::GroupState;
+use crate::rank::Services;
 
 /// Reading the clock costs more than looking at a link, so it is done once in this many looks.
 const LOOKS_PER_READING: u32 = 32;
@@ -22,78 +23,123 @@ const TIME_SLICE: Duration = Duration::from_micros(1500);
 
 /// Each yield to a thread that computes costs a time slice, whereas a sleeper is let in as soon as
 /// it is woken. So after such a yield the next waits sleep at once, and more of them each time.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Courtesy {
     waits_to_skip: u32,
     penalty: u32,
 }
 
+/// Calls that wait for their peers.
+pub(super) trait Waiter {
+    fn services(&self) -> &Services;
+
+    /// Moves them on, and says whether anything happened.
+    fn look(&mut self) -> bool;
+
+    /// Whether another thread has one of them, which may share this core.
+    fn is_away(&self) -> bool;
+
+    fn take_has_woken_peer(&mut self) -> bool;
+
+    /// Has the stats count a wait from this moment on.
+    fn wait_from(&mut self, since: Duration);
+}
+
+impl Waiter for GroupState {
+    fn services(&self) -> &Services {
+        &self.services
+    }
+
+    #[inline]
+    fn look(&mut self) -> bool {
+        self.step() || self.failed.is_some()
+    }
+
+    fn is_away(&self) -> bool {
+        self.collectives.is_away() || self.tagged.is_away()
+    }
+
+    fn take_has_woken_peer(&mut self) -> bool {
+        self.collectives.take_has_woken_peer()
+    }
+
+    fn wait_from(&mut self, since: Duration) {
+        self.begin_wait(since);
+    }
+}
+
 impl GroupState {
-    /// Steps until something happens or it is time to sleep, and says whether something did.
     pub(super) fn linger(&mut self) -> bool {
-        match self.services.fabric.patience {
-            Patience::Spins => self.spin(),
-            Patience::Yields => self.give_way(),
-            Patience::None => false,
-        }
+        let mut courtesy = self.courtesy;
+        let has_moved = linger(self, &mut courtesy);
+        self.courtesy = courtesy;
+        has_moved
     }
+}
 
-    fn spin(&mut self) -> bool {
-        let limit =
-            if self.collectives.take_has_woken_peer() { SPIN_FOR_A_WAKING_PEER } else { SPIN };
-        let mut first_reading = None;
-        while self.failed.is_none() {
-            // The thread that has the call may share this core.
-            let is_away = self.collectives.is_away() || self.tagged.is_away();
-            for _ in 0..if is_away { 1 } else { LOOKS_PER_READING } {
-                if is_away {
-                    std::thread::yield_now()
-                } else {
-                    std::hint::spin_loop()
-                }
-                if self.step() {
-                    return true;
-                }
-            }
-            let now = self.services.machine.now();
-            let since = *first_reading.get_or_insert(now);
-            if now >= since + SHORTEST_WAIT {
-                self.begin_wait(since);
-            }
-            if now >= since + limit {
-                break;
-            }
-        }
-        false
+/// Looks until something happens or it is time to sleep, and says whether something did.
+#[inline]
+pub(super) fn linger(calls: &mut impl Waiter, courtesy: &mut Courtesy) -> bool {
+    match calls.services().fabric.patience {
+        Patience::Spins => spin(calls),
+        Patience::Yields => give_way(calls, courtesy),
+        Patience::None => false,
     }
+}
 
-    /// The awaited rank may be waiting for this core, and a yield is far cheaper than a sleep.
-    fn give_way(&mut self) -> bool {
-        if self.courtesy.waits_to_skip > 0 {
-            self.courtesy.waits_to_skip -= 1;
-            return false;
-        }
-        let start = self.services.machine.now();
-        let mut before = start;
-        self.begin_wait(start);
-        for _ in 0..YIELDS {
-            std::thread::yield_now();
-            let (now, Courtesy { waits_to_skip, penalty }) =
-                (self.services.machine.now(), &mut self.courtesy);
-            if now >= std::mem::replace(&mut before, now) + TIME_SLICE {
-                *penalty = (*penalty * 2).clamp(16, 4096);
-                *waits_to_skip = *penalty;
-                return false;
+#[inline]
+fn spin(calls: &mut impl Waiter) -> bool {
+    let limit = if calls.take_has_woken_peer() { SPIN_FOR_A_WAKING_PEER } else { SPIN };
+    let mut first_reading = None;
+    loop {
+        let is_away = calls.is_away();
+        for _ in 0..if is_away { 1 } else { LOOKS_PER_READING } {
+            if is_away {
+                std::thread::yield_now()
+            } else {
+                std::hint::spin_loop()
             }
-            if self.step() {
-                self.courtesy.penalty = self.courtesy.penalty.saturating_sub(1);
+            if calls.look() {
                 return true;
             }
-            // The arbiter's other tasks are waiting too.
-            if now >= start + TIME_SLICE {
-                break;
-            }
         }
-        false
+        let now = calls.services().machine.now();
+        let since = *first_reading.get_or_insert(now);
+        if now >= since + SHORTEST_WAIT {
+            calls.wait_from(since);
+        }
+        if now >= since + limit {
+            return false;
+        }
     }
+}
+
+/// The awaited rank may be waiting for this core, and a yield is far cheaper than a sleep.
+#[inline(never)]
+fn give_way(calls: &mut impl Waiter, Courtesy { waits_to_skip, penalty }: &mut Courtesy) -> bool {
+    if *waits_to_skip > 0 {
+        *waits_to_skip -= 1;
+        return false;
+    }
+    let start = calls.services().machine.now();
+    let mut before = start;
+    calls.wait_from(start);
+    for _ in 0..YIELDS {
+        std::thread::yield_now();
+        let now = calls.services().machine.now();
+        if now >= std::mem::replace(&mut before, now) + TIME_SLICE {
+            *penalty = (*penalty * 2).clamp(16, 4096);
+            *waits_to_skip = *penalty;
+            return false;
+        }
+        if calls.look() {
+            *penalty = penalty.saturating_sub(1);
+            return true;
+        }
+        // The arbiter's other tasks are waiting too.
+        if now >= start + TIME_SLICE {
+            break;
+        }
+    }
+    false
 }

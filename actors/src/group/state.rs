@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::task::Waker;
 use std::time::Duration;
 
 use rankwise_engine::buffer::Job;
@@ -55,7 +54,11 @@ pub(super) struct GroupState {
     /// Whether the last poll ended in the middle of its work, to give other tasks a turn.
     pub(super) has_yielded: bool,
     pub(super) courtesy: Courtesy,
-    recipient: Recipient,
+    /// How often tasks on an arbiter have driven it since the actor's own task has.
+    pub(super) drives_in_a_row: u32,
+    /// Whether the actor has waited on the links since a caller last drove them.
+    pub(super) is_watching_links: bool,
+    pub(super) recipient: Recipient,
 }
 
 impl GroupState {
@@ -78,6 +81,8 @@ impl GroupState {
             is_closing: false,
             has_yielded: false,
             courtesy: Courtesy::default(),
+            drives_in_a_row: 0,
+            is_watching_links: false,
             services,
             shared,
             recipient,
@@ -93,6 +98,12 @@ impl GroupState {
             || !self.in_flight.is_empty()
             || !self.tagged.finished.is_empty()
             || (self.tagged.is_in_use() && self.tagged.tickets().next().is_some())
+    }
+
+    /// Whether a call could start now with nothing else to be looked at.
+    #[inline(always)]
+    pub(super) fn is_idle(&self) -> bool {
+        !self.is_busy() && self.failed.is_none() && !self.is_closing && !self.watch.has_news()
     }
 
     /// How many collectives are known to have ended on this rank.
@@ -238,7 +249,7 @@ impl GroupState {
         }
     }
 
-    fn note_new_call(&mut self, ticket: &Ticket) {
+    pub(super) fn note_new_call(&mut self, ticket: &Ticket) {
         self.deadlines.add(ticket.deadline());
         self.watch.has_changed = true;
     }
@@ -263,9 +274,8 @@ impl GroupState {
         }
     }
 
-    /// Takes note of all letters. The actor's own task gives its `waker`.
-    pub(super) fn read_mail(&mut self, waker: Option<&Waker>) {
-        self.recipient.collect(waker);
+    /// Takes note of the letters that came with the state.
+    pub(super) fn read_mail(&mut self) {
         while let Some(letter) = self.recipient.letters.pop_front() {
             match letter {
                 Letter::Collective(posted) if self.failed.is_none() => {
@@ -330,7 +340,8 @@ impl Drop for GroupState {
         if !self.is_closing || self.is_busy() {
             let cause = Departure::Panicked("its group actor stopped".to_owned());
             self.fail(error::rank_lost(rank, cause), true);
-            self.read_mail(None);
+            self.recipient.collect();
+            self.read_mail();
         }
         self.shared.set_failure(Error::Closed);
         // The links close before the rank hears of it, since the rank may then end this thread.

@@ -68,6 +68,12 @@ pub(super) struct Watch {
 }
 
 impl Watch {
+    /// Whether a peer has said something about a collective that is still to start.
+    #[inline]
+    pub(super) fn has_news(&self) -> bool {
+        !self.claims.is_empty() || self.coming_failure.is_some()
+    }
+
     pub(super) fn timer_due(&self) -> Option<Duration> {
         self.timer.as_ref().map(|(due, _)| *due)
     }

@@ -27,6 +27,7 @@ impl Services {
         Self { fabric, backend: self.backend_of(carrier).cloned(), ..self.clone() }
     }
 
+    #[inline]
     fn backend_of(&self, carrier: Carrier) -> Option<&Arc<Backend>> {
         match carrier {
             Carrier::Session => self.backend.as_ref(),
@@ -38,6 +39,7 @@ impl Services {
 
 impl Rank {
     /// The library that this carrier stands for, if it stands for one.
+    #[inline]
     pub fn library(&self, carrier: Carrier) -> Option<Route> {
         self.services.backend_of(carrier).map(|backend| backend.route())
     }

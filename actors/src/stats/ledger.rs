@@ -87,21 +87,16 @@ impl Ledger {
     /// Enters a call.
     #[inline(always)]
     pub fn open(&self, call: NewCall) -> OpenCall {
-        // Sends and receives have no turn to wait for.
-        let started = matches!(call.place, Place::Tagged(..)).then_some(call.made);
-        let Book { entries, forgotten, next_serial, .. } = &mut *self.book.lock();
-        *next_serial += 1;
-        let Some(key) = forgotten.pop() else {
-            let (serial, waiting_for) = (*next_serial, Vec::new());
-            entries.push(Entry { serial, call, started, ended: None, waiting_for, error: None });
-            return OpenCall(entries.len() - 1);
-        };
-        let entry = &mut entries[key];
-        (entry.serial, entry.started, entry.ended, entry.error) =
-            (*next_serial, started, None, None);
-        entry.call = call;
-        entry.waiting_for.clear();
-        OpenCall(key)
+        self.book.lock().open(call)
+    }
+
+    /// Enters and counts a call that has ended.
+    #[inline(always)]
+    pub(crate) fn record(&self, call: NewCall, ending: Ending<'_>) {
+        if let Some(mut book) = self.writable() {
+            let call = book.open(call);
+            self.close_in(&mut book, call, ending);
+        }
     }
 
     /// Counts a call that never started.
@@ -113,13 +108,20 @@ impl Ledger {
 
     /// Counts a call.
     #[inline(always)]
-    pub fn close(
+    pub fn close(&self, call: OpenCall, ending: Ending<'_>) {
+        if let Some(mut book) = self.writable() {
+            self.close_in(&mut book, call, ending);
+        }
+    }
+
+    #[inline(always)]
+    fn close_in(
         &self,
+        book: &mut Book,
         OpenCall(key): OpenCall,
         Ending { started, ended, waited, traffic, error }: Ending<'_>,
     ) {
-        let Some(mut book) = self.writable() else { return };
-        let Book { entries, counts, ended: keys, forgotten, .. } = &mut *book;
+        let Book { entries, counts, ended: keys, forgotten, .. } = book;
         // A long queue that fails must not push the cause out of the record.
         let never_ran = |last: &Entry| last.started.is_none() && last.error.as_deref() == error;
         let is_repeat = started.is_none() && keys.back().is_some_and(|&it| never_ran(&entries[it]));
@@ -276,6 +278,25 @@ impl Ledger {
 }
 
 impl Book {
+    #[inline(always)]
+    fn open(&mut self, call: NewCall) -> OpenCall {
+        // Sends and receives have no turn to wait for.
+        let started = matches!(call.place, Place::Tagged(..)).then_some(call.made);
+        let Self { entries, forgotten, next_serial, .. } = self;
+        *next_serial += 1;
+        let Some(key) = forgotten.pop() else {
+            let (serial, waiting_for) = (*next_serial, Vec::new());
+            entries.push(Entry { serial, call, started, ended: None, waiting_for, error: None });
+            return OpenCall(entries.len() - 1);
+        };
+        let entry = &mut entries[key];
+        (entry.serial, entry.started, entry.ended, entry.error) =
+            (*next_serial, started, None, None);
+        entry.call = call;
+        entry.waiting_for.clear();
+        OpenCall(key)
+    }
+
     fn last_ended(&self, limit: usize) -> impl Iterator<Item = &Entry> {
         self.ended.iter().skip(self.ended.len().saturating_sub(limit)).map(|&it| &self.entries[it])
     }

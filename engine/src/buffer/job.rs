@@ -30,6 +30,36 @@ impl Regions {
     pub(crate) fn output(&self) -> Region {
         self.outputs.first().copied().unwrap_or(Region::EMPTY)
     }
+
+    /// A clone that is as cheap as a move.
+    #[inline(always)]
+    pub(crate) fn copy(&self) -> Self {
+        match self.outputs[..] {
+            [single] => Self { outputs: SmallVec::from_buf([single]), ..*self },
+            _ => self.clone(),
+        }
+    }
+
+    /// The number of elements in the input.
+    #[inline]
+    pub(crate) fn input_len(&self) -> usize {
+        self.dtype.count(self.input.len())
+    }
+
+    /// The number of elements in each output.
+    #[inline]
+    pub(crate) fn output_lens(&self) -> impl Iterator<Item = usize> {
+        self.outputs.iter().map(|output| self.dtype.count(output.len()))
+    }
+
+    /// The bytes of all of them.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        match self.outputs[..] {
+            [output] => self.input.len() + output.len(),
+            ref all => all.iter().fold(self.input.len(), |sum, output| sum + output.len()),
+        }
+    }
 }
 
 trait Reply: Send {
@@ -179,31 +209,22 @@ impl Job {
         self.placing.as_ref()?.as_ref().ok()
     }
 
+    /// Where its bytes are.
+    #[inline]
+    pub fn regions(&self) -> &Regions {
+        &self.regions
+    }
+
     /// The type of the elements.
     #[inline]
     pub fn dtype(&self) -> DType {
         self.regions.dtype
     }
 
-    /// The number of elements in the input.
-    #[inline]
-    pub fn input_len(&self) -> usize {
-        self.dtype().count(self.regions.input.len())
-    }
-
-    /// The number of elements in each output.
-    #[inline]
-    pub fn output_lens(&self) -> impl Iterator<Item = usize> {
-        self.regions.outputs.iter().map(|output| self.dtype().count(output.len()))
-    }
-
     /// The bytes of all its buffers.
     #[inline]
     pub fn bytes(&self) -> usize {
-        match self.regions.outputs[..] {
-            [output] => self.regions.input.len() + output.len(),
-            ref all => all.iter().fold(self.regions.input.len(), |sum, output| sum + output.len()),
-        }
+        self.regions.bytes()
     }
 
     /// Answers the call.

@@ -1,6 +1,6 @@
 //! Calls on borrowed memory.
 
-use std::time::Duration;
+use smallvec::SmallVec;
 
 use super::{Buffers, Job, Region, Regions};
 use crate::Result;
@@ -8,39 +8,69 @@ use crate::element::Element;
 use crate::pending::{Pending, Promise};
 use crate::wait::{self, Waiting};
 
-/// Passes borrowed memory to `submit` as a job, and blocks until that job has ended.
-///
-/// `submit` must finish the job at once on a thread where [`Waiting::may_block`] fails.
+/// The memory of a blocking call, while [`lend`] holds its borrows.
+pub struct Loan<'a> {
+    pub(crate) regions: Regions,
+    lender: &'a mut Lender,
+}
+
+/// Keeps the borrows alive until the loan's job has ended, even if its thread unwinds.
+struct Lender {
+    reply: Option<Pending<()>>,
+    waiting: Waiting,
+}
+
+impl Lender {
+    #[inline]
+    fn end(&mut self) -> Result<()> {
+        let Some(reply) = &mut self.reply else { return Ok(()) };
+        let outcome = wait::block_on(reply, self.waiting.spin());
+        self.reply = None;
+        outcome
+    }
+}
+
+impl Drop for Lender {
+    #[inline]
+    fn drop(&mut self) {
+        let _ = self.end();
+    }
+}
+
+impl Loan<'_> {
+    /// Where its bytes are.
+    #[inline]
+    pub fn regions(&self) -> &Regions {
+        &self.regions
+    }
+
+    /// A job that another thread can work on. It must be finished at once if this is a thread where
+    /// [`Waiting::may_block`] fails.
+    pub fn into_job(self) -> Job {
+        let (promise, pending) = Promise::new(self.lender.waiting);
+        self.lender.reply = Some(pending);
+        // SAFETY: the lender keeps the borrows until the job has ended.
+        unsafe { Job::borrowing(self.regions, |outcome| promise.resolve(outcome)) }
+    }
+}
+
+/// Passes borrowed memory to `run`, which completes the call or makes a job of the loan. Then this blocks until
+/// that job has ended, and gives its outcome.
+#[inline(always)]
 pub fn lend<T: Element>(
     input: &[T],
     outputs: &mut [&mut [T]],
     waiting: Waiting,
-    submit: impl FnOnce(Job),
+    run: impl FnOnce(Loan<'_>),
 ) -> Result<()> {
-    /// Keeps the borrow alive until the job has ended, even if `submit` or the wait unwinds.
-    struct Loan(Option<Pending<()>>, Duration);
-
-    impl Loan {
-        fn end(&mut self) -> Result<()> {
-            let outcome = self.0.as_mut().map_or(Ok(()), |call| wait::block_on(call, self.1));
-            self.0 = None;
-            outcome
-        }
-    }
-
-    impl Drop for Loan {
-        fn drop(&mut self) {
-            let _ = self.end();
-        }
-    }
-
-    let (promise, pending) = Promise::new(waiting);
-    let mut loan = Loan(Some(pending), waiting.spin());
-    let outputs = outputs.iter_mut().map(|output| Region::of_mut(output)).collect();
+    let outputs = match outputs {
+        [single] => SmallVec::from_buf([Region::of_mut(single)]),
+        all => all.iter_mut().map(|output| Region::of_mut(output)).collect(),
+    };
     let regions = Regions { input: Region::of(input), outputs, dtype: T::DTYPE };
-    // SAFETY: the loan keeps the borrows until the job has ended.
-    submit(unsafe { Job::borrowing(regions, |outcome| promise.resolve(outcome)) });
-    loan.end()
+    let mut lender = Lender { reply: None, waiting };
+    run(Loan { regions, lender: &mut lender });
+    lender.end()
 }
 
 /// Like [`lend`], but the job owns a copy, for a library that might never give the memory back.

@@ -7,7 +7,7 @@ mod region;
 mod roles;
 
 pub use job::{Job, JobFacts, Regions};
-pub use loan::{lend, lend_copy};
+pub use loan::{Loan, lend, lend_copy};
 pub use owned_slice::OwnedSlice;
 pub use region::{Region, Scratch};
 pub use roles::Buffers;

@@ -7,11 +7,11 @@ use std::task::Context;
 use super::external::{ExternalCall, Means};
 use super::in_flight::InFlight;
 use super::rounds::Rounds;
-use super::{Collective, Fault, Membership, Wait};
-use crate::buffer::Job;
+use super::{Borrowed, Collective, Fault, Membership, Wait};
+use crate::buffer::{Job, Loan};
 use crate::call::Signature;
 use crate::library::Backend;
-use crate::transport::{Fabric, Traffic};
+use crate::transport::{Fabric, Links, Traffic};
 
 /// The executor of a group's collectives.
 pub struct Collectives {
@@ -68,6 +68,23 @@ impl Collectives {
             return self.means.rounds.start(call, job, label);
         }
         self.start_external_call(call, job, label);
+    }
+
+    /// Starts the group's call number `sequence` on its own links, and has `drive` move it on. No other may be
+    /// running. Says whether it has finished; otherwise it now runs as if it had been [started](Self::start).
+    #[inline(always)]
+    pub fn run_borrowed(
+        &mut self,
+        (call, sequence): (Collective, u64),
+        loan: Loan<'_>,
+        drive: impl FnOnce(&mut Borrowed<'_>),
+    ) -> bool {
+        Borrowed::run(&mut self.means.rounds, (call, sequence), loan, drive)
+    }
+
+    /// The group's own links for collectives.
+    pub fn links(&mut self) -> &mut Links {
+        self.means.rounds.links()
     }
 
     #[inline(never)]

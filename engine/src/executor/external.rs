@@ -278,7 +278,7 @@ impl ExternalCall {
             Request { kind, op, root: None, counts: Counts::Even },
             (means.group.rank, means.group.members.len()),
         );
-        let call = request.check(&job, place, CollectiveCommunication::AUTO, None);
+        let call = request.check(job.regions(), place, CollectiveCommunication::AUTO, None);
         means.rounds.start(
             call.map_err(|reason| error::system("check a call", reason))?,
             job,

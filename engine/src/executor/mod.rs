@@ -1,6 +1,7 @@
 //! Runs calls over data links, one cache-sized step at a time, on any transport, or hands
 //! them to a library.
 
+mod borrowed;
 mod collective;
 mod external;
 mod in_flight;
@@ -15,6 +16,7 @@ mod transfers;
 use std::sync::Arc;
 use std::task::Context;
 
+pub use borrowed::Borrowed;
 pub use collective::Collectives;
 pub use request::{Collective, Counts, Request};
 pub(crate) use round::Memory;

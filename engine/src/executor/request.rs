@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::buffer::Job;
+use crate::buffer::Regions;
 use crate::call::{CallKind, CollectiveCommunication, Layout, Mode, Signature};
 use crate::element::ReduceOp;
 use crate::kernel::Reducer;
@@ -78,18 +78,17 @@ impl Collective {
 }
 
 impl Request<'_> {
-    /// Fails with the reason if this is no valid call for `job` on `rank` of `ranks`.
+    /// Fails with the reason if this is no valid call for these `regions` on `rank` of `ranks`.
     #[inline(always)]
     pub fn check(
         &self,
-        job: &Job,
+        regions: &Regions,
         (rank, ranks): (usize, usize),
         communication: CollectiveCommunication,
         name: Option<Arc<str>>,
     ) -> Result<Collective, String> {
         let Self { kind, op, root, counts } = *self;
-        let dtype = job.dtype();
-        job.problem().map_or(Ok(()), Err)?;
+        let dtype = regions.dtype;
         if let Some(root) = root.filter(|&root| root >= ranks) {
             return Err(format!("root {root} is not in a group of {ranks}"));
         }
@@ -98,7 +97,7 @@ impl Request<'_> {
             return Err(format!("the {op} of {dtype} values is not defined"));
         }
 
-        let (input, output) = (job.input_len(), job.output_lens().next().unwrap_or(0));
+        let (input, output) = (regions.input_len(), regions.output_lens().next().unwrap_or(0));
         let gathers = matches!(kind, CallKind::AllGather | CallKind::Gather);
         let scatters = matches!(kind, CallKind::ReduceScatter | CallKind::Scatter);
         // Of a gather or scatter, only the root has the buffer that holds all parts.
@@ -147,7 +146,7 @@ impl Request<'_> {
                 Layout::Pairwise
             }
             Counts::List(bytes_per_pack) => {
-                Layout::List { lengths: job.output_lens().collect(), bytes_per_pack }
+                Layout::List { lengths: regions.output_lens().collect(), bytes_per_pack }
             }
         };
         let signature =

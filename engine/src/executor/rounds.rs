@@ -6,15 +6,31 @@ use std::task::Context;
 
 use super::round::{Halt, Memory, Progress};
 use super::{Cause, Collective, Fault, Membership, Wait};
-use crate::buffer::{Job, Region, Scratch};
+use crate::buffer::{Job, Region, Regions, Scratch};
 use crate::call::{Difference, Layout, Signature, digest};
 use crate::pack::first_pack;
 use crate::schedule::{Schedule, Tuning, host_block};
 use crate::transport::{Fabric, Lane, LinkError, Links, Traffic};
 
+/// A running call's memory.
+enum Held {
+    Job(Job),
+    Borrowed(Regions),
+}
+
+impl Held {
+    #[inline]
+    fn regions(&self) -> &Regions {
+        match self {
+            Self::Job(job) => &job.regions,
+            Self::Borrowed(regions) => regions,
+        }
+    }
+}
+
 struct Running {
     call: Collective,
-    job: Job,
+    held: Held,
     /// The signature's digest and the call's number, which every message carries.
     label: [u64; 2],
     /// The outputs that are being worked on. Several are fused in the staging memory.
@@ -76,12 +92,40 @@ impl Rounds {
     /// Starts a call on the host's memory. One that is still running is abandoned.
     #[inline(always)]
     pub(super) fn start(&mut self, call: Collective, mut job: Job, label: [u64; 2]) {
+        job.started = true;
+        self.begin(call, Held::Job(job), label);
+    }
+
+    /// Starts a call that has no job.
+    ///
+    /// # Safety
+    /// The regions must be the host's, and stay alive and unused by anything else until the call is taken or
+    /// abandoned, or has been given its job.
+    #[inline(always)]
+    pub(super) unsafe fn start_borrowed(
+        &mut self,
+        call: Collective,
+        regions: Regions,
+        label: [u64; 2],
+    ) {
+        self.begin(call, Held::Borrowed(regions), label);
+    }
+
+    /// Has the running call go on with the job that holds its regions.
+    pub(super) fn give_job(&mut self, mut job: Job) {
+        job.started = true;
+        if let Some(running) = &mut self.running {
+            running.held = Held::Job(job);
+        }
+    }
+
+    #[inline(always)]
+    fn begin(&mut self, call: Collective, held: Held, label: [u64; 2]) {
         if self.running.is_some() {
             drop(self.abandon());
         }
-        job.started = true;
         self.running =
-            Some(Running { call, job, label, pack: 0..0, segment: 0, rounds_started: 0 });
+            Some(Running { call, held, label, pack: 0..0, segment: 0, rounds_started: 0 });
         self.start_pack();
         self.start_round();
     }
@@ -112,13 +156,25 @@ impl Rounds {
     /// Takes the running call's job if the call is complete.
     #[inline]
     pub(super) fn take_finished(&mut self) -> Option<Job> {
-        if self.is_finished() { self.running.take().map(|running| running.job) } else { None }
+        if self.is_finished() { self.take_job() } else { None }
     }
 
     /// Closes the links for good, and takes the running call's job.
     pub(super) fn abandon(&mut self) -> Option<Job> {
         self.links.close();
-        self.running.take().map(|running| running.job)
+        self.take_job()
+    }
+
+    #[inline]
+    fn take_job(&mut self) -> Option<Job> {
+        match self.running.take()?.held {
+            Held::Job(job) => Some(job),
+            Held::Borrowed(_) => None,
+        }
+    }
+
+    pub(super) fn links(&mut self) -> &mut Links {
+        &mut self.links
     }
 
     /// Takes what the links have carried since it was last taken.
@@ -167,7 +223,7 @@ impl Rounds {
                 self.plan_segment();
                 continue;
             }
-            let outputs = &running.job.regions.outputs;
+            let outputs = &running.held.regions().outputs;
             if running.pack.len() > 1 {
                 let staged = self.staging.bytes(self.memory.output.len());
                 // SAFETY: the job owns its outputs, and no round is running.
@@ -186,7 +242,7 @@ impl Rounds {
     /// Takes as many further outputs as fit in a pack, and at least one if there is any.
     fn start_pack(&mut self) {
         let Some(running) = &mut self.running else { return };
-        let rest = &running.job.regions.outputs[running.pack.end..];
+        let rest = &running.held.regions().outputs[running.pack.end..];
         let limit = match running.call.signature.layout {
             Layout::List { bytes_per_pack, .. } => bytes_per_pack,
             _ => 0,
@@ -195,7 +251,7 @@ impl Rounds {
             [_] => rest,
             _ => &rest[..first_pack(rest.iter().map(|output| output.len()), limit)],
         };
-        self.memory.input = running.job.regions.input;
+        self.memory.input = running.held.regions().input;
         self.memory.output = if let [single] = pack {
             *single
         } else {

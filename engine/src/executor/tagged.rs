@@ -258,6 +258,10 @@ impl<T> Tagged<T> {
         Ok(moved)
     }
 
+    pub(super) fn links(&mut self) -> &mut Links {
+        &mut self.links
+    }
+
     /// What the transfers are waiting for, not counting this rank itself.
     pub(super) fn waits(&self) -> impl Iterator<Item = Wait> {
         waits(&self.peers, self.rank)

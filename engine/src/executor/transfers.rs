@@ -14,7 +14,7 @@ use super::{Direction, Fault, Membership, Transfer, Wait, staged};
 use crate::buffer::{Buffers, Job};
 use crate::device::{Access, Staged};
 use crate::library::{Backend, Launched};
-use crate::transport::{Fabric, Traffic};
+use crate::transport::{Fabric, Links, Traffic};
 use crate::work::Work;
 
 #[derive(Clone, Copy)]
@@ -97,6 +97,11 @@ impl<T> Transfers<T> {
             }
         }
         self.release().map(drop)
+    }
+
+    /// The group's own links for sends and receives.
+    pub fn links(&mut self) -> &mut Links {
+        self.links.links()
     }
 
     /// Whether any transfer was ever started. Most groups have none, and skip this executor.

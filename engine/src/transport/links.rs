@@ -134,6 +134,13 @@ impl Links {
         self.receiver(peer).map_or(Ok(()), |receiver| receiver.wake_on_progress(context))
     }
 
+    /// Takes their sockets out of the runtime that has waited on them. Otherwise each packet wakes its thread,
+    /// even with no task to run.
+    pub fn stop_watching(&mut self) {
+        self.receivers.iter_mut().flatten().for_each(|link| link.stop_watching());
+        self.senders.iter_mut().flatten().for_each(|link| link.stop_watching());
+    }
+
     /// Closes every link. Afterwards no peer touches anything that was sent.
     pub(crate) fn close(&mut self) {
         self.receivers.clear();

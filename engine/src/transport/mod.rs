@@ -153,6 +153,9 @@ pub trait Sender: Send {
 
     /// Asks to be woken when `send` can go on. The caller must try once more before it sleeps.
     fn wake_on_progress(&mut self, context: &mut Context<'_>) -> Result<(), LinkError>;
+
+    /// See [`Links::stop_watching`].
+    fn stop_watching(&mut self) {}
 }
 
 /// The receiving end of a data link. No method blocks.
@@ -178,6 +181,9 @@ pub trait Receiver: Send {
 
     /// Asks to be woken when more has come. The caller must try once more before it sleeps.
     fn wake_on_progress(&mut self, context: &mut Context<'_>) -> Result<(), LinkError>;
+
+    /// See [`Links::stop_watching`].
+    fn stop_watching(&mut self) {}
 }
 
 /// Opens one rank's data links.

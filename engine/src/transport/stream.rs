@@ -43,6 +43,9 @@ pub trait Pipe: Send {
         readiness: Readiness,
         context: &mut Context<'_>,
     ) -> Result<(), LinkError>;
+
+    /// See [`Links::stop_watching`](super::Links::stop_watching).
+    fn stop_watching(&mut self) {}
 }
 
 /// The writing end of a stream.
@@ -85,6 +88,10 @@ impl<P: Pipe> Sender for StreamSender<P> {
 
     fn wake_on_progress(&mut self, context: &mut Context<'_>) -> Result<(), LinkError> {
         self.pipe.wake_when(Readiness::Writable, context)
+    }
+
+    fn stop_watching(&mut self) {
+        self.pipe.stop_watching();
     }
 }
 
@@ -172,5 +179,9 @@ impl<P: Pipe> Receiver for StreamReceiver<P> {
 
     fn wake_on_progress(&mut self, context: &mut Context<'_>) -> Result<(), LinkError> {
         self.pipe.wake_when(Readiness::Readable, context)
+    }
+
+    fn stop_watching(&mut self) {
+        self.pipe.stop_watching();
     }
 }

@@ -176,4 +176,8 @@ impl Sender for Opening {
         let Some(Ok(link)) = &mut self.link else { return Ok(()) };
         link.wake_on_progress(context)
     }
+
+    fn stop_watching(&mut self) {
+        self.link.iter_mut().flatten().for_each(|link| link.stop_watching());
+    }
 }

@@ -22,7 +22,7 @@ pub(super) const NO_SIGNAL: SendFlags = SendFlags::empty();
 
 /// A connected socket, used by direct system calls so that polling it needs no runtime.
 pub(super) struct SocketPipe {
-    /// The socket until it is first waited on. It must join the runtime of the waiting thread.
+    /// The socket while it is not waited on. It must join the runtime of the waiting thread.
     plain: Option<OwnedFd>,
     /// Only its readiness is used, which is alike for any stream socket.
     watched: Option<TcpStream>,
@@ -99,6 +99,13 @@ impl Pipe for SocketPipe {
             Poll::Pending => Ok(()),
             // Only the end of the connection outlasts the clearing, and that next try finds it.
             Poll::Ready(outcome) => Ok(outcome?),
+        }
+    }
+
+    fn stop_watching(&mut self) {
+        if let Some(watched) = self.watched.take() {
+            // After an error the socket is closed, which the next use reports.
+            self.plain = watched.into_std().ok().map(OwnedFd::from);
         }
     }
 }

@@ -57,12 +57,17 @@ impl End {
         // Pairs with the fence in `prepare_to_sleep`: either we see the flag, or the sleeper sees
         // what we published.
         fence(Ordering::SeqCst);
-        let sleeps =
-            self.asleep.load(Ordering::Relaxed) != 0 && self.asleep.swap(0, Ordering::AcqRel) != 0;
+        let sleeps = self.seems_asleep() && self.asleep.swap(0, Ordering::AcqRel) != 0;
         if sleeps {
             doorbell.ring();
         }
         sleeps
+    }
+
+    /// With no fence before it, this may miss an end that is falling asleep.
+    #[inline]
+    pub(super) fn seems_asleep(&self) -> bool {
+        self.asleep.load(Ordering::Relaxed) != 0
     }
 
     pub(super) fn prepare_to_sleep(&self) {

@@ -4,11 +4,13 @@ use std::ops::Range;
 use std::sync::atomic::{Ordering, fence};
 use std::task::Context;
 
-use super::layout::{FRAME_ALIGNMENT, INLINE_BYTES, OFFER, Window};
+use super::layout::{DATA_BYTES, FRAME_ALIGNMENT, INLINE_BYTES, OFFER, SLOTS, Window};
 use super::{Doorbell, OFFER_CHUNK, Reach};
 use crate::buffer::{Region, Scratch};
 use crate::kernel;
 use crate::transport::{Header, LinkError, Receiver};
+
+const QUARTER_OF_DATA: u64 = DATA_BYTES as u64 / 4;
 
 /// The payload that came with the current slot.
 #[derive(Clone, Copy)]
@@ -95,13 +97,22 @@ impl<D: Doorbell> WindowReceiver<D> {
         self.offset += len;
         let Some(frame) = self.frame.take_if(|frame| self.offset >= frame.len()) else { return };
         let shared = self.window.shared();
+        let data_before = self.data_consumed;
         if let Frame::Data(region) = frame {
             self.data_consumed += region.len().next_multiple_of(FRAME_ALIGNMENT) as u64;
             shared.consumed.data.store(self.data_consumed, Ordering::Release);
         }
         (self.slots_consumed, self.offset) = (self.slots_consumed + 1, 0);
         shared.consumed.slots.store(self.slots_consumed, Ordering::Release);
-        shared.sender.wake(&self.doorbell);
+        // Waking takes a fence. A sender sleeps only on an offer or a full ring, so one that falls asleep
+        // unseen is woken before a quarter of the ring is free.
+        if shared.sender.seems_asleep()
+            || matches!(frame, Frame::Offer { .. })
+            || self.slots_consumed.is_multiple_of(SLOTS / 4)
+            || data_before / QUARTER_OF_DATA != self.data_consumed / QUARTER_OF_DATA
+        {
+            shared.sender.wake(&self.doorbell);
+        }
     }
 
     fn take_lease(&self) -> Result<(), LinkError> {

@@ -117,28 +117,46 @@ impl<'a, T: Sample> Case<'a, T> {
             .for_each(|(index, value)| *value = T::of(number(rank, index)));
     }
 
+    fn call_blocking(&mut self) -> rankwise::Result<()> {
+        let (previous, Self { world, op, input, output, .. }) = (self.previous(), self);
+        let calls = world.blocking();
+        match op {
+            Op::AllReduce => calls.all_reduce(output, ReduceOp::Sum),
+            Op::Reduce => calls.reduce(output, ReduceOp::Sum, ROOT),
+            Op::Broadcast => calls.broadcast(output, ROOT),
+            Op::AllGather => calls.all_gather(input, output),
+            Op::ReduceScatter => calls.reduce_scatter(input, output, ReduceOp::Sum),
+            Op::AllToAll => calls.all_to_all(input, output),
+            Op::Gather => calls.gather(input, output, ROOT),
+            Op::Scatter => calls.scatter(input, output, ROOT),
+            Op::Barrier => calls.barrier(),
+            Op::SendReceive => {
+                let receive = world.receive(take(output), previous, 0);
+                calls.send(input, (world.rank() + 1) % world.size(), 0)?;
+                receive.wait().map(|received| *output = received)
+            }
+        }
+    }
+
     pub(super) async fn call(&mut self, caller: Caller) -> rankwise::Result<()> {
+        if caller == Caller::Thread {
+            return self.call_blocking();
+        }
         let (world, input, output) = (self.world, take(&mut self.input), take(&mut self.output));
         (self.input, self.output) = match self.op {
-            Op::AllReduce => {
-                (input, caller.complete(world.all_reduce(output, ReduceOp::Sum)).await?)
-            }
-            Op::Reduce => {
-                (input, caller.complete(world.reduce(output, ReduceOp::Sum, ROOT)).await?)
-            }
-            Op::Broadcast => (input, caller.complete(world.broadcast(output, ROOT)).await?),
-            Op::AllGather => caller.complete(world.all_gather(input, output)).await?,
-            Op::ReduceScatter => {
-                caller.complete(world.reduce_scatter(input, output, ReduceOp::Sum)).await?
-            }
-            Op::AllToAll => caller.complete(world.all_to_all(input, output)).await?,
-            Op::Gather => caller.complete(world.gather(input, output, ROOT)).await?,
-            Op::Scatter => caller.complete(world.scatter(input, output, ROOT)).await?,
-            Op::Barrier => caller.complete(world.barrier()).await.map(|()| (input, output))?,
+            Op::AllReduce => (input, world.all_reduce(output, ReduceOp::Sum).await?),
+            Op::Reduce => (input, world.reduce(output, ReduceOp::Sum, ROOT).await?),
+            Op::Broadcast => (input, world.broadcast(output, ROOT).await?),
+            Op::AllGather => world.all_gather(input, output).await?,
+            Op::ReduceScatter => world.reduce_scatter(input, output, ReduceOp::Sum).await?,
+            Op::AllToAll => world.all_to_all(input, output).await?,
+            Op::Gather => world.gather(input, output, ROOT).await?,
+            Op::Scatter => world.scatter(input, output, ROOT).await?,
+            Op::Barrier => world.barrier().await.map(|()| (input, output))?,
             Op::SendReceive => {
                 let receive = world.receive(output, self.previous(), 0);
                 let send = world.send(input, (world.rank() + 1) % world.size(), 0);
-                (caller.complete(send).await?, caller.complete(receive).await?)
+                (send.await?, receive.await?)
             }
         };
         Ok(())

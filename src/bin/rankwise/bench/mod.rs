@@ -11,7 +11,7 @@ use case::{Case, Op, Sample};
 use clap::ValueEnum;
 use futures_util::FutureExt;
 use rankwise::config::{Loader, same_name};
-use rankwise::{DType, Group, Pending, ReduceOp, Session, bf16, f16};
+use rankwise::{DType, Element, Group, ReduceOp, Session, bf16, f16};
 use serde::Serialize;
 
 use crate::settings::{Common, parse_bytes, print_line};
@@ -45,13 +45,27 @@ pub(crate) struct Arguments {
 enum Caller {
     /// On the rank's own arbiter, awaiting each call
     Arbiter,
-    /// On another thread, blocking on each call
+    /// On an ordinary thread, with the blocking calls
     Thread,
 }
 
 impl Caller {
-    async fn complete<T>(self, call: Pending<T>) -> rankwise::Result<T> {
-        if self == Self::Arbiter { call.await } else { call.wait() }
+    async fn all_reduce<T: Element>(
+        self,
+        world: &Group,
+        own: T,
+        op: ReduceOp,
+    ) -> rankwise::Result<T> {
+        let mut values = vec![own];
+        match self {
+            Self::Arbiter => values = world.all_reduce(values, op).await?,
+            Self::Thread => world.blocking().all_reduce(&mut values, op)?,
+        }
+        Ok(values[0])
+    }
+
+    async fn barrier(self, world: &Group) -> rankwise::Result<()> {
+        if self == Self::Arbiter { world.barrier().await } else { world.blocking().barrier() }
     }
 }
 
@@ -162,13 +176,13 @@ async fn measure<T: Sample>(
     let mut means = Vec::new();
     for _ in 0..WARM_UP_BATCHES + TIMED_BATCHES {
         case.fill();
-        caller.complete(world.barrier()).await?;
+        caller.barrier(world).await?;
         let start = Instant::now();
         for _ in 0..calls {
             case.call(caller).await?;
         }
         let mean = start.elapsed().as_secs_f64() * 1e6 / f64::from(calls);
-        means.extend(caller.complete(world.all_reduce(vec![mean], ReduceOp::Max)).await?);
+        means.push(caller.all_reduce(world, mean, ReduceOp::Max).await?);
     }
     let timed = &mut means[WARM_UP_BATCHES..];
     timed.sort_by(f64::total_cmp);
@@ -176,7 +190,7 @@ async fn measure<T: Sample>(
 
     case.fill();
     case.call(caller).await?;
-    let wrong = caller.complete(world.all_reduce(vec![case.wrong()], ReduceOp::Sum)).await?[0];
+    let wrong = caller.all_reduce(world, case.wrong(), ReduceOp::Sum).await?;
     let (ranks, algbw_gb_s) = (world.size(), bytes as f64 / median_us / 1e3);
     let busbw_gb_s = algbw_gb_s * op.bus_factor(ranks);
     Ok(Measurement {
