@@ -9,6 +9,7 @@ use actix::{Actor, Addr, Arbiter, ArbiterHandle, Context, System};
 use futures_channel::oneshot;
 use futures_util::FutureExt;
 use futures_util::future::{Shared, select};
+use rankwise_engine::fork::Process;
 use rankwise_engine::machine::Machine;
 use rankwise_engine::sim::Node;
 use rankwise_engine::{Error, Result, error, wait};
@@ -21,6 +22,7 @@ pub(crate) struct Worker {
     place: Place,
     /// The tasks run until this is dropped.
     running: Option<oneshot::Sender<()>>,
+    process: Process,
 }
 
 enum Place {
@@ -42,7 +44,7 @@ impl Worker {
             Machine::Real => start_thread(name, stopped)?,
             Machine::Simulated(node) => Place::Simulated(node.clone(), stopped.shared()),
         };
-        Ok(Self { place, running: Some(running) })
+        Ok(Self { place, running: Some(running), process: Process::current() })
     }
 
     /// Makes a task on the worker, and runs it there.
@@ -90,6 +92,12 @@ fn start_thread(name: String, stopped: oneshot::Receiver<()>) -> Result<Place> {
 
 impl Drop for Worker {
     fn drop(&mut self) {
+        if self.process.has_forked() {
+            if let Place::Thread(arbiter, thread) = &mut self.place {
+                std::mem::forget((self.running.take(), arbiter.clone(), thread.take()));
+            }
+            return;
+        }
         self.running = None;
         // An actor's thread never waits, least of all for itself. The thread still ends.
         if let Place::Thread(_, thread) = &mut self.place

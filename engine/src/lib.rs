@@ -10,6 +10,7 @@ pub mod device;
 pub mod element;
 pub mod error;
 pub mod executor;
+pub mod fork;
 pub mod gradient;
 pub mod host;
 pub mod kernel;

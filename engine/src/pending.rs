@@ -74,6 +74,9 @@ impl<T> Pending<T> {
 
     #[inline]
     fn poll_reply(&mut self, context: &mut Context<'_>) -> Poll<Reply<T>> {
+        if let Err(error) = self.waiting.check_process() {
+            return Poll::Ready(Err(Box::new(Failed { error, buffers: None })));
+        }
         // Driving may spin, which the threads of another runtime must not.
         if let Some(driver) = self.driver.take_if(|_| wait::is_arbiter()) {
             driver.drive();

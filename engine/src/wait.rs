@@ -7,6 +7,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use crate::fork::Process;
 use crate::{Error, Result, error, sim};
 
 thread_local! {
@@ -46,17 +47,28 @@ pub fn may_block() -> Result<()> {
 /// How a thread blocks on a rank.
 #[derive(Clone, Copy, Debug)]
 pub enum Waiting {
-    /// It polls for this long, and then sleeps.
-    Real(Duration),
+    /// It polls for this long, and then sleeps until a thread of that process answers.
+    Real(Duration, Process),
     /// It hands control back to the simulator, which only this node's own thread can.
     Simulated(sim::NodeId),
 }
 
 impl Waiting {
+    /// For an answer from a thread of this process.
+    pub fn real(spin: Duration) -> Self {
+        Self::Real(spin, Process::current())
+    }
+
+    /// Fails in a forked child, which lacks the thread that would answer.
+    #[inline]
+    pub fn check_process(self) -> Result<()> {
+        if let Self::Real(_, process) = self { process.check() } else { Ok(()) }
+    }
+
     /// Fails on a thread that would wait for ever.
     #[inline]
     pub fn may_block(self) -> Result<()> {
-        may_block()?;
+        may_block().and(self.check_process())?;
         if matches!(self, Self::Simulated(node) if !sim::thread::belongs_to(node)) {
             let reason = "only the thread that the simulator has given it may do that";
             return Err(error::system("block on a simulated rank", reason));
@@ -66,13 +78,13 @@ impl Waiting {
 
     /// How long to poll before sleeping.
     pub fn spin(self) -> Duration {
-        if let Self::Real(spin) = self { spin } else { Duration::ZERO }
+        if let Self::Real(spin, _) = self { spin } else { Duration::ZERO }
     }
 
     /// Waits without polling, for an answer that will not come soon.
     #[must_use]
     pub fn asleep(self) -> Self {
-        if let Self::Real(_) = self { Self::Real(Duration::ZERO) } else { self }
+        if let Self::Real(_, process) = self { Self::Real(Duration::ZERO, process) } else { self }
     }
 }
 

@@ -14,6 +14,7 @@ const KINDS: Choice<FaultKind> = Choice(&[
     ("slow", FaultKind::Slow),
     ("partition", FaultKind::Partition),
     ("heal", FaultKind::Heal),
+    ("drop-link", FaultKind::DropLink),
 ]);
 const FLOPS: Real = Real(|x| (1e3..=1e21).contains(&x), "a number from 1e3 to 1e21");
 const FACTOR: Real = Real(|x| (1.0..=1e6).contains(&x), "a number from 1 to 1e6");
@@ -161,6 +162,10 @@ fn read_fault(reader: &mut Reader, fault: &mut Fault) {
         (false, true) => reader.refuse("ranks", "the fault needs at least one rank"),
         _ => {}
     }
+    if fault.kind == FaultKind::DropLink && !matches!(fault.ranks[..], [one, other] if one != other)
+    {
+        reader.refuse("ranks", "a link is between two ranks");
+    }
     if fault.kind == FaultKind::Heal && fault.at.is_none() && fault.call.is_none() {
         reader.refuse(
             "at",
@@ -168,7 +173,10 @@ fn read_fault(reader: &mut Reader, fault: &mut Fault) {
         );
     }
     if matches!(fault.kind, FaultKind::Crash | FaultKind::Heal) && fault.duration.is_some() {
-        reader.refuse("duration", "only a pause, a slow rank and a partition can end");
+        reader.refuse(
+            "duration",
+            "only a pause, a slow rank, a dropped link and a partition can end",
+        );
     }
     if (fault.kind == FaultKind::Slow) != fault.factor.is_some() {
         reader.refuse("factor", "a slow rank needs it, and no other fault takes it");

@@ -9,6 +9,7 @@ mod embedding;
 mod failures;
 #[cfg(feature = "cli")]
 mod finetune;
+mod fork;
 #[cfg(feature = "candle")]
 mod frozen;
 #[cfg(all(feature = "cli", feature = "cuda"))]

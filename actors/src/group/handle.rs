@@ -143,6 +143,9 @@ impl GroupHandle {
 
     /// Why the group takes no more calls, if it does not.
     pub fn failure(&self) -> Option<Error> {
+        if let Err(error) = self.rank.waiting().check_process() {
+            return Some(error);
+        }
         self.has_failed().then(|| self.shared.failure.get().cloned().unwrap_or(Error::Closed))
     }
 
@@ -184,6 +187,9 @@ impl GroupHandle {
 
     /// Queues a call, or answers it at once with the reason why it cannot be.
     pub fn submit(&self, call: &Call<'_>, job: Job, options: &CallOptions, admission: Admission) {
+        if let Err(error) = self.rank.waiting().check_process() {
+            return job.finish(Err(error));
+        }
         let making = self.begin(call, job.regions(), options);
         self.enqueue(call, job, &making, admission);
     }
@@ -391,6 +397,8 @@ impl Making<'_> {
 
 impl Drop for GroupHandle {
     fn drop(&mut self) {
-        self.shared.tell(GroupMessage::Close(None));
+        if self.rank.waiting().check_process().is_ok() {
+            self.shared.tell(GroupMessage::Close(None));
+        }
     }
 }

@@ -3,6 +3,7 @@
 mod actor;
 mod budget;
 mod caller;
+mod dead_links;
 mod deadlines;
 mod drive;
 mod handle;

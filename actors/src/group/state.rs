@@ -11,6 +11,7 @@ use rankwise_engine::executor::{Collectives, Direction, Transfer, Transfers};
 use rankwise_engine::transport::Traffic;
 use rankwise_engine::{Error, Result};
 
+use super::dead_links::Starved;
 use super::deadlines::Deadlines;
 use super::mailbox::{Letter, Posted, Recipient, trim};
 use super::meter::Meter;
@@ -48,6 +49,7 @@ pub(super) struct GroupState {
     /// The number of the running collective, or else of the next.
     pub(super) sequence: u64,
     pub(super) watch: Watch,
+    pub(super) starved: Starved,
     pub(super) deadlines: Deadlines,
     pub(super) failed: Option<Error>,
     pub(super) is_closing: bool,
@@ -76,6 +78,7 @@ impl GroupState {
             in_flight: VecDeque::new(),
             sequence: 0,
             watch: Watch::default(),
+            starved: Starved::new(),
             deadlines: Deadlines::default(),
             failed: None,
             is_closing: false,

@@ -101,7 +101,7 @@ impl GroupState {
         self.fail(error::mismatch(call, field, sides), true);
     }
 
-    fn link_error(&self, peer: usize, reason: &str) -> Error {
+    pub(super) fn link_error(&self, peer: usize, reason: &str) -> Error {
         error::system(
             format!("use the link between ranks {} and {peer}", self.services.fabric.rank),
             reason,
@@ -174,6 +174,8 @@ impl GroupState {
     pub(super) fn on_notice(&mut self, peer: usize, notice: Notice) {
         match notice {
             Notice::Probe(None) | Notice::RollCall | Notice::Vote(_) => {}
+            Notice::AskWritten(lane) => self.tell_written(peer, lane),
+            Notice::Written(lane, bytes) => self.on_written(peer, lane, bytes),
             Notice::Present(presence) => self.on_presence(peer, presence),
             Notice::Probe(Some(claim)) => {
                 self.watch.claims.insert(peer, claim);
@@ -283,6 +285,7 @@ impl GroupState {
             awaited.iter().for_each(|&peer| self.probe(peer));
             self.services.rank.do_send(RankMessage::Awaiting(self.shared.membership.id, awaited));
             self.watch.is_awaiting = true;
+            self.look_for_dead_links(now);
             self.check_deadlines();
         }
     }

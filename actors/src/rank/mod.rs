@@ -91,7 +91,7 @@ impl Rank {
         F: Future<Output = Result<Vec<Endpoint>>> + 'static,
     {
         let control_thread = Arc::new(Worker::start(&machine, "rankwise-ctl".to_owned())?);
-        let (promise, connected) = Promise::new(Waiting::Real(Duration::ZERO));
+        let (promise, connected) = Promise::new(Waiting::real(Duration::ZERO));
         control_thread.spawn(async || promise.resolve(connect().await));
         let endpoints = connected.await?;
 
@@ -104,10 +104,10 @@ impl Rank {
             let waiting = match &machine {
                 Machine::Simulated(node) => Waiting::Simulated(node.id()),
                 Machine::Real if *patience == Patience::Spins && *cores.min(&host::cores()) > 1 => {
-                    Waiting::Real(SPIN)
+                    Waiting::real(SPIN)
                 }
                 // A caller that shares its core with the arbiter would only hold that up.
-                Machine::Real => Waiting::Real(Duration::ZERO),
+                Machine::Real => Waiting::real(Duration::ZERO),
             };
             let (board, posts) = Board::new();
             let Equipment { ledger, backend, second_backend, device } =
@@ -170,6 +170,7 @@ impl Rank {
     }
 
     /// How a thread blocks on this rank.
+    #[inline]
     pub fn waiting(&self) -> Waiting {
         self.waiting
     }
@@ -262,6 +263,10 @@ impl Rank {
 
 impl Drop for Rank {
     fn drop(&mut self) {
+        if self.waiting.check_process().is_err() {
+            // What these own is still the parent's.
+            return std::mem::forget((self.services.clone(), self.device.clone()));
+        }
         if std::thread::panicking() {
             self.abort(Departure::Panicked("its session was dropped by a panic".to_owned()));
         }

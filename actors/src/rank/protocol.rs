@@ -10,7 +10,7 @@ use rankwise_engine::Error;
 use rankwise_engine::call::{CallKind, Signature};
 use rankwise_engine::error::Departure;
 use rankwise_engine::library::Post;
-use rankwise_engine::transport::GroupId;
+use rankwise_engine::transport::{GroupId, Lane};
 use serde::{Deserialize, Serialize};
 
 use super::regroup::Vote;
@@ -55,6 +55,10 @@ pub enum Notice {
     RollCall,
     /// The answer to a roll call.
     Present(Presence),
+    /// The sender has long waited for data on this lane's link, and asks how much has been written to it.
+    AskWritten(Lane),
+    /// The answer, in bytes.
+    Written(Lane, u64),
     /// A step in agreeing on the survivors.
     Vote(Vote),
 }
@@ -62,7 +66,7 @@ pub enum Notice {
 impl Notice {
     /// Whether its sender waits for an answer.
     pub(super) fn is_question(&self) -> bool {
-        matches!(self, Self::Probe(_) | Self::RollCall | Self::Vote(_))
+        matches!(self, Self::Probe(_) | Self::RollCall | Self::AskWritten(_) | Self::Vote(_))
     }
 }
 

@@ -241,10 +241,9 @@ impl Job {
             && !self.is_on_device()
         {
             for output in &self.regions.outputs {
-                // A read from a process that gave up may have fetched any bytes, and a bool must
-                // be 0 or 1.
+                // A read from a process that gave up may have fetched any bytes.
                 // SAFETY: the job still holds the memory, and its executor has let go of it.
-                unsafe { output.bytes_mut() }.iter_mut().for_each(|byte| *byte &= 1);
+                unsafe { output.make_bools() };
             }
         }
         let Held { facts, reply } = &mut *self.0;

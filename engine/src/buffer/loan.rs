@@ -63,6 +63,7 @@ pub fn lend<T: Element>(
     waiting: Waiting,
     run: impl FnOnce(Loan<'_>),
 ) -> Result<()> {
+    waiting.check_process()?;
     let outputs = match outputs {
         [single] => SmallVec::from_buf([Region::of_mut(single)]),
         all => all.iter_mut().map(|output| Region::of_mut(output)).collect(),

@@ -66,6 +66,15 @@ impl Region {
         // SAFETY: the caller's promise.
         unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
     }
+
+    /// Turns every byte into 0 or 1, which are the only valid bools.
+    ///
+    /// # Safety
+    /// As for `bytes_mut`.
+    pub(crate) unsafe fn make_bools(self) {
+        // SAFETY: the caller's promise.
+        unsafe { self.bytes_mut() }.iter_mut().for_each(|byte| *byte = (*byte).min(1));
+    }
 }
 
 #[derive(Clone, Copy)]

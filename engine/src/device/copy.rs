@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::TransferDirection::{self, CpuToGpu, GpuToCpu};
 use super::{Device, DeviceBuffer, Event, Stream};
 use crate::buffer::{Buffer, Region};
-use crate::element::Element;
+use crate::element::{DType, Element};
 use crate::pending::{Pending, Promise};
 use crate::wait::Waiting;
 use crate::work::{give_way, note_progress};
@@ -30,7 +30,7 @@ impl Device {
         match self.zeros(values.len()) {
             Ok(buffer) => self.copy_then(values, buffer, |(_, buffer)| buffer),
             Err(error) => {
-                let (promise, pending) = Promise::new(Waiting::Real(Duration::ZERO));
+                let (promise, pending) = Promise::new(Waiting::real(Duration::ZERO));
                 promise.resolve(Err(error));
                 pending
             }
@@ -43,7 +43,7 @@ impl Device {
         mut to: O,
         give: fn((I, O)) -> R,
     ) -> Pending<R> {
-        let (promise, pending) = Promise::new(Waiting::Real(Duration::ZERO));
+        let (promise, pending) = Promise::new(Waiting::real(Duration::ZERO));
         let lengths =
             [from.region(), to.region()].map(|region| region.len() / size_of::<I::Element>());
         let sides = [from.residence(), to.residence()];
@@ -77,7 +77,13 @@ impl Device {
                 // SAFETY: this task owns both buffers, and is never dropped before its end.
                 unsafe { device.transfer(direction, from.region(), to.region()) }.await
             };
-            match copied.await {
+            let copied = copied.await;
+            if direction == Some(GpuToCpu) && I::Element::DTYPE == DType::Bool && copied.is_ok() {
+                // A kernel, or a call that failed, may have left any bytes.
+                // SAFETY: this task owns the host's buffer, and the copy has ended.
+                unsafe { to.region().make_bools() };
+            }
+            match copied {
                 Ok(()) => promise.resolve(Ok(give((from, to)))),
                 Err(error) => promise.resolve(Err(error)),
             }

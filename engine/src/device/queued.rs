@@ -53,7 +53,7 @@ impl DeviceBuffer<f32> {
         self.place().last_use.ends_at(&done);
         pinned.last_copy = Some(done.clone());
 
-        let (reply, ended) = Promise::new(Waiting::Real(Duration::ZERO));
+        let (reply, ended) = Promise::new(Waiting::real(Duration::ZERO));
         let (copies, owner) = (&device.core.queued[direction as usize], device.owner());
         let start_watching = || {
             owner.spawn(move || copies.watch(direction));

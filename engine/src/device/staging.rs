@@ -5,6 +5,7 @@ use super::{Block, Event, Placed};
 use crate::Result;
 use crate::buffer::Regions;
 use crate::call::{CallKind, Signature};
+use crate::element::DType;
 
 /// What a call does with its outputs on this rank.
 #[derive(Clone, Copy)]
@@ -57,6 +58,10 @@ impl Staged {
             if is_read {
                 // SAFETY: the caller's promise, and the block is ours.
                 unsafe { placed.device.transfer(Some(GpuToCpu), region, block.region()) }.await?;
+                if regions.dtype == DType::Bool {
+                    // SAFETY: the block is ours, and the copy has ended.
+                    unsafe { block.region().make_bools() };
+                }
             }
             blocks.push(block);
         }

@@ -21,6 +21,7 @@ pub(super) trait Accumulator: Pod + Default {
 pub(super) trait Widens<A>: Pod {
     /// Whether it is bf16, the upper half of an `f32`.
     const IS_UPPER_HALF: bool = false;
+    const IS_F16: bool = false;
 
     fn widen(from: &[Self], into: &mut [A]);
     fn narrow(from: &[A], into: &mut [Self]);
@@ -139,6 +140,8 @@ macro_rules! averaged_as {
 averaged_as!(i8: i32, u8: i32, i32: i64, u32: i64, i64: i128, u64: i128);
 
 impl Widens<f32> for f16 {
+    const IS_F16: bool = true;
+
     #[inline(always)]
     fn widen(from: &[Self], into: &mut [f32]) {
         from.convert_to_f32_slice(into);

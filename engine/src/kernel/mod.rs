@@ -3,6 +3,7 @@
 
 pub mod compress;
 mod copy;
+mod f16c;
 pub(crate) mod lanes;
 pub mod optimizer;
 mod reduce;

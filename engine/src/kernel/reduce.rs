@@ -11,7 +11,7 @@ use super::lanes::{
     Accumulator, And, Average, Combine, Max, Min, Native, Or, Product, Sum, Widens, Xor,
     round_to_upper_half,
 };
-use super::vectorized;
+use super::{f16c, vectorized};
 use crate::element::{DType, ReduceOp};
 
 /// Elements reduced at a time, so that partial results stay in the first-level cache.
@@ -175,6 +175,12 @@ fn fold<T: Widens<A>, A: Native + Widens<A>, O: Combine<A>>(
             }
             done = words / size_of::<T>();
         }
+        if T::IS_F16 && stage == Stage::Whole {
+            done = match O::AVERAGES {
+                true => f16c::pair(target, [left, right], average),
+                false => f16c::pair(target, [left, right], combine),
+            };
+        }
     }
     fold_blocks::<T, A, O>(stage, target, operands, ranks, done);
 }
@@ -224,40 +230,48 @@ fn combine_pair<A: Accumulator, O: Combine<A>>(target: &mut [u8], operands: [Ope
 
 /// The common case of two operands, in one pass.
 fn pair<A: Pod>(target: &mut [u8], operands: [Operand<'_>; 2], combine: impl Fn(A, A) -> A) {
+    vectorized(
+        #[inline(always)]
+        || each_pair(target, operands, combine),
+    );
+}
+
+#[inline(always)]
+pub(super) fn each_pair<A: Pod>(
+    target: &mut [u8],
+    operands: [Operand<'_>; 2],
+    combine: impl Fn(A, A) -> A,
+) {
     let step = PREFETCH_BYTES / size_of::<A>();
     let target = cast_slice_mut::<u8, A>(target);
     let pieces = |bytes| cast_slice::<u8, A>(bytes).chunks(step).inspect(|it| prefetch_after(it));
-    vectorized(
-        #[inline(always)]
-        || match operands {
-            [Operand::Target, Operand::Bytes(right)] => {
-                for (own, right) in target.chunks_mut(step).zip(pieces(right)) {
-                    for (own, &right) in own.iter_mut().zip(right) {
-                        *own = combine(*own, right);
-                    }
+    match operands {
+        [Operand::Target, Operand::Bytes(right)] => {
+            for (own, right) in target.chunks_mut(step).zip(pieces(right)) {
+                for (own, &right) in own.iter_mut().zip(right) {
+                    *own = combine(*own, right);
                 }
             }
-            [Operand::Bytes(left), Operand::Target] => {
-                for (own, left) in target.chunks_mut(step).zip(pieces(left)) {
-                    for (own, &left) in own.iter_mut().zip(left) {
-                        *own = combine(left, *own);
-                    }
+        }
+        [Operand::Bytes(left), Operand::Target] => {
+            for (own, left) in target.chunks_mut(step).zip(pieces(left)) {
+                for (own, &left) in own.iter_mut().zip(left) {
+                    *own = combine(left, *own);
                 }
             }
-            [Operand::Bytes(left), Operand::Bytes(right)] => {
-                for (own, (left, right)) in
-                    target.chunks_mut(step).zip(pieces(left).zip(pieces(right)))
-                {
-                    for (own, (&left, &right)) in own.iter_mut().zip(left.iter().zip(right)) {
-                        *own = combine(left, right);
-                    }
+        }
+        [Operand::Bytes(left), Operand::Bytes(right)] => {
+            for (own, (left, right)) in target.chunks_mut(step).zip(pieces(left).zip(pieces(right)))
+            {
+                for (own, (&left, &right)) in own.iter_mut().zip(left.iter().zip(right)) {
+                    *own = combine(left, right);
                 }
             }
-            [Operand::Target, Operand::Target] => {
-                target.iter_mut().for_each(|own| *own = combine(*own, *own))
-            }
-        },
-    );
+        }
+        [Operand::Target, Operand::Target] => {
+            target.iter_mut().for_each(|own| *own = combine(*own, *own))
+        }
+    }
 }
 
 /// Combines two bf16 values in each word of four bytes, so that vectors need no shuffles.

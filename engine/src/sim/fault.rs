@@ -18,8 +18,10 @@ pub enum FaultKind {
     Slow,
     /// The ranks are cut off from all others. Packets wait until the cut ends, as under TCP.
     Partition,
-    /// Every partition ends.
+    /// Every partition and every dropped link ends.
     Heal,
+    /// The data links between two ranks silently lose their packets, as behind a firewall, while heartbeats go on.
+    DropLink,
 }
 
 /// One fault. With neither [`at`](Self::at) nor [`at_call`](Self::at_call), its moment is drawn
@@ -36,7 +38,7 @@ pub struct Fault {
     /// As the first of `ranks`, or else rank 0, makes this call. Its calls in all groups count,
     /// from 0.
     pub call: Option<usize>,
-    /// How long a pause, a slowness or a partition lasts, if it ends by itself.
+    /// How long any fault but a crash or a heal lasts, if it ends by itself.
     pub duration: Option<Duration>,
     /// How many times slower a slow rank is.
     pub factor: Option<f64>,
@@ -65,6 +67,11 @@ impl Fault {
     /// See [`FaultKind::Partition`].
     pub fn partition(ranks: impl IntoIterator<Item = usize>) -> Self {
         Self::new(FaultKind::Partition, ranks.into_iter().collect())
+    }
+
+    /// See [`FaultKind::DropLink`].
+    pub fn drop_link(one: usize, other: usize) -> Self {
+        Self::new(FaultKind::DropLink, vec![one, other])
     }
 
     /// See [`FaultKind::Heal`].
@@ -103,6 +110,7 @@ impl fmt::Display for Fault {
             FaultKind::Pause => write!(f, "pause {ranks}"),
             FaultKind::Slow => write!(f, "slow {ranks} by {}", self.factor.unwrap_or(1.0)),
             FaultKind::Partition => write!(f, "cut off {ranks}"),
+            FaultKind::DropLink => write!(f, "drop the data links between {ranks}"),
             FaultKind::Heal => f.write_str("heal"),
         }?;
         self.duration.map_or(Ok(()), |duration| write!(f, " for {duration:?}"))

@@ -66,6 +66,8 @@ pub(super) struct End {
     last_arrival: Nanos,
     incoming: VecDeque<u8>,
     pub(super) is_accepted: bool,
+    /// Whether a data link has written to it.
+    pub(super) carries_data: bool,
     pub(super) peer_has_closed: bool,
     is_closed: bool,
     pub(super) reader: Option<Waker>,
@@ -85,6 +87,8 @@ pub(super) struct Sockets {
     pub(super) listeners: BTreeMap<(usize, u16), Backlog>,
     /// Each cut, by its fault, with the side that each rank is on.
     pub(super) cuts: BTreeMap<usize, Vec<bool>>,
+    /// The two ranks of each fault that drops their data links.
+    pub(super) dropped: BTreeMap<usize, Vec<usize>>,
     /// What each rank has put on the wires.
     pub(super) sent_bytes: Vec<u64>,
     stalled: Vec<Movement>,
@@ -106,6 +110,7 @@ impl Sockets {
             ends: BTreeMap::new(),
             listeners: BTreeMap::new(),
             cuts: BTreeMap::new(),
+            dropped: BTreeMap::new(),
             stalled: Vec::new(),
             next_end: 0,
         }
@@ -207,12 +212,15 @@ impl Sockets {
     pub(super) fn handle(&mut self, (now, agenda): Time<'_>, movement: Movement) {
         let Some(end) = self.ends.get_mut(&movement.summary().1) else { return };
         let [from, to] = end.ranks;
+        let is_between = |ranks: &Vec<usize>| ranks.contains(&from) && ranks.contains(&to);
+        let is_cut = self.cuts.values().any(|side| side[from] != side[to])
+            || end.carries_data && self.dropped.values().any(is_between);
         match movement {
             Movement::Left(id) => {
                 end.awaits_turn = false;
                 self.pump((now, agenda), id);
             }
-            Movement::Reaches(..) if self.cuts.values().any(|side| side[from] != side[to]) => {
+            Movement::Reaches(..) if is_cut => {
                 self.stalled.push(movement);
             }
             Movement::Reaches(id, packet, last_bit) => {

@@ -103,6 +103,7 @@ impl Drop for Stream {
 
 impl Pipe for Stream {
     fn write(&self, parts: &[IoSlice<'_>]) -> Result<usize, LinkError> {
+        self.with_end(|end| end.carries_data = true);
         Ok(self.put(parts)?)
     }
 

@@ -243,8 +243,10 @@ impl State {
                 ranks.for_each(|rank| sides[rank] = true);
                 self.sockets.cuts.insert(index, sides);
             }
+            FaultKind::DropLink => drop(self.sockets.dropped.insert(index, fault.ranks.clone())),
             FaultKind::Heal => {
                 self.sockets.cuts.clear();
+                self.sockets.dropped.clear();
                 self.sockets.release_stalled((now, &mut self.agenda));
             }
         }
@@ -258,8 +260,9 @@ impl State {
         match fault.kind {
             FaultKind::Pause => self.orders.extend(fault.ranks.iter().copied().map(Order::Resume)),
             FaultKind::Slow => self.work_out_slowness(),
-            FaultKind::Partition => {
+            FaultKind::Partition | FaultKind::DropLink => {
                 self.sockets.cuts.remove(&index);
+                self.sockets.dropped.remove(&index);
                 self.sockets.release_stalled((now, &mut self.agenda));
             }
             FaultKind::Crash | FaultKind::Heal => {}

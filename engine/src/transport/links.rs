@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::task::Context;
 
-use super::{Fabric, GroupId, Lane, LinkError, LinkId, Outgoing, Receiver, Sender};
+use super::{Fabric, GroupId, Lane, LinkError, LinkId, Outgoing, Receiver, Route, Sender};
 
 /// Payload bytes that links have carried.
 #[derive(Clone, Copy, Debug, Default)]
@@ -139,6 +139,20 @@ impl Links {
     pub fn stop_watching(&mut self) {
         self.receivers.iter_mut().flatten().for_each(|link| link.stop_watching());
         self.senders.iter_mut().flatten().for_each(|link| link.stop_watching());
+    }
+
+    /// The bytes that have been given to the network for `peer`. A link that is being dialed counts as one.
+    pub fn written(&self, peer: usize) -> u64 {
+        self.senders.get(peer).and_then(Option::as_ref).map_or(0, |link| link.written())
+    }
+
+    /// The bytes that the network has brought from `peer`, if a read has found no more since this was last asked.
+    pub fn take_starved(&mut self, peer: usize) -> Option<u64> {
+        if !matches!(self.fabric.connector.route(self.members[peer]), Route::Tcp | Route::Simulated)
+        {
+            return None;
+        }
+        self.receiver(peer).map_or(Some(0), |link| link.take_starved())
     }
 
     /// Closes every link. Afterwards no peer touches anything that was sent.

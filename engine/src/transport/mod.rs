@@ -156,6 +156,11 @@ pub trait Sender: Send {
 
     /// See [`Links::stop_watching`].
     fn stop_watching(&mut self) {}
+
+    /// See [`Links::written`].
+    fn written(&self) -> u64 {
+        0
+    }
 }
 
 /// The receiving end of a data link. No method blocks.
@@ -184,6 +189,11 @@ pub trait Receiver: Send {
 
     /// See [`Links::stop_watching`].
     fn stop_watching(&mut self) {}
+
+    /// See [`Links::take_starved`].
+    fn take_starved(&mut self) -> Option<u64> {
+        None
+    }
 }
 
 /// Opens one rank's data links.

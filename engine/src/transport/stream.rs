@@ -55,12 +55,13 @@ pub struct StreamSender<P> {
     padding: usize,
     /// How much of the current message is written, those and its header included.
     written: usize,
+    total_written: u64,
 }
 
 impl<P> StreamSender<P> {
     /// Takes a pipe on which nothing of the link has been written.
     pub fn new(pipe: P) -> Self {
-        Self { pipe, padding: 0, written: 0 }
+        Self { pipe, padding: 0, written: 0, total_written: 0 }
     }
 }
 
@@ -76,6 +77,7 @@ impl<P: Pipe> Sender for StreamSender<P> {
             self.pipe.write(&[&head[self.written.min(head.len())..], payload].map(IoSlice::new))?;
 
         self.written += written;
+        self.total_written += written as u64;
         let len = message.payload.len();
         if self.written == head.len() + len {
             (self.written, self.padding) = (0, len.next_multiple_of(ALIGNMENT) - len);
@@ -88,6 +90,10 @@ impl<P: Pipe> Sender for StreamSender<P> {
 
     fn wake_on_progress(&mut self, context: &mut Context<'_>) -> Result<(), LinkError> {
         self.pipe.wake_when(Readiness::Writable, context)
+    }
+
+    fn written(&self) -> u64 {
+        self.total_written
     }
 
     fn stop_watching(&mut self) {
@@ -104,12 +110,35 @@ pub struct StreamReceiver<P> {
     end: usize,
     /// What is left of the current payload.
     unconsumed: usize,
+    intake: Intake,
+}
+
+#[derive(Default)]
+struct Intake {
+    total: u64,
+    /// Whether the last read found nothing.
+    is_starved: bool,
+}
+
+impl Intake {
+    fn read(&mut self, pipe: &impl Pipe, into: &mut [u8]) -> Result<usize, LinkError> {
+        let len = pipe.read(into)?;
+        (self.total, self.is_starved) = (self.total + len as u64, len == 0);
+        Ok(len)
+    }
 }
 
 impl<P: Pipe> StreamReceiver<P> {
     /// Takes a pipe from which nothing of the link has been read.
     pub fn new(pipe: P) -> Self {
-        Self { pipe, buffer: Scratch::default(), start: 0, end: 0, unconsumed: 0 }
+        Self {
+            pipe,
+            buffer: Scratch::default(),
+            start: 0,
+            end: 0,
+            unconsumed: 0,
+            intake: Intake::default(),
+        }
     }
 
     /// Reads once, up to about `room` bytes, unless `wanted` bytes are buffered already.
@@ -119,7 +148,9 @@ impl<P: Pipe> StreamReceiver<P> {
             let start = self.start % ALIGNMENT;
             self.buffer.bytes(self.end.max(ALIGNMENT)).copy_within(self.start..self.end, start);
             (self.start, self.end) = (start, start + buffered);
-            self.end += self.pipe.read(&mut self.buffer.bytes(self.end + room)[self.end..])?;
+            self.end += self
+                .intake
+                .read(&self.pipe, &mut self.buffer.bytes(self.end + room)[self.end..])?;
         }
         Ok(())
     }
@@ -167,7 +198,7 @@ impl<P: Pipe> Receiver for StreamReceiver<P> {
         let mut len = wanted.min(self.end - self.start);
         kernel::copy(&self.buffered()[..len], &mut into[..len]);
         if len == 0 && wanted > 0 {
-            len = self.pipe.read(&mut into[..wanted])?;
+            len = self.intake.read(&self.pipe, &mut into[..wanted])?;
             self.start = (self.start + len) % ALIGNMENT;
             self.end = self.start;
         } else {
@@ -179,6 +210,10 @@ impl<P: Pipe> Receiver for StreamReceiver<P> {
 
     fn wake_on_progress(&mut self, context: &mut Context<'_>) -> Result<(), LinkError> {
         self.pipe.wake_when(Readiness::Readable, context)
+    }
+
+    fn take_starved(&mut self) -> Option<u64> {
+        std::mem::take(&mut self.intake.is_starved).then_some(self.intake.total)
     }
 
     fn stop_watching(&mut self) {

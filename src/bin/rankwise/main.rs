@@ -18,6 +18,7 @@ use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing_subscriber::EnvFilter;
 
 /// The exit status of a run that has saved and stopped, and should be started again: `EX_TEMPFAIL`.
@@ -54,6 +55,9 @@ fn main() -> ExitCode {
         // SAFETY: this is still the only thread.
         unsafe { tuning::for_training() };
     }
+    // A large job has several sockets for each peer, and shells often start with a limit of 1,024.
+    let descriptors = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors });
     // A simulation's warnings are about the faults that it was asked for.
     let levels = if let Command::Sim(_) = command { "error" } else { "warn,rankwise=info" };
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| levels.into());

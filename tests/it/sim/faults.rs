@@ -139,3 +139,43 @@ fn a_crashed_thread_runs_no_further() {
     });
     assert_eq!(counts, [102, 2]);
 }
+
+#[test]
+fn a_dropped_data_link_is_named_within_the_heartbeat_time_out() {
+    assert_all_finished_at(&with(Fault::drop_link(0, 2).at_call(1).lasting(4 * SECOND)), 7.0);
+    for call in [0, 1] {
+        let report = with(Fault::drop_link(0, 2).at_call(call));
+        assert!(report.time < (call as u32 + 11) * SECOND, "{:?}", report.time);
+        for (_, (_, error)) in report.results() {
+            let said = error.as_ref().unwrap().to_string().replace("2 and 0", "0 and 2");
+            assert!(
+                said.contains("link between ranks 0 and 2: its data does not arrive"),
+                "{said}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_receive_tells_a_dropped_link_from_a_peer_that_is_late() {
+    for is_dropped in [false, true] {
+        let fault = Fault::drop_link(0, if is_dropped { 1 } else { 2 }).at(SECOND);
+        let report = simulate(Simulation::new(3, 0).fault(fault), async |session: Session| {
+            let world = session.world().with_timeout(None);
+            match session.rank() {
+                0 => world.receive(vec![0_u8], 1, 0).await.map(drop),
+                1 => {
+                    session.charge(60 * SECOND).await?;
+                    world.send(vec![1_u8], 0, 0).await.map(drop)
+                }
+                _ => Ok(()),
+            }
+        });
+        let (_, received) = report.results().next().unwrap();
+        assert_eq!(
+            received.as_ref().is_err_and(|it| it.to_string().contains("does not arrive")),
+            is_dropped
+        );
+        assert!(received.is_ok() != is_dropped && report.time > 60 * SECOND);
+    }
+}

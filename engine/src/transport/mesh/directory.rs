@@ -81,7 +81,7 @@ impl Directory {
 
     /// Whether a link on this socket goes through a shared window. Both ends work it out alike.
     pub(super) fn has_window(&self, socket: &Socket) -> bool {
-        self.has_windows && matches!(socket, Socket::Local(_))
+        self.has_windows && matches!(socket, Socket::Local(..))
     }
 
     pub(super) fn route(&self, peer: usize, in_memory: bool) -> Route {

@@ -177,6 +177,10 @@ impl Sender for Opening {
         link.wake_on_progress(context)
     }
 
+    fn written(&self) -> u64 {
+        self.link.as_ref().map_or(1, |opened| opened.as_ref().map_or(0, |link| link.written()))
+    }
+
     fn stop_watching(&mut self) {
         self.link.iter_mut().flatten().for_each(|link| link.stop_watching());
     }

@@ -12,6 +12,7 @@ use tokio::io::Interest;
 use tokio::net::TcpStream;
 
 use super::socket::Socket;
+use crate::fork::CloseOnFork;
 use crate::transport::LinkError;
 use crate::transport::stream::{Pipe, Readiness};
 
@@ -22,6 +23,7 @@ pub(super) const NO_SIGNAL: SendFlags = SendFlags::empty();
 
 /// A connected socket, used by direct system calls so that polling it needs no runtime.
 pub(super) struct SocketPipe {
+    on_fork: Option<CloseOnFork>,
     /// The socket while it is not waited on. It must join the runtime of the waiting thread.
     plain: Option<OwnedFd>,
     /// Only its readiness is used, which is alike for any stream socket.
@@ -32,12 +34,17 @@ pub(super) struct SocketPipe {
 
 impl SocketPipe {
     pub(super) fn new(socket: Socket) -> io::Result<Self> {
-        let plain = match socket {
-            Socket::Local(stream) => stream.into_std()?.into(),
-            Socket::Tcp(stream) => stream.into_std()?.into(),
+        let (on_fork, plain) = match socket {
+            Socket::Local(on_fork, stream) => (on_fork, stream.into_std()?.into()),
+            Socket::Tcp(on_fork, stream) => (on_fork, stream.into_std()?.into()),
             Socket::Simulated(_) => return Err(io::ErrorKind::Unsupported.into()),
         };
-        Ok(Self { plain: Some(plain), watched: None, is_drained: Cell::new(false) })
+        Ok(Self {
+            on_fork: Some(on_fork),
+            plain: Some(plain),
+            watched: None,
+            is_drained: Cell::new(false),
+        })
     }
 
     fn socket(&self) -> Result<BorrowedFd<'_>, LinkError> {
@@ -83,7 +90,8 @@ impl Pipe for SocketPipe {
         context: &mut Context<'_>,
     ) -> Result<(), LinkError> {
         if let Some(plain) = self.plain.take() {
-            self.watched = Some(TcpStream::from_std(plain.into())?);
+            self.watched =
+                Some(TcpStream::from_std(plain.into()).inspect_err(|_| self.on_fork = None)?);
         }
         let watched = self.watched.as_ref().ok_or(LinkError::Closed)?;
         let is_read = readiness == Readiness::Readable;
@@ -105,7 +113,8 @@ impl Pipe for SocketPipe {
     fn stop_watching(&mut self) {
         if let Some(watched) = self.watched.take() {
             // After an error the socket is closed, which the next use reports.
-            self.plain = watched.into_std().ok().map(OwnedFd::from);
+            self.plain =
+                watched.into_std().inspect_err(|_| self.on_fork = None).ok().map(OwnedFd::from);
         }
     }
 }

@@ -37,7 +37,7 @@ pub(super) fn new_window() -> io::Result<(Window, OwnedFd)> {
 }
 
 fn local(socket: &Socket) -> io::Result<&UnixStream> {
-    let Socket::Local(stream) = socket else {
+    let Socket::Local(_, stream) = socket else {
         return Err(io::Error::other("a window came by TCP"));
     };
     Ok(stream)

@@ -10,12 +10,13 @@ use rustix::io::Errno;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 
+use crate::fork::CloseOnFork;
 use crate::machine::Machine;
 use crate::sim;
 
 pub(super) enum Socket {
-    Local(UnixStream),
-    Tcp(TcpStream),
+    Local(CloseOnFork, UnixStream),
+    Tcp(CloseOnFork, TcpStream),
     Simulated(sim::Stream),
 }
 
@@ -26,8 +27,8 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Duplex for T {}
 impl Socket {
     fn stream(self: Pin<&mut Self>) -> Pin<&mut dyn Duplex> {
         match self.get_mut() {
-            Self::Local(stream) => Pin::new(stream),
-            Self::Tcp(stream) => Pin::new(stream),
+            Self::Local(_, stream) => Pin::new(stream),
+            Self::Tcp(_, stream) => Pin::new(stream),
             Self::Simulated(stream) => Pin::new(stream),
         }
     }
@@ -35,8 +36,8 @@ impl Socket {
     /// Its own address and its peer's, unless it is local.
     pub(super) fn ips(&self) -> io::Result<Option<[IpAddr; 2]>> {
         Ok(match self {
-            Self::Local(_) => None,
-            Self::Tcp(stream) => Some([stream.local_addr()?.ip(), stream.peer_addr()?.ip()]),
+            Self::Local(..) => None,
+            Self::Tcp(_, stream) => Some([stream.local_addr()?.ip(), stream.peer_addr()?.ip()]),
             Self::Simulated(stream) => Some(stream.ips()),
         })
     }
@@ -82,14 +83,14 @@ fn local_path(name: u64) -> std::path::PathBuf {
 }
 
 pub(super) enum Listener {
-    Local(UnixListener),
-    Tcp(TcpListener),
+    Local(CloseOnFork, UnixListener),
+    Tcp(CloseOnFork, TcpListener),
     Simulated(sim::Listener),
 }
 
 impl Listener {
     pub(super) fn local(name: u64) -> io::Result<Self> {
-        UnixListener::bind(local_path(name)).map(Self::Local)
+        UnixListener::bind(local_path(name)).map(|it| Self::Local(CloseOnFork::new(&it), it))
     }
 
     pub(super) fn tcp(machine: &Machine, address: SocketAddr) -> io::Result<Self> {
@@ -106,23 +107,25 @@ impl Listener {
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
         // All ranks may dial at once. The system caps this at its own limit.
-        socket.listen(1 << 16).map(Self::Tcp)
+        socket.listen(1 << 16).map(|it| Self::Tcp(CloseOnFork::new(&it), it))
     }
 
     pub(super) fn tcp_address(&self) -> Option<SocketAddr> {
         match self {
-            Self::Local(_) => None,
-            Self::Tcp(listener) => listener.local_addr().ok(),
+            Self::Local(..) => None,
+            Self::Tcp(_, listener) => listener.local_addr().ok(),
             Self::Simulated(listener) => Some(listener.address()),
         }
     }
 
     pub(super) fn poll_accept(&self, context: &mut Context<'_>) -> Poll<io::Result<Socket>> {
         Poll::Ready(match self {
-            Self::Local(listener) => {
+            Self::Local(_, listener) => {
                 ready!(listener.poll_accept(context)).and_then(|(s, _)| local(s))
             }
-            Self::Tcp(listener) => ready!(listener.poll_accept(context)).and_then(|(s, _)| tcp(s)),
+            Self::Tcp(_, listener) => {
+                ready!(listener.poll_accept(context)).and_then(|(s, _)| tcp(s))
+            }
             Self::Simulated(listener) => {
                 Ok(Socket::Simulated(ready!(listener.poll_accept(context))))
             }
@@ -137,12 +140,15 @@ fn local(stream: UnixStream) -> io::Result<Socket> {
             "the socket is another user's",
         ));
     }
-    Ok(Socket::Local(stream))
+    Ok(Socket::Local(CloseOnFork::new(&stream), stream))
 }
 
 fn tcp(stream: TcpStream) -> io::Result<Socket> {
     stream.set_nodelay(true)?;
-    Ok(Socket::Tcp(stream))
+    // Firewalls and NAT forget idle connections. Finding a dead one is left to the heartbeats and the groups, so
+    // the system gives up as late as it can.
+    probe_when_idle(&stream, [Duration::from_secs(15); 2], 127)?;
+    Ok(Socket::Tcp(CloseOnFork::new(&stream), stream))
 }
 
 pub(super) async fn connect_local(name: u64) -> io::Result<Socket> {
@@ -183,12 +189,20 @@ pub(super) async fn connect_to(machine: &Machine, address: SocketAddr) -> io::Re
 
 /// Has the system end a silent connection about ten seconds after its other host has vanished.
 pub(super) fn keep_alive(socket: &Socket) -> io::Result<()> {
+    let Socket::Tcp(_, stream) = socket else { return Ok(()) };
+    probe_when_idle(stream, [5, 1].map(Duration::from_secs), 5)
+}
+
+fn probe_when_idle(
+    stream: &TcpStream,
+    [idle, interval]: [Duration; 2],
+    probes: u32,
+) -> io::Result<()> {
     use rustix::net::sockopt;
-    let Socket::Tcp(stream) = socket else { return Ok(()) };
     sockopt::set_socket_keepalive(stream, true)?;
-    sockopt::set_tcp_keepidle(stream, Duration::from_secs(5))?;
-    sockopt::set_tcp_keepintvl(stream, Duration::from_secs(1))?;
-    Ok(sockopt::set_tcp_keepcnt(stream, 5)?)
+    sockopt::set_tcp_keepidle(stream, idle)?;
+    sockopt::set_tcp_keepintvl(stream, interval)?;
+    Ok(sockopt::set_tcp_keepcnt(stream, probes)?)
 }
 
 pub(super) fn is_out_of_descriptors(error: &io::Error) -> bool {
