@@ -1,7 +1,8 @@
-"""Collectives beside Open MPI, MPICH and Gloo. Times are in µs."""
+"""Collectives beside Open MPI, MPICH, Intel MPI and Gloo. Times are in µs."""
 
 import json
 import os
+import platform
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -54,6 +55,17 @@ def mpi(package: str, flags: Command, op: str = "all-reduce", sizes: Sizes = SIZ
 
 
 @cache
+def intel_mpi_job() -> Command:
+    programs, driver = in_python("impi-rt", "impi-devel", name="impi"), PEERS / "impi_driver"
+    prefix = programs.parent
+    library = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lmpi"]
+    run(["cc", "-O2", HERE / "mpi_driver.c", "-o", driver, *library])
+    variables = [f"I_MPI_ROOT={prefix}", "I_MPI_FABRICS=shm", "I_MPI_PIN_DOMAIN=1"]
+    variables += [f"PATH={programs}:{os.environ['PATH']}", f"LD_LIBRARY_PATH={prefix}/lib"]
+    return ["env", *variables, "mpiexec.hydra", "-localhost", "127.0.0.1", "-n", "2", driver]
+
+
+@cache
 def compiled(compiler: str, source: str, library: str) -> Path:
     program = (PEERS / source).with_suffix("")
     run([compiler, "-O3", "-march=native", HERE / source, "-o", program, library])
@@ -71,17 +83,21 @@ def gloo(op: str = "all-reduce", sizes: Sizes = SIZES, *flags: str) -> Contender
 
 
 def all_peers(op: str = "all-reduce", sizes: Sizes = SIZES) -> dict[str, Contender]:
-    return {
+    peers = {
         "Open MPI": mpi("openmpi", ["-n", "2", *BOUND["openmpi"]], op, sizes),
         "MPICH": mpi("mpich", ["-n", "2", *BOUND["mpich"]], op, sizes),
-        "Gloo": gloo(op, sizes),
     }
+    if platform.machine() == "x86_64":
+        peers["Intel MPI"] = timed([*intel_mpi_job(), op], sizes)
+    return peers | {"Gloo": gloo(op, sizes)}
 
 
-def bench(*flags: str, sizes: Sizes = SIZES, launcher: Command = ()) -> Contender:
+def bench(
+    *flags: str, sizes: Sizes = SIZES, launcher: Command = (), caller: str = "thread"
+) -> Contender:
     listed = ",".join(map(str, sizes.values()))
     command: Command = [*(launcher or launch()), RANKWISE, "bench", "--json", "--bytes", listed]
-    return lambda: figures([*command, *flags], "median_us")
+    return lambda: figures([*command, f"--caller={caller}", *flags], "median_us")
 
 
 def speeds(
@@ -98,37 +114,21 @@ def shared_memory(rounds: int) -> list[Ratio]:
     peers = all_peers()
     ours = {
         "rankwise": bench(),
-        "  from a thread on its core": bench("--caller=thread"),
+        "  on the arbiter": bench(caller="arbiter"),
         "memory floor": timed([compiled("cc", "memory_floor.c", "-pthread")], SIZES),
     }
-    if len(os.sched_getaffinity(0)) >= 4:
-        ours["  from a thread with a core"] = bench("--caller=thread")
-        two_cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
-        crowded: Command = ["taskset", "-c", two_cores, *launch()]
-        ours["  from a thread on its core"] = bench("--caller=thread", launcher=crowded)
     results = alternate("all-reduce", list(SIZES), ours | peers, rounds)
     ratios = over(results, list(peers), "rankwise")
     print_row("speed over the best peer", ratios)
+    print_row("  on the arbiter", over(results, list(peers), "  on the arbiter"))
     times = {name: [r[name] for r in results] for name in ["rankwise", *peers]}
     (PEERS / "all-reduce.json").write_text(json.dumps({"sizes": SIZES, "rounds": times}))
 
-    # On two cores, only one rank can have a core for each of its threads.
-    alone = {
-        "on the arbiter": bench(sizes={"8 B": 8}, launcher=launch(1)),
-        "from a thread with a core": bench("--caller=thread", sizes={"8 B": 8}, launcher=launch(1)),
-    }
-    alternate("one rank", ["8 B"], alone, rounds)
-
-    targets = zip(SIZES, ratios, [0.5, 0.9, 1.5, 1.2, 1.3, 2.5], strict=True)
+    targets = zip(SIZES, ratios, [0.8, 1.3, 1.5, 1.3, 1.7, 2], strict=True)
     floor = over(results, ["rankwise"], "memory floor")[-1]
     return [
         *(Ratio(f"all-reduce of {size}: speed", ratio, least) for size, ratio, least in targets),
         Ratio("all-reduce of 128 MiB: time over the memory floor", floor, most=1.4),
-        *(
-            Ratio(f"all-reduce of 8 B {name.strip()}: speed", over(results, list(peers), name)[0])
-            for name in ours
-            if "thread" in name
-        ),
     ]
 
 
@@ -155,26 +155,28 @@ def tcp(rounds: int) -> list[Ratio]:
     }
     ratios = speeds("all-reduce over TCP", ours, peers, rounds)
     return [
-        Ratio("all-reduce over TCP: speed, geometric mean", geometric_mean(ratios), 1.2),
-        Ratio("all-reduce over TCP: speed at the worst size", min(ratios), 0.8),
+        Ratio("all-reduce over TCP: speed, geometric mean", geometric_mean(ratios), 1.3),
+        Ratio("all-reduce over TCP: speed at the worst size", min(ratios), 0.95),
     ]
 
 
 def other_collectives(rounds: int) -> list[Ratio]:
-    def compare(op: str, sizes: Sizes) -> Ratio:
-        ratios = speeds(op, bench("--op", op, sizes=sizes), all_peers(op, sizes), rounds, sizes)
-        return Ratio(f"{op}: speed, geometric mean", geometric_mean(ratios), 1.0)
+    def compare(op: str) -> Ratio:
+        ratios = speeds(op, bench("--op", op), all_peers(op), rounds)
+        return Ratio(f"{op}: speed, geometric mean", geometric_mean(ratios), 1.2)
 
-    ops = ["all-gather", "reduce-scatter", "broadcast", "all-to-all"]
-    return [compare(op, sizes_from(64 << 10)) for op in ops]
+    return [compare(op) for op in ["all-gather", "reduce-scatter", "broadcast", "all-to-all"]]
 
 
-def bf16(rounds: int) -> list[Ratio]:
-    sizes = sizes_from(1 << 20)
-    contenders = {dtype: bench("--dtype", dtype, sizes=sizes) for dtype in ["bf16", "f32"]}
-    ratios = over(alternate("all-reduce by type", list(sizes), contenders, rounds), ["bf16"], "f32")
-    print_row("time over f32", ratios)
-    return [Ratio("bf16 all-reduce: time over f32 at the worst size", max(ratios), most=1.3)]
+def halves(rounds: int) -> list[Ratio]:
+    sizes, types = sizes_from(1 << 20), ["f16", "bf16"]
+    contenders = {dtype: bench("--dtype", dtype, sizes=sizes) for dtype in [*types, "f32"]}
+    results = alternate("all-reduce by type", list(sizes), contenders, rounds)
+    worst = {dtype: max(over(results, [dtype], "f32")) for dtype in types}
+    return [
+        Ratio(f"{dtype} all-reduce: time over f32 at the worst size", ratio, most=1.3)
+        for dtype, ratio in worst.items()
+    ]
 
 
 def crowded(rounds: int) -> list[Ratio]:
@@ -204,7 +206,9 @@ def libraries(rounds: int) -> list[Ratio]:
     run([compiler, "-O2", HERE / "mpi_driver.c", "-o", driver])
     package = "mpich" if "HYDRA" in run([launcher, "--version"]) else "openmpi"
     mpirun: Command = [launcher, "-n", "2", *BOUND[package]]
-    on_mpi = bench("--set=cluster.backend=mpi", launcher=mpirun)
+    # A blocking call would copy its buffers for the library.
+    on_mpi = bench("--set=cluster.backend=mpi", launcher=mpirun, caller="arbiter")
     speeds("on MPI", on_mpi, {"MPI": timed([*mpirun, driver, "all-reduce"], SIZES)}, rounds)
-    speeds("on Gloo", bench("--set=cluster.backend=gloo"), {"Gloo": gloo()}, rounds)
+    on_gloo = bench("--set=cluster.backend=gloo", caller="arbiter")
+    speeds("on Gloo", on_gloo, {"Gloo": gloo()}, rounds)
     return []

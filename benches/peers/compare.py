@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Runs rankwise beside its peers and prints the ratios. docs/performance.md gives the method.
 
-Open MPI and MPICH are installed from conda-forge with micromamba, and PyTorch from PyPI, under
-target/peers. Gloo must be there already (Debian: libgloo-dev).
+Open MPI and MPICH are installed from conda-forge with micromamba, and Intel MPI and PyTorch
+from PyPI, under target/peers. Gloo must be there already (Debian: libgloo-dev).
 """
 
 import argparse
@@ -16,7 +16,7 @@ PARTS = {
     "shared-memory": collectives.shared_memory,
     "tcp": collectives.tcp,
     "other-collectives": collectives.other_collectives,
-    "bf16": collectives.bf16,
+    "halves": collectives.halves,
     "crowded": collectives.crowded,
     "data-parallel": training.data_parallel,
     "sharding": training.sharding,

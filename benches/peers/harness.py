@@ -48,9 +48,9 @@ def figures(command: Command, key: str, **variables: str) -> list[float]:
     return [row[key] for row in rows if key in row]
 
 
-def in_python(*packages: str) -> Path:
+def in_python(*packages: str, name: str = "venv") -> Path:
     """The programs of an environment that has these packages."""
-    programs = PEERS / "venv" / "bin"
+    programs = PEERS / name / "bin"
     if not programs.exists():
         run([sys.executable, "-m", "venv", programs.parent])
     run([programs / "pip", "install", *packages])

@@ -8,6 +8,7 @@ from statistics import median
 from matplotlib import pyplot, rcParams
 
 COLOURS = {"rankwise": "#d9480f", "Open MPI": "#1c7ed6", "MPICH": "#37b24d", "Gloo": "#868e96"}
+COLOURS |= {"Intel MPI": "#7048e8"}
 
 
 def main() -> None:
@@ -24,8 +25,9 @@ def main() -> None:
             median(least[size] / own[size] for least, own in zip(best, times, strict=True))
             for size in range(len(sizes))
         ]
-        lefts = [size + (place - 1.5) * 0.2 for size in range(len(sizes))]
-        bars = axes.bar(lefts, speeds, 0.2, label=name, color=COLOURS[name])
+        width = 0.8 / len(rounds)
+        lefts = [size - 0.4 + (place + 0.5) * width for size in range(len(sizes))]
+        bars = axes.bar(lefts, speeds, width, label=name, color=COLOURS[name])
         if name == "rankwise":
             axes.bar_label(bars, fmt="%.1f×")
     axes.set_xticks(range(len(sizes)), sizes)

@@ -29,7 +29,7 @@ def train(model: torch.nn.Module) -> list[dict[str, float]]:
     return list(take_steps(model, optimizer, STEPS))
 
 
-def load(folder: str) -> Any:
+def load(folder: str) -> transformers.PreTrainedModel:
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 

@@ -47,6 +47,28 @@ fn sessions_come_and_go_inside_an_actix_system_and_leave_it_alone() {
 }
 
 #[test]
+fn blocking_calls_on_an_idle_group_need_no_arbiter() {
+    on_ranks(1, |session| {
+        let world = session.world();
+        let (release, released) = std::sync::mpsc::channel::<()>();
+        let (has_started, started) = std::sync::mpsc::channel();
+        world.barrier().wait().unwrap();
+        let hog = session.spawn(async move || has_started.send(()).map(|()| released.recv()));
+        started.recv().unwrap();
+        let mut gathered = [0];
+        world.blocking().all_gather(&[7], &mut gathered).unwrap();
+        let received = world.receive(vec![0], 0, 0);
+        world.blocking().send(&gathered, 0, 0).unwrap();
+        assert_eq!(received.wait(), Ok(vec![7]));
+        assert_eq!(
+            session.stats().wait().unwrap().total().calls(rankwise::CallKind::AllGather).calls,
+            1
+        );
+        drop((release, hog));
+    });
+}
+
+#[test]
 fn a_session_whose_last_handle_is_dropped_on_its_arbiter_ends_its_threads() {
     alone(|| {
         // With its signal feature, tokio opens a pipe for good when its first runtime starts.

@@ -116,6 +116,26 @@ pub(super) fn copies(session: &Session) {
 }
 
 #[test]
+fn a_bool_from_a_device_is_valid_whatever_a_kernel_has_written() {
+    with_config(config(2), |session| {
+        let device = session.device().unwrap();
+        let written = |bytes: [u8; 4]| {
+            let buffer = device.upload(vec![false; 4]).wait().unwrap();
+            // SAFETY: this device is the host, and nothing else is using the buffer.
+            unsafe { buffer.as_ptr().cast::<[u8; 4]>().write(bytes) };
+            buffer
+        };
+        let bytes = |buffer| Vec::from_iter(values::<bool>(buffer).into_iter().map(u8::from));
+        assert_eq!(bytes(written([0, 1, 2, 255])), [0, 1, 1, 1]);
+        let own = written([[0, 1, 2, 4], [9, 2, 1, 0]][session.rank()]);
+        assert_eq!(
+            bytes(session.world().all_reduce(own, ReduceOp::And).wait().unwrap()),
+            [0, 1, 1, 0]
+        );
+    });
+}
+
+#[test]
 fn the_host_device_takes_every_call_over_memory_and_tcp() {
     for config in [config(1), config(3), over_tcp(config(2))] {
         with_config(config, |session| suite(&session));

@@ -82,6 +82,7 @@ fn local_path(name: u64) -> std::path::PathBuf {
     std::env::temp_dir().join(format!("rankwise-{name:016x}"))
 }
 
+#[expect(dead_code, reason = "a `CloseOnFork` only needs to be held")]
 pub(super) enum Listener {
     Local(CloseOnFork, UnixListener),
     Tcp(CloseOnFork, TcpListener),
