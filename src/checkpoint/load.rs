@@ -1,6 +1,5 @@
 //! Checks a checkpoint, and has each rank take its part.
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -8,14 +7,12 @@ use std::path::Path;
 use rankwise_engine::error;
 
 use super::Progress;
-use super::manifest::{self, FileRecord, Manifest, RESIDUALS, USER, file_name};
+use super::manifest::{Manifest, Model, RESIDUALS, RankEntry, USER, file_name, roles};
 use super::source::Source;
 use super::tensors::Extent;
 use crate::group::agreement::{agree_on, all_gather_object};
-use crate::mesh::Window;
-use crate::params::ParamStore;
-use crate::params::Variable;
-use crate::{Group, Result, Slice};
+use crate::params::{ParamStore, Variable};
+use crate::{Group, Result};
 
 /// A file is checked in pieces of this size.
 const PIECE: u64 = 1 << 20;
@@ -25,8 +22,7 @@ pub(super) fn load(folder: &Path, store: &mut ParamStore) -> Result<Vec<Progress
     let checked = Manifest::read(folder).and_then(|manifest| {
         check_fit(&manifest, store, &variables)
             .map_err(|problem| error::checkpoint(folder, problem))?;
-        manifest.check_files(folder)?;
-        check_sums(folder, &manifest, &group)?;
+        check_files(folder, &manifest, &group)?;
         Ok((progress(folder, &manifest)?, manifest))
     });
     let outcome = checked.as_ref().map(drop).map_err(Clone::clone);
@@ -49,12 +45,15 @@ pub(super) fn load(folder: &Path, store: &mut ParamStore) -> Result<Vec<Progress
     };
     let replaced = replace();
     store.or_fail(replaced)?;
-    let owed = manifest.ranks[0].files.get(RESIDUALS[0]).map(|file| &file.tensors);
+    if group.rank() > 0 {
+        return Ok(progress);
+    }
+    let owed = manifest.record(folder, 0)?.files.get(RESIDUALS[0]).map(|file| &file.tensors);
     let is_dropped = |(index, it): &&(usize, Variable)| {
         owed.is_some_and(|owed| owed.contains_key(&it.name))
             && !store.reducer().has_residuals(*index)
     };
-    if let (dropped @ 1.., 0) = (variables.iter().filter(is_dropped).count(), group.rank()) {
+    if let dropped @ 1.. = variables.iter().filter(is_dropped).count() {
         tracing::warn!(
             "{dropped} variables no longer have error feedback, so their residuals are dropped"
         );
@@ -67,9 +66,9 @@ fn check_fit(
     store: &ParamStore,
     variables: &[(usize, Variable)],
 ) -> Result<(), String> {
-    let ((name, moments), Manifest { optimizer, .. }) = (store.optimizer(), manifest);
-    if (name, moments) != (optimizer, manifest.moments) {
-        let saved = manifest.moments;
+    let ((name, moments), Model { optimizer, moments: saved, .. }) =
+        (store.optimizer(), &manifest.model);
+    if (name, moments) != (optimizer, *saved) {
         return Err(format!(
             "its optimizer is {optimizer:.20} with {saved} moments, and this one is {name} with {moments}"
         ));
@@ -79,7 +78,7 @@ fn check_fit(
 
 /// Checks that it has all of each of these variables, and no other.
 pub(super) fn check_variables(manifest: &Manifest, variables: &[&Variable]) -> Result<(), String> {
-    let shapes = &manifest.shapes;
+    let shapes = &manifest.model.shapes;
     for variable @ Variable { name, .. } in variables {
         let shape = &variable.whole_shape();
         match shapes.get(name) {
@@ -89,16 +88,7 @@ pub(super) fn check_variables(manifest: &Manifest, variables: &[&Variable]) -> R
             }
             Some(_) => {}
         }
-        let slices = Vec::from_iter(manifest.ranks.iter().map(|it| it.slices.get(name).copied()));
-        let is_complete = |&slice: &Option<Slice>| {
-            let holders = manifest.ranks.iter().zip(&slices).filter(|(_, own)| **own == slice);
-            let mut ranges = holders.filter_map(|(rank, _)| rank.ranges.get(name));
-            let end = ranges
-                .try_fold(0_usize, |end, it| end.checked_add(it.len).filter(|_| it.start == end));
-            end == Some(Window::new(shape, slice).len())
-        };
-        let distinct = BTreeSet::from_iter(&slices);
-        if !Slice::make_up(&slices, shape) || !distinct.into_iter().all(is_complete) {
+        if !manifest.parts.get(name).is_some_and(|it| it.make_up(shape, manifest.ranks.len())) {
             return Err(format!("its ranks' parts do not make up {name:?}"));
         }
     }
@@ -129,30 +119,28 @@ pub(super) fn read(
     read().map_err(|cause| error::checkpoint(path, cause))
 }
 
-/// The ranks take turns at the files.
-fn check_sums(folder: &Path, manifest: &Manifest, group: &Group) -> Result<()> {
-    let files = (0..)
-        .zip(&manifest.ranks)
-        .flat_map(|(rank, it)| it.files.iter().map(move |file| (rank, file)));
-    for (rank, (role, FileRecord { header, tensors, .. })) in
-        files.skip(group.rank()).step_by(group.size())
-    {
-        let path = folder.join(file_name(role, rank));
-        [header]
-            .into_iter()
-            .chain(tensors.values())
-            .try_for_each(|&extent| read(&path, extent, |_| ()))?;
+/// The ranks take turns at the files, so each reads few records.
+fn check_files(folder: &Path, manifest: &Manifest, group: &Group) -> Result<()> {
+    let roles = roles(manifest.model.moments);
+    let roles = roles.iter().map(String::as_str).chain(RESIDUALS).chain([USER]);
+    for (turn, role) in roles.enumerate() {
+        let ranks = 0..manifest.ranks.len();
+        for rank in ranks.filter(|rank| (rank + turn) % group.size() == group.rank()) {
+            let Some(file) = manifest.record(folder, rank)?.files.get(role) else { continue };
+            let path = folder.join(file_name(role, rank));
+            file.check_size(&path)?;
+            let mut extents = [&file.header].into_iter().chain(file.tensors.values());
+            extents.try_for_each(|&extent| read(&path, extent, |_| ()))?;
+        }
     }
     Ok(())
 }
 
 pub(super) fn progress(folder: &Path, manifest: &Manifest) -> Result<Vec<Progress>> {
-    let of_rank = |(rank, record): (usize, &manifest::RankRecord)| {
-        let mut progress = Progress::new(record.step, record.data_position);
-        if let Some(file) = record.files.get(USER) {
-            read(&folder.join(file_name(USER, rank)), file.header, |it| {
-                progress.user_bytes.extend(it)
-            })?;
+    let of_rank = |(rank, entry): (usize, &RankEntry)| {
+        let mut progress = Progress::new(entry.step, entry.data_position);
+        if let Some(extent) = entry.user {
+            read(&folder.join(file_name(USER, rank)), extent, |it| progress.user_bytes.extend(it))?;
         }
         Ok(progress)
     };

@@ -3,6 +3,7 @@
 mod folder;
 mod load;
 mod manifest;
+mod parts;
 #[cfg(feature = "candle")]
 pub(crate) mod pretrained;
 #[cfg(feature = "train")]

@@ -21,7 +21,7 @@ impl<'a> Reader<'a> {
     }
 
     pub(crate) fn has(&self, name: &str) -> bool {
-        self.manifest.shapes.contains_key(name)
+        self.manifest.model.shapes.contains_key(name)
     }
 
     /// Checks that it has these variables and no others.

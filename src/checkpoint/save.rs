@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use rankwise_engine::error;
 
 use super::manifest::{
-    FileRecord, Manifest, RESIDUALS, RangeRecord, RankRecord, USER, file_name, roles,
+    FileRecord, Manifest, Model, RESIDUALS, RangeRecord, RankRecord, USER, file_name, roles,
 };
 use super::tensors::Writer;
 use super::{Checkpoints, Progress, folder};
@@ -34,15 +34,14 @@ pub(super) fn save(
     let draft = folder::draft_of(&checkpoint);
 
     let own = write_own(&draft, group.rank(), store, &variables, progress);
+    let own = own.and_then(|record| record.write(&draft, group.rank()));
     let committed = all_gather_object(&group, "a checkpoint is written", own).and_then(|ranks| {
         let (optimizer, moments) = store.optimizer();
         let shapes = variables.iter().map(|(_, it)| (it.name.clone(), it.whole_shape())).collect();
         let tp_size = store.slicing.mesh.tensor().map(crate::Group::size);
-        let manifest =
-            Manifest { optimizer: optimizer.to_owned(), moments, shapes, ranks, tp_size };
+        let model = Model { optimizer: optimizer.to_owned(), moments, shapes };
         let commit = || {
-            manifest.check_files(&draft)?;
-            manifest.write(&draft)?;
+            Manifest::of_draft(&draft, model, tp_size, ranks)?.write(&draft)?;
             folder::commit(&checkpoint, folder)?;
             folder::prune(folder, *kept, spared.as_deref())
         };
@@ -63,7 +62,7 @@ struct OpenFile {
     record: FileRecord,
 }
 
-fn failed(path: &Path) -> impl Fn(io::Error) -> crate::Error {
+pub(super) fn failed(path: &Path) -> impl Fn(io::Error) -> crate::Error {
     move |cause| match cause.kind() {
         io::ErrorKind::NotFound => {
             error::checkpoint(path, format!("{cause}; all ranks must see one folder"))

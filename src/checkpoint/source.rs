@@ -7,6 +7,7 @@ use rankwise_engine::error;
 
 use super::load::read;
 use super::manifest::{Manifest, RESIDUALS, RangeRecord, file_name, roles};
+use super::parts::Parts;
 use crate::mesh::Window;
 use crate::params::{ParamState, Residuals, Variable};
 use crate::{Mesh, Result, Slice};
@@ -18,28 +19,36 @@ pub(super) struct Source<'a> {
 }
 
 impl Source<'_> {
-    fn slice(&self, rank: usize, variable: &Variable) -> Option<Slice> {
-        self.manifest.ranks.get(rank)?.slices.get(&variable.name).copied()
+    /// The slice that a rank held, which must be one of those that were checked.
+    fn slice(&self, rank: usize, Variable { name, .. }: &Variable) -> Result<Option<Slice>> {
+        let slice = self.manifest.record(self.folder, rank)?.slices.get(name).copied();
+        match self.manifest.parts.get(name).is_some_and(|parts| parts.has(slice)) {
+            true => Ok(slice),
+            false => {
+                let problem = format!("rank {rank} has an unknown slice of {name:?}");
+                Err(error::checkpoint(self.folder, problem))
+            }
+        }
     }
 
     /// Goes through what one rank's tensor, which is the `saved` range of its slice, has of the
     /// `wanted` range of `variable`. It calls `take` with each value and its place in that range.
     fn scan(
         &self,
-        (rank, role): (usize, &str),
+        (rank, role, slice): (usize, &str, Option<Slice>),
         variable: &Variable,
         [saved, wanted]: [Range<usize>; 2],
         mut take: impl FnMut(usize, f32),
     ) -> Result<()> {
         let (name, bytes) = (&variable.name, (saved.len() * size_of::<f32>()) as u64);
-        let window = Window::new(&variable.whole_shape(), self.slice(rank, variable));
+        let window = Window::new(&variable.whole_shape(), slice);
         let runs = window.overlaps(saved, (&variable.window(), wanted));
         if runs.is_empty() {
             return Ok(());
         }
         let path = self.folder.join(file_name(role, rank));
-        let extent =
-            self.manifest.ranks[rank].files.get(role).and_then(|file| file.tensors.get(name));
+        let record = self.manifest.record(self.folder, rank)?;
+        let extent = record.files.get(role).and_then(|file| file.tensors.get(name));
         let extent = extent.filter(|extent| extent.bytes == bytes).ok_or_else(|| {
             error::checkpoint(&path, format!("the manifest gives it no {name:?}"))
         })?;
@@ -55,10 +64,11 @@ impl Source<'_> {
         })
     }
 
-    /// Each rank that has saved a range of the variable, with that range.
-    fn saved(&self, variable: &Variable) -> impl Iterator<Item = (usize, RangeRecord)> {
-        let ranks = self.manifest.ranks.iter().enumerate();
-        ranks.filter_map(|(rank, it)| Some((rank, *it.ranges.get(&variable.name)?)))
+    fn saved(
+        &self,
+        variable: &Variable,
+    ) -> impl Iterator<Item = (usize, Option<Slice>, RangeRecord)> {
+        self.manifest.parts.get(&variable.name).into_iter().flat_map(Parts::saved)
     }
 
     /// A range of the variable's weights, or of one of its moments.
@@ -69,19 +79,19 @@ impl Source<'_> {
         wanted: Range<usize>,
     ) -> Result<Vec<f32>> {
         let mut values = vec![0.0; wanted.len()];
-        for (rank, it) in self.saved(variable) {
+        for (rank, slice, it) in self.saved(variable) {
             let ranges = [it.start..it.start + it.len, wanted.clone()];
-            self.scan((rank, role), variable, ranges, |index, value| values[index] = value)?;
+            self.scan((rank, role, slice), variable, ranges, |index, value| values[index] = value)?;
         }
         Ok(values)
     }
 
     pub(super) fn part(&self, variable: &Variable, wanted: Range<usize>) -> Result<ParamState> {
-        let arrays = roles(self.manifest.moments).into_iter();
+        let arrays = roles(self.manifest.model.moments).into_iter();
         let mut moments = arrays
             .map(|role| self.array(&role, variable, wanted.clone()))
             .collect::<Result<Vec<_>>>()?;
-        let steps = self.saved(variable).map(|(_, range)| range.updates).max().unwrap_or(0);
+        let steps = self.saved(variable).map(|(.., range)| range.updates).max().unwrap_or(0);
         Ok(ParamState { steps, weights: moments.remove(0), moments })
     }
 
@@ -90,27 +100,27 @@ impl Source<'_> {
     pub(super) fn residuals(&self, variable: &Variable, mesh: &Mesh) -> Result<Residuals> {
         let (saved, data) = (&self.manifest.ranks, mesh.data());
         let tp_size = self.manifest.tp_size.unwrap_or(1).clamp(1, saved.len());
-        let (groups, slice) = (saved.len() / tp_size, |place| self.slice(place, variable));
+        let groups = saved.len() / tp_size;
+        let slices = (0..tp_size).map(|place| self.slice(place, variable));
+        let slices = slices.collect::<Result<Vec<_>>>()?;
         let places = match mesh.tp_rank() {
-            own if tp_size == mesh.tp_size() && slice(own) == variable.slice() => vec![own],
-            _ => {
-                (0..tp_size).filter(|&it| (0..it).all(|first| slice(first) != slice(it))).collect()
-            }
+            own if tp_size == mesh.tp_size() && slices[own] == variable.slice() => vec![own],
+            _ => (0..tp_size).filter(|&it| !slices[..it].contains(&slices[it])).collect(),
         };
         let scale = data.size() as f32 / groups as f32;
         let [own, summed] = RESIDUALS.map(|role| {
             let mut sums = vec![0.0; variable.size()];
-            let has_them = |&rank: &usize| {
-                saved[rank]
-                    .files
-                    .get(role)
-                    .is_some_and(|it| it.tensors.contains_key(&variable.name))
-            };
             let dealt = (data.rank()..groups).step_by(data.size());
             let ranks = dealt.flat_map(|group| places.iter().map(move |it| group * tp_size + it));
-            for rank in ranks.filter(has_them) {
-                let len = Window::new(&variable.whole_shape(), slice(rank)).len();
-                self.scan((rank, role), variable, [0..len, 0..variable.size()], |index, value| {
+            for rank in ranks {
+                let file = self.manifest.record(self.folder, rank)?.files.get(role);
+                if !file.is_some_and(|it| it.tensors.contains_key(&variable.name)) {
+                    continue;
+                }
+                let slice = self.slice(rank, variable)?;
+                let ranges =
+                    [0..Window::new(&variable.whole_shape(), slice).len(), 0..variable.size()];
+                self.scan((rank, role, slice), variable, ranges, |index, value| {
                     sums[index] += value * scale
                 })?;
             }

@@ -162,10 +162,12 @@ fn a_hosts_cache_gets_the_loaded_weights() {
 }
 
 #[test]
-fn version_1_still_loads() {
+fn each_version_still_loads() {
     let expected = save(tempfile::tempdir().unwrap().path(), LAYOUTS[5]).1;
-    let (progress, weights) = resume(&data("checkpoint-v1"), LAYOUTS[5]).unwrap();
-    assert_eq!((weights, &progress[1].user_bytes[..]), (expected, &b"x"[..]));
+    for name in ["checkpoint-v1", "checkpoint-v2"] {
+        let (progress, weights) = resume(&data(name), LAYOUTS[5]).unwrap();
+        assert_eq!((&weights, &progress[1].user_bytes[..]), (&expected, &b"x"[..]));
+    }
 }
 
 #[cfg(feature = "candle")]
