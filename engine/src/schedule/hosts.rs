@@ -1,8 +1,7 @@
 //! An all-reduce that reduces within each host first, so that a host sends one buffer and not one
 //! for each of its ranks.
 
-use super::reduction::Slices;
-use super::{Schedule, Shape, Source, Span};
+use super::{Round, Schedule, Shape, Source, Span};
 use crate::kernel::Stage;
 
 /// The size of the blocks that a group falls into, each on one host, or 1 if there is only one host.
@@ -16,22 +15,49 @@ pub fn host_block<H: PartialEq>(hosts: impl IntoIterator<Item = H>) -> usize {
     }
 }
 
+/// Only the first and the last segment's work within a host is not hidden, so a long call has at least this many.
+const OVERLAPPED_SEGMENTS: usize = 8;
+/// A shorter segment would hide less than its two waits for the wire cost.
+const LEAST_SEGMENT_BYTES: usize = 16 << 20;
+
 impl Schedule {
     /// Each rank reduces one share within its block, and then one slice of that share among the
-    /// ranks that have its place in the other blocks. The results go back the same way.
-    pub(super) fn all_reduce_by_hosts(&mut self, shape: &Shape<'_>, slices: Slices) {
+    /// ranks that have its place in the other blocks. The results go back the same way, beside the
+    /// next segment's reductions, so that each round works both within and between hosts.
+    pub(super) fn all_reduce_by_hosts(&mut self, shape: &Shape<'_>, segment: usize) {
         let Shape { rank, ranks, block, .. } = *shape;
-        let blocks = ranks / block;
-        let share_of = |rank: usize| slices.run(rank % block * blocks, blocks);
-        let slice_of = |rank: usize| slices.of(rank % block * blocks + rank / block);
+        let overlapped = OVERLAPPED_SEGMENTS.min(shape.buffer().len / LEAST_SEGMENT_BYTES);
+        self.segments = shape.least_segments().max(overlapped);
+        let (segments, blocks) = (self.segments, ranks / block);
+        let shares = |segment| {
+            let slices = shape.slices(segments, segment);
+            move |rank: usize| slices.run(rank % block * blocks, blocks)
+        };
+        let slices = |segment| {
+            let slices = shape.slices(segments, segment);
+            move |rank: usize| slices.of(rank % block * blocks + rank / block)
+        };
         let near = Vec::from_iter((rank - rank % block..).take(block));
         let far = Vec::from_iter((rank % block..ranks).step_by(block));
-        self.reduce_among(rank, &near, Stage::Partial, share_of);
-        self.reduce_among(rank, &far, Stage::Whole, slice_of);
-        self.share_among(rank, &far, slice_of);
-        self.share_among(rank, &near, share_of);
-    }
 
+        let round = self.round();
+        if let Some(previous) = segment.checked_sub(1) {
+            round.share_among(rank, &far, slices(previous));
+        }
+        round.reduce_among(rank, &near, Stage::Partial, shares(segment));
+        let round = self.round();
+        round.reduce_among(rank, &far, Stage::Whole, slices(segment));
+        if let Some(previous) = segment.checked_sub(1) {
+            round.share_among(rank, &near, shares(previous));
+        }
+        if segment + 1 == segments {
+            self.round().share_among(rank, &far, slices(segment));
+            self.round().share_among(rank, &near, shares(segment));
+        }
+    }
+}
+
+impl Round {
     fn reduce_among(
         &mut self,
         rank: usize,
@@ -39,19 +65,18 @@ impl Schedule {
         stage: Stage,
         part_of: impl Fn(usize) -> Span,
     ) {
-        let (round, own) = (self.round(), part_of(rank));
+        let own = part_of(rank);
         for peer in others(rank, team) {
-            round.send(peer, part_of(peer));
+            self.send(peer, part_of(peer));
         }
         let source =
             |&member| if member == rank { Source::Local(own) } else { Source::Peer(member) };
-        round.fold(stage, own, team.iter().map(source));
+        self.fold(stage, own, team.iter().map(source));
     }
 
     fn share_among(&mut self, rank: usize, team: &[usize], part_of: impl Fn(usize) -> Span) {
-        let round = self.round();
         for peer in others(rank, team) {
-            round.send(peer, part_of(rank)).receive(peer, part_of(peer));
+            self.send(peer, part_of(rank)).receive(peer, part_of(peer));
         }
     }
 }

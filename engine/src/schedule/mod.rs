@@ -5,11 +5,14 @@
 
 mod agreement;
 mod all_reduce;
+mod doubling;
 mod hosts;
 mod movement;
 mod reduction;
 #[cfg(test)]
 mod tests;
+
+use std::ops::Range;
 
 pub use hosts::host_block;
 
@@ -186,9 +189,14 @@ impl Shape<'_> {
 
     /// The part of the input or output that belongs to `rank`.
     fn part(&self, place: Place, rank: usize) -> Span {
+        self.parts(place, rank..rank + 1)
+    }
+
+    /// The parts of these ranks together. Scratch memory is divided as the output is.
+    fn parts(&self, place: Place, Range { start, end }: Range<usize>) -> Span {
         match if place == Place::Input { self.input_parts } else { self.output_parts } {
-            Parts::Even(len) => self.elements(place, rank * len, len),
-            Parts::Offsets(at) => self.elements(place, at[rank], at[rank + 1] - at[rank]),
+            Parts::Even(len) => self.elements(place, start * len, (end - start) * len),
+            Parts::Offsets(at) => self.elements(place, at[start], at[end] - at[start]),
         }
     }
 }

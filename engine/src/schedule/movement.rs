@@ -31,6 +31,12 @@ impl Schedule {
     }
 
     pub(super) fn all_gather(&mut self, shape: &Shape<'_>) {
+        // Doubling moves no more bytes than direct sends, but unequal blocks can take twice as long.
+        let mean_part = shape.parts(Place::Output, 0..shape.ranks).len / shape.ranks;
+        let suits = shape.ranks.is_power_of_two() || mean_part <= shape.tuning.small_bytes;
+        if suits && !shape.ring && shape.ranks > DIRECT_RANKS {
+            return self.gather_by_doubling(shape, Place::Output);
+        }
         let own = Span::new(Place::Input, 0, shape.part(Place::Output, shape.rank).len);
         self.share_parts(shape, |rank| shape.part(Place::Output, rank), own);
     }
@@ -50,7 +56,7 @@ impl Schedule {
         let buffer = shape.buffer();
         self.with_agreement(shape, |schedule| {
             if ranks > DIRECT_RANKS {
-                return schedule.binomial_broadcast(shape);
+                return schedule.binomial_broadcast(shape, buffer);
             }
             let round = schedule.round();
             if rank == root {
@@ -64,19 +70,25 @@ impl Schedule {
     }
 
     /// With each round, twice as many ranks have the buffer.
-    fn binomial_broadcast(&mut self, shape: &Shape<'_>) {
+    fn binomial_broadcast(&mut self, shape: &Shape<'_>, buffer: Span) {
         let Shape { rank, ranks, root, .. } = *shape;
         let from_root = (rank + ranks - root) % ranks;
         for holders in doublings(ranks) {
             if from_root < holders && from_root + holders < ranks {
-                self.round().send((rank + holders) % ranks, shape.buffer());
+                self.round().send((rank + holders) % ranks, buffer);
             } else if (holders..2 * holders).contains(&from_root) {
-                self.round().receive((rank + ranks - holders) % ranks, shape.buffer());
+                self.round().receive((rank + ranks - holders) % ranks, buffer);
             }
         }
     }
 
     pub(super) fn gather(&mut self, shape: &Shape<'_>) {
+        let bytes = shape.parts(Place::Output, 0..shape.ranks).len;
+        if shape.moves_by_doubling(bytes) {
+            let place = if shape.rank == shape.root { Place::Output } else { Place::Scratch };
+            self.scratch_bytes = bytes;
+            return self.gather_by_doubling(shape, place);
+        }
         let part_of = |rank| shape.part(Place::Output, rank);
         let own = Span::new(Place::Input, 0, part_of(shape.rank).len);
         self.with_agreement(shape, |schedule| {
@@ -95,6 +107,15 @@ impl Schedule {
     pub(super) fn scatter(&mut self, shape: &Shape<'_>) {
         let part_of = |rank| shape.part(Place::Input, rank);
         let own = Span::new(Place::Output, 0, part_of(shape.rank).len);
+        let input = shape.parts(Place::Input, 0..shape.ranks);
+        if shape.moves_by_doubling(input.len) {
+            let place = if shape.rank == shape.root { Place::Input } else { Place::Scratch };
+            self.scratch_bytes = input.len;
+            return self.with_agreement(shape, |schedule| {
+                schedule.binomial_broadcast(shape, Span { place, ..input });
+                schedule.round().copy = Some((Span { place, ..part_of(shape.rank) }, own));
+            });
+        }
         self.with_agreement(shape, |schedule| {
             let round = schedule.round();
             if shape.rank != shape.root {

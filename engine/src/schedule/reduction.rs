@@ -31,19 +31,23 @@ impl Shape<'_> {
         let limit = if is_plain_pair { self.tuning.pair_bytes } else { self.tuning.small_bytes };
         self.buffer().len.saturating_mul(self.ranks - 1) <= limit
     }
+
+    /// The fewest segments of the buffer whose slices are short enough.
+    pub(super) fn least_segments(&self) -> usize {
+        self.buffer().len.div_ceil(self.tuning.slice_bytes * self.ranks).max(1)
+    }
+
+    /// Cuts the buffer into `segments` of about equal size, and returns the slices of one.
+    pub(super) fn slices(&self, segments: usize, segment: usize) -> Slices {
+        const CACHE_LINE: usize = 64;
+        let bytes = self.buffer().len;
+        let slice_bytes = bytes.div_ceil(segments * self.ranks).next_multiple_of(CACHE_LINE);
+        let start = (segment * slice_bytes * self.ranks).min(bytes);
+        Slices { start, end: (start + slice_bytes * self.ranks).min(bytes), slice_bytes }
+    }
 }
 
 impl Schedule {
-    /// Cuts the buffer into segments of about equal size, and returns the slices of one.
-    pub(super) fn slices(&mut self, shape: &Shape<'_>, segment: usize) -> Slices {
-        const CACHE_LINE: usize = 64;
-        let bytes = shape.buffer().len;
-        self.segments = bytes.div_ceil(shape.tuning.slice_bytes * shape.ranks).max(1);
-        let slice_bytes = bytes.div_ceil(self.segments * shape.ranks).next_multiple_of(CACHE_LINE);
-        let start = (segment * slice_bytes * shape.ranks).min(bytes);
-        Slices { start, end: (start + slice_bytes * shape.ranks).min(bytes), slice_bytes }
-    }
-
     /// Sends each peer its slice, and reduces this rank's into `target`.
     pub(super) fn reduce_slices(
         &mut self,
@@ -60,6 +64,11 @@ impl Schedule {
 
     pub(super) fn reduce_scatter(&mut self, shape: &Shape<'_>, segment: usize) {
         let part = |rank| shape.part(Place::Input, rank);
+        let target = Span::new(Place::Output, 0, part(shape.rank).len);
+        let input = shape.parts(Place::Input, 0..shape.ranks);
+        if shape.reduces_by_doubling(input) {
+            return self.reduce_by_doubling(shape, input, part(shape.rank).start, target);
+        }
         let mut step = usize::MAX;
         if shape.tuning.segments_parts {
             step = shape.tuning.slice_bytes;
@@ -70,12 +79,15 @@ impl Schedule {
             let skipped = (segment * step).min(span.len);
             Span::new(span.place, span.start + skipped, step.min(span.len - skipped))
         };
-        let target = Span::new(Place::Output, 0, part(shape.rank).len);
         self.reduce_slices(shape, |rank| cut(part(rank)), cut(target));
     }
 
     pub(super) fn reduce(&mut self, shape: &Shape<'_>, segment: usize) {
         let (buffer, is_root) = (shape.buffer(), shape.rank == shape.root);
+        if shape.reduces_by_doubling(buffer) {
+            let result = if is_root { buffer } else { Span::EMPTY };
+            return self.reduce_by_doubling(shape, buffer, 0, result);
+        }
         if shape.ranks <= 2 || shape.is_small() {
             return self.with_agreement(shape, |schedule| {
                 let round = schedule.round();
@@ -86,7 +98,8 @@ impl Schedule {
                 }
             });
         }
-        let slices = self.slices(shape, segment);
+        self.segments = shape.least_segments();
+        let slices = shape.slices(self.segments, segment);
         let own = slices.of(shape.rank);
         if is_root {
             self.reduce_slices(shape, |rank| slices.of(rank), own);

@@ -163,14 +163,46 @@ fn reducing_within_hosts_first_evaluates_the_same_tree() {
 
 #[test]
 fn no_rank_sends_many_small_messages_just_past_a_power_of_two() {
+    use CallKind::*;
     for ranks in [129, 131] {
-        let small = shape(CallKind::AllReduce, ranks, 1, usize::MAX);
+        let small = shape(AllReduce, ranks, 1, usize::MAX);
         let expected = tree(&Vec::from_iter((0..ranks).map(|rank| format!("r{rank}.0"))));
         assert!(run(small).iter().all(|output| output[0] == expected));
-        for rank in 0..ranks {
-            let mut schedule = Schedule::default();
-            schedule.plan(&Shape { rank, ..small }, 0);
-            assert!(schedule.rounds().iter().flat_map(|round| &round.sends).count() <= 3 * 8);
+        for kind in [AllReduce, Reduce, ReduceScatter, AllGather, Gather, Scatter, Broadcast] {
+            for rank in 0..ranks {
+                let mut schedule = Schedule::default();
+                schedule.plan(&Shape { kind, rank, ..small }, 0);
+                let sends = schedule.rounds().iter().flat_map(|round| &round.sends).count();
+                assert!(sends <= 3 * 8, "{kind} on rank {rank}: {sends}");
+            }
+        }
+    }
+}
+
+#[test]
+fn uneven_gathers_and_scatters_are_right_by_doubling_and_directly() {
+    for ranks in (1..=19).chain([33, 67]) {
+        // Parts of 1, 0 and 3 elements in turn.
+        let ends = Vec::from_iter((0..=ranks).map(|rank| rank / 3 * 4 + usize::min(rank % 3, 1)));
+        let (parts, part) = (Parts::Offsets(&ends), |rank: usize| ends[rank]..ends[rank + 1]);
+        let all = Vec::from_iter((0..ranks).flat_map(|rank| symbols(rank, part(rank).len())));
+        let sum = |index| tree(&Vec::from_iter((0..ranks).map(|rank| format!("r{rank}.{index}"))));
+        for small_bytes in [0, usize::MAX] {
+            let outputs = |kind| {
+                let even = shape(kind, ranks, 4, small_bytes);
+                run(Shape { input_parts: parts, output_parts: parts, ..even })
+            };
+            assert!(outputs(CallKind::AllGather).iter().all(|output| output.starts_with(&all)));
+            for (rank, output) in outputs(CallKind::Gather).iter().enumerate() {
+                let kept = symbols(rank, all.len());
+                assert!(output.starts_with(if rank == ranks / 2 { &all } else { &kept }));
+            }
+            for (rank, output) in outputs(CallKind::Scatter).iter().enumerate() {
+                assert!(output.starts_with(&symbols(ranks / 2, all.len())[part(rank)]));
+            }
+            for (rank, output) in outputs(CallKind::ReduceScatter).iter().enumerate() {
+                assert!(output.starts_with(&Vec::from_iter(part(rank).map(sum))));
+            }
         }
     }
 }

@@ -83,10 +83,10 @@ fn auto_grows_with_log_n_when_small_and_nears_the_bandwidth_bound_when_large() {
 }
 
 #[test]
-fn a_host_of_eight_ranks_sends_one_buffer_and_not_eight() {
+fn a_host_of_eight_ranks_sends_one_buffer_and_hides_most_of_its_own_work() {
     let time =
         cluster("cluster.world_size = 96\nsim.ranks_per_host = 8").all_reduce_time(1 << 28, AUTO);
     let [network, local] = [(11.0 / 12.0, 25e9), (7.0 / 8.0, 100e9)]
         .map(|(share, rate)| 2.0 * share * 8.0 * (1 << 28) as f64 / rate);
-    assert_near(time.unwrap().as_secs_f64(), network + local, 0.02);
+    assert_near(time.unwrap().as_secs_f64(), network + local / 8.0, 0.02);
 }
