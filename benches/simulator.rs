@@ -5,8 +5,8 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use rankwise::CollectiveCommunication::AUTO;
-use rankwise::sim::Simulation;
-use rankwise::{CallKind, Config, ReduceOp};
+use rankwise::sim::{Fault, Simulation};
+use rankwise::{CallKind, Config, ReduceOp, Regroup};
 use rankwise_actors::stats::{Ending, Ledger, NewCall, Place, Retention};
 use rankwise_engine::machine::Machine;
 use rankwise_engine::transport::Traffic;
@@ -33,10 +33,34 @@ fn main() -> Result<ExitCode> {
             1.15,
         ));
     }
+    figures.push(("1 GiB on 512 ranks, eight a host, alike".to_owned(), on_hosts()?, 1.1));
+    figures.push(("2,048 ranks lose one, most control links".to_owned(), regroup()?, 100.0));
     for (name, figure, limit) in &figures {
         println!("{name:<46} {figure:>7.3}  (limit {limit})");
     }
     Ok(ExitCode::from(u8::from(figures.iter().any(|(_, figure, limit)| figure >= limit))))
+}
+
+/// An all-reduce's time over the bound, which is that of one rank on each host.
+fn on_hosts() -> Result<f64> {
+    let (mut config, bytes, hosts) = (Config::with_ranks(512), 1 << 30, 64.0);
+    config.sim.ranks_per_host = 8;
+    let time = Simulation::from_config(&config).all_reduce_time(bytes, AUTO)?.as_secs_f64();
+    Ok(time / (2.0 * (hosts - 1.0) / hosts * 8.0 * bytes as f64 / config.sim.bandwidth as f64))
+}
+
+/// The most control links that any rank has had once the survivors have summed again.
+fn regroup() -> Result<f64> {
+    let simulation = Simulation::new(2048, 0).fault(Fault::crash(0).at_call(1));
+    let report = simulation.run(async |session| -> rankwise::Result<u32> {
+        let world = session.world();
+        let _ = world.barrier().await;
+        assert!(world.barrier().await.is_err());
+        let group = world.regroup(Regroup::default()).await?.group;
+        Ok(group.all_reduce(vec![1_u32], ReduceOp::Sum).await?[0])
+    })?;
+    assert_eq!(report.results().filter(|(_, count)| **count == Ok(2047)).count(), 2047);
+    Ok(report.control_links.iter().max().copied().unwrap_or(0) as f64)
 }
 
 fn peak_gibibytes() -> Result<f64> {

@@ -53,6 +53,7 @@ impl Worker {
         F: Future<Output = ()> + 'static,
     {
         match &self.place {
+            _ if self.process.has_forked() => {}
             Place::Thread(arbiter, _) => drop(arbiter.spawn_fn(|| drop(actix::spawn(task())))),
             Place::Simulated(node, stopped) => {
                 let stopped = stopped.clone();

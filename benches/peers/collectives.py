@@ -115,6 +115,7 @@ def shared_memory(rounds: int) -> list[Ratio]:
     ours = {
         "rankwise": bench(),
         "  on the arbiter": bench(caller="arbiter"),
+        "  on shared buffers": bench("--buffers=shared"),
         "memory floor": timed([compiled("cc", "memory_floor.c", "-pthread")], SIZES),
     }
     results = alternate("all-reduce", list(SIZES), ours | peers, rounds)
@@ -125,10 +126,12 @@ def shared_memory(rounds: int) -> list[Ratio]:
     (PEERS / "all-reduce.json").write_text(json.dumps({"sizes": SIZES, "rounds": times}))
 
     targets = zip(SIZES, ratios, [0.8, 1.3, 1.5, 1.3, 1.7, 2], strict=True)
-    floor = over(results, ["rankwise"], "memory floor")[-1]
+    print_row("  on shared buffers", over(results, list(peers), "  on shared buffers"))
+    print_row("time over the memory floor", over(results, ["rankwise"], "memory floor"))
+    floor = over(results, ["  on shared buffers"], "memory floor")[-1]
     return [
         *(Ratio(f"all-reduce of {size}: speed", ratio, least) for size, ratio, least in targets),
-        Ratio("all-reduce of 128 MiB: time over the memory floor", floor, most=1.4),
+        Ratio("128 MiB on shared buffers: time over the memory floor", floor, most=1.4),
     ]
 
 

@@ -6,7 +6,7 @@ use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
 mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed: bytemuck::Zeroable {}
 }
 
 /// A type that collectives can carry: `f16`, `bf16`, `f32`, `f64`, `i8`, `u8`, `i32`, `u32`,

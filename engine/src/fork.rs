@@ -18,7 +18,8 @@ extern "C" fn in_child() {
     for (index, word) in SOCKETS.iter().enumerate().take(WORDS_IN_USE.load(Relaxed)) {
         let bits = word.swap(0, Relaxed);
         for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
-            // SAFETY: the socket's owner belongs to a thread that the child lacks, so it is never used or dropped.
+            // SAFETY: the socket's owner is an actor, which never runs in a child; one forked on an actor's own
+            // thread must exec or exit first.
             unsafe { libc::close((index * 64 + bit) as RawFd) };
         }
     }

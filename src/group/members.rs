@@ -34,6 +34,7 @@ impl Group {
     }
 
     pub(crate) fn of_job_ranks(&self, ranks: &[usize], carrier: Carrier) -> Result<Self> {
+        self.runtime().waiting().check_process()?;
         let (own, world_size) = (self.job_rank(), self.runtime().fabric().world_size);
         let refuse = |reason: String| error::refused(own, "a new group", reason);
         let mut is_listed = vec![false; world_size];

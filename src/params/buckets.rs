@@ -126,13 +126,17 @@ impl Buckets {
         let bucket = |(reduction, pieces): (Reduction, Vec<usize>)| {
             let is_lasting = zero.is_none() && reduction.row_width.is_none();
             let tier = zero.map_or(Tier::Device, |zero| zero.tier);
+            let lasting = || match reduction.is_packed() {
+                true => memory.zeros(reduction.padded_len()),
+                false => memory.shared_zeros(&group, reduction.padded_len()),
+            };
             Ok(Bucket {
                 is_last: zero.is_some_and(|it| {
                     it.shardings[plan.pieces[pieces[0]].variable].is_reduced_last
                 }),
                 ready: 0,
                 absent: Vec::new(),
-                local: is_lasting.then(|| memory.zeros(reduction.padded_len())).transpose()?,
+                local: is_lasting.then(lasting).transpose()?,
                 rows: Gradient::default(),
                 compression: Some(reduction.compression()),
                 result: Tiered::new(&memory.offload, reduction.result_len(), tier)?,

@@ -49,6 +49,16 @@ impl Memory {
         self.offload.hold(len, || self.kernels().zeros(DType::F32, [1, len]))
     }
 
+    /// Zeros that last, and that the other ranks of `group` on this machine read in place.
+    pub(super) fn shared_zeros(&self, group: &Group, len: usize) -> Result<OnDevice> {
+        match self.kernels().gpu() {
+            Some(_) => self.zeros(len),
+            None => {
+                self.offload.hold(len, || Ok(group.runtime().fabric().shared_zeros(len)?.into()))
+            }
+        }
+    }
+
     pub(super) fn empty(&self, len: usize) -> Result<OnDevice> {
         self.offload.hold(len, || self.kernels().empty(DType::F32, [1, len]))
     }

@@ -192,6 +192,29 @@ impl Session {
         &self.runtime().fabric().fallbacks
     }
 
+    /// Allocates `len` zeros that the other ranks of this machine read in place, which spares a large call a copy.
+    /// Each rank may choose freely between these and other buffers. Where no other process can read this one's
+    /// memory, they are ordinary memory.
+    ///
+    /// Allocating is slow, so keep the buffer for many calls. A forked child shares it, and must not touch it.
+    ///
+    /// ```
+    /// use rankwise::{Config, ReduceOp};
+    ///
+    /// rankwise::run(&Config::with_ranks(2), |session| {
+    ///     let mut values = session.shared_buffer::<f32>(1 << 20)?;
+    ///     values.fill(1.0);
+    ///     session.world().blocking().all_reduce(&mut values, ReduceOp::Sum)?;
+    ///     assert_eq!(values[0], 2.0);
+    ///     Ok::<_, rankwise::Error>(())
+    /// })?;
+    /// # Ok::<_, rankwise::Error>(())
+    /// ```
+    pub fn shared_buffer<T: crate::Element>(&self, len: usize) -> Result<crate::OwnedSlice<T>> {
+        self.runtime().waiting().check_process()?;
+        self.runtime().fabric().shared_zeros(len)
+    }
+
     /// The number of the job's ranks that are on this machine.
     pub fn local_ranks(&self) -> usize {
         self.runtime().fabric().local_ranks

@@ -49,6 +49,8 @@ pub struct Report<T> {
     pub trace: Trace,
     /// What each rank put on the network, with headers, handshakes and heartbeats.
     pub network_bytes: Vec<u64>,
+    /// How many connections each rank has had for heartbeats and news, in both directions.
+    pub control_links: Vec<usize>,
     pub(super) seed: Seed,
 }
 

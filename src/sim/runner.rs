@@ -131,6 +131,7 @@ impl Run<'_> {
             recent_calls: self.answers(Topic::Calls).into_calls(),
             trace: self.answers(Topic::Trace).into_trace(),
             network_bytes: world.sent_bytes(),
+            control_links: world.control_links(),
             seed: Seed(sim.seed),
         })
     }

@@ -15,11 +15,18 @@ fn sum(session: &Session) -> rankwise::Result<u32> {
 }
 
 /// It says whether its calls were refused, and lives for as long as `folder` does.
-fn child(session: Session, mut report: impl Write, folder: &str) -> ! {
+fn child(session: Session, held: impl Sized, mut report: impl Write, folder: &str) -> ! {
     let world = session.world().clone();
-    let outcomes =
-        [sum(&session).map(drop), world.barrier().wait(), session.spawn(async || ()).wait()];
-    drop((world, session));
+    let outcomes = [
+        sum(&session).map(drop),
+        world.barrier().wait(),
+        session.spawn(async || ()).wait(),
+        world.regroup(Default::default()).wait().map(drop),
+        session.group(&[1]).map(drop),
+        session.shared_buffer::<u8>(1).map(drop),
+        session.device().and_then(|device| device.upload(vec![1_u8]).wait()).map(drop),
+    ];
+    drop((world, session, held));
     let is_refused =
         |it: &rankwise::Result<()>| it.as_ref().is_err_and(|it| it.to_string().contains("fork"));
     let _ = report.write_all(&[outcomes.iter().all(is_refused).into()]);
@@ -57,14 +64,17 @@ fn a_forked_child_is_refused_and_neither_harms_its_parent_nor_hides_its_death() 
             "{lost}"
         );
     }
+    let mut shared = session.shared_buffer::<u8>(1).unwrap();
+    shared[0] = 7;
+    let on_device = session.device().unwrap().upload(vec![1_u8]).wait().unwrap();
     let (mut reports, report) = std::io::pipe().unwrap();
     // SAFETY: the child only allocates, which glibc allows, and makes the calls that are tested.
     if unsafe { libc::fork() } == 0 {
-        child(session, report, &folder);
+        child(session, (shared, on_device), report, &folder);
     }
     let mut was_refused = [0];
     reports.read_exact(&mut was_refused).unwrap();
-    assert_eq!((was_refused, sum(&session)), ([1], Ok(2)));
+    assert_eq!((was_refused, shared[0], sum(&session)), ([1], 7, Ok(2)));
     rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL)
         .unwrap();
 }

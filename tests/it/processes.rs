@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rankwise::{Error, ReduceOp, Session};
+use rankwise::{Error, OwnedSlice, ReduceOp, Session};
 use rustix::process::{Signal, getpid, kill_process};
 
 use crate::embedding::Log;
@@ -24,14 +24,20 @@ fn processes_that_differ_are_told_the_field_and_both_values() {
 /// wake up and find the offer.
 #[test]
 fn a_peer_that_wakes_after_a_time_out_gets_an_error_and_not_stale_data() {
-    if role().is_none() {
-        return start_job("stopped", 2).into_iter().for_each(Process::passes);
-    }
-    on_ranks(1, |session| {
+    let Some(role) = role() else {
+        return ["heap", "shared"]
+            .into_iter()
+            .flat_map(|it| start_job(it, 2))
+            .for_each(Process::passes);
+    };
+    on_ranks(1, move |session| {
         let (world, group) = (session.world(), session.group(&[0, 1]).unwrap());
         let pids = world.all_gather(vec![std::process::id() as i32], vec![0; 2]).wait().unwrap().1;
         // A broadcast between two would go through the ring, and make no offer.
-        let (mut buffer, mut part) = (vec![1_u8; 8 << 20], vec![1; 4 << 20]);
+        let (mut buffer, mut part) = (OwnedSlice::from(vec![1_u8; 8 << 20]), vec![1; 4 << 20]);
+        if role == "shared" {
+            buffer = session.shared_buffer(8 << 20).unwrap();
+        }
         if session.rank() == 1 {
             group.barrier().wait().unwrap();
             kill_process(getpid(), Signal::STOP).unwrap();
@@ -67,4 +73,43 @@ fn one_rank_without_single_copy_makes_all_fall_back() {
     let session = Session::start(&config).unwrap();
     let sum = session.world().all_reduce(vec![1; 1 << 20], ReduceOp::Sum).wait().unwrap();
     assert_eq!((sum, log.count("copied twice")), (vec![2; 1 << 20], 1 - session.rank()));
+}
+
+#[test]
+fn shared_buffers_are_read_in_place_beside_heap_buffers_as_their_memory_grows() {
+    if role().is_none() {
+        return [2, 3].into_iter().flat_map(|it| start_job("shared", it)).for_each(Process::passes);
+    }
+    on_ranks(1, |session| {
+        let (calls, rank, ranks) =
+            (session.world().blocking(), session.rank(), session.world_size());
+        let mut kept = Vec::new();
+        for part in [0, 5, 100_003, 1_000_003, 70_000, 2_000_003] {
+            let zeros = |len| match rank {
+                0 => OwnedSlice::from(vec![0_u32; len]),
+                _ => session.shared_buffer(len).unwrap(),
+            };
+            let (mut all, mut own) = (zeros(part * ranks), zeros(part));
+            assert!(all.iter().all(|&value| value == 0));
+            let sums = |index: usize| (index * ranks + ranks * (ranks - 1) / 2) as u32;
+            (rank as u32..).zip(&mut all[..]).for_each(|(number, value)| *value = number);
+            calls.reduce_scatter(&all, &mut own, ReduceOp::Sum).unwrap();
+            assert!((rank * part..).map(sums).zip(&own[..]).all(|(sum, &value)| value == sum));
+            all = session.world().all_reduce(all, ReduceOp::Sum).wait().unwrap();
+            assert!(all.iter().copied().eq((0..all.len()).map(sums)));
+            all.fill(0);
+            calls.all_gather(&own, &mut all).unwrap();
+            assert!(all.iter().copied().eq((0..all.len()).map(sums)));
+            kept.push(own);
+        }
+        // A link's window is writable, so a mapping that is not must be a peer's buffers.
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        let mapped = maps.lines().filter(|it| it.contains("r--s") && it.contains("memfd:rankwise"));
+        let readable = if session.fallbacks().is_empty() { ranks - 1 - rank.min(1) } else { 0 };
+        assert_eq!(mapped.count(), readable);
+        assert_says(
+            session.shared_buffer::<f64>(usize::MAX / 4).unwrap_err(),
+            &["not enough memory"],
+        );
+    });
 }

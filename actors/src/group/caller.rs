@@ -2,6 +2,7 @@
 //!
 //! It steps and spins as the actor does. Whatever needs a timer or a sleep is handed to the actor.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use rankwise_engine::buffer::Loan;
@@ -41,13 +42,17 @@ impl Shared {
     /// Moves the queued calls on, until they have ended or stand still.
     #[inline]
     pub(super) fn drive_queued(&self, mut state: Box<GroupState>, blocks: bool) {
-        if blocks {
-            state.stop_watching_links();
-        }
-        state.read_mail();
-        state.move_calls(blocks, None);
-        let needs_actor = state.is_busy() || state.is_closing;
-        self.mailbox.give_back(state, needs_actor);
+        // Answering runs other tasks' wakers. Their panic drops the state and so fails the group, as on the actor.
+        let _ = catch_unwind(AssertUnwindSafe(move || {
+            if blocks {
+                state.stop_watching_links();
+            }
+            state.read_mail();
+            state.move_calls(blocks, None);
+            state.fail_if_due();
+            let needs_actor = state.is_busy() || state.is_closing;
+            self.mailbox.give_back(state, needs_actor);
+        }));
     }
 }
 

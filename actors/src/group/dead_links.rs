@@ -21,7 +21,8 @@ pub(super) type Starved = BTreeMap<(usize, Lane), Suspect>;
 pub(super) struct Suspect {
     received: u64,
     next_question: Duration,
-    awaits_answer: bool,
+    /// While an answer is due, how many more periods pass before it is taken for lost and asked for again.
+    awaits_answer: Option<u32>,
     /// How many answers in a row have been more than `received`.
     missing_data: u32,
 }
@@ -51,7 +52,7 @@ impl GroupState {
             let mut suspect = known.unwrap_or(Suspect {
                 received,
                 next_question,
-                awaits_answer: false,
+                awaits_answer: None,
                 missing_data: 0,
             });
             let job_rank = self.shared.membership.members[peer];
@@ -59,9 +60,13 @@ impl GroupState {
                 let reason = "its data does not arrive, although both ranks are alive; a firewall may be dropping it";
                 return self.fail(self.link_error(job_rank, reason), true);
             }
-            if !suspect.awaits_answer && suspect.next_question <= now {
-                (suspect.next_question, suspect.awaits_answer) = (next_question, true);
-                self.tell(job_rank, Notice::AskWritten(lane));
+            if suspect.next_question <= now {
+                suspect.next_question = next_question;
+                let periods_left = suspect.awaits_answer.and_then(|left| left.checked_sub(1));
+                if periods_left.is_none() {
+                    self.tell(job_rank, Notice::AskWritten(lane));
+                }
+                suspect.awaits_answer = periods_left.or(Some(ANSWERS));
             }
             self.starved.insert((peer, lane), suspect);
         }
@@ -75,8 +80,8 @@ impl GroupState {
 
     pub(super) fn on_written(&mut self, job_rank: usize, lane: Lane, written: u64) {
         let suspect = self.place_of(job_rank).and_then(|peer| self.starved.get_mut(&(peer, lane)));
-        if let Some(suspect) = suspect.filter(|it| it.awaits_answer) {
-            suspect.awaits_answer = false;
+        if let Some(suspect) = suspect.filter(|it| it.awaits_answer.is_some()) {
+            suspect.awaits_answer = None;
             suspect.missing_data =
                 if written > suspect.received { suspect.missing_data + 1 } else { 0 };
         }

@@ -7,13 +7,11 @@ use rankwise_engine::{Error, error};
 
 use super::state::Turn;
 use super::{GroupState, Ticket};
+use crate::rank::overlay::DIRECT_UP_TO;
 use crate::rank::protocol::{Notice, Presence};
 
 /// How long a roll call waits for a member that may be stopped.
 const ROLL_CALL_LIMIT: Duration = Duration::from_millis(250);
-/// A larger group asks only the awaited ranks, then those that they await, and so on. All its
-/// members may time out at once, and would otherwise open a link for every pair.
-const ASKS_ALL_UP_TO: usize = 32;
 
 struct RollCall {
     call: String,
@@ -90,8 +88,10 @@ impl GroupState {
         // The call is late, whatever comes now.
         self.watch.collective_is_blocked = true;
         let members = self.shared.membership.members.clone();
+        // A large group asks only the awaited ranks, then those that they await, and so on. All its
+        // members may time out at once, and would otherwise open a link for every pair.
         match members.len() {
-            ..=ASKS_ALL_UP_TO => self.ask(members.iter().copied()),
+            ..=DIRECT_UP_TO => self.ask(members.iter().copied()),
             _ => self.ask(self.job_ranks(self.collectives.waits())),
         }
     }

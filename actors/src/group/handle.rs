@@ -167,6 +167,9 @@ impl GroupHandle {
 
     /// Fails the group now, on all its members.
     pub fn fail(&self, error: Error) {
+        if self.rank.waiting().check_process().is_err() {
+            return;
+        }
         self.shared.tell(GroupMessage::Abort(error.clone()));
         self.shared.set_failure(error);
     }

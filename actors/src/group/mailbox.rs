@@ -12,6 +12,7 @@ use rankwise_engine::Error;
 use rankwise_engine::buffer::Job;
 use rankwise_engine::call::CallKind;
 use rankwise_engine::executor::{Collective, Direction};
+use rankwise_engine::fork::Process;
 
 use super::budget::{Budget, Room};
 use super::handover::Handover;
@@ -51,7 +52,8 @@ pub(super) enum Letter {
     Message(GroupMessage),
 }
 
-pub(super) struct Mailbox(Mutex<Contents>);
+/// In a forked child it is closed, since a thread that the child lacks may hold the lock.
+pub(super) struct Mailbox(Mutex<Contents>, Process);
 
 type State = Box<GroupState>;
 
@@ -84,13 +86,15 @@ pub(super) struct Slot<'a>(MutexGuard<'a, Contents>);
 impl Mailbox {
     pub(super) fn new(max_bytes: usize) -> Self {
         let (handover, budget) = (Handover::new(), Budget::new(max_bytes));
-        Self(Mutex::new(Contents { handover, budget, last_call: None }))
+        Self(Mutex::new(Contents { handover, budget, last_call: None }), Process::current())
     }
 
     /// `None` once the actor is gone.
     #[inline]
     pub(super) fn slot(&self) -> Option<Slot<'_>> {
-        Some(Slot(self.0.lock())).filter(|slot| !slot.0.handover.is_closed())
+        (!self.1.has_forked())
+            .then(|| Slot(self.0.lock()))
+            .filter(|slot| !slot.0.handover.is_closed())
     }
 
     /// The state with all letters, unless a caller has it. It is ready with none once the state is gone.
@@ -146,6 +150,9 @@ impl Mailbox {
 
     /// Takes room for `bytes` if there is any. Otherwise `waker` is woken when there may be.
     pub(super) fn reserve(&self, bytes: usize, waker: &Waker) -> Option<Room> {
+        if self.1.has_forked() {
+            return Some(Room::default());
+        }
         let budget = &mut self.0.lock().budget;
         let room = budget.take(bytes);
         if room.is_none() {
@@ -156,6 +163,9 @@ impl Mailbox {
 
     #[inline]
     pub(super) fn release(&self, room: Room) {
+        if self.1.has_forked() {
+            return;
+        }
         let waiters = self.0.lock().budget.release(room);
         waiters.into_iter().flatten().for_each(Waker::wake);
     }

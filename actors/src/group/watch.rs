@@ -224,26 +224,37 @@ impl GroupState {
     }
 
     fn compare_claims(&mut self) {
-        let Some(signature) = self.collectives.signature() else { return };
-        let (members, sequence) = (&self.shared.membership.members, self.sequence);
+        let Some(own) = self.claim() else { return };
+        let (members, sequence) = (self.shared.membership.members.clone(), self.sequence);
         let due = self.watch.claims.extract_if(.., |_, claim| claim.sequence <= sequence);
-        let differs =
-            due.filter(|(_, claim)| claim.sequence == sequence).find_map(|(peer, claim)| {
-                let order = list_difference("order of members", members, &claim.members);
-                Some((peer, order.or_else(|| signature.difference(&claim.signature))?))
-            });
-        if let Some((peer, difference)) = differs {
-            self.fail_mismatch(format!("call #{sequence}"), peer, difference);
+        for (peer, claim) in Vec::from_iter(due.filter(|(_, claim)| claim.sequence == sequence)) {
+            let difference = match &claim.members {
+                Some(theirs) => list_difference("order of members", &members, theirs),
+                None if claim.order == own.order => own.signature.difference(&claim.signature),
+                None => {
+                    // The peer cannot finish this call, and names the difference once it has our list.
+                    let listed = Claim { members: Some(members.clone()), ..own.clone() };
+                    self.tell(peer, Notice::Probe(Some(listed)));
+                    None
+                }
+            };
+            if let Some(difference) = difference {
+                return self.fail_mismatch(format!("call #{sequence}"), peer, difference);
+            }
         }
     }
 
-    fn probe(&mut self, peer: usize) {
-        let signature = self.collectives.signature().filter(|_| self.watch.have_claim.insert(peer));
-        let claim = signature.map(|signature| Claim {
+    fn claim(&self) -> Option<Claim> {
+        Some(Claim {
             sequence: self.sequence,
-            signature: signature.clone(),
-            members: self.shared.membership.members.clone(),
-        });
+            signature: self.collectives.signature()?.clone(),
+            order: self.collectives.members_digest(),
+            members: None,
+        })
+    }
+
+    fn probe(&mut self, peer: usize) {
+        let claim = self.claim().filter(|_| self.watch.have_claim.insert(peer));
         if self.watch.owe_news.insert(peer) || claim.is_some() {
             self.tell(peer, Notice::Probe(claim));
         }

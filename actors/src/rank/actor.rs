@@ -14,6 +14,7 @@ use futures_channel::mpsc::UnboundedReceiver;
 use futures_util::future::{join_all, select};
 use rankwise_engine::Error;
 use rankwise_engine::error::{self, Departure};
+use rankwise_engine::executor::Membership;
 use rankwise_engine::library::{Backend, Board, Outbox, Post};
 use rankwise_engine::machine::Machine;
 use rankwise_engine::pending::Promise;
@@ -22,8 +23,10 @@ use rankwise_engine::transport::{Control, ControlEvent, Fabric, GroupId};
 
 use super::Services;
 use super::liveness::Liveness;
+use super::overlay::{DIRECT_UP_TO, neighbours};
 use super::protocol::{ControlMessage, Failure, Notice, Presence};
 use super::recovery::{Recovery, RegroupRequest};
+use super::relay::Relay;
 use crate::group::{GroupMessage, Shared};
 use crate::stats::{Ledger, Note, Request, StatsActor, StatsMessage};
 use crate::worker::Worker;
@@ -69,6 +72,8 @@ struct GroupEntry {
     watchers: BTreeSet<usize>,
     awaited: BTreeSet<usize>,
     failure: Option<Failure>,
+    /// The first failing collective of the earliest failure that this rank has told its neighbours of.
+    told_from: Option<u64>,
 }
 
 struct Closing {
@@ -85,6 +90,7 @@ pub(crate) struct RankActor {
     pub(super) heartbeat_timeout: Duration,
     pub(super) liveness: Liveness,
     pub(super) recovery: Recovery,
+    pub(super) relay: Relay,
     control: Option<Box<dyn Control>>,
     /// Until the actor has started.
     streams: Option<(UnboundedReceiver<ControlEvent>, Outbox)>,
@@ -107,6 +113,7 @@ impl RankActor {
         Self {
             liveness: Liveness::new(fabric.rank, fabric.world_size),
             recovery: Recovery::default(),
+            relay: Relay::default(),
             control: Some(control),
             groups: BTreeMap::new(),
             aborted: None,
@@ -157,10 +164,34 @@ impl RankActor {
             group.tell(GroupMessage::Close(Some(closing.grace)));
         }
         let entry = self.groups.entry(group.membership.id).or_default();
-        for (peer, notice) in entry.early.drain(..) {
-            group.tell(GroupMessage::Notice(peer, notice));
+        entry.open = Some(group.clone());
+        for (peer, notice) in std::mem::take(&mut entry.early) {
+            self.deliver(&group, peer, notice);
         }
-        entry.open = Some(group);
+    }
+
+    fn deliver(&mut self, group: &Shared, peer: usize, notice: Notice) {
+        if let Notice::Failed(failure) = &notice
+            && group.membership.members.len() > DIRECT_UP_TO
+        {
+            let told = self.neighbours_to_tell(group.membership.id, failure);
+            self.tell(told, group.membership.id, notice.clone());
+        }
+        group.tell(GroupMessage::Notice(peer, notice));
+    }
+
+    /// This rank's neighbours in the group, unless it has told them of a failure that is no later.
+    fn neighbours_to_tell(&mut self, group: GroupId, failure: &Failure) -> BTreeSet<usize> {
+        match self.groups.get_mut(&group) {
+            Some(GroupEntry { open: Some(shared), told_from, .. })
+                if told_from.is_none_or(|told| failure.sequence < told) =>
+            {
+                *told_from = Some(failure.sequence);
+                let Membership { members, rank, .. } = &shared.membership;
+                neighbours(members.iter().copied(), *rank, &self.liveness.lost)
+            }
+            _ => BTreeSet::new(),
+        }
     }
 
     fn abort(&mut self, cause: Departure) {
@@ -178,11 +209,11 @@ impl RankActor {
         }
         let Some(entry) = self.groups.get_mut(&group) else { return };
         let mut told = std::mem::take(&mut entry.watchers);
-        if let Some(shared) = entry.open.as_ref().filter(|_| began_here) {
-            told.extend(shared.membership.members.iter());
-        }
         entry.awaited.clear();
         entry.failure = Some(failure.clone());
+        if began_here {
+            told.extend(self.neighbours_to_tell(group, &failure));
+        }
         self.tell(told, group, Notice::Failed(failure));
     }
 
@@ -197,7 +228,8 @@ impl RankActor {
             ControlMessage::Goodbye => {
                 self.liveness.owe_goodbye.remove(&peer);
             }
-            ControlMessage::Lost(rank, cause) => self.on_accusation(peer, rank, &cause),
+            ControlMessage::Lost(accusation) => self.on_accusation(accusation),
+            ControlMessage::Relay(envelope) => self.on_envelope(envelope),
             ControlMessage::Group(group, notice) => self.receive_notice(peer, group, notice),
             ControlMessage::Post(post) => self.board.pin(post),
             ControlMessage::Survey(survey, note) => {
@@ -211,7 +243,7 @@ impl RankActor {
         }
     }
 
-    fn receive_notice(&mut self, peer: usize, group: GroupId, notice: Notice) {
+    pub(super) fn receive_notice(&mut self, peer: usize, group: GroupId, notice: Notice) {
         let asker = notice.is_question().then_some(peer);
         let is_closed = !self.groups.contains_key(&group) && self.fabric.inbox.is_closed(group);
         if let Notice::Left = notice {
@@ -229,7 +261,7 @@ impl RankActor {
             return self.tell(asker, group, Notice::Failed(failure));
         }
         entry.watchers.extend(asker);
-        match (&entry.open, notice) {
+        match (entry.open.clone(), notice) {
             // It is answered here, since the group's own thread may be what is stuck.
             (open, Notice::RollCall) => {
                 let last_call = open.as_ref().and_then(|shared| shared.last_call());
@@ -237,15 +269,14 @@ impl RankActor {
                     Presence { last_call, awaited: entry.awaited.iter().copied().collect() };
                 self.tell([peer], group, Notice::Present(presence));
             }
-            (Some(open), notice) => open.tell(GroupMessage::Notice(peer, notice)),
+            (Some(open), notice) => self.deliver(&open, peer, notice),
             (None, notice) => entry.early.push((peer, notice)),
         }
     }
 
-    /// The ranks that a group or a regroup has long been waiting for.
-    pub(super) fn awaited(&self) -> BTreeSet<usize> {
-        let by_groups = self.groups.values().flat_map(|entry| entry.awaited.iter().copied());
-        by_groups.chain(self.recovery.awaited()).collect()
+    /// The ranks that a group has long been waiting for.
+    pub(super) fn awaited_by_groups(&self) -> BTreeSet<usize> {
+        self.groups.values().flat_map(|entry| entry.awaited.iter().copied()).collect()
     }
 
     fn stop_if_drained(&mut self, context: &mut Context<Self>) {
@@ -253,6 +284,7 @@ impl RankActor {
             return;
         }
         let Some(Closing { threads, waiters, .. }) = self.closing.take() else { return };
+        self.flush_relays();
         self.send(self.liveness.watchers.clone(), &ControlMessage::Goodbye);
         let (links, records) = (self.control.take().map(Control::close), self.ledger.flush());
         let libraries = (!self.backends.is_empty()).then(|| {

@@ -7,7 +7,8 @@ use rankwise_engine::error::Departure;
 
 use super::RankActor;
 use super::liveness::TICKS;
-use super::protocol::ControlMessage;
+use super::overlay::{DIRECT_UP_TO, neighbours};
+use super::protocol::{Accusation, ControlMessage, Relayed};
 use super::regroup::Agreement;
 use crate::group::GroupMessage;
 use crate::stats::StatsMessage;
@@ -17,8 +18,13 @@ const GOODBYE_GRACE: Duration = Duration::from_millis(100);
 
 impl RankActor {
     pub(super) fn beat(&mut self, context: &mut Context<Self>) {
-        let tick = self.liveness.tick(self.awaited());
-        self.send(tick.pinged, &ControlMessage::Ping);
+        self.retry_relays(self.heartbeat_timeout / TICKS / 2);
+        let mut direct = self.awaited_by_groups();
+        direct.extend(self.recovery.awaited(false).chain(self.liveness.successor()));
+        let tick = self.liveness.tick(self.recovery.awaited(true).chain(direct.clone()).collect());
+        let (direct, relayed) = tick.pinged.into_iter().partition(|peer| direct.contains(peer));
+        self.relay(relayed, Relayed::Ping);
+        self.send(direct, &ControlMessage::Ping);
         for peer in tick.silent {
             tracing::warn!(rank = self.fabric.rank, "rank {peer} has missed its heartbeats");
             let cause = Departure::Silent(self.heartbeat_timeout);
@@ -43,8 +49,15 @@ impl RankActor {
     }
 
     fn accuse(&mut self, peer: usize, cause: &Departure) {
-        let others = (0..self.fabric.world_size).filter(|&other| other != peer);
-        self.send(others, &ControlMessage::Lost(peer, cause.clone()));
+        let (accuser, number) = (self.fabric.rank, self.liveness.accusations.len());
+        self.liveness.accusations.insert((accuser, number));
+        self.spread(Accusation { accuser, number, rank: peer, cause: cause.clone() });
+    }
+
+    fn spread(&mut self, accusation: Accusation) {
+        let mut told = neighbours(0..self.fabric.world_size, self.fabric.rank, &self.liveness.lost);
+        told.remove(&accusation.rank);
+        self.send(told, &ControlMessage::Lost(accusation));
     }
 
     /// The rank is asked once more, and an answer takes the loss back.
@@ -73,9 +86,17 @@ impl RankActor {
         }
     }
 
-    pub(super) fn on_accusation(&mut self, accuser: usize, peer: usize, cause: &Departure) {
-        if peer != self.fabric.rank && !self.liveness.discredited.contains(&accuser) {
-            self.lose(peer, cause, true);
+    pub(super) fn on_accusation(&mut self, accusation: Accusation) {
+        let Accusation { accuser, number, rank, .. } = accusation;
+        if rank == self.fabric.rank
+            || self.liveness.discredited.contains(&accuser)
+            || !self.liveness.accusations.insert((accuser, number))
+        {
+            return;
+        }
+        self.lose(rank, &accusation.cause, true);
+        if self.fabric.world_size > DIRECT_UP_TO {
+            self.spread(accusation);
         }
     }
 

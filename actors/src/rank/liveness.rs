@@ -24,6 +24,8 @@ pub(super) struct Liveness {
     pub(super) watchers: BTreeSet<usize>,
     /// Those that have answered a ping and not said goodbye, so that their end would be a death.
     pub(super) owe_goodbye: BTreeSet<usize>,
+    /// The accusers and numbers of the reports that this rank has made or heard.
+    pub(super) accusations: BTreeSet<(usize, usize)>,
 }
 
 #[derive(Debug, Default, PartialEq)]

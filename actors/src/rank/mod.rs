@@ -4,9 +4,11 @@ mod actor;
 mod carrier;
 mod heartbeats;
 mod liveness;
+pub(crate) mod overlay;
 pub mod protocol;
 mod recovery;
 pub mod regroup;
+mod relay;
 
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
@@ -14,7 +16,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use actix::Addr;
+use actix::{Actor, Addr, Context, Handler, Message};
 pub(crate) use actor::{RankActor, RankMessage};
 pub use carrier::Carrier;
 use futures_util::FutureExt;
@@ -164,6 +166,7 @@ impl Rank {
 
     /// The device that it was given, or else the host.
     pub fn device(&self) -> Result<Device> {
+        self.waiting.check_process()?;
         self.device
             .clone()
             .map_or_else(|| Device::host().map(|host| self.ledger().observe(host)), Ok)
@@ -224,7 +227,18 @@ impl Rank {
 
     /// Fails all of this rank's groups, on all their members.
     pub fn abort(&self, cause: Departure) {
-        self.services.rank.do_send(RankMessage::Abort(cause));
+        self.tell(&self.services.rank, RankMessage::Abort(cause));
+    }
+
+    /// A forked child sends nothing, since a thread that it lacks may hold the mailbox's lock.
+    fn tell<M, A>(&self, actor: &Addr<A>, message: M)
+    where
+        M: Message<Result = ()> + Send + 'static,
+        A: Actor<Context = Context<A>> + Handler<M>,
+    {
+        if self.waiting.check_process().is_ok() {
+            actor.do_send(message);
+        }
     }
 
     /// Asks this rank about `topic`, or all ranks, and reads the answers with `read`.
@@ -238,8 +252,8 @@ impl Rank {
         let reply = Box::new(|answers| promise.resolve(Ok(read(answers))));
         let request = Request { rank: self.fabric().rank, topic, reply };
         match asks_all {
-            true => self.services.rank.do_send(RankMessage::AskAll(request)),
-            false => self.services.stats.do_send(StatsMessage::Own(request)),
+            true => self.tell(&self.services.rank, RankMessage::AskAll(request)),
+            false => self.tell(&self.services.stats, StatsMessage::Own(request)),
         }
         pending
     }
@@ -256,7 +270,7 @@ impl Rank {
         let (done, pending) = Promise::new(self.waiting.asleep());
         let threads = vec![self.arbiter.clone(), self.control_thread.clone()];
         let grace = self.limits.shutdown_grace;
-        self.services.rank.do_send(RankMessage::Shutdown { grace, threads, done });
+        self.tell(&self.services.rank, RankMessage::Shutdown { grace, threads, done });
         pending
     }
 }

@@ -21,7 +21,10 @@ use crate::stats::Note;
 pub struct Claim {
     pub(crate) sequence: u64,
     pub(crate) signature: Signature,
-    pub(crate) members: Arc<[usize]>,
+    /// A digest of the members in their order.
+    pub(crate) order: u64,
+    /// They are only listed for a peer whose digest differs.
+    pub(crate) members: Option<Arc<[usize]>>,
 }
 
 /// The end of a group.
@@ -70,6 +73,37 @@ impl Notice {
     }
 }
 
+/// A loss, as the rank that watches the lost one reports it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Accusation {
+    pub(crate) accuser: usize,
+    /// It grows with each of the accuser's reports, so that a rank passes each on once.
+    pub(crate) number: usize,
+    pub(crate) rank: usize,
+    pub(crate) cause: Departure,
+}
+
+/// A relayed message, with those of its recipients that lie beyond this hop.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Envelope {
+    pub(crate) sender: usize,
+    /// The sender's count, or in a receipt that of the message which has arrived.
+    pub(crate) number: u64,
+    pub(crate) recipients: Vec<usize>,
+    pub(crate) content: Relayed,
+}
+
+/// What can be relayed. It may arrive twice, and out of order.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Relayed {
+    /// Its receipt is the sign of life.
+    Ping,
+    /// A step in agreeing on a group's survivors.
+    Vote(GroupId, Vote),
+    /// A message has arrived.
+    Receipt,
+}
+
 /// Anything that travels on a control link.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ControlMessage {
@@ -79,8 +113,10 @@ pub enum ControlMessage {
     Pong,
     /// The sender is shutting down, so its end is no death.
     Goodbye,
-    /// This rank, which the sender watches, has died or fallen silent.
-    Lost(usize, Departure),
+    /// A rank has died or fallen silent.
+    Lost(Accusation),
+    /// A message that goes by way of other ranks.
+    Relay(Envelope),
     /// News of a group.
     Group(GroupId, Notice),
     /// A step in the survey of this number.

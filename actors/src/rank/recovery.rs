@@ -1,6 +1,6 @@
 //! The rank actor's part in a regroup: it feeds each [`Agreement`], and answers its caller.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +9,8 @@ use rankwise_engine::transport::GroupId;
 use rankwise_engine::{Error, Result};
 
 use super::RankActor;
-use super::protocol::Notice;
+use super::overlay::DIRECT_UP_TO;
+use super::protocol::{Notice, Relayed};
 use super::regroup::{Agreement, Ending, Survivors, Terms, Vote};
 
 /// A caller's wish to go on with the survivors of a group.
@@ -40,8 +41,11 @@ pub(super) struct Recovery {
 }
 
 impl Recovery {
-    pub(super) fn awaited(&self) -> impl Iterator<Item = usize> {
-        self.attempts.values().flat_map(|attempt| &attempt.agreement).flat_map(Agreement::awaited)
+    /// The ranks that regroups are waiting for: either those whose votes are relayed, or the others.
+    pub(super) fn awaited(&self, is_relayed: bool) -> impl Iterator<Item = usize> {
+        let attempts = self.attempts.values();
+        let attempts = attempts.filter(move |it| (it.group_size > DIRECT_UP_TO) == is_relayed);
+        attempts.flat_map(|attempt| &attempt.agreement).flat_map(Agreement::awaited)
     }
 
     /// Whether a vote about this group still has somewhere to go once the group is closed.
@@ -80,7 +84,8 @@ impl RankActor {
         let terms = Terms {
             quorum: request.quorum,
             gather_until,
-            round_trip: self.heartbeat_timeout / 5,
+            // A relayed vote may need three tries.
+            round_trip: self.heartbeat_timeout / if members.len() > DIRECT_UP_TO { 2 } else { 5 },
             // Time to find some leaders dead, one after another.
             patience: request.wait.saturating_add(3 * self.heartbeat_timeout),
         };
@@ -95,8 +100,9 @@ impl RankActor {
 
     pub(super) fn on_vote(&mut self, peer: usize, group: GroupId, vote: Vote) {
         if let Some(survivors) = self.recovery.decided.get(&group) {
-            let answer = Notice::Vote(Vote::Decided(survivors.clone()));
-            return self.tell((!matches!(vote, Vote::Decided(_))).then_some(peer), group, answer);
+            let (size, answer) = (survivors.members.len(), Vote::Decided(survivors.clone()));
+            let asker = (!matches!(vote, Vote::Decided(_))).then_some(peer);
+            return self.send_vote(asker.into_iter().collect(), (group, size), answer);
         }
         let attempt = self.recovery.attempts.entry(group).or_default();
         match attempt.agreement.as_mut().filter(|_| attempt.request.is_some()) {
@@ -104,6 +110,13 @@ impl RankActor {
             None => attempt.early.push((peer, vote)),
         }
         self.follow_up(group);
+    }
+
+    fn send_vote(&mut self, peers: BTreeSet<usize>, (group, size): (GroupId, usize), vote: Vote) {
+        match size {
+            ..=DIRECT_UP_TO => self.tell(peers, group, Notice::Vote(vote)),
+            _ => self.relay(peers, Relayed::Vote(group, vote)),
+        }
     }
 
     /// Applies `change` to the agreement about one group, or about each.
@@ -141,7 +154,10 @@ impl RankActor {
         let ended =
             agreement.ending.clone().and_then(|ending| Some((ending, attempt.request.take()?)));
         let (size, is_group_closed) = (attempt.group_size, attempt.is_group_closed);
-        outgoing.into_iter().for_each(|(peer, vote)| self.tell([peer], group, Notice::Vote(vote)));
+        for alike in outgoing.chunk_by(|(_, one), (_, other)| one == other) {
+            let peers = alike.iter().map(|(peer, _)| *peer).collect();
+            self.send_vote(peers, (group, size), alike[0].1.clone());
+        }
 
         let Some((ending, RegroupRequest { quorum, reply, .. })) = ended else { return };
         if let Ending::Decided(survivors) = &ending {

@@ -59,7 +59,7 @@ pub(crate) fn messages_in(pipe: Bytes) -> Vec<([u64; 2], Vec<u8>)> {
             } else {
                 let len = receiver.peek(piece.len())?.len();
                 assert!(len % 16 == 0 || len == left);
-                receiver.consume(len);
+                receiver.consume(len).unwrap();
                 len
             };
             payload.extend(&piece[..len]);

@@ -5,12 +5,14 @@ mod loan;
 mod owned_slice;
 mod region;
 mod roles;
+pub(crate) mod shared;
 
 pub use job::{Job, JobFacts, Regions};
 pub use loan::{Loan, lend, lend_copy};
 pub use owned_slice::OwnedSlice;
 pub use region::{Region, Scratch};
 pub use roles::Buffers;
+pub use shared::SharedMemory;
 
 use crate::element::Element;
 

@@ -4,9 +4,11 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
+use super::shared::{Allocation, SharedMemory};
 use crate::element::Element;
+use crate::{error, host};
 
-/// An owned range of a `Vec`. Ranges of one vector never overlap, so each can go into a call of
+/// An owned range of a `Vec`, or of a session's shared buffer. Ranges of one vector never overlap, so each can go into a call of
 /// its own with no copy. The vector is freed with its last range.
 ///
 /// ```
@@ -19,9 +21,14 @@ use crate::element::Element;
 /// ```
 pub struct OwnedSlice<T> {
     /// Never read or written through: the elements are reached only through `start`.
-    owner: Arc<Vec<T>>,
+    owner: Option<Arc<Owner<T>>>,
     start: *mut T,
     len: usize,
+}
+
+enum Owner<T> {
+    Heap(Vec<T>),
+    Shared(#[expect(dead_code, reason = "it only needs to be held")] Allocation),
 }
 
 // SAFETY: a slice is the only way to its range, as a `Box<[T]>` is.
@@ -30,6 +37,27 @@ unsafe impl<T: Element> Send for OwnedSlice<T> {}
 unsafe impl<T: Element> Sync for OwnedSlice<T> {}
 
 impl<T: Element> OwnedSlice<T> {
+    /// Zeros in `shared`, or with none on the heap.
+    pub(crate) fn zeros(shared: Option<&Arc<SharedMemory>>, len: usize) -> crate::Result<Self> {
+        let failed =
+            |cause: &dyn fmt::Display| error::system(format!("allocate {len} values"), cause);
+        let (bytes, too_many) = (len.saturating_mul(size_of::<T>()), "there is not enough memory");
+        let Some(shared) = shared else {
+            let zeros = bytemuck::allocation::try_zeroed_vec(len);
+            return zeros.map(Self::from).map_err(|()| failed(&too_many));
+        };
+        // The system would grant any size, and kill the process when the pages are touched.
+        if host::memory_limit().is_some_and(|limit| bytes as u64 > limit) {
+            return Err(failed(&too_many));
+        }
+        let allocation = shared.allocate(bytes).map_err(|cause| failed(&cause))?;
+        Ok(Self {
+            start: allocation.start().cast(),
+            len,
+            owner: Some(Arc::new(Owner::Shared(allocation))),
+        })
+    }
+
     /// Keeps the elements before `at` and returns the rest, or `None` if `at` is past the end.
     pub fn split_off(&mut self, at: usize) -> Option<Self> {
         let len = self.len.checked_sub(at)?;
@@ -41,7 +69,8 @@ impl<T: Element> OwnedSlice<T> {
     /// follows this one in the same vector.
     pub fn join(&mut self, next: Self) -> Result<(), Self> {
         let follows = self.start.wrapping_add(self.len) == next.start;
-        if !follows || !Arc::ptr_eq(&self.owner, &next.owner) {
+        if !follows || self.owner.as_ref().map(Arc::as_ptr) != next.owner.as_ref().map(Arc::as_ptr)
+        {
             return Err(next);
         }
         self.len += next.len;
@@ -50,16 +79,27 @@ impl<T: Element> OwnedSlice<T> {
 
     /// The vector itself if this range is all of it, and otherwise a copy of the range.
     pub fn into_vec(mut self) -> Vec<T> {
-        match Arc::get_mut(&mut self.owner) {
-            Some(whole) if whole.len() == self.len => std::mem::take(whole),
+        match self.owner.as_mut().and_then(Arc::get_mut) {
+            Some(Owner::Heap(whole)) if whole.len() == self.len => std::mem::take(whole),
             _ => self.to_vec(),
         }
     }
 }
 
+impl<T: Element> Default for OwnedSlice<T> {
+    /// An empty one, which allocates nothing.
+    fn default() -> Self {
+        Self { owner: None, start: std::ptr::dangling_mut(), len: 0 }
+    }
+}
+
 impl<T: Element> From<Vec<T>> for OwnedSlice<T> {
     fn from(mut elements: Vec<T>) -> Self {
-        Self { start: elements.as_mut_ptr(), len: elements.len(), owner: Arc::new(elements) }
+        Self {
+            start: elements.as_mut_ptr(),
+            len: elements.len(),
+            owner: Some(Arc::new(Owner::Heap(elements))),
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use bytemuck::Pod;
 
 use super::{View, ViewMut, misfit};
 use crate::buffer::sealed::Stable;
-use crate::buffer::{Buffer, Region};
+use crate::buffer::{Buffer, OwnedSlice, Region};
 use crate::device::{Device, DeviceBuffer, PinnedBuffer, Residence, TransferDirection};
 use crate::element::{DType, Element};
 use crate::pending::Pending;
@@ -23,6 +23,8 @@ pub struct Tensor {
 /// Words of four bytes, so that a vector of `f32` becomes a tensor with no copy.
 enum Memory {
     Host(Vec<f32>),
+    /// The host's, which other ranks read in place.
+    Shared(OwnedSlice<f32>),
     Gpu(DeviceBuffer<f32>),
 }
 
@@ -130,7 +132,7 @@ impl Tensor {
     ) -> Result<Pending<()>> {
         match &mut self.memory {
             Memory::Gpu(words) => words.queue_copy(direction, pinned),
-            Memory::Host(_) => Err(misfit("a tensor is not on a GPU")),
+            _ => Err(misfit("a tensor is not on a GPU")),
         }
     }
 
@@ -138,6 +140,7 @@ impl Tensor {
     pub fn view(&self) -> View<'_> {
         let (start, gpu) = match &self.memory {
             Memory::Host(words) => (words.as_ptr().cast_mut(), None),
+            Memory::Shared(words) => (words.as_ptr().cast_mut(), None),
             Memory::Gpu(words) => (words.as_ptr(), words.device().ordinal()),
         };
         // SAFETY: the memory has room for the shape, and is borrowed with `self`.
@@ -148,16 +151,18 @@ impl Tensor {
     pub fn view_mut(&mut self) -> ViewMut<'_> {
         let (start, gpu) = match &mut self.memory {
             Memory::Host(words) => (words.as_mut_ptr(), None),
+            Memory::Shared(words) => (words.as_mut_ptr(), None),
             Memory::Gpu(words) => (words.as_ptr(), words.device().ordinal()),
         };
         // SAFETY: the memory has room for the shape, and is borrowed exclusively with `self`.
         unsafe { ViewMut::new(View::new(start.cast(), gpu, self.dtype, self.shape)) }
     }
 
-    /// The values of an `f32` tensor on the host, with no copy.
+    /// The values of an `f32` tensor on the host, with no copy unless they are in shared memory.
     pub fn into_vec(self) -> Result<Vec<f32>> {
         match self.memory {
             Memory::Host(values) if self.dtype == DType::F32 => Ok(values),
+            Memory::Shared(values) if self.dtype == DType::F32 => Ok(values.into_vec()),
             _ => Err(misfit("a tensor is not f32 on the host")),
         }
     }
@@ -187,6 +192,13 @@ impl From<Vec<f32>> for Tensor {
     }
 }
 
+/// One row.
+impl From<OwnedSlice<f32>> for Tensor {
+    fn from(values: OwnedSlice<f32>) -> Self {
+        Self { shape: [1, values.len()], memory: Memory::Shared(values), dtype: DType::F32 }
+    }
+}
+
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.view().fmt(f)
@@ -208,6 +220,7 @@ impl<T: Element> Stable for Typed<T> {
         let bytes = self.0.len() * self.0.dtype.size() / size_of::<T>() * size_of::<T>();
         match &mut self.0.memory {
             Memory::Host(words) => words.region(),
+            Memory::Shared(words) => words.region(),
             Memory::Gpu(words) => words.region(),
         }
         .part(0, bytes)

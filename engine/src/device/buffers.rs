@@ -162,7 +162,10 @@ impl<T: Element> DeviceBuffer<T> {
 impl<T> Drop for DeviceBuffer<T> {
     /// The memory's next user works on this stream, and knows nothing of the others.
     fn drop(&mut self) {
-        Residence { device: &self.device, stream: self.stream, last_use: &self.last_use }.join();
+        if !self.device.core.process.has_forked() {
+            Residence { device: &self.device, stream: self.stream, last_use: &self.last_use }
+                .join();
+        }
     }
 }
 

@@ -1,13 +1,10 @@
 //! Copies to, from and within a device.
 
-use std::time::Duration;
-
 use super::TransferDirection::{self, CpuToGpu, GpuToCpu};
 use super::{Device, DeviceBuffer, Event, Stream};
 use crate::buffer::{Buffer, Region};
 use crate::element::{DType, Element};
 use crate::pending::{Pending, Promise};
-use crate::wait::Waiting;
 use crate::work::{give_way, note_progress};
 use crate::{Result, error};
 
@@ -30,7 +27,7 @@ impl Device {
         match self.zeros(values.len()) {
             Ok(buffer) => self.copy_then(values, buffer, |(_, buffer)| buffer),
             Err(error) => {
-                let (promise, pending) = Promise::new(Waiting::real(Duration::ZERO));
+                let (promise, pending) = Promise::new(self.waiting());
                 promise.resolve(Err(error));
                 pending
             }
@@ -43,7 +40,10 @@ impl Device {
         mut to: O,
         give: fn((I, O)) -> R,
     ) -> Pending<R> {
-        let (promise, pending) = Promise::new(Waiting::real(Duration::ZERO));
+        let (promise, pending) = Promise::new(self.waiting());
+        if self.core.process.has_forked() {
+            return pending;
+        }
         let lengths =
             [from.region(), to.region()].map(|region| region.len() / size_of::<I::Element>());
         let sides = [from.residence(), to.residence()];

@@ -30,6 +30,8 @@ use serde::{Deserialize, Serialize};
 pub(crate) use staging::{Access, Staged};
 
 use crate::Result;
+use crate::fork::Process;
+use crate::wait::Waiting;
 use crate::work::{Owner, Pace};
 
 /// Most copies and kernels end within this time, and a nap would add to it.
@@ -80,6 +82,8 @@ pub struct Device {
 struct Core {
     driver: Arc<dyn Driver>,
     owner: Owner,
+    /// The one that has the owner's thread.
+    process: Process,
     /// For the users' own work on their buffers.
     work: Stream,
     uploads: Stream,
@@ -141,7 +145,10 @@ impl Device {
     ) -> Result<Self> {
         static OPEN: Mutex<BTreeMap<Option<usize>, &'static Core>> = Mutex::new(BTreeMap::new());
         let mut open = OPEN.lock();
-        if let Some(&core) = open.get(&ordinal) {
+        // A forked child can open the host again, but CUDA does not work there.
+        let known = open.get(&ordinal).filter(|it| ordinal.is_some() || !it.process.has_forked());
+        if let Some(&core) = known {
+            core.process.check()?;
             return Ok(Self { core, observer: None, pool: core.buffers.clone() });
         }
         let driver = driver()?;
@@ -150,6 +157,7 @@ impl Device {
             uploads: driver.new_stream(false)?,
             downloads: driver.new_stream(false)?,
             queued: Default::default(),
+            process: Process::current(),
             owner: Owner::start("rankwise-device".to_owned(), PACE)?,
             pinned: Pool::new(&driver, Space::Pinned, Reuse::Whole),
             buffers: Pool::new(&driver, Space::Device, Reuse::Whole),
@@ -162,6 +170,11 @@ impl Device {
 
     pub(crate) fn owner(&self) -> &'static Owner {
         &self.core.owner
+    }
+
+    /// How a thread waits for the device's own.
+    fn waiting(&self) -> Waiting {
+        Waiting::Real(Duration::ZERO, self.core.process)
     }
 
     pub(crate) fn driver(&self) -> &'static Arc<dyn Driver> {

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use super::driver::{Driver, Space};
 use crate::Result;
 use crate::buffer::Region;
+use crate::fork::Process;
 
 /// The most unused bytes that a pool of whole segments keeps, unless they are one segment.
 const MAX_SPARE_BYTES: usize = 2 << 30;
@@ -41,6 +42,8 @@ pub(crate) struct Pool {
     space: Space,
     reuse: Reuse,
     state: Mutex<State>,
+    /// A forked child neither takes nor gives back, since a thread that it lacks may hold the lock.
+    process: Process,
 }
 
 /// Everything goes by its address.
@@ -68,10 +71,12 @@ unsafe impl Sync for Block {}
 
 impl Pool {
     pub(super) fn new(driver: &Arc<dyn Driver>, space: Space, reuse: Reuse) -> Arc<Self> {
-        Arc::new(Self { driver: driver.clone(), space, reuse, state: Mutex::default() })
+        let process = Process::current();
+        Arc::new(Self { driver: driver.clone(), space, reuse, state: Mutex::default(), process })
     }
 
     pub(super) fn take(self: &Arc<Self>, len: usize) -> Result<Block> {
+        self.process.check()?;
         let step = if self.reuse == Reuse::Never { 1 } else { SMALLEST_BLOCK };
         let size = len.max(1).checked_next_multiple_of(step).unwrap_or(len);
         let splits = self.reuse == Reuse::Split;
@@ -212,6 +217,9 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
+        if self.pool.process.has_forked() {
+            return;
+        }
         let mut state = self.pool.state.lock();
         let is_full = state.reserved - state.allocated + self.whole.len() > MAX_SPARE_BYTES;
         // The older ones go, since their sizes may never be asked for again.

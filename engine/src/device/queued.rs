@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -10,7 +9,6 @@ use super::TransferDirection::{self, CpuToGpu};
 use super::{Block, Device, DeviceBuffer, Event, PinnedBuffer};
 use crate::buffer::sealed::Stable;
 use crate::pending::{Pending, Promise};
-use crate::wait::Waiting;
 use crate::work::note_progress;
 use crate::{Result, error};
 
@@ -53,7 +51,7 @@ impl DeviceBuffer<f32> {
         self.place().last_use.ends_at(&done);
         pinned.last_copy = Some(done.clone());
 
-        let (reply, ended) = Promise::new(Waiting::real(Duration::ZERO));
+        let (reply, ended) = Promise::new(device.waiting());
         let (copies, owner) = (&device.core.queued[direction as usize], device.owner());
         let start_watching = || {
             owner.spawn(move || copies.watch(direction));

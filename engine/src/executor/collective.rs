@@ -47,6 +47,11 @@ impl Collectives {
             .or(self.means.rounds.signature())
     }
 
+    /// A digest of the group's members in their order.
+    pub fn members_digest(&self) -> u64 {
+        self.means.rounds.members_digest
+    }
+
     /// Whether `call` may start now, or else must wait for stream-ordered calls to end on the device.
     #[inline]
     pub fn admits(&self, call: &Collective) -> bool {

@@ -217,8 +217,14 @@ impl Progress {
             moved |= self.starved_by.is_some() && self.starved_by != starved_before;
             let len = *folded.as_ref().unwrap_or(&0);
             // Also after an error, so that no lease outlives this step.
-            self.operands.iter().for_each(|arrival| links.consume(arrival.peer, len));
+            let mut consumed = Ok(());
+            for &Arrival { peer, .. } in &self.operands {
+                if let Err(error) = links.consume(peer, len) {
+                    consumed = Err(Fault::link(peer)(error));
+                }
+            }
             self.folded += folded?;
+            consumed?;
             self.unfolded = self.unfolded.part(len, usize::MAX);
             moved |= len > 0;
         }

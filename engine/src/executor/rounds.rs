@@ -54,7 +54,7 @@ pub(super) struct Rounds {
     rank: usize,
     ranks: usize,
     block: usize,
-    members_digest: u64,
+    pub(super) members_digest: u64,
     tuning: Tuning,
 }
 

@@ -91,6 +91,8 @@ pub(super) struct Sockets {
     pub(super) dropped: BTreeMap<usize, Vec<usize>>,
     /// What each rank has put on the wires.
     pub(super) sent_bytes: Vec<u64>,
+    /// How many control links each rank has opened or accepted.
+    pub(super) control_links: Vec<usize>,
     stalled: Vec<Movement>,
     next_end: EndId,
 }
@@ -106,6 +108,7 @@ impl Sockets {
     pub(super) fn new(wires: Wires) -> Self {
         Self {
             sent_bytes: vec![0; wires.topology.ranks],
+            control_links: vec![0; wires.topology.ranks],
             wires,
             ends: BTreeMap::new(),
             listeners: BTreeMap::new(),

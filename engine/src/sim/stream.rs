@@ -74,6 +74,14 @@ impl Stream {
         [self.node.rank, self.peer].map(Node::ip_of)
     }
 
+    pub(crate) fn count_as_control_link(&self) {
+        self.node.world.with_sockets(|sockets, _| {
+            [self.node.rank, self.peer]
+                .into_iter()
+                .for_each(|rank| sockets.control_links[rank] += 1)
+        });
+    }
+
     fn with_end<R>(&self, act: impl FnOnce(&mut End) -> R) -> Option<R> {
         self.node.world.with_sockets(|sockets, _| sockets.ends.get_mut(&self.id).map(act))
     }

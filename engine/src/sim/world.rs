@@ -150,6 +150,11 @@ impl World {
         self.state.lock().sockets.sent_bytes.clone()
     }
 
+    /// How many control links each rank has opened or accepted.
+    pub fn control_links(&self) -> Vec<usize> {
+        self.state.lock().sockets.control_links.clone()
+    }
+
     pub(super) fn now(&self) -> Nanos {
         self.now.load(Ordering::Relaxed)
     }

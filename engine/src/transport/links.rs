@@ -99,9 +99,9 @@ impl Links {
     }
 
     /// See [`Receiver::consume`].
-    pub(crate) fn consume(&mut self, peer: usize, len: usize) {
-        self.receiver(peer).into_iter().for_each(|receiver| receiver.consume(len));
+    pub(crate) fn consume(&mut self, peer: usize, len: usize) -> Result<(), LinkError> {
         self.traffic.received += len as u64;
+        self.receiver(peer).map_or(Ok(()), |receiver| receiver.consume(len))
     }
 
     /// `None` until the peer has opened its link.
@@ -142,8 +142,8 @@ impl Links {
     }
 
     /// The bytes that have been given to the network for `peer`. A link that is being dialed counts as one.
-    pub fn written(&self, peer: usize) -> u64 {
-        self.senders.get(peer).and_then(Option::as_ref).map_or(0, |link| link.written())
+    pub fn written(&mut self, peer: usize) -> u64 {
+        self.senders.get_mut(peer).and_then(Option::as_mut).map_or(0, |link| link.written())
     }
 
     /// The bytes that the network has brought from `peer`, if a read has found no more since this was last asked.

@@ -21,7 +21,8 @@ pub use inbox::{GroupId, Inbox};
 pub use links::{Links, Traffic};
 use serde::{Deserialize, Serialize};
 
-use crate::buffer::Region;
+use crate::buffer::{OwnedSlice, Region, SharedMemory};
+use crate::element::Element;
 use crate::schedule::Tuning;
 
 /// How a rank waits for a peer before it sleeps.
@@ -158,7 +159,7 @@ pub trait Sender: Send {
     fn stop_watching(&mut self) {}
 
     /// See [`Links::written`].
-    fn written(&self) -> u64 {
+    fn written(&mut self) -> u64 {
         0
     }
 }
@@ -178,8 +179,8 @@ pub trait Receiver: Send {
     /// `consume`, which must follow without waiting, since the peer may be held up meanwhile.
     fn peek(&mut self, limit: usize) -> Result<Region, LinkError>;
 
-    /// Ends a `peek`, and skips `len` of its bytes.
-    fn consume(&mut self, len: usize);
+    /// Ends a `peek`, and skips `len` of its bytes. It fails if the peer has taken them back meanwhile.
+    fn consume(&mut self, len: usize) -> Result<(), LinkError>;
 
     /// Stores the next bytes of the payload, and says how many.
     fn read(&mut self, into: &mut [u8]) -> Result<usize, LinkError>;
@@ -206,6 +207,11 @@ pub trait Connector: Send + Sync {
 
     /// A number that is equal for the ranks of one machine, and the same on every rank.
     fn host_of(&self, rank: usize) -> u64;
+
+    /// The memory that other ranks' processes can read in place, if there are any such.
+    fn shared_memory(&self) -> Option<&Arc<SharedMemory>> {
+        None
+    }
 
     /// One that uses memory wherever it can, with the sizes that suit that, if it is not this one.
     fn in_memory(&self) -> Option<(Box<dyn Connector>, Tuning)> {
@@ -298,6 +304,11 @@ pub struct Fabric {
 }
 
 impl Fabric {
+    /// Zeros that this machine's ranks read in place. They are on the heap if no other process would.
+    pub fn shared_zeros<T: Element>(&self, len: usize) -> crate::Result<OwnedSlice<T>> {
+        OwnedSlice::zeros(self.connector.shared_memory(), len)
+    }
+
     /// The fabric for a group whose ranks are neighbours.
     pub fn in_memory(self: &Arc<Self>) -> Arc<Self> {
         let Some((connector, tuning)) = self.connector.in_memory() else { return self.clone() };

@@ -92,7 +92,7 @@ impl<P: Pipe> Sender for StreamSender<P> {
         self.pipe.wake_when(Readiness::Writable, context)
     }
 
-    fn written(&self) -> u64 {
+    fn written(&mut self) -> u64 {
         self.total_written
     }
 
@@ -188,9 +188,10 @@ impl<P: Pipe> Receiver for StreamReceiver<P> {
         Ok(Region::of(&buffered[..whole.min(limit)]))
     }
 
-    fn consume(&mut self, len: usize) {
+    fn consume(&mut self, len: usize) -> Result<(), LinkError> {
         self.start += len;
         self.unconsumed -= len;
+        Ok(())
     }
 
     fn read(&mut self, into: &mut [u8]) -> Result<usize, LinkError> {

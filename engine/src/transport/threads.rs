@@ -70,7 +70,7 @@ impl Connector for Members {
         let bell = |own| WakerBell { wakers: wakers.clone(), own };
         let receiver = WindowReceiver::new(window.clone(), bell(0), Reach::SameProcess);
         self.0[peer].inbox.deliver(link, Box::new(receiver));
-        Ok(Box::new(WindowSender::new(window, bell(1), OFFER_BYTES, true)))
+        Ok(Box::new(WindowSender::new(window, bell(1), OFFER_BYTES, None)))
     }
 
     fn route(&self, _: usize) -> Route {

@@ -166,7 +166,8 @@ fn a_receive_tells_a_dropped_link_from_a_peer_that_is_late() {
                 0 => world.receive(vec![0_u8], 1, 0).await.map(drop),
                 1 => {
                     session.charge(60 * SECOND).await?;
-                    world.send(vec![1_u8], 0, 0).await.map(drop)
+                    world.send(vec![1_u8], 0, 0).await?;
+                    session.charge(60 * SECOND).await
                 }
                 _ => Ok(()),
             }
@@ -177,5 +178,38 @@ fn a_receive_tells_a_dropped_link_from_a_peer_that_is_late() {
             is_dropped
         );
         assert!(received.is_ok() != is_dropped && report.time > 60 * SECOND);
+    }
+}
+
+/// Counts the ranks, with a regroup after each failure.
+async fn count_survivors(session: Session) -> rankwise::Result<u32> {
+    let mut group = session.world().clone();
+    session.charge(SECOND).await?;
+    loop {
+        match group.all_reduce(vec![1_u32], SUM).await {
+            Ok(count) => return group.barrier().await.map(|()| count[0]),
+            Err(_) => group = group.regroup(Regroup::default()).await?.group,
+        }
+    }
+}
+
+#[test]
+fn many_ranks_lose_their_leader_and_regroup_with_few_control_links() {
+    for fault in [Fault::crash(0), Fault::pause(0)] {
+        let report = simulate(Simulation::new(200, 0).fault(fault.at(SECOND / 2)), count_survivors);
+        assert_eq!(report.results().filter(|(_, count)| **count == Ok(199)).count(), 199);
+        let most = report.control_links[1..].iter().max().unwrap();
+        assert!((16..70).contains(most), "{most}");
+    }
+}
+
+#[test]
+fn a_regroup_gets_past_relays_that_fall_silent_during_it() {
+    for seed in 0..4 {
+        let relays = [39, 38, 36, 32].map(|rank| Fault::pause(rank).at(SECOND * 21 / 20));
+        let simulation = Simulation::new(40, seed).fault(Fault::crash(7).at(SECOND));
+        let report =
+            simulate(relays.into_iter().fold(simulation, Simulation::fault), count_survivors);
+        assert_eq!(Vec::from_iter(report.results().map(|(_, count)| count)), [&Ok(35); 35]);
     }
 }

@@ -25,7 +25,7 @@ pub struct Survivors {
 }
 
 /// What a rank brings to a round.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     completed: u64,
     /// The last proposal that it accepted, and that proposal's round.
@@ -33,7 +33,7 @@ pub struct Report {
 }
 
 /// The protocol's messages. The numbers are rounds.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Vote {
     /// This round is open. From its leader, it also means that the leader takes part.
     Invite(u64),

@@ -14,6 +14,8 @@ enum Event {
     /// The next vote on one of the links that have any.
     Deliver(usize),
     Lose(usize),
+    /// The next vote arrives twice, after all that is now on its link, as a relayed one may.
+    Repeat(usize),
     Start(usize),
     Kill(usize),
     Suspect(usize, usize),
@@ -59,6 +61,11 @@ impl Cluster {
                 self.ranks[rank % size].suspect(other % size, now);
             }
             Event::Lose(choice) => drop(self.take(choice)),
+            Event::Repeat(choice) => {
+                if let Some((from, to, vote)) = self.take(choice) {
+                    self.links.entry((from, to)).or_default().extend([vote.clone(), vote]);
+                }
+            }
             Event::Deliver(choice) => match self.take(choice) {
                 // As the rank actor does, a rank that has decided answers with the decision.
                 Some((from, to, vote)) => match (self.ranks[to].ending.clone(), &vote) {
@@ -123,6 +130,7 @@ fn whoever_decides_decides_the_same_majority() {
     let events = prop_oneof![
         60 => any().prop_map(Event::Deliver),
         4 => any().prop_map(Event::Lose),
+        10 => any().prop_map(Event::Repeat),
         20 => any().prop_map(Event::Start),
         1 => any().prop_map(Event::Kill),
         16 => (any(), any()).prop_map(|(rank, other)| Event::Suspect(rank, other)),
@@ -149,6 +157,7 @@ fn whoever_decides_decides_the_same_majority() {
 fn a_living_majority_goes_on_whoever_dies_and_whenever() {
     let events = prop_oneof![
         30 => (0..60_usize).prop_map(Event::Deliver),
+        10 => (0..60_usize).prop_map(Event::Repeat),
         30 => (0..60_usize).prop_map(Event::Start),
         1 => (0..60_usize).prop_map(Event::Kill),
     ];

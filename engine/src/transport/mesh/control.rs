@@ -13,7 +13,7 @@ use tokio::io::AsyncReadExt;
 
 use super::directory::{Directory, Purpose};
 use super::frame;
-use super::socket::is_out_of_descriptors;
+use super::socket::{Socket, is_out_of_descriptors};
 use super::task::Task;
 use crate::error;
 use crate::transport::{Control, ControlEvent};
@@ -83,6 +83,9 @@ async fn deliver(
 ) -> io::Result<()> {
     let mut socket =
         directory.dial(peer, &Purpose::Control(directory.rank), directory.shares_memory).await?;
+    if let Socket::Simulated(stream) = &socket {
+        stream.count_as_control_link();
+    }
     loop {
         // The peer never writes, so reading ends only with the peer.
         let message = match select(messages.next(), pin!(socket.read_u8())).await {

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde::{Deserialize, Serialize};
@@ -13,6 +14,7 @@ use super::roster::{Fallbacks, Roster};
 use super::socket::{self, Socket, is_out_of_descriptors};
 use super::task::Spawner;
 use super::{Placement, address};
+use crate::buffer::SharedMemory;
 use crate::error::Departure;
 use crate::machine::Machine;
 use crate::transport::{LinkId, Route};
@@ -34,6 +36,7 @@ pub(super) struct Directory {
     roster: Roster,
     /// Whether neighbours use memory unless a group asks for it.
     pub(super) shares_memory: bool,
+    pub(super) shared_memory: Arc<SharedMemory>,
     has_windows: bool,
     has_single_copy: bool,
     rank_zeros_host: String,
@@ -57,6 +60,7 @@ impl Directory {
             was_reached: roster.members.iter().map(|_| false.into()).collect(),
             roster,
             shares_memory: placement.shared_memory,
+            shared_memory: Arc::default(),
             has_windows: fallbacks.no_windows.is_none(),
             has_single_copy: fallbacks.no_single_copy.is_none(),
             rank_zeros_host: meeting_ip.unwrap_or(Ipv4Addr::LOCALHOST.into()).to_string(),
@@ -96,6 +100,14 @@ impl Directory {
     /// The process of `peer`, if neighbours read each other's memory.
     pub(super) fn readable(&self, peer: usize) -> Option<Process> {
         self.has_single_copy.then_some(self.roster.members[peer].process)
+    }
+
+    /// Whether any other rank can read this one's shared memory.
+    pub(super) fn is_read_in_place(&self) -> bool {
+        let mut peers = (0..self.roster.members.len()).filter(|&peer| peer != self.rank);
+        self.has_single_copy
+            && !self.machine.is_simulated()
+            && peers.any(|peer| self.route(peer, self.shares_memory) == Route::SharedMemory)
     }
 
     fn tcp_address(&self, peer: usize, in_memory: bool) -> Option<(&str, u16)> {

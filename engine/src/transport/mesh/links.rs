@@ -14,6 +14,7 @@ use super::pipe::SocketPipe;
 use super::socket::{Listener, Socket};
 use super::task::Task;
 use super::{frame, shared};
+use crate::buffer::SharedMemory;
 use crate::error;
 use crate::schedule::Tuning;
 use crate::transport::stream::{StreamReceiver, StreamSender};
@@ -87,7 +88,8 @@ async fn open_link(
 ) -> io::Result<Box<dyn Sender>> {
     let socket = directory.dial(peer, &Purpose::Data(link), *in_memory).await?;
     if directory.has_window(&socket) {
-        return shared::sender(socket, directory.readable(peer).is_some()).await;
+        let may_offer = directory.readable(peer).is_some();
+        return shared::sender(socket, may_offer, directory.shared_memory.clone()).await;
     }
 
     Ok(match socket {
@@ -127,6 +129,10 @@ impl Connector for Dialer {
 
     fn host_of(&self, rank: usize) -> u64 {
         self.directory.host_of(rank)
+    }
+
+    fn shared_memory(&self) -> Option<&Arc<SharedMemory>> {
+        self.directory.is_read_in_place().then_some(&self.directory.shared_memory)
     }
 
     fn in_memory(&self) -> Option<(Box<dyn Connector>, Tuning)> {
@@ -177,8 +183,9 @@ impl Sender for Opening {
         link.wake_on_progress(context)
     }
 
-    fn written(&self) -> u64 {
-        self.link.as_ref().map_or(1, |opened| opened.as_ref().map_or(0, |link| link.written()))
+    fn written(&mut self) -> u64 {
+        let _ = self.look_for_link();
+        self.link.as_mut().map_or(1, |opened| opened.as_mut().map_or(0, |link| link.written()))
     }
 
     fn stop_watching(&mut self) {

@@ -36,11 +36,11 @@ use crate::machine::Machine;
 use crate::schedule::Tuning;
 use crate::{Result, host};
 
-/// A pair always streams its whole buffers through the window. That reads and writes each byte of
-/// main memory once, and beats the kernel's copy, which pins every page.
+/// A pair streams its whole buffers through the window, which reads and writes each byte of main memory once. From
+/// `pair_bytes` on, taking half each costs no more, and lets shared buffers be read in place.
 const ONE_MACHINE: Tuning = Tuning {
     small_bytes: 64 << 10,
-    pair_bytes: usize::MAX,
+    pair_bytes: 4 << 20,
     slice_bytes: 128 << 10,
     segments_parts: false,
 };

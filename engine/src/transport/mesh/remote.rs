@@ -1,12 +1,17 @@
-//! Reads another process's memory with one copy.
+//! Reads another process's memory: with one copy, or in place if it is shared.
 
+use std::fs::File;
 use std::io;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::sync::OnceLock;
 
+use memmap2::{MmapOptions, MmapRaw};
 use serde::{Deserialize, Serialize};
 
 use super::Placement;
 use crate::Result;
+use crate::buffer::Region;
+use crate::buffer::shared::Location;
 use crate::transport::LinkError;
 use crate::transport::window::RemoteMemory;
 
@@ -63,9 +68,44 @@ impl Process {
     }
 }
 
-impl RemoteMemory for Process {
+/// A link's way into the sending process.
+pub(super) struct Remote {
+    process: Process,
+    /// All of its shared memory, as far as that had grown. An error is kept, so that it is logged once.
+    mapped: Option<io::Result<MmapRaw>>,
+}
+
+impl Remote {
+    pub(super) fn new(process: Process) -> Self {
+        Self { process, mapped: None }
+    }
+
+    fn open(&self, Location { descriptor, inode, .. }: Location) -> io::Result<MmapRaw> {
+        // If the sender has gone, the path may lead to anything.
+        let path = format!("/proc/{}/fd/{descriptor}", self.process.pid);
+        let flags = libc::O_NONBLOCK | libc::O_NOCTTY;
+        let file = File::options().read(true).custom_flags(flags).open(path)?;
+        if file.metadata()?.ino() != inode {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        MmapOptions::new().map_raw_read_only(&file)
+    }
+}
+
+impl RemoteMemory for Remote {
+    fn map(&mut self, location: Location, len: usize) -> Option<Region> {
+        let end = (location.offset as usize).checked_add(len)?;
+        if self.mapped.as_ref().is_none_or(|it| it.as_ref().is_ok_and(|map| map.len() < end)) {
+            self.mapped = Some(self.open(location).inspect_err(|error| {
+                tracing::warn!(%error, "a peer's shared buffers cannot be mapped, and are copied");
+            }));
+        }
+        let map = self.mapped.as_ref()?.as_ref().ok().filter(|map| map.len() >= end)?;
+        Some(Region::new(map.as_ptr().cast_mut(), end).part(end - len, len))
+    }
+
     fn read(&self, address: u64, into: &mut [u8]) -> Result<(), LinkError> {
-        self.copy(address, into).map_err(|error| match error.raw_os_error() {
+        self.process.copy(address, into).map_err(|error| match error.raw_os_error() {
             Some(libc::ESRCH) => LinkError::Closed,
             _ => LinkError::Broken(format!("its memory could not be read: {error}")),
         })

@@ -4,6 +4,7 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::task::Context;
 
 use memmap2::MmapRaw;
@@ -15,8 +16,9 @@ use tokio::io::Interest;
 use tokio::net::UnixStream;
 
 use super::pipe::{NO_SIGNAL, SocketPipe};
-use super::remote::Process;
+use super::remote::{Process, Remote};
 use super::socket::Socket;
+use crate::buffer::shared::{SharedMemory, file_in_memory};
 use crate::transport::stream::{Pipe, Readiness};
 use crate::transport::window::{
     Doorbell, Reach, WINDOW_BYTES, Window, WindowReceiver, WindowSender,
@@ -26,12 +28,8 @@ use crate::transport::{LinkError, Receiver, Sender};
 /// From here on, the kernel copies a message once instead of the window twice.
 const OFFER_BYTES: usize = 64 << 10;
 
-/// It has no name, so nothing is left behind and the limits of `/dev/shm` do not apply.
 pub(super) fn new_window() -> io::Result<(Window, OwnedFd)> {
-    #[cfg(target_os = "linux")]
-    let memory = rustix::fs::memfd_create("rankwise", rustix::fs::MemfdFlags::CLOEXEC)?;
-    #[cfg(not(target_os = "linux"))]
-    let memory = OwnedFd::from(tempfile::tempfile()?);
+    let memory = OwnedFd::from(file_in_memory()?);
     rustix::fs::ftruncate(&memory, WINDOW_BYTES as u64)?;
     Ok((Window::new(MmapRaw::map_raw(&memory)?)?, memory))
 }
@@ -57,11 +55,16 @@ pub(super) async fn receiver(
         Ok(sendmsg(stream, &[IoSlice::new(&[0])], &mut attached, NO_SIGNAL)?)
     };
     stream.async_io(Interest::WRITABLE, pass).await?;
-    let reach = readable.map_or(Reach::Nowhere, |process| Reach::Remote(Box::new(process)));
+    let reach =
+        readable.map_or(Reach::Nowhere, |process| Reach::Remote(Box::new(Remote::new(process))));
     Ok(Box::new(WindowReceiver::new(window, SocketBell::new(socket)?, reach)))
 }
 
-pub(super) async fn sender(socket: Socket, may_offer: bool) -> io::Result<Box<dyn Sender>> {
+pub(super) async fn sender(
+    socket: Socket,
+    may_offer: bool,
+    shared: Arc<SharedMemory>,
+) -> io::Result<Box<dyn Sender>> {
     #[cfg(target_os = "linux")]
     const FLAGS: RecvFlags = RecvFlags::CMSG_CLOEXEC;
     #[cfg(not(target_os = "linux"))]
@@ -84,7 +87,7 @@ pub(super) async fn sender(socket: Socket, may_offer: bool) -> io::Result<Box<dy
     let memory = stream.async_io(Interest::READABLE, take).await?;
     let window = Window::new(MmapRaw::map_raw(&memory)?)?;
     let offer_bytes = if may_offer { OFFER_BYTES } else { usize::MAX };
-    Ok(Box::new(WindowSender::new(window, SocketBell::new(socket)?, offer_bytes, false)))
+    Ok(Box::new(WindowSender::new(window, SocketBell::new(socket)?, offer_bytes, Some(shared))))
 }
 
 struct SocketBell {

@@ -29,7 +29,8 @@ pub(super) struct Slot {
     pub(super) frame: AtomicU32,
     pub(super) label: [AtomicU64; 2],
     pub(super) len: AtomicU64,
-    /// A frame of up to [`INLINE_BYTES`], or an offer's address.
+    /// A frame of up to [`INLINE_BYTES`], or an offer's address and then, in shared memory, its descriptor,
+    /// inode and offset. No inode is 0.
     pub(super) inline: [AtomicU64; INLINE_BYTES / 8],
 }
 

@@ -2,7 +2,8 @@
 //!
 //! The window holds a ring of slots and a ring of data. A tiny payload rides in its slot, and a
 //! middling one is copied through the data ring. A large one is offered: the slot gives its
-//! address, the receiver reads it from there, and freeing the slot tells the sender so.
+//! address, the receiver reads it from there, and freeing the slot tells the sender so. Another
+//! process copies it through the kernel, unless it lies in the sender's shared memory.
 
 mod filler;
 mod layout;
@@ -16,6 +17,8 @@ pub(super) use receiver::WindowReceiver;
 pub(super) use sender::WindowSender;
 
 use super::LinkError;
+use crate::buffer::Region;
+use crate::buffer::shared::Location;
 
 /// The most bytes of an offer that are read at a time.
 const OFFER_CHUNK: usize = 256 << 10;
@@ -36,6 +39,9 @@ pub(super) trait Doorbell: Send {
 pub(super) trait RemoteMemory: Send {
     /// Fills `into` from `address`. The bytes may be anything if the owner has moved on.
     fn read(&self, address: u64, into: &mut [u8]) -> Result<(), LinkError>;
+
+    /// The `len` bytes at `location` of its shared memory, until the next call, if that can be mapped.
+    fn map(&mut self, location: Location, len: usize) -> Option<Region>;
 }
 
 /// How a receiver reaches an offered payload.

@@ -6,6 +6,7 @@ use std::task::Context;
 
 use super::layout::{DATA_BYTES, FRAME_ALIGNMENT, INLINE_BYTES, OFFER, SLOTS, Window};
 use super::{Doorbell, OFFER_CHUNK, Reach};
+use crate::buffer::shared::Location;
 use crate::buffer::{Region, Scratch};
 use crate::kernel;
 use crate::transport::{Header, LinkError, Receiver};
@@ -17,13 +18,18 @@ const QUARTER_OF_DATA: u64 = DATA_BYTES as u64 / 4;
 enum Frame {
     Inline(Region),
     Data(Region),
-    Offer { address: u64, len: usize },
+    Offer {
+        address: u64,
+        len: usize,
+    },
+    /// An offer in another process's shared memory.
+    Mapped(Region),
 }
 
 impl Frame {
     fn len(self) -> usize {
         match self {
-            Self::Inline(region) | Self::Data(region) => region.len(),
+            Self::Inline(region) | Self::Data(region) | Self::Mapped(region) => region.len(),
             Self::Offer { len, .. } => len,
         }
     }
@@ -71,7 +77,8 @@ impl<D: Doorbell> WindowReceiver<D> {
         let len = slot.len.load(Ordering::Relaxed);
         self.frame = Some(match slot.frame.load(Ordering::Relaxed) {
             OFFER => {
-                Frame::Offer { address: slot.inline[0].load(Ordering::Relaxed), len: len as usize }
+                let offer = slot.inline.each_ref().map(|word| word.load(Ordering::Relaxed));
+                offered(&mut self.reach, offer, len as usize)
             }
             bytes if bytes as usize <= INLINE_BYTES => {
                 Frame::Inline(Region::new(slot.inline.as_ptr().cast_mut().cast(), bytes as usize))
@@ -105,9 +112,9 @@ impl<D: Doorbell> WindowReceiver<D> {
         (self.slots_consumed, self.offset) = (self.slots_consumed + 1, 0);
         shared.consumed.slots.store(self.slots_consumed, Ordering::Release);
         // Waking takes a fence. A sender sleeps only on an offer or a full ring, so one that falls asleep
-        // unseen is woken before a quarter of the ring is free.
+        // unseen is woken before a quarter of the ring is free, or by its group's timer if we stop reading.
         if shared.sender.seems_asleep()
-            || matches!(frame, Frame::Offer { .. })
+            || matches!(frame, Frame::Offer { .. } | Frame::Mapped(_))
             || self.slots_consumed.is_multiple_of(SLOTS / 4)
             || data_before / QUARTER_OF_DATA != self.data_consumed / QUARTER_OF_DATA
         {
@@ -131,16 +138,31 @@ impl<D: Doorbell> WindowReceiver<D> {
     }
 }
 
+#[inline(never)]
+fn offered(reach: &mut Reach, [address, descriptor, inode, offset]: [u64; 4], len: usize) -> Frame {
+    let mapped = match reach {
+        Reach::Remote(memory) if inode != 0 => {
+            memory.map(Location { descriptor, inode, offset }, len)
+        }
+        _ => None,
+    };
+    mapped.map_or(Frame::Offer { address, len }, Frame::Mapped)
+}
+
+/// Fails if the sender has withdrawn its offer, and so may have changed what was read before this.
+fn check_offer(window: &Window) -> Result<(), LinkError> {
+    fence(Ordering::SeqCst);
+    if window.shared().sender.is_closed() { Err(LinkError::Closed) } else { Ok(()) }
+}
+
 /// Copies part of another process's offer, and checks afterwards that the offer still stood.
 fn fetch(window: &Window, reach: &Reach, address: u64, into: &mut [u8]) -> Result<(), LinkError> {
     let Reach::Remote(memory) = reach else {
         return Err(LinkError::Broken("the peer offered memory that cannot be read".to_owned()));
     };
-    let stands = || (!window.shared().sender.is_closed()).then_some(()).ok_or(LinkError::Closed);
-    stands()?;
+    check_offer(window)?;
     let outcome = memory.read(address, into);
-    fence(Ordering::SeqCst);
-    stands().and(outcome)
+    check_offer(window).and(outcome)
 }
 
 impl<D: Doorbell> Receiver for WindowReceiver<D> {
@@ -161,6 +183,10 @@ impl<D: Doorbell> Receiver for WindowReceiver<D> {
             Some(Frame::Inline(region) | Frame::Data(region)) => {
                 return Ok(region.part(self.offset, limit));
             }
+            Some(Frame::Mapped(region)) => {
+                check_offer(&self.window)?;
+                return Ok(region.part(self.offset, limit.min(OFFER_CHUNK)));
+            }
             Some(Frame::Offer { address, len }) => {
                 (address.wrapping_add(self.offset as u64), (len - self.offset).min(OFFER_CHUNK))
             }
@@ -177,13 +203,15 @@ impl<D: Doorbell> Receiver for WindowReceiver<D> {
         Ok(Region::of(self.fetched.bytes(self.unconsumed.end)).part(self.unconsumed.start, limit))
     }
 
-    fn consume(&mut self, len: usize) {
+    fn consume(&mut self, len: usize) -> Result<(), LinkError> {
         match (self.frame, &self.reach) {
             (Some(Frame::Offer { .. }), Reach::SameProcess) => self.end_lease(),
             (Some(Frame::Offer { .. }), _) => self.unconsumed.start += len,
+            (Some(Frame::Mapped(_)), _) => check_offer(&self.window)?,
             _ => {}
         }
         self.advance(len);
+        Ok(())
     }
 
     fn read(&mut self, into: &mut [u8]) -> Result<usize, LinkError> {
@@ -197,10 +225,10 @@ impl<D: Doorbell> Receiver for WindowReceiver<D> {
             return Ok(len);
         }
         let piece = self.peek(into.len())?;
-        // SAFETY: what `peek` gives is valid and unchanging until `consume`.
+        // SAFETY: what `peek` gives is valid until `consume`, which fails if it may have changed.
         let (bytes, left) = (unsafe { piece.bytes() }, into.len());
         kernel::copy_piece(bytes, &mut into[..piece.len()], left);
-        self.consume(piece.len());
+        self.consume(piece.len())?;
         Ok(piece.len())
     }
 

@@ -1,11 +1,14 @@
 //! The writing end of a window.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::Context;
 
 use super::Doorbell;
 use super::filler::Filler;
 use super::layout::{DATA_BYTES, FRAME_ALIGNMENT, INLINE_BYTES, OFFER, SLOTS, Window};
+use crate::buffer::SharedMemory;
+use crate::buffer::shared::Location;
 use crate::transport::{LinkError, Outgoing, Sender, Usage};
 
 /// The receiver starts on a long payload after this many bytes.
@@ -16,8 +19,8 @@ pub(in crate::transport) struct WindowSender<D: Doorbell> {
     doorbell: D,
     /// Payloads of this size and more are offered.
     offer_bytes: usize,
-    /// Whether the receiver is a thread, which reads offers under a lease.
-    leased: bool,
+    /// This rank's, if the receiver is another process. A thread reads offers under a lease.
+    shared: Option<Arc<SharedMemory>>,
     slots_written: u64,
     data_written: u64,
     // The receiver's counts as last seen. Looking again costs a cache miss.
@@ -32,13 +35,13 @@ impl<D: Doorbell> WindowSender<D> {
         window: Window,
         doorbell: D,
         offer_bytes: usize,
-        leased: bool,
+        shared: Option<Arc<SharedMemory>>,
     ) -> Self {
         Self {
             window,
             doorbell,
             offer_bytes,
-            leased,
+            shared,
             slots_written: 0,
             data_written: 0,
             slots_consumed: 0,
@@ -63,6 +66,20 @@ impl<D: Doorbell> WindowSender<D> {
         self.slots_consumed = shared.consumed.slots.load(Ordering::Acquire);
         self.data_consumed = shared.consumed.data.load(Ordering::Acquire);
         if closed && !drained(self) { Err(LinkError::Closed) } else { Ok(drained(self)) }
+    }
+
+    /// Where the receiver finds a large payload, unless it is better copied through the ring.
+    fn offer(&self, message: &Outgoing) -> Option<[u64; INLINE_BYTES / 8]> {
+        let address = message.payload.start().expose_provenance() as u64;
+        let location = || self.shared.as_ref()?.locate(message.payload);
+        match message.usage {
+            Usage::Overwritten => None,
+            _ if let Some(Location { descriptor, inode, offset }) = location() => {
+                Some([address, descriptor, inode, offset])
+            }
+            Usage::Streamed if self.shared.is_some() => None,
+            Usage::Streamed | Usage::Kept => Some([address, 0, 0, 0]),
+        }
     }
 
     fn publish(&mut self, message: &mut Outgoing, frame: u32, inline: [u64; INLINE_BYTES / 8]) {
@@ -95,17 +112,14 @@ impl<D: Doorbell> Sender for WindowSender<D> {
             message.released = message.payload.len();
             return Ok(true);
         }
-        let is_offered = match message.usage {
-            Usage::Kept => true,
-            Usage::Streamed => self.leased,
-            Usage::Overwritten => false,
-        };
-        if is_offered && message.payload.len() >= self.offer_bytes {
+        if message.payload.len() >= self.offer_bytes
+            && !message.is_framed
+            && let Some(offer) = self.offer(message)
+        {
             if !self.has_drained_to(SLOTS - 1, DATA_BYTES)? {
                 return Ok(false);
             }
-            inline[0] = message.payload.start().expose_provenance() as u64;
-            self.publish(message, OFFER, inline);
+            self.publish(message, OFFER, offer);
             self.offer_is_out = true;
             return Ok(true);
         }
@@ -146,7 +160,7 @@ impl<D: Doorbell> Drop for WindowSender<D> {
         shared.sender.closed.store(1, Ordering::SeqCst);
         shared.receiver.wake(&self.doorbell);
         // A lease covers one chunk of copying or arithmetic, and never a wait.
-        while self.leased && shared.consumed.lease.load(Ordering::SeqCst) != 0 {
+        while self.shared.is_none() && shared.consumed.lease.load(Ordering::SeqCst) != 0 {
             std::thread::yield_now();
         }
     }

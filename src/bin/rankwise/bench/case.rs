@@ -2,10 +2,10 @@
 
 use std::mem::take;
 
-use rankwise::{Element, Group, ReduceOp, bf16, f16};
+use rankwise::{Element, Group, OwnedSlice, ReduceOp, Session, bf16, f16};
 use serde::Serialize;
 
-use super::Caller;
+use super::{Buffers, Caller};
 
 const ROOT: usize = 0;
 
@@ -82,14 +82,20 @@ pub(super) struct Case<'a, T> {
     world: &'a Group,
     op: Op,
     /// Empty for a call that works in place.
-    input: Vec<T>,
-    output: Vec<T>,
+    input: OwnedSlice<T>,
+    output: OwnedSlice<T>,
     /// The length of one rank's part.
     part: usize,
 }
 
 impl<'a, T: Sample> Case<'a, T> {
-    pub(super) fn new(world: &'a Group, op: Op, bytes: usize) -> Self {
+    pub(super) fn new(
+        session: &'a Session,
+        op: Op,
+        bytes: usize,
+        buffers: Buffers,
+    ) -> rankwise::Result<Self> {
+        let world = session.world();
         let parts = if op.is_in_place() || op == Op::SendReceive { 1 } else { world.size() };
         let part = (bytes / size_of::<T>() / parts).max(usize::from(bytes > 0));
         let (input, output) = match op {
@@ -98,7 +104,11 @@ impl<'a, T: Sample> Case<'a, T> {
             Op::ReduceScatter | Op::Scatter => (part * parts, part),
             _ => (part * parts, part * parts),
         };
-        Self { world, op, input: vec![T::of(0); input], output: vec![T::of(0); output], part }
+        let zeros = |len| match buffers {
+            Buffers::Heap => Ok(vec![T::of(0); len].into()),
+            Buffers::Shared => session.shared_buffer(len),
+        };
+        Ok(Self { world, op, input: zeros(input)?, output: zeros(output)?, part })
     }
 
     pub(super) fn bytes(&self) -> usize {

@@ -38,6 +38,17 @@ pub(crate) struct Arguments {
     /// Where the calls are made
     #[arg(long, default_value = "arbiter", ignore_case = true)]
     caller: Caller,
+    /// Where the buffers are
+    #[arg(long, default_value = "heap", ignore_case = true)]
+    buffers: Buffers,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Buffers {
+    /// In ordinary memory
+    Heap,
+    /// In the session's shared memory, which this machine's ranks read in place
+    Shared,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize)]
@@ -89,7 +100,7 @@ fn parse_dtype(name: &str) -> Result<DType, String> {
 }
 
 pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<()> {
-    let Arguments { op, dtype, caller, ref common, .. } = *arguments;
+    let Arguments { op, dtype, caller, buffers, ref common, .. } = *arguments;
     let config =
         common.load(Loader::new().text("cluster.world_size = 2")?, arguments.config.as_deref())?;
     let sizes = if op == Op::Barrier { &[0] } else { arguments.bytes.as_slice() };
@@ -100,8 +111,8 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<()> {
         }
         let mut wrong = 0;
         for &bytes in sizes {
-            let world = session.world().clone();
-            let measure = move || measure_as(dtype, world, op, bytes, caller);
+            let own = session.clone();
+            let measure = move || measure_as(dtype, own, op, (bytes, buffers), caller);
             let measured = match caller {
                 Caller::Arbiter => session.spawn(measure).wait()??,
                 Caller::Thread => {
@@ -141,15 +152,15 @@ fn check_memory(sizes: &[usize], buffers: usize) -> anyhow::Result<()> {
 
 async fn measure_as(
     dtype: DType,
-    world: Group,
+    session: Session,
     op: Op,
-    bytes: usize,
+    buffers: (usize, Buffers),
     caller: Caller,
 ) -> anyhow::Result<Measurement> {
     macro_rules! dispatch {
         ($($variant:ident: $type:ty),*) => {
             match dtype {
-                $(DType::$variant => Ok(measure::<$type>(&world, op, bytes, caller).await?),)*
+                $(DType::$variant => Ok(measure::<$type>(&session, op, buffers, caller).await?),)*
                 other => bail!("{other} cannot be timed"),
             }
         };
@@ -159,12 +170,12 @@ async fn measure_as(
 
 /// The median, over batches, of the slowest rank's mean time for a call.
 async fn measure<T: Sample>(
-    world: &Group,
+    session: &Session,
     op: Op,
-    bytes: usize,
+    (bytes, buffers): (usize, Buffers),
     caller: Caller,
 ) -> rankwise::Result<Measurement> {
-    let mut case = Case::<T>::new(world, op, bytes);
+    let (world, mut case) = (session.world(), Case::<T>::new(session, op, bytes, buffers)?);
     let bytes = case.bytes();
     let calls = if bytes <= 64 << 10 {
         60
