@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The checks that are too slow for CI, above all that the release's programs still work. It needs Rust,
-# Python 3, g++ and the release's commit. Usage: check_release.sh [programs] [semver] [candle-cuda] [stand-ins]
+# Python 3, g++ and the release's commit. Usage: check_release.sh [programs] [semver] [candle-cuda] [stand-ins] [scale]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 root=$PWD
@@ -100,11 +100,26 @@ stand-ins() {
     STANDIN_GPUS=1 scripts/with_standins.sh scripts/gpu_check.sh target/debug/rankwise --only nccl
 }
 
-(($#)) || set -- programs semver candle-cuda stand-ins
+# The gradients are large enough for every pair of ranks to talk.
+scale() {
+    cargo build --release --locked
+    output=$(mktemp -d)
+    trap 'rm -rf "$output"' EXIT
+    settings=(model.{hidden_size=128,num_hidden_layers=1,num_attention_heads=2} data.path=README.md zero.stage=3
+        train.{global_batch=128,seq_len=16,checkpoint_every=2,resume=auto,output="$output"}
+        cluster.{backend=tcp,shared_memory=false})
+    ulimit -n 1024
+    for steps in 3 4; do
+        timeout 600 target/release/rankwise run -n 128 -- target/release/rankwise train /dev/null \
+            "${settings[@]/#/--set=}" --set=train.steps=$steps | tail -n 2
+    done
+}
+
+(($#)) || set -- programs semver candle-cuda stand-ins scale
 for part; do
     case $part in
-    programs | semver | candle-cuda | stand-ins) ("$part") ;;
-    *) echo "there is no part $part: choose from programs, semver, candle-cuda and stand-ins" >&2 && exit 2 ;;
+    programs | semver | candle-cuda | stand-ins | scale) ("$part") ;;
+    *) echo "there is no part $part: choose from programs, semver, candle-cuda, stand-ins and scale" >&2 && exit 2 ;;
     esac
 done
 echo "passed against the release: $*"

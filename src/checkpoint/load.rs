@@ -23,6 +23,8 @@ pub(super) fn load(folder: &Path, store: &mut ParamStore) -> Result<Vec<Progress
         check_fit(&manifest, store, &variables)
             .map_err(|problem| error::checkpoint(folder, problem))?;
         check_files(folder, &manifest, &group)?;
+        let wanted = variables.iter().map(|(index, it)| (it, store.loaded_range(*index)));
+        Source { folder, manifest: &manifest }.check_sizes(wanted)?;
         Ok((progress(folder, &manifest)?, manifest))
     });
     let outcome = checked.as_ref().map(drop).map_err(Clone::clone);

@@ -138,6 +138,12 @@ impl RankRecord {
         Ok(self.entry(crc32fast::hash(&bytes)))
     }
 
+    pub(super) fn check_sizes(&self, folder: &Path, rank: usize) -> Result<()> {
+        self.files
+            .iter()
+            .try_for_each(|(role, it)| it.check_size(&folder.join(file_name(role, rank))))
+    }
+
     fn read(folder: &Path, rank: usize, entry: &RankEntry) -> Result<Self> {
         let path = record_path(folder, rank);
         let read = || match read_at_most(&path, MAX_BYTES)? {
@@ -202,9 +208,7 @@ impl Manifest {
         let mut manifest = Self::empty(model, tp_size);
         for (rank, entry) in ranks.into_iter().enumerate() {
             let record = RankRecord::read(draft, rank, &entry)?;
-            for (role, file) in &record.files {
-                file.check_size(&draft.join(file_name(role, rank)))?;
-            }
+            record.check_sizes(draft, rank)?;
             manifest.add_rank(entry, &record);
         }
         Ok(manifest)

@@ -1,5 +1,6 @@
 //! Each rank reads the ranges that it now owns, whoever wrote them.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::Path;
 
@@ -69,6 +70,28 @@ impl Source<'_> {
         variable: &Variable,
     ) -> impl Iterator<Item = (usize, Option<Slice>, RangeRecord)> {
         self.manifest.parts.get(&variable.name).into_iter().flat_map(Parts::saved)
+    }
+
+    /// Checks that this host sees, at their full size, the files of the ranks that have saved any of these ranges.
+    pub(super) fn check_sizes<'v>(
+        &self,
+        wanted: impl Iterator<Item = (&'v Variable, Range<usize>)>,
+    ) -> Result<()> {
+        let mut ranks = BTreeSet::new();
+        for (variable, wanted) in wanted {
+            for (rank, slice, it) in self.saved(variable) {
+                let window = Window::new(&variable.whole_shape(), slice);
+                let theirs = (&variable.window(), wanted.clone());
+                if !ranks.contains(&rank)
+                    && !window.overlaps(it.start..it.start + it.len, theirs).is_empty()
+                {
+                    ranks.insert(rank);
+                }
+            }
+        }
+        ranks.into_iter().try_for_each(|rank| {
+            self.manifest.record(self.folder, rank)?.check_sizes(self.folder, rank)
+        })
     }
 
     /// A range of the variable's weights, or of one of its moments.

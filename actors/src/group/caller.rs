@@ -12,9 +12,9 @@ use rankwise_engine::wait;
 
 use super::budget::Room;
 use super::drive::STEPS_PER_POLL;
-use super::handle::Making;
+use super::handle::CallInfo;
 use super::meter::Meter;
-use super::patience::{Waiter, linger};
+use super::spin::{Waiter, busy_wait};
 use super::{GroupState, Shared, Ticket};
 use crate::rank::Services;
 use crate::stats::{Ending, Place};
@@ -114,14 +114,14 @@ impl GroupState {
         &mut self,
         (call, number): (Collective, u64),
         loan: Loan<'_>,
-        making: &Making<'_>,
+        info: &CallInfo<'_>,
         span: Option<Box<tracing::Span>>,
     ) -> bool {
         self.stop_watching_links();
         self.end_wait();
-        let Self { collectives, meter, services, shared, courtesy, sequence, .. } = self;
-        let (started, waited_before) = (Some(making.made), meter.total);
-        let new_call = || making.entry(Place::Number(number));
+        let Self { collectives, meter, services, shared, backoff, sequence, .. } = self;
+        let (started, waited_before) = (Some(info.made), meter.total);
+        let new_call = || info.entry(Place::Number(number));
         // A short call enters the stats only at its end, which saves a lock.
         let (mut entry, mut fault) = (None, None);
         let is_finished = collectives.run_borrowed((call, *sequence), loan, |call| {
@@ -132,14 +132,14 @@ impl GroupState {
                     if own.call.is_finished() || own.fault.is_some() {
                         return;
                     }
-                    if !own.look() && !linger(&mut own, courtesy) {
+                    if !own.look() && !busy_wait(&mut own, backoff) {
                         return;
                     }
                 }
                 let entry = entry.get_or_insert_with(|| services.ledger.open(new_call()));
                 own.meter.show(services, entry, started);
-                let taken = services.machine.now().saturating_sub(making.made);
-                if making.options.timeout.is_some_and(|it| it <= taken)
+                let taken = services.machine.now().saturating_sub(info.made);
+                if info.options.timeout.is_some_and(|it| it <= taken)
                     || shared.mailbox.has_letters()
                 {
                     return;
@@ -157,7 +157,7 @@ impl GroupState {
             }
         } else {
             let entry = entry.unwrap_or_else(|| services.ledger.open(new_call()));
-            let ticket = making.ticket(Room::default(), span, entry);
+            let ticket = info.ticket(Room::default(), span, entry);
             self.hand_over(Ticket { started, waited_before, ..ticket }, fault);
         }
         is_finished

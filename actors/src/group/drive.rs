@@ -28,7 +28,7 @@ impl GroupState {
             if !self.is_busy() {
                 return self.fail_if_due();
             }
-            if self.step() || (may_spin && self.linger()) {
+            if self.step() || (may_spin && self.busy_wait()) {
                 may_spin = !self.answer_finished();
                 continue;
             }

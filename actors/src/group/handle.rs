@@ -193,25 +193,25 @@ impl GroupHandle {
         if let Err(error) = self.rank.waiting().check_process() {
             return job.finish(Err(error));
         }
-        let making = self.begin(call, job.regions(), options);
-        self.enqueue(call, job, &making, admission);
+        let info = self.begin(call, job.regions(), options);
+        self.enqueue(call, job, &info, admission);
     }
 
     /// Makes a blocking call on a group that has no library. If the group is idle, a collective runs right here,
     /// and becomes a job only if it must wait long.
     pub fn run(&self, call: &Call<'_>, loan: Loan<'_>, options: &CallOptions) {
-        let making = self.begin(call, loan.regions(), options);
+        let info = self.begin(call, loan.regions(), options);
         if let Call::Collective(request) = call
             && !self.has_failed()
             && !options.is_idle
             && self.rank.waiting().may_block().is_ok()
             && let Ok(call) = self.check(request, loan.regions(), options)
-            && let Some((mut state, number)) = self.shared.mailbox.take_idle(making.kind)
+            && let Some((mut state, number)) = self.shared.mailbox.take_idle(info.kind)
         {
-            let has_ended = state.run_own_call((call, number), loan, &making, self.span(&making));
+            let has_ended = state.run_own_call((call, number), loan, &info, self.span(&info));
             return self.shared.mailbox.give_back(state, !has_ended);
         }
-        self.enqueue(call, loan.into_job(), &making, Admission::Driving);
+        self.enqueue(call, loan.into_job(), &info, Admission::Driving);
     }
 
     #[inline(always)]
@@ -220,10 +220,10 @@ impl GroupHandle {
         call: &Call<'_>,
         regions: &Regions,
         options: &'a CallOptions,
-    ) -> Making<'a> {
+    ) -> CallInfo<'a> {
         self.rank.machine().announce_call();
         let (kind, made) = (call.kind(), self.rank.machine().now());
-        Making { kind, bytes: regions.bytes(), made, account: self.account(), options }
+        CallInfo { kind, bytes: regions.bytes(), made, account: self.account(), options }
     }
 
     #[inline(always)]
@@ -243,7 +243,7 @@ impl GroupHandle {
     #[inline(always)]
     fn span(
         &self,
-        &Making { kind, bytes, options, .. }: &Making<'_>,
+        &CallInfo { kind, bytes, options, .. }: &CallInfo<'_>,
     ) -> Option<Box<tracing::Span>> {
         let Membership { members, rank, .. } = self.membership();
         let (rank, ranks, name) = (members[*rank], members.len(), options.name.as_deref());
@@ -251,28 +251,28 @@ impl GroupHandle {
         (!span.is_none()).then(|| Box::new(span))
     }
 
-    fn enqueue(&self, call: &Call<'_>, job: Job, making: &Making<'_>, admission: Admission) {
+    fn enqueue(&self, call: &Call<'_>, job: Job, info: &CallInfo<'_>, admission: Admission) {
         if self.has_failed() {
-            return self.refuse(making, job, self.failure().unwrap_or(Error::Closed));
+            return self.refuse(info, job, self.failure().unwrap_or(Error::Closed));
         }
         let Membership { members, rank, .. } = self.membership();
-        let refused = |reason| error::refused(members[*rank], making.kind, reason);
+        let refused = |reason| error::refused(members[*rank], info.kind, reason);
         let drives = matches!(admission, Admission::Driving);
         match *call {
             Call::Collective(ref request) => {
                 let checked = match job.problem() {
                     Some(problem) => Err(problem.to_owned()),
-                    None => self.check(request, job.regions(), making.options),
+                    None => self.check(request, job.regions(), info.options),
                 };
                 let call = match checked {
                     Ok(call) => call,
-                    Err(reason) => return self.refuse_collective(making, job, refused(reason)),
+                    Err(reason) => return self.refuse_collective(info, job, refused(reason)),
                 };
-                match self.admit(making, admission, None) {
+                match self.admit(info, admission, None) {
                     Ok((slot, ticket)) => {
                         self.post(slot, Letter::Collective(Posted { call, job, ticket }), drives)
                     }
-                    Err(error) => self.refuse_collective(making, job, error),
+                    Err(error) => self.refuse_collective(info, job, error),
                 }
             }
             Call::Tagged(direction, peer, tag) => {
@@ -282,7 +282,7 @@ impl GroupHandle {
                     }
                     (_, Some(problem)) => Err(refused(problem.to_owned())),
                     (Some(&peer), None) => {
-                        self.admit(making, admission, Some(Place::Tagged(peer, tag)))
+                        self.admit(info, admission, Some(Place::Tagged(peer, tag)))
                     }
                 };
                 match admitted {
@@ -291,7 +291,7 @@ impl GroupHandle {
                         Letter::Tagged { direction, peer, tag, job, ticket },
                         drives,
                     ),
-                    Err(error) => self.refuse(making, job, error),
+                    Err(error) => self.refuse(info, job, error),
                 }
             }
         }
@@ -310,14 +310,14 @@ impl GroupHandle {
     #[inline(always)]
     fn admit(
         &self,
-        making: &Making<'_>,
+        info: &CallInfo<'_>,
         admission: Admission,
         place: Option<Place>,
     ) -> Result<(Slot<'_>, Ticket)> {
-        let (&Making { kind, bytes, .. }, span) = (making, self.span(making));
+        let (&CallInfo { kind, bytes, .. }, span) = (info, self.span(info));
         let reserved = match admission {
             Admission::Now(permit) => permit.and_then(|permit| permit.redeem(bytes)),
-            Admission::Blocking | Admission::Driving => self.wait_for_room(making)?,
+            Admission::Blocking | Admission::Driving => self.wait_for_room(info)?,
         };
         let Some(mut slot) = self.shared.mailbox.slot() else { return Err(Error::Closed) };
         let Some(room) = reserved.or_else(|| slot.take_room(bytes)) else {
@@ -325,13 +325,13 @@ impl GroupHandle {
             return Err(error::queue_full(rank, kind, self.rank.limits.max_queued_bytes));
         };
         let place = place.unwrap_or_else(|| Place::Number(slot.number(kind)));
-        let entry = self.shared.ledger.open(making.entry(place));
-        Ok((slot, making.ticket(room, span, entry)))
+        let entry = self.shared.ledger.open(info.entry(place));
+        Ok((slot, info.ticket(room, span, entry)))
     }
 
     fn wait_for_room(
         &self,
-        &Making { kind, bytes, options, .. }: &Making<'_>,
+        &CallInfo { kind, bytes, options, .. }: &CallInfo<'_>,
     ) -> Result<Option<Room>> {
         self.rank.waiting().may_block()?;
         let (rank, after) = (self.rank.fabric().rank, options.timeout.unwrap_or_default());
@@ -341,28 +341,28 @@ impl GroupHandle {
     }
 
     #[cold]
-    fn refuse(&self, making: &Making<'_>, job: Job, error: Error) {
-        self.count_refusal(making, &error);
+    fn refuse(&self, info: &CallInfo<'_>, job: Job, error: Error) {
+        self.count_refusal(info, &error);
         job.finish(Err(error));
     }
 
     /// The other ranks' next call would pair with the one after this, so the group fails.
     #[cold]
-    fn refuse_collective(&self, making: &Making<'_>, job: Job, error: Error) {
-        self.count_refusal(making, &error);
+    fn refuse_collective(&self, info: &CallInfo<'_>, job: Job, error: Error) {
+        self.count_refusal(info, &error);
         self.shared.mailbox.post(Letter::Refused(error.clone()));
         self.shared.set_failure(error.clone());
         job.finish(Err(error));
     }
 
-    fn count_refusal(&self, making: &Making<'_>, error: &Error) {
+    fn count_refusal(&self, info: &CallInfo<'_>, error: &Error) {
         let ledger = &self.shared.ledger;
-        ledger.refuse(ledger.open(making.entry(Place::Nowhere)), error);
+        ledger.refuse(ledger.open(info.entry(Place::Nowhere)), error);
     }
 }
 
 /// A call that is being made.
-pub(super) struct Making<'a> {
+pub(super) struct CallInfo<'a> {
     kind: CallKind,
     bytes: usize,
     pub(super) made: Duration,
@@ -370,7 +370,7 @@ pub(super) struct Making<'a> {
     pub(super) options: &'a CallOptions,
 }
 
-impl Making<'_> {
+impl CallInfo<'_> {
     #[inline(always)]
     pub(super) fn ticket(
         &self,

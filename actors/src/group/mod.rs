@@ -10,7 +10,7 @@ mod handle;
 mod handover;
 mod mailbox;
 mod meter;
-mod patience;
+mod spin;
 mod state;
 mod watch;
 

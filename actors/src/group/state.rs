@@ -15,7 +15,7 @@ use super::dead_links::Starved;
 use super::deadlines::Deadlines;
 use super::mailbox::{Letter, Posted, Recipient, trim};
 use super::meter::Meter;
-use super::patience::Courtesy;
+use super::spin::YieldBackoff;
 use super::watch::Watch;
 use super::{GroupMessage, Shared, Ticket};
 use crate::rank::protocol::Failure;
@@ -55,7 +55,7 @@ pub(super) struct GroupState {
     pub(super) is_closing: bool,
     /// Whether the last poll ended in the middle of its work, to give other tasks a turn.
     pub(super) has_yielded: bool,
-    pub(super) courtesy: Courtesy,
+    pub(super) backoff: YieldBackoff,
     /// How often tasks on an arbiter have driven it since the actor's own task has.
     pub(super) drives_in_a_row: u32,
     /// Whether the actor has waited on the links since a caller last drove them.
@@ -83,7 +83,7 @@ impl GroupState {
             failed: None,
             is_closing: false,
             has_yielded: false,
-            courtesy: Courtesy::default(),
+            backoff: YieldBackoff::default(),
             drives_in_a_row: 0,
             is_watching_links: false,
             services,

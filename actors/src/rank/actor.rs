@@ -72,8 +72,6 @@ struct GroupEntry {
     watchers: BTreeSet<usize>,
     awaited: BTreeSet<usize>,
     failure: Option<Failure>,
-    /// The first failing collective of the earliest failure that this rank has told its neighbours of.
-    told_from: Option<u64>,
 }
 
 struct Closing {
@@ -97,6 +95,8 @@ pub(crate) struct RankActor {
     board: Arc<Board>,
     pub(super) backends: Vec<Arc<Backend>>,
     groups: BTreeMap<GroupId, GroupEntry>,
+    /// For each large group whose failure this rank has passed on, the first collective that fails.
+    spread_failures: BTreeMap<GroupId, u64>,
     aborted: Option<Error>,
     closing: Option<Closing>,
 }
@@ -116,6 +116,7 @@ impl RankActor {
             relay: Relay::default(),
             control: Some(control),
             groups: BTreeMap::new(),
+            spread_failures: BTreeMap::new(),
             aborted: None,
             closing: None,
             fabric,
@@ -164,34 +165,27 @@ impl RankActor {
             group.tell(GroupMessage::Close(Some(closing.grace)));
         }
         let entry = self.groups.entry(group.membership.id).or_default();
-        entry.open = Some(group.clone());
-        for (peer, notice) in std::mem::take(&mut entry.early) {
-            self.deliver(&group, peer, notice);
+        for (peer, notice) in entry.early.drain(..) {
+            group.tell(GroupMessage::Notice(peer, notice));
         }
+        entry.open = Some(group);
     }
 
-    fn deliver(&mut self, group: &Shared, peer: usize, notice: Notice) {
-        if let Notice::Failed(failure) = &notice
-            && group.membership.members.len() > DIRECT_UP_TO
-        {
-            let told = self.neighbours_to_tell(group.membership.id, failure);
-            self.tell(told, group.membership.id, notice.clone());
+    /// Tells this rank's neighbours in the job and in the group, and says whether the failure was news.
+    fn spread_failure(&mut self, group: GroupId, failure: &Failure) -> bool {
+        if self.spread_failures.get(&group).is_some_and(|&told| told <= failure.sequence) {
+            return false;
         }
-        group.tell(GroupMessage::Notice(peer, notice));
-    }
-
-    /// This rank's neighbours in the group, unless it has told them of a failure that is no later.
-    fn neighbours_to_tell(&mut self, group: GroupId, failure: &Failure) -> BTreeSet<usize> {
-        match self.groups.get_mut(&group) {
-            Some(GroupEntry { open: Some(shared), told_from, .. })
-                if told_from.is_none_or(|told| failure.sequence < told) =>
-            {
-                *told_from = Some(failure.sequence);
-                let Membership { members, rank, .. } = &shared.membership;
-                neighbours(members.iter().copied(), *rank, &self.liveness.lost)
-            }
-            _ => BTreeSet::new(),
+        self.spread_failures.insert(group, failure.sequence);
+        let lost = &self.liveness.lost;
+        let mut told = neighbours(0..self.fabric.world_size, self.fabric.rank, lost);
+        // The ranks outside the group may have ended.
+        if let Some(shared) = self.groups.get(&group).and_then(|entry| entry.open.as_ref()) {
+            let Membership { members, rank, .. } = &shared.membership;
+            told.extend(neighbours(members.iter().copied(), *rank, lost));
         }
+        self.send(told, &ControlMessage::Failed(group, failure.clone()));
+        true
     }
 
     fn abort(&mut self, cause: Departure) {
@@ -204,15 +198,18 @@ impl RankActor {
             rank, cause: Departure::Silent(_) | Departure::Disconnected, ..
         } = failure.error
         {
-            self.mark_lost(rank);
+            self.mark_lost(rank, true);
             self.backends.iter().for_each(|backend| backend.on_loss());
         }
         let Some(entry) = self.groups.get_mut(&group) else { return };
         let mut told = std::mem::take(&mut entry.watchers);
         entry.awaited.clear();
         entry.failure = Some(failure.clone());
-        if began_here {
-            told.extend(self.neighbours_to_tell(group, &failure));
+        if let Some(shared) = entry.open.as_ref().filter(|_| began_here) {
+            match &shared.membership.members {
+                members if members.len() <= DIRECT_UP_TO => told.extend(members.iter()),
+                _ => drop(self.spread_failure(group, &failure)),
+            }
         }
         self.tell(told, group, Notice::Failed(failure));
     }
@@ -229,6 +226,11 @@ impl RankActor {
                 self.liveness.owe_goodbye.remove(&peer);
             }
             ControlMessage::Lost(accusation) => self.on_accusation(accusation),
+            ControlMessage::Failed(group, failure) => {
+                if self.spread_failure(group, &failure) {
+                    self.receive_notice(peer, group, Notice::Failed(failure));
+                }
+            }
             ControlMessage::Relay(envelope) => self.on_envelope(envelope),
             ControlMessage::Group(group, notice) => self.receive_notice(peer, group, notice),
             ControlMessage::Post(post) => self.board.pin(post),
@@ -261,7 +263,7 @@ impl RankActor {
             return self.tell(asker, group, Notice::Failed(failure));
         }
         entry.watchers.extend(asker);
-        match (entry.open.clone(), notice) {
+        match (&entry.open, notice) {
             // It is answered here, since the group's own thread may be what is stuck.
             (open, Notice::RollCall) => {
                 let last_call = open.as_ref().and_then(|shared| shared.last_call());
@@ -269,7 +271,7 @@ impl RankActor {
                     Presence { last_call, awaited: entry.awaited.iter().copied().collect() };
                 self.tell([peer], group, Notice::Present(presence));
             }
-            (Some(open), notice) => self.deliver(&open, peer, notice),
+            (Some(open), notice) => open.tell(GroupMessage::Notice(peer, notice)),
             (None, notice) => entry.early.push((peer, notice)),
         }
     }

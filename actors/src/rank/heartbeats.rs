@@ -60,15 +60,20 @@ impl RankActor {
         self.send(told, &ControlMessage::Lost(accusation));
     }
 
-    /// The rank is asked once more, and an answer takes the loss back.
-    pub(super) fn mark_lost(&mut self, peer: usize) {
-        if self.liveness.lost.insert(peer) {
-            self.send([peer], &ControlMessage::Ping);
+    /// The rank is asked once more, and an answer takes the loss back. In a large job, all that only heard of
+    /// the loss would otherwise dial it.
+    pub(super) fn mark_lost(&mut self, peer: usize, is_hearsay: bool) {
+        if !self.liveness.lost.insert(peer) {
+            return;
+        }
+        match is_hearsay && self.fabric.world_size > DIRECT_UP_TO {
+            true => self.recheck(peer),
+            false => self.send([peer], &ControlMessage::Ping),
         }
     }
 
     fn lose(&mut self, peer: usize, cause: &Departure, is_sudden: bool) {
-        self.mark_lost(peer);
+        self.mark_lost(peer, false);
         self.backends
             .iter()
             .filter(|_| is_sudden && *cause == Departure::Disconnected)
@@ -81,6 +86,10 @@ impl RankActor {
 
     pub(super) fn on_pong(&mut self, peer: usize) {
         self.liveness.owe_goodbye.insert(peer);
+        self.take_back_loss(peer);
+    }
+
+    pub(super) fn take_back_loss(&mut self, peer: usize) {
         if self.liveness.lost.remove(&peer) {
             self.open_groups().for_each(|group| group.tell(GroupMessage::Back(peer)));
         }
@@ -94,8 +103,13 @@ impl RankActor {
         {
             return;
         }
+        self.mark_lost(rank, true);
         self.lose(rank, &accusation.cause, true);
         if self.fabric.world_size > DIRECT_UP_TO {
+            // No link of our own will tell us that it is dead.
+            if accusation.cause == Departure::Disconnected {
+                self.update_agreements(None, |agreement, now| agreement.suspect(rank, now));
+            }
             self.spread(accusation);
         }
     }

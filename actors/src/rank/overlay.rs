@@ -5,6 +5,8 @@
 
 use std::collections::BTreeSet;
 
+use serde::{Deserialize, Serialize};
+
 /// Up to this many ranks, each talks to every other directly.
 pub(crate) const DIRECT_UP_TO: usize = 32;
 
@@ -25,18 +27,25 @@ pub(super) fn neighbours(
     at_powers.chain(others.find(|rank| !lost.contains(rank))).collect()
 }
 
-/// The farthest neighbour that is not lost and not past `recipient`, or else the recipient itself.
+/// Two ways to cover a distance in powers of two, which have few ranks in common.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Path {
+    LongestHopFirst,
+    ShortestHopFirst,
+}
+
+/// The next neighbour on `path` that is not lost and not past `recipient`, or else the recipient itself.
 pub(super) fn next_hop(
-    rank: usize,
-    recipient: usize,
+    (rank, recipient): (usize, usize),
+    path: Path,
     world_size: usize,
     lost: &BTreeSet<usize>,
 ) -> usize {
     let distance = (recipient + world_size - rank) % world_size;
-    let bits = 0..distance.checked_ilog2().map_or(0, |highest| highest + 1);
-    let mut hops = bits.rev().map(|bit| (rank + (1 << bit)) % world_size);
-    // A link of our own to a lost rank tells at once if it is dead.
-    hops.find(|hop| !lost.contains(hop) && !lost.contains(&recipient)).unwrap_or(recipient)
+    let all = (0..distance.checked_ilog2().map_or(0, |highest| highest + 1)).map(|bit| 1 << bit);
+    let shortest = all.clone().filter(|hop| path == Path::ShortestHopFirst && distance & hop != 0);
+    let mut hops = shortest.chain(all.rev()).map(|hop| (rank + hop) % world_size);
+    hops.find(|hop| *hop == recipient || !lost.contains(hop)).unwrap_or(recipient)
 }
 
 #[cfg(test)]
@@ -58,9 +67,15 @@ mod tests {
             assert!(rounds <= 10);
         }
         for sender in (0..RANKS).filter(|rank| !lost.contains(rank)) {
-            let next = |&rank: &usize| (rank != 24).then(|| next_hop(rank, 24, RANKS, &lost));
-            let path = Vec::from_iter(std::iter::successors(Some(sender), next));
-            assert!(path.len() <= 11 && path.iter().all(|hop| !lost.contains(hop)), "{path:?}");
+            for path in [Path::LongestHopFirst, Path::ShortestHopFirst] {
+                let next =
+                    |&rank: &usize| (rank != 24).then(|| next_hop((rank, 24), path, RANKS, &lost));
+                let ranks = Vec::from_iter(std::iter::successors(Some(sender), next));
+                assert!(
+                    ranks.len() <= 12 && ranks.iter().all(|it| !lost.contains(it)),
+                    "{ranks:?}"
+                );
+            }
         }
     }
 }

@@ -13,6 +13,7 @@ use rankwise_engine::library::Post;
 use rankwise_engine::transport::{GroupId, Lane};
 use serde::{Deserialize, Serialize};
 
+use super::overlay::Path;
 use super::regroup::Vote;
 use crate::stats::Note;
 
@@ -90,11 +91,12 @@ pub struct Envelope {
     /// The sender's count, or in a receipt that of the message which has arrived.
     pub(crate) number: u64,
     pub(crate) recipients: Vec<usize>,
+    pub(crate) path: Path,
     pub(crate) content: Relayed,
 }
 
 /// What can be relayed. It may arrive twice, and out of order.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Relayed {
     /// Its receipt is the sign of life.
     Ping,
@@ -102,6 +104,10 @@ pub enum Relayed {
     Vote(GroupId, Vote),
     /// A message has arrived.
     Receipt,
+    /// The recipient is said to be lost. This gets no receipt, and is not sent again.
+    Recheck,
+    /// The answer to that.
+    Alive,
 }
 
 /// Anything that travels on a control link.
@@ -115,6 +121,8 @@ pub enum ControlMessage {
     Goodbye,
     /// A rank has died or fallen silent.
     Lost(Accusation),
+    /// A large group has failed. Every rank of the job passes this on, since members may have closed the group.
+    Failed(GroupId, Failure),
     /// A message that goes by way of other ranks.
     Relay(Envelope),
     /// News of a group.

@@ -39,18 +39,24 @@ unsafe impl<T: Element> Sync for OwnedSlice<T> {}
 impl<T: Element> OwnedSlice<T> {
     /// Zeros in `shared`, or with none on the heap.
     pub(crate) fn zeros(shared: Option<&Arc<SharedMemory>>, len: usize) -> crate::Result<Self> {
-        let failed =
-            |cause: &dyn fmt::Display| error::system(format!("allocate {len} values"), cause);
-        let (bytes, too_many) = (len.saturating_mul(size_of::<T>()), "there is not enough memory");
+        let bytes = len.saturating_mul(size_of::<T>());
+        let too_many =
+            || error::system(format!("allocate {len} values"), "there is not enough memory");
         let Some(shared) = shared else {
             let zeros = bytemuck::allocation::try_zeroed_vec(len);
-            return zeros.map(Self::from).map_err(|()| failed(&too_many));
+            return zeros.map(Self::from).map_err(|()| too_many());
         };
         // The system would grant any size, and kill the process when the pages are touched.
         if host::memory_limit().is_some_and(|limit| bytes as u64 > limit) {
-            return Err(failed(&too_many));
+            return Err(too_many());
         }
-        let allocation = shared.allocate(bytes).map_err(|cause| failed(&cause))?;
+        let allocation = match shared.allocate(bytes) {
+            Ok(allocation) => allocation,
+            Err(error) => {
+                tracing::warn!(%error, "a buffer cannot be shared, so peers will copy it");
+                return Self::zeros(None, len);
+            }
+        };
         Ok(Self {
             start: allocation.start().cast(),
             len,

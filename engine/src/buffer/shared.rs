@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
+use rustix::process::{Resource, getrlimit};
 
 use super::Region;
 use crate::fork::Process;
@@ -71,6 +72,10 @@ impl SharedMemory {
             }
             offset = start + used;
         }
+        // Growing past `ulimit -f` would end the process with a signal.
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| (offset + len) as u64 > limit) {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
         let map = MmapOptions::new().offset(offset as u64).len(len).map_raw(&*file)?;
         file.set_len(file.metadata()?.len().max((offset + len) as u64))?;
         lengths.insert(offset, len);
@@ -120,9 +125,12 @@ impl Drop for Allocation {
             unsafe { self.map.unchecked_advise(memmap2::UncheckedAdvice::Remove) }.is_ok();
         #[cfg(not(target_os = "linux"))]
         let is_zeroed = false;
+        if !is_zeroed {
+            // SAFETY: the mapping is writable, and nothing refers to it any more.
+            unsafe { self.start().write_bytes(0, self.map.len()) };
+        }
         let mut state = self.memory.0.lock();
-        if let Some(offset) = state.offsets.remove(&self.map.as_ptr().addr()).filter(|_| is_zeroed)
-        {
+        if let Some(offset) = state.offsets.remove(&self.map.as_ptr().addr()) {
             state.lengths.remove(&offset);
         }
     }

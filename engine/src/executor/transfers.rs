@@ -25,7 +25,7 @@ struct Address {
 }
 
 /// What a transfer on the links stands for.
-enum Cargo<T> {
+enum Payload<T> {
     Itself(T),
     CopyOf(Transfer<T>, Arc<Staged>),
     Description(Transfer<T>, Address, Arc<Backend>),
@@ -36,7 +36,7 @@ struct Held<T>(Address, Transfer<T>, Option<Work<Arc<Staged>>>);
 
 /// The executor of a group's sends and receives. Peers are ranks of the group.
 pub struct Transfers<T> {
-    links: Tagged<Cargo<T>>,
+    links: Tagged<Payload<T>>,
     fabric: Arc<Fabric>,
     backend: Option<Arc<Backend>>,
     group: Membership,
@@ -84,7 +84,7 @@ impl<T> Transfers<T> {
         if let Some(backend) = self.backend.clone().filter(|_| peer != self.group.rank) {
             let mut job = Job::owned(Buffers::none(), |_, _| ());
             job.stands_for = Some((transfer.job.dtype(), transfer.job.bytes()));
-            let ticket = Cargo::Description(transfer, address, backend);
+            let ticket = Payload::Description(transfer, address, backend);
             return self.links.start(direction, peer, tag, Transfer { job, ticket });
         }
         let fetch =
@@ -152,10 +152,11 @@ impl<T> Transfers<T> {
                 break;
             };
             let transfer = match staged.flatten() {
-                Some(staged) => {
-                    Transfer { job: staged::twin(&staged), ticket: Cargo::CopyOf(transfer, staged) }
-                }
-                None => Transfer { job: transfer.job, ticket: Cargo::Itself(transfer.ticket) },
+                Some(staged) => Transfer {
+                    job: staged::twin(&staged),
+                    ticket: Payload::CopyOf(transfer, staged),
+                },
+                None => Transfer { job: transfer.job, ticket: Payload::Itself(transfer.ticket) },
             };
             self.links.start(address.direction, address.peer, address.tag, transfer)?;
             moved = true;
@@ -164,10 +165,10 @@ impl<T> Transfers<T> {
     }
 
     /// Goes on with a transfer whose part on the links is complete.
-    fn unload(&mut self, Transfer { job, ticket }: Transfer<Cargo<T>>) -> Result<(), Fault> {
+    fn unload(&mut self, Transfer { job, ticket }: Transfer<Payload<T>>) -> Result<(), Fault> {
         match ticket {
-            Cargo::Itself(ticket) => self.finished.push(Transfer { job, ticket }),
-            Cargo::CopyOf(mut transfer, staged) => {
+            Payload::Itself(ticket) => self.finished.push(Transfer { job, ticket }),
+            Payload::CopyOf(mut transfer, staged) => {
                 job.finish(Ok(()));
                 match staged::store(&mut transfer.job, staged, Access::TAGGED) {
                     Ok(work) => self.storing.push((transfer, work)),
@@ -177,7 +178,7 @@ impl<T> Transfers<T> {
                     }
                 }
             }
-            Cargo::Description(transfer, Address { direction, peer, .. }, backend) => {
+            Payload::Description(transfer, Address { direction, peer, .. }, backend) => {
                 let new = || Lane::new(&self.fabric, backend, &self.group, peer, direction);
                 self.lanes.entry((peer, direction)).or_insert_with(new).push(transfer);
             }
@@ -226,9 +227,9 @@ impl<T> Transfers<T> {
     pub fn tickets(&self) -> impl Iterator<Item = &T> {
         let on_links =
             self.links.tickets().chain(self.links.finished.iter().map(|transfer| &transfer.ticket));
-        let on_links = on_links.map(|cargo| match cargo {
-            Cargo::Itself(ticket) => ticket,
-            Cargo::CopyOf(transfer, _) | Cargo::Description(transfer, ..) => &transfer.ticket,
+        let on_links = on_links.map(|payload| match payload {
+            Payload::Itself(ticket) => ticket,
+            Payload::CopyOf(transfer, _) | Payload::Description(transfer, ..) => &transfer.ticket,
         });
         let (held, storing) = (
             self.held.iter().map(|held| &held.1),
@@ -242,8 +243,8 @@ impl<T> Transfers<T> {
     pub fn abandon(&mut self, has_failed: bool) -> Vec<Transfer<T>> {
         let on_links = self.links.abandon().chain(self.links.finished.drain(..));
         let mut all = Vec::from_iter(on_links.map(|Transfer { job, ticket }| match ticket {
-            Cargo::Itself(ticket) => Transfer { job, ticket },
-            Cargo::CopyOf(transfer, _) | Cargo::Description(transfer, ..) => transfer,
+            Payload::Itself(ticket) => Transfer { job, ticket },
+            Payload::CopyOf(transfer, _) | Payload::Description(transfer, ..) => transfer,
         }));
         all.extend(
             self.held

@@ -6,7 +6,7 @@ use rankwise::sim::{Fault, Outcome, Report, Simulation};
 use rankwise::{Departure, Error, Regroup, Session};
 
 use super::SUM;
-use crate::support::{cluster, in_time, simulate};
+use crate::support::{assert_says, cluster, in_time, simulate};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -195,12 +195,44 @@ async fn count_survivors(session: Session) -> rankwise::Result<u32> {
 
 #[test]
 fn many_ranks_lose_their_leader_and_regroup_with_few_control_links() {
-    for fault in [Fault::crash(0), Fault::pause(0)] {
-        let report = simulate(Simulation::new(200, 0).fault(fault.at(SECOND / 2)), count_survivors);
-        assert_eq!(report.results().filter(|(_, count)| **count == Ok(199)).count(), 199);
-        let most = report.control_links[1..].iter().max().unwrap();
-        assert!((16..70).contains(most), "{most}");
+    let host = Vec::from_iter((0..8).map(Fault::pause));
+    for faults in [vec![Fault::crash(0)], vec![Fault::pause(0)], host] {
+        let (lost, faults) = (faults.len(), faults.into_iter().map(|it| it.at(SECOND / 2)));
+        let report =
+            simulate(faults.fold(Simulation::new(200, 0), Simulation::fault), count_survivors);
+        let survivors = 200 - lost;
+        assert_eq!(
+            report.results().filter(|(_, count)| **count == Ok(survivors as u32)).count(),
+            survivors
+        );
+        let most = report.control_links.iter().max().unwrap();
+        assert!((16..100).contains(most), "{most}");
     }
+}
+
+#[test]
+fn many_ranks_take_back_the_loss_of_one_that_wakes() {
+    let fault = Fault::pause(5).at(SECOND).lasting(15 * SECOND);
+    let report = simulate(Simulation::new(200, 0).fault(fault), async |session: Session| {
+        session.sleep(20 * SECOND).await?;
+        session.charge(SECOND * u32::from(session.rank() == 5)).await?;
+        session.world().barrier().await
+    });
+    assert_eq!(report.outcomes, vec![Outcome::Returned(Ok(())); 200]);
+    assert!(report.control_links[5] < 100, "{}", report.control_links[5]);
+}
+
+#[test]
+fn news_of_a_failure_gets_past_members_that_have_dropped_the_group() {
+    let report = simulate(Simulation::new(40, 0), async |session: Session| {
+        let group = session.group(session.world().members()).unwrap();
+        let group = Some(group).filter(|_| [0, 39].contains(&session.rank()));
+        session.sleep(SECOND).await.unwrap();
+        group.iter().filter(|it| it.rank() == 0).for_each(|it| it.abort("it is over"));
+        session.sleep(SECOND).await.unwrap();
+        group.and_then(|it| it.failure())
+    });
+    assert_says(report.outcomes[39].returned().unwrap().clone().unwrap(), &["it is over"]);
 }
 
 #[test]

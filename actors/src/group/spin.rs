@@ -24,7 +24,7 @@ const TIME_SLICE: Duration = Duration::from_micros(1500);
 /// Each yield to a thread that computes costs a time slice, whereas a sleeper is let in as soon as
 /// it is woken. So after such a yield the next waits sleep at once, and more of them each time.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Courtesy {
+pub(super) struct YieldBackoff {
     waits_to_skip: u32,
     penalty: u32,
 }
@@ -69,20 +69,20 @@ impl Waiter for GroupState {
 }
 
 impl GroupState {
-    pub(super) fn linger(&mut self) -> bool {
-        let mut courtesy = self.courtesy;
-        let has_moved = linger(self, &mut courtesy);
-        self.courtesy = courtesy;
+    pub(super) fn busy_wait(&mut self) -> bool {
+        let mut backoff = self.backoff;
+        let has_moved = busy_wait(self, &mut backoff);
+        self.backoff = backoff;
         has_moved
     }
 }
 
 /// Looks until something happens or it is time to sleep, and says whether something did.
 #[inline]
-pub(super) fn linger(calls: &mut impl Waiter, courtesy: &mut Courtesy) -> bool {
+pub(super) fn busy_wait(calls: &mut impl Waiter, backoff: &mut YieldBackoff) -> bool {
     match calls.services().fabric.patience {
         Patience::Spins => spin(calls),
-        Patience::Yields => give_way(calls, courtesy),
+        Patience::Yields => yield_core(calls, backoff),
         Patience::None => false,
     }
 }
@@ -116,7 +116,10 @@ fn spin(calls: &mut impl Waiter) -> bool {
 
 /// The awaited rank may be waiting for this core, and a yield is far cheaper than a sleep.
 #[inline(never)]
-fn give_way(calls: &mut impl Waiter, Courtesy { waits_to_skip, penalty }: &mut Courtesy) -> bool {
+fn yield_core(
+    calls: &mut impl Waiter,
+    YieldBackoff { waits_to_skip, penalty }: &mut YieldBackoff,
+) -> bool {
     if *waits_to_skip > 0 {
         *waits_to_skip -= 1;
         return false;
