@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rankwise_engine::compute::cpu::Cpu;
 use rankwise_engine::compute::{Kernels, Operand, Target, ViewMut};
 
 use super::exchange::{Collective, Exchange, Transfer, Values};
@@ -127,7 +128,8 @@ impl Context {
         mut each: impl FnMut(Range<usize>, View<'_>) -> crate::Result<()>,
     ) -> crate::Result<()> {
         let [rows, width] = weight.shape();
-        if weight.dtype() == dtype {
+        let is_read = !weight.is_on_gpu() && Cpu::reads_weight_as_stored(dtype, weight.dtype());
+        if weight.dtype() == dtype || is_read {
             return each(0..rows, weight);
         }
         let step = (TILE / width.max(1)).max(1).next_multiple_of(TILE_ROWS);

@@ -48,7 +48,7 @@ impl<'a> Matrix<'a> {
 }
 
 /// Whether a matrix of this shape and these strides lies within `len` values.
-fn fits(len: usize, [rows, columns]: [usize; 2], [down, across]: [usize; 2]) -> bool {
+pub(super) fn fits(len: usize, [rows, columns]: [usize; 2], [down, across]: [usize; 2]) -> bool {
     let last = || (rows - 1).checked_mul(down)?.checked_add((columns - 1).checked_mul(across)?);
     rows == 0 || columns == 0 || last().is_some_and(|last| last < len)
 }

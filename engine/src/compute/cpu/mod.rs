@@ -4,6 +4,8 @@ mod attention;
 mod cross_entropy;
 mod math;
 mod matmul;
+#[cfg(target_arch = "x86_64")]
+mod matmul_bf16;
 mod rms_norm;
 mod swiglu;
 mod threads;
@@ -49,6 +51,15 @@ impl Cpu {
                 output.values.chunks_mut(at_once).zip(weight.chunks(at_once * width.max(1)));
             self.threads.map(tasks, |(sums, rows)| math::dots_with_bf16(row.row(0), rows, sums));
         })
+    }
+
+    /// Whether a product of such an input and such a weight needs no cast of the weight first.
+    pub fn reads_weight_as_stored(input: DType, weight: DType) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        if (input, weight) == (DType::F32, DType::BF16) {
+            return matmul_bf16::is_faster_here();
+        }
+        input == weight
     }
 
     /// Its threads, for other work of the same rank.
@@ -134,6 +145,18 @@ impl Kernels for Cpu {
     fn matmul(&self, left: Operand<'_>, right: Operand<'_>, product: Target<'_>) -> Result<()> {
         let Target { view, adds } = product;
         view.view().having(view.view().dtype(), [left.shape()[0], right.shape()[1]])?;
+        #[cfg(target_arch = "x86_64")]
+        if (left.view.dtype(), right.view.dtype()) == (DType::F32, DType::BF16)
+            && matmul_bf16::is_faster_here()
+            && !left.is_transposed
+            && !left.view.is_empty()
+        {
+            let left = (&Wide::of(left.view)?, left.shape());
+            return store(view, adds, |into| {
+                let product = Product { values: into.values, stride: into.stride, adds };
+                matmul_bf16::store(product, &self.threads, left, right)
+            })?;
+        }
         let factors = [(Wide::of(left.view)?, left), (Wide::of(right.view)?, right)];
         let [left, right] = factors.each_ref().map(|(wide, operand)| {
             if operand.is_transposed { wide.matrix().transposed() } else { wide.matrix() }
