@@ -190,11 +190,6 @@ impl Device {
         self.observer.as_ref().map(|observer| observer(direction, bytes))
     }
 
-    /// Device memory that no stream is using.
-    pub(crate) fn scratch(&self, bytes: usize) -> Result<Block> {
-        self.core.scratch.take(bytes)
-    }
-
     /// Memory from this handle's pool, whose last user's work may still be queued on the pool's stream.
     pub(crate) fn block(&self, bytes: usize) -> Result<Block> {
         self.pool.take(bytes)
@@ -206,6 +201,11 @@ impl Device {
     /// A handle whose buffers come from a new pool.
     pub(crate) fn with_own_pool(&self, reuse: Reuse) -> Self {
         Self { pool: Pool::new(self.driver(), Space::Device, reuse), ..self.clone() }
+    }
+
+    /// Device memory that no stream is using.
+    pub(crate) fn scratch(&self, bytes: usize) -> Result<Block> {
+        self.core.scratch.take(bytes)
     }
 
     pub(crate) fn pool(&self) -> &Pool {
