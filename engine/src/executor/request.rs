@@ -155,11 +155,14 @@ impl Request<'_> {
     }
 }
 
+#[inline(always)]
 fn expect((buffer, len): (&str, usize), needed: usize, why: &str) -> Result<(), String> {
-    if len == needed {
-        return Ok(());
-    }
-    Err(format!("the {buffer} has {len} elements but needs {needed}, {why}"))
+    if len == needed { Ok(()) } else { Err(wrong_length(buffer, len, needed, why)) }
+}
+
+#[cold]
+fn wrong_length(buffer: &str, len: usize, needed: usize, why: &str) -> String {
+    format!("the {buffer} has {len} elements but needs {needed}, {why}")
 }
 
 /// 0, then where each part ends.

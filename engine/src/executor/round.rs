@@ -6,10 +6,12 @@ use super::{Fault, Wait};
 use crate::buffer::Region;
 use crate::kernel::{self, Operand, Reducer, Stage};
 use crate::schedule::{Place, Round, Source, Span};
-use crate::transport::{Header, Links, Outgoing, Usage};
+use crate::transport::{Header, LONG_FRAME_BYTES, Links, Outgoing, Usage};
 
-/// The most bytes that one step copies or reduces for one peer.
+/// The most bytes that one step reduces for one peer.
 const CHUNK: usize = 256 << 10;
+/// The local copy keeps pace with a send through shared memory, so that an all-gather reads its input once.
+const COPY_CHUNK: usize = LONG_FRAME_BYTES;
 
 /// The memory that spans refer to.
 #[derive(Clone, Copy)]
@@ -127,13 +129,15 @@ impl Progress {
         let copy = round.copy.map(|(from, to)| (memory.at(from), memory.at(to)));
         self.copy = copy.unwrap_or((Region::EMPTY, Region::EMPTY));
         self.sends.clear();
-        let streams = reduces || round.only_sends_one();
+        let usage = if reduces || round.only_sends_one() {
+            Usage::Streamed
+        } else if round.receives_bytes() {
+            Usage::Exchanged
+        } else {
+            Usage::Kept
+        };
         for send in &round.sends {
-            let usage = match target {
-                Some(target) if target == send.span => Usage::Overwritten,
-                _ if streams => Usage::Streamed,
-                _ => Usage::Kept,
-            };
+            let usage = if target == Some(send.span) { Usage::Overwritten } else { usage };
             self.sends.push((send.peer, Outgoing::new(label, memory.at(send.span), usage)));
         }
         self.receives.clear();
@@ -189,10 +193,10 @@ impl Progress {
         }
         if !self.copy.1.is_empty() {
             let (from, to) = self.copy;
+            let piece = (from.part(0, COPY_CHUNK), to.part(0, COPY_CHUNK));
             // SAFETY: the memory is alive, and a round's other steps do not use what it copies to.
-            let piece = unsafe { (from.part(0, CHUNK).bytes(), to.part(0, CHUNK).bytes_mut()) };
-            kernel::copy_piece(piece.0, piece.1, to.len());
-            self.copy = (from.part(CHUNK, usize::MAX), to.part(CHUNK, usize::MAX));
+            unsafe { kernel::copy_piece(piece.0.bytes(), piece.1.bytes_mut(), to.len()) };
+            self.copy = (from.part(COPY_CHUNK, usize::MAX), to.part(COPY_CHUNK, usize::MAX));
             moved = true;
         }
         for arrival in &mut self.receives {

@@ -5,6 +5,8 @@ use super::vectorized;
 const LINE: usize = 64;
 /// The processor's own prefetcher stops at each page, and is slow to start on another core's lines.
 const PREFETCH_DISTANCE: usize = 1024;
+/// Below this, choosing the vector code and aligning to lines cost more than the copy.
+const SHORT_BYTES: usize = 256;
 
 /// Asks for the lines that lie a little way after those of `values`.
 #[inline(always)]
@@ -37,7 +39,12 @@ pub(crate) fn prefetch_start(start: *const u8, len: usize) {
 ///
 /// For long copies the C library uses `rep movsb`, which on AMD's Zen is several times slower when
 /// the target lies a few bytes past the source within its page, as a large `Vec` does past a window.
+#[inline]
 pub(crate) fn copy(from: &[u8], into: &mut [u8]) {
+    if from.len() < SHORT_BYTES { into.copy_from_slice(from) } else { copy_lines(from, into) }
+}
+
+fn copy_lines(from: &[u8], into: &mut [u8]) {
     let (from, into) = copy_ends(from, into);
     vectorized(
         #[inline(always)]
@@ -62,6 +69,7 @@ fn copy_ends<'a>(from: &'a [u8], into: &'a mut [u8]) -> (&'a [[u8; LINE]], &'a m
 
 /// Copies a piece of a transfer of which `left` bytes remain, this piece included. What the
 /// rest would push out of the cache goes straight to memory, which spares reading it first.
+#[inline]
 pub(crate) fn copy_piece(from: &[u8], into: &mut [u8], left: usize) {
     const CACHED_BYTES: usize = 2 << 20;
     if left > CACHED_BYTES { copy_past_caches(from, into) } else { copy(from, into) }
@@ -94,7 +102,7 @@ mod tests {
     fn copies_write_just_their_bytes_at_any_alignment() {
         let from = Vec::from_iter(1..=255);
         for (start, len) in (0..65).flat_map(|at| [0, 1, 63, 64, 65, 255].map(|len| (at, len))) {
-            for copy in [super::copy, super::copy_past_caches] {
+            for copy in [super::copy_lines, super::copy_past_caches] {
                 let (mut into, mut expected) = ([0; 330], [0; 330]);
                 copy(&from[..len], &mut into[start..][..len]);
                 expected[start..][..len].copy_from_slice(&from[..len]);

@@ -90,11 +90,15 @@ pub struct Round {
 impl Round {
     /// Whether one send is all that moves any bytes.
     pub fn only_sends_one(&self) -> bool {
-        let filled = |transfers: &[Transfer]| transfers.iter().filter(|it| it.span.len > 0).count();
         self.copy.is_none()
             && self.fold.is_none()
-            && filled(&self.receives) == 0
-            && filled(&self.sends) == 1
+            && !self.receives_bytes()
+            && self.sends.iter().filter(|send| send.span.len > 0).count() == 1
+    }
+
+    /// Whether it stores any bytes from a peer.
+    pub fn receives_bytes(&self) -> bool {
+        self.receives.iter().any(|receive| receive.span.len > 0)
     }
 
     fn send(&mut self, peer: usize, span: Span) -> &mut Self {

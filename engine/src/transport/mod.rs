@@ -20,6 +20,7 @@ use futures_util::future::LocalBoxFuture;
 pub use inbox::{GroupId, Inbox};
 pub use links::{Links, Traffic};
 use serde::{Deserialize, Serialize};
+pub(crate) use window::LONG_FRAME_BYTES;
 
 use crate::buffer::{OwnedSlice, Region, SharedMemory};
 use crate::element::Element;
@@ -86,6 +87,8 @@ pub(crate) enum Usage {
     /// It leaves it as it is, but between processes two copies beat the kernel's one: the sender has no
     /// other work, or the payload is reduced on arrival or is still in the cache.
     Streamed,
+    /// It leaves it as it is, and receives meanwhile. Two copies then win only between cores that share a cache.
+    Exchanged,
     /// It overwrites what the link has released, so the payload cannot be read in place.
     Overwritten,
 }

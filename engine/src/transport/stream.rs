@@ -15,8 +15,9 @@ pub(crate) const HEADER_BYTES: usize = 32;
 /// The first word of every header. A stream that has lost its place fails at once.
 const MARK: u64 = u64::from_le_bytes(*b"rankwise");
 const ALIGNMENT: usize = 16;
-/// The most bytes written, or buffered for a reduction, at a time.
-const CHUNK: usize = 256 << 10;
+/// The most bytes written, or buffered for a reduction, at a time. The system sends up to 64 KiB at once, headers
+/// included, so a power of two would leave it a few bytes for a packet of their own.
+const CHUNK: usize = 4 * (63 << 10);
 /// What is read together with a header. It spares a small message a second system call.
 const READ_AHEAD: usize = 16 << 10;
 

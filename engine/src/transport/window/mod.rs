@@ -14,6 +14,7 @@ use std::task::Context;
 
 pub(super) use layout::{WINDOW_BYTES, Window};
 pub(super) use receiver::WindowReceiver;
+pub(crate) use sender::LONG_FRAME_BYTES;
 pub(super) use sender::WindowSender;
 
 use super::LinkError;

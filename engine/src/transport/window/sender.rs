@@ -13,6 +13,8 @@ use crate::transport::{LinkError, Outgoing, Sender, Usage};
 
 /// The receiver starts on a long payload after this many bytes.
 const FRAME_BYTES: usize = 32 << 10;
+/// A payload that overflows the ring goes in frames of this length, since each frame costs both ends a few misses.
+pub(crate) const LONG_FRAME_BYTES: usize = 64 << 10;
 
 pub(in crate::transport) struct WindowSender<D: Doorbell> {
     window: Window,
@@ -27,6 +29,8 @@ pub(in crate::transport) struct WindowSender<D: Doorbell> {
     slots_consumed: u64,
     data_consumed: u64,
     offer_is_out: bool,
+    /// Whether the receiver may have fallen asleep unseen since the last frame.
+    owes_wake: bool,
     filler: Filler,
 }
 
@@ -47,6 +51,7 @@ impl<D: Doorbell> WindowSender<D> {
             slots_consumed: 0,
             data_consumed: 0,
             offer_is_out: false,
+            owes_wake: false,
             filler: Filler::default(),
         }
     }
@@ -78,8 +83,14 @@ impl<D: Doorbell> WindowSender<D> {
                 Some([address, descriptor, inode, offset])
             }
             Usage::Streamed if self.shared.is_some() => None,
-            Usage::Streamed | Usage::Kept => Some([address, 0, 0, 0]),
+            Usage::Exchanged if self.shared.is_some() && !self.filler.skips_caches() => None,
+            Usage::Streamed | Usage::Exchanged | Usage::Kept => Some([address, 0, 0, 0]),
         }
+    }
+
+    fn wake_receiver(&mut self, message: &mut Outgoing) {
+        message.has_woken_peer |= self.window.shared().receiver.wake(&self.doorbell);
+        self.owes_wake = false;
     }
 
     fn publish(&mut self, message: &mut Outgoing, frame: u32, inline: [u64; INLINE_BYTES / 8]) {
@@ -95,9 +106,15 @@ impl<D: Doorbell> WindowSender<D> {
         slot.frame.store(frame, Ordering::Relaxed);
         self.slots_written += 1;
         slot.stamp.store(self.slots_written as u32, Ordering::Release);
-        message.has_woken_peer |= shared.receiver.wake(&self.doorbell);
-        shared.slot(self.slots_written).prefetch_for_writing();
         message.is_framed = true;
+        // Waking takes a fence, which waits for all of the frame's stores. So it is left to the message's last
+        // frame, or to the first that finds no room.
+        if frame == OFFER || message.is_done() || shared.receiver.seems_asleep() {
+            self.wake_receiver(message);
+        } else {
+            self.owes_wake = true;
+        }
+        self.window.shared().slot(self.slots_written).prefetch_for_writing();
     }
 }
 
@@ -124,11 +141,15 @@ impl<D: Doorbell> Sender for WindowSender<D> {
             return Ok(true);
         }
 
-        let rest = message.payload.part(message.released, FRAME_BYTES);
+        let limit = if message.payload.len() > DATA_BYTES { LONG_FRAME_BYTES } else { FRAME_BYTES };
+        let rest = message.payload.part(message.released, limit);
         let frame = self.window.data(self.data_written, rest.len());
         let is_inline = frame.len() <= INLINE_BYTES;
         let ring_bytes = if is_inline { 0 } else { frame.len().next_multiple_of(FRAME_ALIGNMENT) };
         if !self.has_drained_to(SLOTS - 1, DATA_BYTES - ring_bytes)? {
+            if self.owes_wake {
+                self.wake_receiver(message);
+            }
             return Ok(false);
         }
         // SAFETY: the caller keeps the unreleased payload alive and unchanged.
