@@ -100,6 +100,11 @@ fn shared_buffers_are_read_in_place_beside_heap_buffers_as_their_memory_grows() 
             all.fill(0);
             calls.all_gather(&own, &mut all).unwrap();
             assert!(all.iter().copied().eq((0..all.len()).map(sums)));
+            // Rank 0's heap is offered by its address, and rank 1's memory by its place in the mapping.
+            for root in 0..2 {
+                calls.scatter(&all, &mut own, root).unwrap();
+                assert!(own.iter().copied().eq((rank * part..).take(part).map(sums)));
+            }
             kept.push(own);
         }
         // A link's window is writable, so a mapping that is not must be a peer's buffers.

@@ -129,13 +129,8 @@ impl Progress {
         let copy = round.copy.map(|(from, to)| (memory.at(from), memory.at(to)));
         self.copy = copy.unwrap_or((Region::EMPTY, Region::EMPTY));
         self.sends.clear();
-        let usage = if reduces || round.only_sends_one() {
-            Usage::Streamed
-        } else if round.receives_bytes() {
-            Usage::Exchanged
-        } else {
-            Usage::Kept
-        };
+        let streams = reduces || round.receives_bytes() || round.only_sends_one();
+        let usage = if streams { Usage::Streamed } else { Usage::Kept };
         for send in &round.sends {
             let usage = if target == Some(send.span) { Usage::Overwritten } else { usage };
             self.sends.push((send.peer, Outgoing::new(label, memory.at(send.span), usage)));

@@ -84,11 +84,9 @@ pub struct Header {
 pub(crate) enum Usage {
     /// It leaves the payload as it is.
     Kept,
-    /// It leaves it as it is, but between processes two copies beat the kernel's one: the sender has no
-    /// other work, or the payload is reduced on arrival or is still in the cache.
+    /// It leaves it as it is, but between processes two copies beat the kernel's one: the sender is not
+    /// alone in serving many peers, or the payload is reduced on arrival.
     Streamed,
-    /// It leaves it as it is, and receives meanwhile. Two copies then win only between cores that share a cache.
-    Exchanged,
     /// It overwrites what the link has released, so the payload cannot be read in place.
     Overwritten,
 }

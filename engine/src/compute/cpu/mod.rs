@@ -145,6 +145,9 @@ impl Kernels for Cpu {
     fn matmul(&self, left: Operand<'_>, right: Operand<'_>, product: Target<'_>) -> Result<()> {
         let Target { view, adds } = product;
         view.view().having(view.view().dtype(), [left.shape()[0], right.shape()[1]])?;
+        if view.view().is_empty() && left.shape()[1] == right.shape()[0] {
+            return Ok(());
+        }
         #[cfg(target_arch = "x86_64")]
         if (left.view.dtype(), right.view.dtype()) == (DType::F32, DType::BF16)
             && matmul_bf16::is_faster_here()

@@ -29,11 +29,6 @@ pub(super) struct Filler {
 }
 
 impl Filler {
-    /// Whether the two cores seem to share no cache.
-    pub(super) fn skips_caches(&self) -> bool {
-        self.skips_caches
-    }
-
     pub(super) fn fill(&mut self, from: &[u8], frame: &mut [u8]) {
         if from.len() < LEAST_BYTES {
             return frame.copy_from_slice(from);

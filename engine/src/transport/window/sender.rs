@@ -83,8 +83,7 @@ impl<D: Doorbell> WindowSender<D> {
                 Some([address, descriptor, inode, offset])
             }
             Usage::Streamed if self.shared.is_some() => None,
-            Usage::Exchanged if self.shared.is_some() && !self.filler.skips_caches() => None,
-            Usage::Streamed | Usage::Exchanged | Usage::Kept => Some([address, 0, 0, 0]),
+            Usage::Streamed | Usage::Kept => Some([address, 0, 0, 0]),
         }
     }
 
