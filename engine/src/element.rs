@@ -9,8 +9,8 @@ mod sealed {
     pub trait Sealed: bytemuck::Zeroable {}
 }
 
-/// A type that collectives can carry: `f16`, `bf16`, `f32`, `f64`, `i8`, `u8`, `i32`, `u32`,
-/// `i64`, `u64` or `bool`.
+/// A type that collectives can carry: `f16`, `bf16`, `f32`, `f64`, `i8`, `u8`, `i16`, `u16`,
+/// `i32`, `u32`, `i64`, `u64` or `bool`.
 pub trait Element: sealed::Sealed + Copy + Default + Send + Sync + 'static {
     /// This type's name at run time.
     const DTYPE: DType;
@@ -59,7 +59,7 @@ macro_rules! element_types {
 element_types! {
     F16: f16, BF16: bf16, F32: f32, F64: f64,
     I8: i8, U8: u8, I32: i32, U32: u32, I64: i64, U64: u64,
-    Bool: bool
+    Bool: bool, I16: i16, U16: u16
 }
 
 impl fmt::Display for DType {

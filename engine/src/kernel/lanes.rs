@@ -111,7 +111,7 @@ macro_rules! integers {
 }
 
 floats!(f32, f64);
-integers!(i8, u8, i32, u32, i64, u64, i128);
+integers!(i8, u8, i16, u16, i32, u32, i64, u64, i128);
 
 #[inline(always)]
 pub(crate) fn convert<A: Copy, B>(from: &[A], into: &mut [B], each: impl Fn(A) -> B) {
@@ -137,7 +137,7 @@ macro_rules! averaged_as {
     )*};
 }
 
-averaged_as!(i8: i32, u8: i32, i32: i64, u32: i64, i64: i128, u64: i128);
+averaged_as!(i8: i32, u8: i32, i16: i32, u16: u32, i32: i64, u32: i64, i64: i128, u64: i128);
 
 impl Widens<f32> for f16 {
     const IS_F16: bool = true;
@@ -197,4 +197,4 @@ macro_rules! native {
     )*};
 }
 
-native!(f32, f64, i8, u8, i32, u32, i64, u64, i128);
+native!(f32, f64, i8, u8, i16, u16, i32, u32, i64, u64, i128);

@@ -111,6 +111,8 @@ impl Reducer {
             DType::F64 => float!(f64, f64),
             DType::I8 => integer!(i8, u8, i32),
             DType::U8 => integer!(u8, u8, i32),
+            DType::I16 => integer!(i16, u16, i32),
+            DType::U16 => integer!(u16, u16, u32),
             DType::I32 => integer!(i32, u32, i64),
             DType::U32 => integer!(u32, u32, i64),
             DType::I64 => integer!(i64, u64, i128),

@@ -15,12 +15,14 @@ use crate::support::processes::{Process, role, start_job};
 use crate::support::{config, in_time, over_tcp, with_config};
 
 /// One function for each type, which checks the given operators and every movement.
-const TYPES: [fn(&Case<'_>, &[ReduceOp]); 11] = [
+const TYPES: [fn(&Case<'_>, &[ReduceOp]); 13] = [
     check::<f16>,
     check::<bf16>,
     check::<f32>,
     check::<f64>,
     check::<i8>,
+    check::<i16>,
+    check::<u16>,
     check::<u8>,
     check::<i32>,
     check::<u32>,

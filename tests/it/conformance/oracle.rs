@@ -108,7 +108,7 @@ macro_rules! integers {
     )*};
 }
 
-integers!(i8, u8, i32, u32, i64, u64);
+integers!(i8, u8, i16, u16, i32, u32, i64, u64);
 
 impl Checked for bool {
     fn draw(bits: u64) -> Self {

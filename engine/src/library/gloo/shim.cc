@@ -241,6 +241,7 @@ bool rankwise_gloo_all_reduce(const Context* context, Bytes buffer, Reduction re
     gloo::AllreduceOptions options(*context);
     switch (reduction.element_size) {
       case 1: set_output<uint8_t>(options, buffer); break;
+      case 2: set_output<uint16_t>(options, buffer); break;
       case 4: set_output<uint32_t>(options, buffer); break;
       case 8: set_output<uint64_t>(options, buffer); break;
       default: throw std::invalid_argument("no such element size");

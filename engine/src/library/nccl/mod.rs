@@ -87,10 +87,11 @@ impl Library for Nccl {
 
 /// The `ncclDataType_t` and `ncclRedOp_t` with which NCCL reduces as we do.
 ///
-/// Its minima and maxima drop NaN, and its integer average overflows. It adds halves as halves, so it
+/// It has no 16-bit integers, its minima and maxima drop NaN, and its integer average overflows.
+/// It adds halves as halves, so it
 /// gets those only when it is asked for by name.
 fn reduction(signature: &Signature) -> Option<(c_int, c_int)> {
-    use DType::{BF16, Bool, F16, F32, F64, I8, I32, I64, U8, U32, U64};
+    use DType::{BF16, Bool, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64};
     use ReduceOp::{And, Average, Max, Min, Or, Product, Sum};
     let op = match (signature.dtype, signature.op?) {
         (F16 | BF16, _) if signature.communication != CollectiveCommunication::NCCL => return None,
@@ -113,6 +114,7 @@ fn reduction(signature: &Signature) -> Option<(c_int, c_int)> {
         F32 => 7,
         F64 => 8,
         BF16 => 9,
+        I16 | U16 => return None,
     };
     Some((element, op))
 }

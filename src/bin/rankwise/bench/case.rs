@@ -68,7 +68,7 @@ macro_rules! samples {
 }
 
 samples! { |number|
-    f32, f64, i8, u8, i32, u32, i64, u64 => number as Self;
+    f32, f64, i8, u8, i16, u16, i32, u32, i64, u64 => number as Self;
     f16, bf16 => Self::from_f32(number as f32);
     bool => number != 0;
 }

@@ -165,7 +165,7 @@ async fn measure_as(
             }
         };
     }
-    dispatch!(F16: f16, BF16: bf16, F32: f32, F64: f64, I8: i8, U8: u8, I32: i32, U32: u32, I64: i64, U64: u64, Bool: bool)
+    dispatch!(F16: f16, BF16: bf16, F32: f32, F64: f64, I8: i8, U8: u8, I16: i16, U16: u16, I32: i32, U32: u32, I64: i64, U64: u64, Bool: bool)
 }
 
 /// The median, over batches, of the slowest rank's mean time for a call.
