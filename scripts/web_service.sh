@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Runs the example service as three processes on loopback. It must idle past its time-out, answer
-# concurrent requests, go on when its leader is killed, and serve metrics that promtool accepts.
+# Runs the example service as processes on loopback. While eight clients search, rank 0 is killed and replaced, the
+# job grows by one, and all but one rank leave. Every answer must be right, and promtool must accept the metrics.
 #
 # Usage: scripts/web_service.sh, after `cargo build --example web_service`. It needs curl and promtool.
 set -euo pipefail
@@ -9,55 +9,80 @@ cd "$(dirname "$0")/.."
 program=${CARGO_TARGET_DIR:-target}/debug/examples/web_service
 folder=$(mktemp -d)
 pids=()
+clients=()
 
 clean_up() {
-    kill -KILL "${pids[@]}" 2>/dev/null || true
-    tail -n +1 "$folder"/*.log
+    (($? == 0)) || tail -n 20 "$folder"/*.log
+    { kill -KILL "${pids[@]}" "${clients[@]}" || true; wait; } 2>/dev/null
     rm -rf "$folder"
 }
 trap clean_up EXIT
 
-get() {
-    local url
-    url=$(grep -o 'http://.*' "$folder/$1.log") && curl -fsS --noproxy '*' --max-time 20 "$url$2"
+start() {
+    "$program" 127.0.0.1:0 "${@:2}" >"$folder/$1.log" 2>&1 &
+    pids+=($!)
 }
 
-# Asks until the answer has the text.
+ask() {
+    local url
+    url=$(grep -o 'http://.*' "$folder/$1.log") && curl -fsS --noproxy '*' --max-time 20 "$url$2" "${@:3}"
+}
+
+dialed_at() {
+    sed -n 's/.* is dialed at \([^ ]*\) .*/\1/p' "$folder/$1.log"
+}
+
+# Waits until a rank names these members, and each client has had more answers since.
 expect() {
     for _ in $(seq 200); do
-        if [[ $(get "$1" "$2" 2>/dev/null) == *"$3"* ]]; then return; fi
+        if [[ $(ask "$1" /health 2>/dev/null) == "$2" ]]; then
+            rm -f "$folder"/answered.*
+            for _ in $(seq 200); do
+                if (($(find "$folder" -name 'answered.*' | wc -l) == 8)); then return; fi
+                sleep 0.1
+            done
+        fi
         sleep 0.1
     done
-    echo "rank $1 never answered $2 with $3" >&2
+    echo "rank $1 never served with the members $2" >&2
     return 1
 }
 
-ask_many_at_once() {
-    local askers=()
-    for pair in rank:3 every:2 hang:1 zebra:0 rank:3 every:2 hang:1 zebra:0; do
-        [[ $(get "$1" "/count/${pair%:*}") == *"\"count\":${pair#*:}"* ]] &
-        askers+=($!)
+# A process that is gone or leaving gives no answer, so a client asks each in turn.
+client() {
+    while :; do
+        for rank in 0 1 2 3 4; do
+            if answer=$(ask $rank "/search/$2" 2>/dev/null); then
+                [[ $answer == "$3" ]] || echo "rank $rank found $answer for $2" >>"$folder/wrong.log"
+                touch "$folder/answered.$1"
+            fi
+        done
     done
-    for asker in "${askers[@]}"; do wait "$asker"; done
 }
 
-sed 's/:8080"/:0"/' examples/web_service/service.toml >"$folder/service.toml"
-export RANKWISE_JOB=web-$$ RANKWISE_WORLD_SIZE=3 RANKWISE_CLUSTER__TIMEOUT=2s
-for rank in 0 1 2; do
-    RANKWISE_RANK=$rank "$program" "$folder/service.toml" >"$folder/$rank.log" 2>&1 &
-    pids+=($!)
+export RANKWISE_CLUSTER__TOKEN=web-$$ RANKWISE_JOB=web-$$ RANKWISE_WORLD_SIZE=3
+for rank in 0 1 2; do RANKWISE_RANK=$rank start $rank; done
+for pair in "rank:[0,1,2,4]" "may:[1,3,4,5]" "hang:[3]" "zebra:[]" "every:[0,2,5]" "a:[1,4]" "sum:[2]" "join:[4]"; do
+    client ${#clients[@]} "${pair%:*}" "${pair#*:}" &
+    clients+=($!)
 done
-
-expect 0 /health '"ranks":[0,1,2]'
-sleep 3 # Idling for longer than the time-out is what is tested here.
-ask_many_at_once 0
-metrics=$(get 0 /metrics)
-promtool check metrics <<<"$metrics"
-grep -qF 'rankwise_call_failures_total{rank="2",group="world",kind="broadcast"} 0' <<<"$metrics"
+expect 0 '[0,1,2]'
+ask 0 /metrics | promtool check metrics
 
 kill -KILL "${pids[0]}"
-expect 1 /health '"ranks":[1,2]'
-ask_many_at_once 1
-expect 1 /metrics 'rankwise_rank_up{rank="0"} 0'
-get 1 /metrics | promtool check metrics
-echo "the service outlived its leader"
+expect 1 '[1,2]'
+start 3 cluster.join="['$(dialed_at 0)', '$(dialed_at 2)']"
+expect 3 '[1,2,3]'
+start 4 cluster.join="$(dialed_at 3)"
+expect 4 '[1,2,3,4]'
+ask 4 /metrics | promtool check metrics
+
+members=1,2,3,4
+for rank in 1 2 3; do
+    ask $rank /leave -X POST >/dev/null
+    wait "${pids[rank]}"
+    members=${members#*,}
+    expect 4 "[$members]"
+done
+[[ ! -e $folder/wrong.log ]]
+echo "every answer was right"

@@ -18,7 +18,7 @@
 //!
 //! | feature | adds |
 //! |---|---|
-//! | none | sessions, collectives, [`Sequencer`], [`Mesh`], [`sync`], [`zero`], [`offload`], [`checkpoint`], [`stats`] and [`sim`] |
+//! | none | sessions, collectives, [`membership`], sequencers, [`Mesh`], [`sync`], [`zero`], [`offload`], [`checkpoint`], [`stats`] and [`sim`] |
 //! | `candle` | `nn`: data parallelism, parallel layers and fused ops for candle |
 //! | `train` | `train`: Llama, its data and its training loop |
 //! | `cuda` (default) | CUDA [`Device`]s, the NCCL back end and `train` on a GPU, loaded when first used |
@@ -31,6 +31,7 @@
 pub mod checkpoint;
 pub mod config;
 mod group;
+pub mod membership;
 mod mesh;
 #[cfg(feature = "candle")]
 pub mod nn;
@@ -48,17 +49,17 @@ pub mod train;
 pub mod zero;
 
 pub use config::{CommunicationBackend, Config, TensorParallelConfig};
-pub use group::{Blocking, Group, Regroup, Regrouped};
+pub use group::{Blocking, Group, Object, Regroup, Regrouped};
 pub use half::{bf16, f16};
 pub use mesh::{Axis, Mesh, Slice};
-pub use rankwise_engine::buffer::{Buffer, OwnedSlice};
+pub use rankwise_engine::buffer::{Buffer, ForeignBuffer, ForeignInput, Input, OwnedSlice};
 pub use rankwise_engine::call::{CallKind, CollectiveCommunication};
 pub use rankwise_engine::device::{Device, DeviceBuffer, PinnedBuffer};
 pub use rankwise_engine::element::{DType, Element, ReduceOp};
 pub use rankwise_engine::error::{Departure, Error, Result};
 pub use rankwise_engine::pending::{Failed, Pending};
 pub use rankwise_engine::transport::Route;
-pub use sequencer::{Sequencer, Submitter};
+pub use sequencer::{ElasticSequencer, ElasticSubmitter, Sequencer, Submitter};
 pub use session::{Session, run};
 pub use stats::{Stats, TransferDirection};
 
@@ -79,6 +80,9 @@ mod manual {
 
     #[doc = include_str!("../docs/failures.md")]
     struct Failures;
+
+    #[doc = include_str!("../docs/membership.md")]
+    struct Membership;
 
     #[doc = include_str!("../docs/simulation.md")]
     struct Simulation;

@@ -143,7 +143,10 @@ pub enum Error {
     },
 
     /// A blocking call was made on the thread that would have to serve it.
-    #[error("a blocking call was made on a rank's own arbiter; await the async form there")]
+    #[error(
+        "a blocking call was made on a rank's own arbiter or in `Simulation::run`; await its async form \
+         if it has one, or else make it on a thread that may block, as under `Simulation::run_blocking`"
+    )]
     BlockingOnArbiter,
 
     /// The session was shut down before the call finished.
@@ -168,6 +171,16 @@ pub enum Error {
         action: String,
         /// Why it failed.
         reason: String,
+    },
+
+    /// A sequencer's request got no answer.
+    #[error("the request {}: {cause}", if *may_have_run { "may have run" } else { "has not run" })]
+    #[non_exhaustive]
+    Interrupted {
+        /// Whether any rank may have begun it. If not, it is safe to submit it again elsewhere.
+        may_have_run: bool,
+        /// What interrupted it.
+        cause: Box<Error>,
     },
 }
 
@@ -317,6 +330,11 @@ pub fn regroup(reason: impl Display) -> Error {
 /// An [`Error::RankLost`].
 pub fn rank_lost(rank: usize, cause: Departure) -> Error {
     Error::RankLost { rank, cause }
+}
+
+/// An [`Error::Interrupted`].
+pub fn interrupted(may_have_run: bool, cause: Error) -> Error {
+    Error::Interrupted { may_have_run, cause: Box::new(cause) }
 }
 
 /// An [`Error::Simulation`].

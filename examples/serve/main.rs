@@ -1,7 +1,7 @@
 //! Serves SmolLM2-135M-Instruct, with its weights and its key/value cache divided among the ranks.
 //!
 //! Each line of standard input is a question, and gets one JSON object. A sequencer gives all ranks
-//! the questions in one order, so any number of handlers could submit them, as in `web_service`.
+//! the questions in one order, so any number of handlers could submit them.
 //!
 //! `echo "What is gravity?" | cargo run --release --example serve -- [RANKS [TOKENS]]`
 

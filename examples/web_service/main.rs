@@ -1,68 +1,54 @@
-//! Ranks embedded in an actix-web service that outlives the loss of a rank.
+//! A sharded search index behind actix-web, whose processes can fail, join and leave while it serves.
 //!
-//! Each rank searches a share of some documents, and `/count/{word}` adds up what they find.
-//! `/health` names the ranks that serve, and `/metrics` has all their stats for Prometheus.
+//! `/search/{word}` lists the documents that have a word, `/health` names the members, and `/metrics` has all their
+//! stats for Prometheus. A POST to `/leave` has a process leave and end.
 //!
 //! ```sh
-//! cargo build --bins --example web_service
-//! target/debug/rankwise run -n 3 --keep-going -- target/debug/examples/web_service
-//! curl localhost:8080/count/rank
+//! export RANKWISE_CLUSTER__TOKEN=a-long-secret
+//! cargo build --example web_service
+//! for rank in 0 1 2; do
+//!     target/debug/examples/web_service 127.0.0.1:808$rank cluster.rank=$rank cluster.listen=127.0.0.1:2960$rank &
+//! done
+//! curl localhost:8081/search/rank
+//! kill -KILL %1
+//! target/debug/examples/web_service 127.0.0.1:8083 cluster.join=127.0.0.1:29601 &
 //! ```
-//!
-//! Kill one and ask again. Without a launcher the ranks are threads.
-//! An argument names another settings file.
 
-mod cluster;
+mod index;
 mod routes;
 #[cfg(test)]
 mod tests;
 
-use std::net::SocketAddr;
-
-use actix_web::web::Data;
 use actix_web::{App, HttpServer, rt};
-use cluster::Cluster;
 use rankwise::Session;
 use rankwise::config::Loader;
 
-const SETTINGS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/web_service/service.toml");
-
-#[derive(serde::Deserialize)]
-struct Settings {
-    listen: SocketAddr,
-}
+const SETTINGS: &str = include_str!("service.toml");
 
 #[actix_web::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).init();
-    let path = std::env::args().nth(1).unwrap_or(SETTINGS.to_owned());
-    let Settings { mut listen } = toml::from_str(&std::fs::read_to_string(&path)?)?;
-    let config = Loader::new().table(&path, "rankwise")?.environment()?.load()?;
-    let sessions = Session::start_all(&config)?;
-    let first_rank = sessions[0].rank();
-    if listen.port() != 0 {
-        listen.set_port(u16::try_from(usize::from(listen.port()) + first_rank)?);
-    }
+    let mut arguments = std::env::args().skip(1);
+    let listen = arguments.next().ok_or("usage: web_service HOST:PORT [KEY=VALUE]...")?;
+    let loader = Loader::new().text(SETTINGS)?.environment()?;
+    let config = arguments.try_fold(loader, |loader, it| loader.set(&it))?.load()?;
 
-    let cluster = Data::new(Cluster::new(&sessions));
-    let for_workers = cluster.clone();
-    let app = move || App::new().app_data(for_workers.clone()).configure(routes::add);
-    let server = HttpServer::new(app).bind(listen)?;
+    let session = Session::start_async(&config).await?;
+    let (service, serving) = index::start(&session)?;
+    let dialed_at = service.membership.address().unwrap_or_default();
+    let app = move || App::new().configure(routes::of(service.clone()));
+    let server = HttpServer::new(app).workers(2).shutdown_timeout(1).bind(listen)?;
     println!(
-        "rank {first_rank} (process {}) serves http://{}",
-        std::process::id(),
+        "rank {} is dialed at {dialed_at} and serves http://{}",
+        session.rank(),
         server.addrs()[0]
     );
-    for session in sessions.clone() {
-        let cluster = cluster.clone();
-        rt::spawn(async move { cluster.serve(&session).await });
-    }
-    server.run().await?;
+    let server = server.run();
+    let handle = server.handle();
+    rt::spawn(server);
 
-    // To the other processes this is a loss like any other, and they go on.
-    for session in &sessions {
-        session.abort("its service has stopped");
-        session.shutdown().await?;
-    }
-    Ok(())
+    let served = serving.await;
+    handle.stop(true).await;
+    session.shutdown().await?;
+    Ok(served?)
 }

@@ -3,31 +3,33 @@
 use actix_web::error::ErrorServiceUnavailable as unavailable;
 use actix_web::web::{self, Data, Json, Path, ServiceConfig};
 use actix_web::{HttpResponse, Result};
-use rankwise::{Error, Stats};
-use serde_json::{Value, json};
+use rankwise::Stats;
 
-use crate::cluster::Cluster;
+use crate::index::Service;
 
-pub(crate) fn add(service: &mut ServiceConfig) {
-    service
-        .route("/count/{word}", web::get().to(count))
-        .route("/health", web::get().to(health))
-        .route("/metrics", web::get().to(metrics));
+pub(crate) fn of(service: Service) -> impl FnOnce(&mut ServiceConfig) {
+    |app| {
+        app.app_data(Data::new(service))
+            .route("/search/{word}", web::get().to(search))
+            .route("/health", web::get().to(health))
+            .route("/metrics", web::get().to(metrics))
+            .route("/leave", web::post().to(leave));
+    }
 }
 
-async fn count(cluster: Data<Cluster>, word: Path<String>) -> Result<Json<Value>> {
-    let count = cluster.count(&word).await.map_err(unavailable)?;
-    Ok(Json(json!({"word": *word, "count": count})))
+async fn search(service: Data<Service>, word: Path<String>) -> Result<Json<Vec<usize>>> {
+    service.search(&word).await.map(Json).map_err(unavailable)
 }
 
-async fn health(cluster: Data<Cluster>) -> Result<Json<Value>> {
-    let ranks =
-        cluster.members().ok_or_else(|| unavailable("this process has no working group"))?;
-    Ok(Json(json!({"leader": ranks[0], "ranks": ranks})))
+async fn health(service: Data<Service>) -> Result<Json<Vec<usize>>> {
+    service.membership.members().map(Json).ok_or_else(|| unavailable("this rank is no member"))
 }
 
-async fn metrics(cluster: Data<Cluster>) -> Result<HttpResponse> {
-    let session = cluster.session().ok_or(Error::Closed).map_err(unavailable)?;
-    let stats = session.all_stats().await.map_err(unavailable)?;
+async fn metrics(service: Data<Service>) -> Result<HttpResponse> {
+    let stats = service.session.all_stats().await.map_err(unavailable)?;
     Ok(HttpResponse::Ok().content_type(Stats::PROMETHEUS_CONTENT_TYPE).body(stats.to_prometheus()))
+}
+
+async fn leave(service: Data<Service>) -> Result<&'static str> {
+    service.membership.leave().await.map(|()| "left").map_err(unavailable)
 }

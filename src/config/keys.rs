@@ -94,12 +94,14 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     reader.read("cluster.address", &mut cluster.address, OrNone(HostAndPort));
     reader.read("cluster.listen", &mut cluster.listen, OrNone(HostAndPort));
     reader.read("cluster.advertise", &mut cluster.advertise, OrNone(HostAndPort));
+    reader.read_list("cluster.join", &mut cluster.join, Many(HostAndPort));
     reader.read("cluster.token", &mut cluster.token, OrNone(Secret));
 
     reader.read("collective.communication", &mut collective.communication, COMMUNICATIONS);
     reader.read("collective.bytes_per_pack", &mut collective.bytes_per_pack, Size(0..=1 << 32));
     let queued = &mut collective.max_queued_bytes;
     reader.read("collective.max_queued_bytes", queued, Size(4 << 10..=1 << 44));
+    reader.read("collective.max_object_bytes", &mut collective.max_object_bytes, Size(1..=1 << 40));
     reader.read("collective.reproducible", &mut collective.reproducible, Flag);
     reader.read("collective.check_signatures", &mut collective.check_signatures, Flag);
 

@@ -14,6 +14,7 @@ use crate::Result;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const VARIABLE_PREFIX: &str = "RANKWISE_";
+pub(super) const HOST: &str = "the host's settings";
 
 /// Builds a [`Config`] from several sources. Later ones win.
 ///
@@ -59,6 +60,38 @@ impl Loader {
             table = inner;
         }
         self.add_table(table, &origin, path.parent().unwrap_or(Path::new("")))
+    }
+
+    /// Adds one table of the host's own [`config::Config`](config_rs::Config), such as `"service.rankwise"`, with
+    /// whatever the host has layered into it. Values keep their types, and an error names their source. A path is
+    /// relative to the file that gave it.
+    pub fn host_config(mut self, host: &config_rs::Config, name: &str) -> Result<Self> {
+        let table = host.get_table(name).map_err(|problem| error::config(name, HOST, problem))?;
+        let entries = table.into_iter().flat_map(|(section, value)| match value.kind {
+            config_rs::ValueKind::Table(keys) => {
+                keys.into_iter().map(|(key, value)| (format!("{section}.{key}"), value)).collect()
+            }
+            _ => vec![(section, value)],
+        });
+        let mut spellings = BTreeMap::new();
+        for (key, value) in BTreeMap::from_iter(entries) {
+            let origin = value.origin().unwrap_or(HOST).to_owned();
+            // That crate takes two spellings for two keys, so which of them should win is no longer known.
+            if let Some(twin) = spellings.insert(plain_name(&key), key.clone()) {
+                return Err(error::config(key, origin, format!("it is also given as {twin}")));
+            }
+            let unusable = |problem| error::config(&key, &origin, problem);
+            // A variable is text, whatever that crate has made of it.
+            if origin == "the environment" && !matches!(value.kind, config_rs::ValueKind::Array(_))
+            {
+                self.add_text(&key, &value.into_string().map_err(unusable)?, origin.clone());
+                continue;
+            }
+            let value = value.try_deserialize().map_err(unusable)?;
+            let base = Path::new(&origin).parent().unwrap_or(Path::new("")).to_owned();
+            self.given.insert(plain_name(&key), Given { key, value, text: None, origin, base });
+        }
+        Ok(self)
     }
 
     /// Adds TOML text.

@@ -128,7 +128,7 @@ impl Config {
 impl<'de> Deserialize<'de> for Config {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let table = toml::Table::deserialize(deserializer)?;
-        let loader = Loader::new().add_table(table, "the host's settings", Path::new(""));
+        let loader = Loader::new().add_table(table, loader::HOST, Path::new(""));
         loader.and_then(Loader::load).map_err(serde::de::Error::custom)
     }
 }
@@ -232,6 +232,8 @@ pub struct ClusterConfig {
     pub listen: Option<String>,
     /// The address that the others reach this rank at, as `host` or `host:port`.
     pub advertise: Option<String>,
+    /// Members of a running job, each as `host:port`. With any, this process asks them to admit it.
+    pub join: Vec<String>,
     /// The job's secret, which any address beyond loopback needs.
     pub token: Option<Token>,
 }
@@ -253,6 +255,7 @@ impl Default for ClusterConfig {
             address: None,
             listen: None,
             advertise: None,
+            join: Vec::new(),
             token: None,
         }
     }
@@ -268,6 +271,8 @@ pub struct CollectiveConfig {
     pub bytes_per_pack: usize,
     /// The most bytes that may be queued on one group.
     pub max_queued_bytes: usize,
+    /// The most bytes that one serde value of a call may take.
+    pub max_object_bytes: usize,
     /// Whether our own kernels do every reduction under MPI, Gloo and NCCL, as they always do elsewhere.
     pub reproducible: bool,
     /// Whether ranks compare each collective before MPI, Gloo or NCCL sees it.
@@ -280,6 +285,7 @@ impl Default for CollectiveConfig {
             communication: CollectiveCommunication::AUTO,
             bytes_per_pack: 4 << 20,
             max_queued_bytes: 1 << 30,
+            max_object_bytes: 64 << 20,
             reproducible: false,
             check_signatures: true,
         }

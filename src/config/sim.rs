@@ -15,6 +15,8 @@ const KINDS: Choice<FaultKind> = Choice(&[
     ("partition", FaultKind::Partition),
     ("heal", FaultKind::Heal),
     ("drop-link", FaultKind::DropLink),
+    ("restart", FaultKind::Restart),
+    ("join", FaultKind::Join),
 ]);
 const FLOPS: Real = Real(|x| (1e3..=1e21).contains(&x), "a number from 1e3 to 1e21");
 const FACTOR: Real = Real(|x| (1.0..=1e6).contains(&x), "a number from 1 to 1e6");
@@ -55,6 +57,8 @@ pub struct SimConfig {
     pub faults: Vec<Fault>,
     /// How many more are drawn from the seed.
     pub random_faults: usize,
+    /// How many restarts and joins are drawn beside those.
+    pub random_joins: usize,
     /// A moment that is drawn lies within this time of the start, or of a call.
     pub fault_window: Duration,
     /// That call is one of a rank's first this many.
@@ -81,6 +85,7 @@ impl Default for SimConfig {
             links: Vec::new(),
             faults: Vec::new(),
             random_faults: 0,
+            random_joins: 0,
             fault_window: Duration::from_millis(5),
             fault_calls: 20,
             time_limit: Duration::from_hours(24),
@@ -128,6 +133,7 @@ pub(super) fn read(reader: &mut Reader, sim: &mut SimConfig) {
     });
     reader.read_tables("sim.faults", &mut sim.faults, Fault::heal, read_fault);
     reader.read("sim.random_faults", &mut sim.random_faults, Whole(0..=10_000));
+    reader.read("sim.random_joins", &mut sim.random_joins, Whole(0..=1000));
     reader.read("sim.fault_window", &mut sim.fault_window, Delay);
     reader.read("sim.fault_calls", &mut sim.fault_calls, Whole(1..=1 << 32));
     reader.read("sim.time_limit", &mut sim.time_limit, Time);
@@ -157,10 +163,15 @@ fn read_fault(reader: &mut Reader, fault: &mut Fault) {
     reader.read("duration", &mut fault.duration, OrNone(Delay));
     reader.read("factor", &mut fault.factor, OrNone(FACTOR));
 
-    match (fault.kind == FaultKind::Heal, fault.ranks.is_empty()) {
-        (true, false) => reader.refuse("ranks", "a heal ends every partition, and takes no ranks"),
-        (false, true) => reader.refuse("ranks", "the fault needs at least one rank"),
-        _ => {}
+    match (fault.kind, fault.ranks.is_empty()) {
+        (FaultKind::Heal, false) => {
+            reader.refuse("ranks", "a heal ends every partition, and takes no ranks")
+        }
+        (FaultKind::Join, false) => {
+            reader.refuse("ranks", "a join starts one new process, and takes no ranks")
+        }
+        (FaultKind::Heal | FaultKind::Join, true) | (_, false) => {}
+        (_, true) => reader.refuse("ranks", "the fault needs at least one rank"),
     }
     if fault.kind == FaultKind::DropLink && !matches!(fault.ranks[..], [one, other] if one != other)
     {
@@ -172,10 +183,12 @@ fn read_fault(reader: &mut Reader, fault: &mut Fault) {
             "a heal needs a time or a call, since a drawn one may precede the partition",
         );
     }
-    if matches!(fault.kind, FaultKind::Crash | FaultKind::Heal) && fault.duration.is_some() {
+    if matches!(fault.kind, FaultKind::Crash | FaultKind::Heal | FaultKind::Join)
+        && fault.duration.is_some()
+    {
         reader.refuse(
             "duration",
-            "only a pause, a slow rank, a dropped link and a partition can end",
+            "only a pause, a slow rank, a dropped link and a partition can end, and a restart can wait",
         );
     }
     if (fault.kind == FaultKind::Slow) != fault.factor.is_some() {

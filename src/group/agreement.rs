@@ -10,14 +10,15 @@ use serde::de::DeserializeOwned;
 use super::Group;
 use crate::{Error, Result};
 
-/// A group of the same ranks, whose calls are outside the order of the user's.
+/// A group of the same ranks, whose calls are outside the order of the user's. It fails with `group`.
 pub(crate) fn private_group(group: &Group, label: &str) -> Result<Group> {
     private_subgroup(group, 0, label)
 }
 
 /// A [`private_group`] of the ranks that give the same `color`.
 pub(crate) fn private_subgroup(group: &Group, color: usize, label: &str) -> Result<Group> {
-    let group = group.blocking().split(color as u64, 0)?.ok_or(Error::Closed)?.named(label);
+    let part = group.blocking().split(color as u64, 0)?.ok_or(Error::Closed)?;
+    let group = part.built_on(group).named(label);
     group.set_label(label);
     Ok(group)
 }

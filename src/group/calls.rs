@@ -9,7 +9,7 @@ use super::{Group, collective};
 use crate::CallKind::{
     AllGather, AllReduce, AllToAll, Barrier, Broadcast, Gather, Reduce, ReduceScatter, Scatter,
 };
-use crate::{Buffer, Pending, ReduceOp};
+use crate::{Buffer, Input, Pending, ReduceOp};
 
 impl Group {
     /// Replaces `buffer` with the reduction of all ranks' buffers, element by element.
@@ -36,37 +36,37 @@ impl Group {
     }
 
     /// Fills `output` with every rank's `input`, in rank order.
-    pub fn all_gather<I: Buffer, O>(&self, input: I, output: O) -> Pending<(I, O)>
+    pub fn all_gather<I: Input, O>(&self, input: I, output: O) -> Pending<(I, O)>
     where
-        O: Buffer<Element = I::Element>,
+        O: Buffer<Element = I::Value>,
     {
         self.start(collective(AllGather, None, None, Even), Buffers::pair(input, output))
     }
 
     /// An all-gather in which rank `r` has `counts[r]` elements.
-    pub fn all_gather_uneven<I: Buffer, O>(
+    pub fn all_gather_uneven<I: Input, O>(
         &self,
         input: I,
         output: O,
         counts: &[usize],
     ) -> Pending<(I, O)>
     where
-        O: Buffer<Element = I::Element>,
+        O: Buffer<Element = I::Value>,
     {
         self.start(collective(AllGather, None, None, Uneven(counts)), Buffers::pair(input, output))
     }
 
     /// Reduces all ranks' `input`, which has a part for each rank, and fills `output` with this
     /// rank's part of the result.
-    pub fn reduce_scatter<I: Buffer, O>(&self, input: I, output: O, op: ReduceOp) -> Pending<(I, O)>
+    pub fn reduce_scatter<I: Input, O>(&self, input: I, output: O, op: ReduceOp) -> Pending<(I, O)>
     where
-        O: Buffer<Element = I::Element>,
+        O: Buffer<Element = I::Value>,
     {
         self.start(collective(ReduceScatter, Some(op), None, Even), Buffers::pair(input, output))
     }
 
     /// A reduce-scatter in which rank `r` gets `counts[r]` elements.
-    pub fn reduce_scatter_uneven<I: Buffer, O>(
+    pub fn reduce_scatter_uneven<I: Input, O>(
         &self,
         input: I,
         output: O,
@@ -74,23 +74,23 @@ impl Group {
         op: ReduceOp,
     ) -> Pending<(I, O)>
     where
-        O: Buffer<Element = I::Element>,
+        O: Buffer<Element = I::Value>,
     {
         let call = collective(ReduceScatter, Some(op), None, Uneven(counts));
         self.start(call, Buffers::pair(input, output))
     }
 
     /// Sends part `r` of `input` to rank `r`, and fills part `r` of `output` from rank `r`.
-    pub fn all_to_all<I: Buffer, O>(&self, input: I, output: O) -> Pending<(I, O)>
+    pub fn all_to_all<I: Input, O>(&self, input: I, output: O) -> Pending<(I, O)>
     where
-        O: Buffer<Element = I::Element>,
+        O: Buffer<Element = I::Value>,
     {
         self.start(collective(AllToAll, None, None, Even), Buffers::pair(input, output))
     }
 
     /// An all-to-all that sends `input_counts[r]` elements to rank `r`, and receives
     /// `output_counts[r]` from it.
-    pub fn all_to_all_uneven<I: Buffer, O>(
+    pub fn all_to_all_uneven<I: Input, O>(
         &self,
         input: I,
         input_counts: &[usize],
@@ -98,7 +98,7 @@ impl Group {
         output_counts: &[usize],
     ) -> Pending<(I, O)>
     where
-        O: Buffer<Element = I::Element>,
+        O: Buffer<Element = I::Value>,
     {
         let call = collective(AllToAll, None, None, Pairwise(input_counts, output_counts));
         self.start(call, Buffers::pair(input, output))
@@ -106,15 +106,15 @@ impl Group {
 
     /// Fills the root's `output` with every rank's `input`, in rank order. The other ranks'
     /// `output` is not used, and may be empty.
-    pub fn gather<I: Buffer, O>(&self, input: I, output: O, root: usize) -> Pending<(I, O)>
+    pub fn gather<I: Input, O>(&self, input: I, output: O, root: usize) -> Pending<(I, O)>
     where
-        O: Buffer<Element = I::Element>,
+        O: Buffer<Element = I::Value>,
     {
         self.start(collective(Gather, None, Some(root), Even), Buffers::pair(input, output))
     }
 
     /// A gather in which rank `r` has `counts[r]` elements. All ranks give the counts.
-    pub fn gather_uneven<I: Buffer, O>(
+    pub fn gather_uneven<I: Input, O>(
         &self,
         input: I,
         output: O,
@@ -122,7 +122,7 @@ impl Group {
         root: usize,
     ) -> Pending<(I, O)>
     where
-        O: Buffer<Element = I::Element>,
+        O: Buffer<Element = I::Value>,
     {
         let call = collective(Gather, None, Some(root), Uneven(counts));
         self.start(call, Buffers::pair(input, output))
@@ -130,15 +130,15 @@ impl Group {
 
     /// Fills `output` with this rank's part of the root's `input`. The other ranks' `input` is not
     /// used, and may be empty.
-    pub fn scatter<I: Buffer, O>(&self, input: I, output: O, root: usize) -> Pending<(I, O)>
+    pub fn scatter<I: Input, O>(&self, input: I, output: O, root: usize) -> Pending<(I, O)>
     where
-        O: Buffer<Element = I::Element>,
+        O: Buffer<Element = I::Value>,
     {
         self.start(collective(Scatter, None, Some(root), Even), Buffers::pair(input, output))
     }
 
     /// A scatter in which rank `r` gets `counts[r]` elements. All ranks give the counts.
-    pub fn scatter_uneven<I: Buffer, O>(
+    pub fn scatter_uneven<I: Input, O>(
         &self,
         input: I,
         output: O,
@@ -146,7 +146,7 @@ impl Group {
         root: usize,
     ) -> Pending<(I, O)>
     where
-        O: Buffer<Element = I::Element>,
+        O: Buffer<Element = I::Value>,
     {
         let call = collective(Scatter, None, Some(root), Uneven(counts));
         self.start(call, Buffers::pair(input, output))
@@ -162,7 +162,7 @@ impl Group {
     ///
     /// Messages with one peer and tag keep their order. They are apart from other tags and from the
     /// order of collectives.
-    pub fn send<B: Buffer>(&self, buffer: B, peer: usize, tag: u64) -> Pending<B> {
+    pub fn send<B: Input>(&self, buffer: B, peer: usize, tag: u64) -> Pending<B> {
         self.start(Call::Tagged(Direction::Send, peer, tag), Buffers::input(buffer))
     }
 

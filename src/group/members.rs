@@ -1,5 +1,6 @@
 //! Making groups: the world, a list of ranks, or a split.
 
+use std::hash::Hash;
 use std::sync::Arc;
 
 use rankwise_actors::group::{Admission, CallOptions, GroupHandle};
@@ -8,6 +9,7 @@ use rankwise_engine::buffer::{Buffers, Job};
 use rankwise_engine::call::digest;
 use rankwise_engine::error;
 use rankwise_engine::executor::Counts;
+use rankwise_engine::transport::Fabric;
 
 use super::{Group, Settings, available, collective};
 use crate::{CallKind, Config, Error, Pending, Result};
@@ -27,15 +29,20 @@ impl Group {
             mode: Default::default(),
         };
         let settings = Settings { options, config, carrier: Carrier::Session };
-        let (members, position) = ((0..rank.fabric().world_size).collect(), rank.fabric().rank);
-        let world = Self::open(rank, None, members, position, settings);
+        let Fabric { rank: own, world_size, invitation, .. } = rank.fabric();
+        // A joiner is alone until the members have admitted it.
+        let (family, members, position) = match invitation {
+            None => (None, (0..*world_size).collect(), *own),
+            Some(_) => (Some(digest(&"joiner")), [*own].into(), 0),
+        };
+        let world = Self::open(rank, family, members, position, settings);
         world.set_label("world");
         world
     }
 
     pub(crate) fn of_job_ranks(&self, ranks: &[usize], carrier: Carrier) -> Result<Self> {
         self.runtime().waiting().check_process()?;
-        let (own, world_size) = (self.job_rank(), self.runtime().fabric().world_size);
+        let (own, world_size) = (self.job_rank(), self.runtime().fabric().known_ranks());
         let refuse = |reason: String| error::refused(own, "a new group", reason);
         let mut is_listed = vec![false; world_size];
         for &rank in ranks {
@@ -51,6 +58,35 @@ impl Group {
         settings.options.communication =
             available(self.runtime().library(carrier), self.config().communication);
         Ok(Self::open(self.runtime().clone(), None, ranks.into(), position, settings))
+    }
+
+    /// Has this group fail whenever `parent` does.
+    pub(crate) fn built_on(self, parent: &Self) -> Self {
+        self.handle.depend_on(&parent.handle, |_| true);
+        self
+    }
+
+    /// A group of the same ranks that is built on this one. All members make it for the same `purpose`.
+    pub(crate) fn dependent(&self, purpose: impl Hash) -> Self {
+        let (rank, own) = (self.runtime().clone(), self.handle.membership());
+        let family = Some(digest(&(own.id, purpose)));
+        Self::open(rank, family, own.members.clone(), own.rank, self.settings.clone())
+            .built_on(self)
+    }
+
+    /// A group that takes this one's place, with its settings and label.
+    pub(crate) fn successor(&self, family: u64, members: Arc<[usize]>) -> Result<Self> {
+        let position =
+            members.iter().position(|&rank| rank == self.job_rank()).ok_or(Error::Closed)?;
+        let group = Self::open(
+            self.runtime().clone(),
+            Some(family),
+            members,
+            position,
+            self.settings.clone(),
+        );
+        group.handle.set_account(self.handle.account());
+        Ok(group)
     }
 
     /// Divides the group. Ranks that give the same `color` form a new group, ordered by `key` and

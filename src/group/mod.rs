@@ -4,6 +4,7 @@ pub(crate) mod agreement;
 mod blocking;
 mod calls;
 mod members;
+mod objects;
 mod regroup;
 mod streams;
 
@@ -13,6 +14,7 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 
 pub use blocking::Blocking;
+pub use objects::Object;
 use parking_lot::Mutex;
 use rankwise_actors::group::{Admission, Call, CallOptions, GroupHandle, Permit};
 use rankwise_actors::rank::{Carrier, Rank};
@@ -37,7 +39,7 @@ use crate::{
 /// same calls on borrowed slices. Roots and peers are ranks of the group.
 ///
 /// A collective that is refused, mismatched or late on one member fails the group on all. Other
-/// groups go on, and [`Session::group`](crate::Session::group) makes this one again.
+/// groups go on, unless they belong to a mesh or a model that was built on this one, and [`Session::group`](crate::Session::group) makes this one again.
 ///
 /// Each call gives a [`Pending`], which gives the buffers back:
 ///
@@ -139,14 +141,18 @@ impl Group {
         Self { reserved: Some(Arc::new(Mutex::new(Some(permit)))), ..self.clone() }
     }
 
-    /// The error that ended this group, if this rank knows of one.
+    /// The error that ended this group, if this rank knows of one. While a member is known to be dead or silent,
+    /// it gives that loss even if no call has met it.
     pub fn failure(&self) -> Option<Error> {
-        self.handle.failure()
+        self.handle.failure().or_else(|| self.handle.lost_member())
     }
 
     /// Waits until this rank learns that the group has failed, or its session is shut down.
+    ///
+    /// While this waits, the group fails as soon as any member dies, falls silent, shuts down or drops it, even if
+    /// no call needs that member.
     pub async fn failed(&self) -> Error {
-        self.handle.failed().await
+        self.handle.watch().await
     }
 
     /// Fails this group on all its members, with an error that gives `reason`.

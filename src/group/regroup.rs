@@ -71,7 +71,7 @@ impl Group {
         }
         let (rank, old) = (Arc::downgrade(self.runtime()), self.handle.membership().clone());
         let (settings, account) = (self.settings.clone(), self.handle.account());
-        let regrouped = move |Survivors { members, completed }| -> Result<_> {
+        let regrouped = move |Survivors { members, completed, .. }| -> Result<_> {
             let lost = old.members.iter().copied().filter(|rank| !members.contains(rank)).collect();
             let position = members.iter().position(|&rank| rank == old.members[old.rank]);
             let (rank, position) = rank.upgrade().zip(position).ok_or(Error::Closed)?;
@@ -82,9 +82,15 @@ impl Group {
         };
         self.handle.regroup(RegroupRequest {
             quorum,
-            wait: terms.wait.or(self.settings.options.timeout).unwrap_or(DEFAULT_WAIT),
+            wait: terms.wait.unwrap_or(self.regroup_wait()),
+            change: None,
             reply: Box::new(|outcome| promise.resolve(outcome.and_then(regrouped))),
         });
         pending
+    }
+
+    /// How long a member that is alive but takes no part is waited for by default.
+    pub(crate) fn regroup_wait(&self) -> Duration {
+        self.timeout().unwrap_or(DEFAULT_WAIT)
     }
 }

@@ -92,7 +92,7 @@ impl Mesh {
     /// collective on that group, and it blocks. It fails on all ranks unless they have the same
     /// `[tensor_parallel]`.
     pub fn over(group: &Group, config: &Config) -> Result<Self> {
-        let everyone = group.of_job_ranks(group.members(), Carrier::Session)?;
+        let everyone = part_of(group, group.members(), Carrier::Session)?;
         everyone.set_label("mesh");
         let settings = config.validate().map(|()| format!("{:?}", config.tensor_parallel));
         agree_on(&everyone, "their mesh", "[tensor_parallel]", settings)?;
@@ -115,7 +115,7 @@ impl Mesh {
         let mut grid = Grid { config: section.clone(), tiers, offload, ..Grid::of(group) };
         if section.tp_size > 1 {
             let data = members_along(group, group.size() / section.tp_size, section.tp_size);
-            grid.data = group.of_job_ranks(&data, Carrier::Session)?;
+            grid.data = part_of(group, &data, Carrier::Session)?;
             grid.data.set_label("data parallel");
             let tensor = tensor_group(group, config, &members_along(group, section.tp_size, 1))?;
             grid.others.push((Axis::Tensor, tensor));
@@ -240,6 +240,12 @@ fn members_along(group: &Group, size: usize, stride: usize) -> Vec<usize> {
     (0..size).map(|place| group.members()[first + place * stride]).collect()
 }
 
+/// A group that fails when `parent` does. If that has failed already, it only says who the ranks are.
+fn part_of(parent: &Group, members: &[usize], carrier: Carrier) -> Result<Group> {
+    let group = parent.of_job_ranks(members, carrier)?;
+    Ok(if parent.handle().failure().is_none() { group.built_on(parent) } else { group })
+}
+
 fn tensor_group(parent: &Group, config: &Config, members: &[usize]) -> Result<Group> {
     let refuse = |problem| refuse("tensor_parallel.communication_backend", problem);
     let mut wanted = parent.session_config().clone();
@@ -254,7 +260,7 @@ fn tensor_group(parent: &Group, config: &Config, members: &[usize]) -> Result<Gr
         Some(_) if is_prepared => Carrier::SecondLibrary,
         Some(_) => return Err(refuse("the session must be started with it".to_owned())),
     };
-    let group = parent.of_job_ranks(members, carrier)?;
+    let group = part_of(parent, members, carrier)?;
     group.set_label("tensor parallel");
     let hosts = group.hosts();
     let is_apart = |&peer: &usize| {

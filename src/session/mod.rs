@@ -25,6 +25,7 @@ pub(crate) use run::rank_thread;
 pub use run::run;
 
 use crate::config::{Launcher, StatsConfig, refuse};
+use crate::membership::become_member;
 use crate::{Config, Departure, Device, Group, Pending, Result, Route};
 
 /// One rank of a job. It runs its own actors on its own threads, and can be cloned and used from
@@ -47,6 +48,8 @@ use crate::{Config, Departure, Device, Group, Pending, Result, Route};
 #[derive(Clone)]
 pub struct Session {
     world: Group,
+    /// That of the view in which this rank became a member.
+    epoch: u64,
     origin: Arc<Origin>,
 }
 
@@ -60,12 +63,21 @@ struct Origin {
 }
 
 impl Session {
-    /// Starts this process's one rank, and blocks until the job's other processes have joined.
+    /// Starts this process's one rank, and blocks until the job's other processes have joined. With `cluster.join`,
+    /// it blocks until the members of a running job have [admitted](crate::membership) it.
     ///
     /// Without a launcher, `cluster.world_size` must be 1. Use [`start_all`](Self::start_all) or
     /// [`run`] for code that should also work with ranks as threads.
     pub fn start(config: &Config) -> Result<Self> {
-        let mut sessions = Self::start_all(config)?;
+        Self::only(Self::start_all(config)?)
+    }
+
+    /// The async form of [`start`](Self::start), for any runtime. Dropping it gives up, and frees its ports.
+    pub async fn start_async(config: &Config) -> Result<Self> {
+        Self::only(Self::start_all_async(config).await?)
+    }
+
+    fn only(mut sessions: Vec<Self>) -> Result<Self> {
         sessions.pop().filter(|_| sessions.is_empty()).ok_or_else(|| {
             let problem = "several ranks need a launcher such as `rankwise run`, \
                            or `Session::start_all` to run them as threads";
@@ -78,8 +90,15 @@ impl Session {
     pub fn start_all(config: &Config) -> Result<Vec<Self>> {
         config.validate()?;
         wait::may_block()?;
+        wait::block_on(Self::start_all_async(config), Duration::ZERO)
+    }
+
+    /// The async form of [`start_all`](Self::start_all). Loading a library and starting MPI still block.
+    pub async fn start_all_async(config: &Config) -> Result<Vec<Self>> {
+        config.validate()?;
         equipment::probe(config)?;
         let (launcher, plan, started) = match config.cluster.backend {
+            _ if !config.cluster.join.is_empty() => (None, placement::joiner(config)?, None),
             #[cfg(feature = "mpi")]
             crate::CommunicationBackend::MPI => {
                 mpi::plan(config).map(|(launcher, plan, mpi)| (launcher, plan, Some(mpi)))?
@@ -88,13 +107,13 @@ impl Session {
         };
         let (config, machine) = (Arc::new(config.clone()), Machine::Real);
         let origin = Origin { config, started: machine.now(), machine, launcher, plan };
-        wait::block_on(Self::connect(Arc::new(origin), None, started), Duration::ZERO)
+        Self::connect(Arc::new(origin), None, started).await
     }
 
     /// Starts the rank of a simulated process. The settings have been checked.
-    pub(crate) async fn simulated(config: Arc<Config>, rank: usize, node: Node) -> Result<Self> {
-        let machine = Machine::Simulated(node);
-        let plan = placement::simulated(&config.cluster, rank, machine.clone());
+    pub(crate) async fn simulated(config: Arc<Config>, node: Node) -> Result<Self> {
+        let (number, machine) = (node.number(), Machine::Simulated(node));
+        let plan = placement::simulated(&config.cluster, number, machine.clone());
         let origin = Origin { config, started: Duration::ZERO, machine, launcher: None, plan };
         Self::connect(Arc::new(origin), None, None).await?.pop().ok_or(crate::Error::Closed)
     }
@@ -130,17 +149,26 @@ impl Session {
             shutdown_grace: config.cluster.shutdown_timeout,
             heartbeat_timeout: config.cluster.heartbeat_timeout,
         };
-        let plan = plan.clone();
+        let mut plan = plan.clone();
+        if let Plan::Mesh(ranks) = &mut plan {
+            ranks.iter_mut().for_each(|rank| rank.is_rejoining = earlier.is_some());
+        }
         let ranks = Rank::start_all(machine.clone(), limits, equip, async || match plan {
             Plan::InMemory(ranks) => Ok(threads::endpoints(ranks)),
             Plan::Mesh(ranks) => try_join_all(ranks.into_iter().map(mesh::endpoint)).await,
         })
         .await?;
-        let session = |rank| Self {
-            world: Group::world(Arc::new(rank), config.clone()),
-            origin: origin.clone(),
-        };
-        Ok(ranks.into_iter().map(session).collect())
+        let mut sessions = Vec::new();
+        for rank in ranks {
+            let invitation = rank.fabric().invitation.clone();
+            let (mut world, mut epoch) = (Group::world(Arc::new(rank), config.clone()), 0);
+            if let Some(invitation) = invitation {
+                epoch = invitation.epoch;
+                world = become_member(&world, invitation).await?;
+            }
+            sessions.push(Self { world, epoch, origin: origin.clone() });
+        }
+        Ok(sessions)
     }
 
     /// Closes this session, and forms the job again at its full size with the same ranks.
@@ -153,6 +181,10 @@ impl Session {
         self.runtime().waiting().may_block()?;
         if self.world.library() == Some(Route::Mpi) {
             let reason = "MPI cannot take in a new process; restart the job";
+            return Err(rankwise_engine::error::refused(self.rank(), "a rejoin", reason));
+        }
+        if self.epoch > 0 {
+            let reason = "this rank has joined a running job; start a new session";
             return Err(rankwise_engine::error::refused(self.rank(), "a rejoin", reason));
         }
         let is_one_rank = matches!(&self.origin.plan, Plan::Mesh(ranks) if ranks.len() == 1);
@@ -175,7 +207,8 @@ impl Session {
 
     /// What carries the data between this rank and `peer`, if that is another rank of the job.
     pub fn route_to(&self, peer: usize) -> Option<Route> {
-        self.world.route_to(peer)
+        let is_peer = peer != self.rank() && peer < self.runtime().fabric().known_ranks();
+        is_peer.then(|| self.runtime().route(Carrier::Session, peer))
     }
 
     /// This rank's device, as `cluster.device` chooses it. Its transfers count in this rank's stats.
@@ -225,12 +258,12 @@ impl Session {
         self.runtime().fabric().local_rank
     }
 
-    /// This rank's number, from 0.
+    /// This rank's number, from 0. One that joins a running job gets the next that no process has had.
     pub fn rank(&self) -> usize {
-        self.world.rank()
+        self.world.job_rank()
     }
 
-    /// The number of ranks in the job.
+    /// The number of ranks in the job when this one started.
     pub fn world_size(&self) -> usize {
         self.world.size()
     }
@@ -240,7 +273,7 @@ impl Session {
         self.runtime().fabric().cores
     }
 
-    /// The group of all ranks.
+    /// The group of all ranks that were in the job when this one started.
     pub fn world(&self) -> &Group {
         &self.world
     }
@@ -270,6 +303,10 @@ impl Session {
     /// job. It does not wait for other ranks to shut down.
     pub fn shutdown(&self) -> Pending<()> {
         self.runtime().shutdown()
+    }
+
+    pub(crate) fn epoch(&self) -> u64 {
+        self.epoch
     }
 
     pub(crate) fn config(&self) -> &Config {

@@ -13,6 +13,7 @@ use crate::{CommunicationBackend, Config, Result};
 /// Each is a thread with a runtime, and every pair may need a link.
 const MAX_THREAD_RANKS: usize = 1024;
 const DEFAULT_PORT: u16 = 29_500;
+const SIMULATED_PORT: u16 = 29_501;
 
 #[derive(Clone)]
 pub(super) enum Plan {
@@ -44,7 +45,7 @@ pub(super) fn plan(config: &Config) -> Result<(Option<Launcher>, Plan)> {
         tracing::debug!("rank {rank} of {size}, from {source}");
     }
     if size == 1 {
-        return Ok((launcher, Plan::InMemory(1)));
+        return Ok((launcher, alone(config)?));
     }
     let mut placement = place(config, launch, launcher)?;
     if launcher == Some(Launcher::Rankwise) {
@@ -55,15 +56,59 @@ pub(super) fn plan(config: &Config) -> Result<(Option<Launcher>, Plan)> {
     Ok((launcher, Plan::Mesh(vec![placement])))
 }
 
-/// A simulated rank reaches all others by the simulator's TCP, whatever a real one would use.
-pub(super) fn simulated(cluster: &ClusterConfig, rank: usize, machine: Machine) -> Plan {
+/// The plan of a process that asks the members of a running job to admit it.
+pub(super) fn joiner(config: &Config) -> Result<Plan> {
+    let backend = config.cluster.backend;
+    if matches!(backend, CommunicationBackend::InMemory | CommunicationBackend::MPI) {
+        let problem = format!("a job on {} admits nobody; use tcp, gloo or nccl", backend.name());
+        return Err(refuse("cluster.join", problem));
+    }
+    let contact = |text: &String| match text.parse() {
+        Ok(Address { host, port: Some(port @ 1..) }) => Ok((host, port)),
+        _ => Err(refuse(
+            "cluster.join",
+            format!("{text:?} needs the port of that member's cluster.listen"),
+        )),
+    };
+    let contacts = config.cluster.join.iter().map(contact).collect::<Result<_>>()?;
+    let launch = Launch { one_host: Some(String::new()), ..Launch::default() };
+    Ok(Plan::Mesh(vec![Placement { contacts, ..place(config, launch, None)? }]))
+}
+
+/// A job of one rank opens no socket, unless its settings say where joiners are to find it.
+fn alone(config: &Config) -> Result<Plan> {
+    let ClusterConfig { backend, listen, token, .. } = &config.cluster;
+    let port = listen.as_ref().and_then(|text| text.parse::<Address>().ok()?.port);
+    if *backend == CommunicationBackend::InMemory || token.is_none() || port.is_none() {
+        return Ok(Plan::InMemory(1));
+    }
+    Ok(Plan::Mesh(vec![place(config, on_this_host(1), None)?]))
+}
+
+fn on_this_host(world_size: usize) -> Launch {
+    static JOBS: AtomicU64 = AtomicU64::new(0);
+    // Containers that share a network may have the same process ids.
+    let unique =
+        (std::process::id(), JOBS.fetch_add(1, Ordering::Relaxed), std::time::SystemTime::now());
+    Launch { world_size, one_host: Some(format!("{unique:?}")), ..Launch::default() }
+}
+
+/// A simulated rank reaches all others by the simulator's TCP, whatever a real one would use. A process that
+/// starts later asks each earlier one in turn to admit it, the newest first.
+pub(super) fn simulated(cluster: &ClusterConfig, process: usize, machine: Machine) -> Plan {
+    let earlier = (0..process).rev().filter(|_| process >= cluster.world_size);
     Plan::Mesh(vec![Placement {
-        rank,
+        rank: process,
         world_size: cluster.world_size,
         job: String::new(),
+        contacts: earlier.map(|it| (Node::ip_of(it).to_string(), SIMULATED_PORT)).collect(),
+        is_rejoining: false,
         meeting: Meeting::Tcp(Node::ip_of(0).to_string(), DEFAULT_PORT),
         token: Some("simulated".into()),
-        listen: None,
+        listen: Some(Address {
+            host: Node::ip_of(process).to_string(),
+            port: Some(SIMULATED_PORT),
+        }),
         advertise: None,
         join_timeout: cluster.join_timeout,
         tcp: true,
@@ -77,20 +122,18 @@ pub(super) fn simulated(cluster: &ClusterConfig, rank: usize, machine: Machine) 
 }
 
 fn threads(config: &Config) -> Result<Plan> {
-    static JOBS: AtomicU64 = AtomicU64::new(0);
     let (cluster, world_size) = (&config.cluster, config.cluster.world_size);
     if world_size > MAX_THREAD_RANKS {
         let problem = format!("at most {MAX_THREAD_RANKS} ranks can be threads, not {world_size}");
         return Err(refuse("cluster.world_size", problem));
     }
-    if cluster.shared_memory || world_size == 1 {
+    if world_size == 1 {
+        return alone(config);
+    }
+    if cluster.shared_memory {
         return Ok(Plan::InMemory(world_size));
     }
-    // Containers that share a network may have the same process ids.
-    let unique =
-        (std::process::id(), JOBS.fetch_add(1, Ordering::Relaxed), std::time::SystemTime::now());
-    let launch = Launch { world_size, one_host: Some(format!("{unique:?}")), ..Launch::default() };
-    let first = place(config, launch, None)?;
+    let first = place(config, on_this_host(world_size), None)?;
     Ok(Plan::Mesh((0..world_size).map(|rank| Placement { rank, ..first.clone() }).collect()))
 }
 
@@ -141,6 +184,8 @@ pub(super) fn place(
         world_size,
         job,
         meeting,
+        contacts: Vec::new(),
+        is_rejoining: false,
         token: cluster.token.clone(),
         listen,
         advertise: parsed(&cluster.advertise),

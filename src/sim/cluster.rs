@@ -3,15 +3,22 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use rankwise_engine::sim::{Line, Randomness, Topology};
+use rankwise_engine::sim::{Fault, Line, Randomness, Topology};
 
 use super::MAX_RANKS;
 use crate::config::{LineConfig, SimConfig, refuse};
 use crate::{Config, Result};
 
-pub(super) fn topology(config: &Config) -> Result<Topology> {
+/// The job's first processes, and all that its faults can start.
+pub(super) fn processes(Config { cluster, sim, .. }: &Config) -> usize {
+    cluster.world_size
+        + sim.random_joins
+        + sim.faults.iter().map(Fault::new_processes).sum::<usize>()
+}
+
+pub(super) fn topology(config: &Config, ranks: usize) -> Result<Topology> {
     config.validate()?;
-    let (ranks, sim) = (config.cluster.world_size, &config.sim);
+    let sim = &config.sim;
     if ranks > MAX_RANKS {
         let problem = format!("at most {MAX_RANKS} ranks can be simulated, not {ranks}");
         return Err(refuse("cluster.world_size", problem));
@@ -40,15 +47,16 @@ pub(super) fn topology(config: &Config) -> Result<Topology> {
 }
 
 /// Checks the planned faults, and gives the bounds of the others.
-pub(super) fn randomness(Config { cluster, sim, .. }: &Config) -> Result<Randomness> {
+pub(super) fn randomness(config @ Config { cluster, sim, .. }: &Config) -> Result<Randomness> {
     all_below(
         "sim.faults",
         "rank",
-        cluster.world_size,
+        processes(config),
         sim.faults.iter().map(|fault| &fault.ranks),
     )?;
     Ok(Randomness {
         faults: sim.random_faults,
+        joins: sim.random_joins,
         within: sim.fault_window,
         within_calls: sim.fault_calls,
         // So that some end before they are noticed, and some after the survivors have gone on.

@@ -96,20 +96,26 @@ impl Simulation {
         self
     }
 
-    /// Forms the job, and runs `body` on each rank until it has returned, crashed or stopped.
+    /// Sets `sim.random_joins`.
+    pub fn random_joins(mut self, count: usize) -> Self {
+        self.config.sim.random_joins = count;
+        self
+    }
+
+    /// Forms the job, and runs `body` on each rank until it has returned, crashed or stopped. A process that a fault
+    /// starts runs it too, once the members have [admitted](crate::membership) it.
     ///
     /// It may await the calls of its session, and other ranks' tasks. It must not await anything
     /// outside the simulation, such as tokio's timers: use [`Session::sleep`].
     ///
     /// # Errors
-    /// [`Error::Simulation`](crate::Error::Simulation), which gives the seed, if a rank panics or is
-    /// still waiting at `sim.time_limit`.
+    /// [`Error::Simulation`](crate::Error::Simulation), which gives the seed, if a rank panics, is woken
+    /// from outside, or is still waiting at `sim.time_limit`.
     pub fn run<T: Send>(&self, body: impl AsyncFn(Session) -> T + Sync) -> Result<Report<T>> {
         let results = runner::Results::default();
         runner::run(&self.config, &results, |_, session, node| {
             let (body, results) = (&body, &results);
-            Ok(async move { results.keep(session.rank(), &node, body(session).await) }
-                .boxed_local())
+            Ok(async move { results.keep(&node, body(session).await) }.boxed_local())
         })
     }
 
@@ -127,7 +133,7 @@ impl Simulation {
         runner::run(&self.config, &results, |scope, session, node| {
             let (body, results, rank) = (&body, &results, session.rank());
             let thread = Thread::spawn(scope, rank_thread(rank), node.clone(), move || {
-                results.keep(rank, &node, body(session))
+                results.keep(&node, body(session))
             });
             Ok(thread.map_err(|error| error::system("start a thread", error))?.boxed_local())
         })
@@ -141,7 +147,7 @@ impl Simulation {
         bytes: usize,
         communication: CollectiveCommunication,
     ) -> Result<Duration> {
-        let topology = cluster::topology(&self.config)?;
+        let topology = cluster::topology(&self.config, self.config.cluster.world_size)?;
         if bytes > MAX_ESTIMATED_BYTES {
             return Err(error::refused(0, "an estimate", "it is for at most 64 GiB"));
         }

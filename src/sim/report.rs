@@ -5,6 +5,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use super::{Fault, Fired};
+use crate::Error;
 use crate::stats::{CallRecord, Stats, Trace};
 
 /// How one rank's code ended.
@@ -17,6 +18,8 @@ pub enum Outcome<T> {
     Crashed,
     /// A fault paused it for good.
     Paused,
+    /// It was started by a fault, and the job did not admit it.
+    NotAdmitted(Error),
 }
 
 impl<T> Outcome<T> {
@@ -31,7 +34,7 @@ impl<T> Outcome<T> {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Report<T> {
-    /// In rank order.
+    /// In rank order, and then for each process that a fault has started, in that order.
     pub outcomes: Vec<Outcome<T>>,
     /// The virtual time from when the job was formed until the last rank returned.
     pub time: Duration,

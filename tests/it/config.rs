@@ -121,3 +121,32 @@ fn the_learning_rate_warms_up_and_then_follows_a_cosine() {
     let rates = (1..=5).map(|step| optimizer.lr_at(step, 5));
     assert!(rates.zip([0.5, 1.0, 1.0, 0.8, 0.4]).all(|(rate, exact)| (rate - exact).abs() < 1e-12));
 }
+
+#[test]
+fn a_table_of_the_hosts_config_keeps_its_types_and_names_its_sources() {
+    let load = |variables: &[(&str, &str)], ranks: config_rs::Value| {
+        let variables = variables.iter().map(|&(name, text)| (name.to_owned(), text.to_owned()));
+        let environment =
+            config_rs::Environment::default().separator("__").source(Some(variables.collect()));
+        let host = config_rs::Config::builder()
+            .set_default("app.ranks.cluster.world-size", ranks)
+            .unwrap();
+        Loader::new()
+            .host_config(&host.add_source(environment).build().unwrap(), "app.ranks")?
+            .load()
+    };
+    let config =
+        load(&[("APP__RANKS__ZERO__STAGE", "3"), ("APP__RANKS__CLUSTER__TOKEN", "007")], 4.into())
+            .unwrap();
+    assert_eq!(
+        (config.cluster.world_size, config.zero.stage, config.cluster.token),
+        (4, 3, Some("007".into()))
+    );
+    assert_says(load(&[], 2.6.into()).unwrap_err(), &["cluster.world_size", "2.6"]);
+    let wrong = load(&[("APP__RANKS__ZERO__STAGE", "yes")], 4.into());
+    assert_says(wrong.unwrap_err(), &["zero.stage (from the environment)"]);
+    assert_says(
+        Loader::new().host_config(&config_rs::Config::default(), "app").unwrap_err(),
+        &["app", "missing"],
+    );
+}

@@ -17,6 +17,7 @@ mod gpu;
 mod hosts;
 #[cfg(feature = "train")]
 mod inputs;
+mod membership;
 #[cfg(feature = "candle")]
 mod nn;
 mod numerics;

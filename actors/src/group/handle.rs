@@ -1,8 +1,8 @@
 //! The caller's side of a group: it checks and admits calls, and posts them to the mailbox.
 
 use std::future::poll_fn;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -12,7 +12,6 @@ use rankwise_engine::error::Ranks;
 use rankwise_engine::executor::{Collective, Direction, Membership, Request};
 use rankwise_engine::pending::{Pending, set_driver};
 use rankwise_engine::{Error, Result, error, wait};
-use tokio::sync::Notify;
 
 use super::budget::{Permit, Room};
 use super::mailbox::{Letter, Mailbox, Posted, Recipient, Slot};
@@ -71,8 +70,9 @@ pub enum Admission {
 
 /// One rank's handle to a group. Dropping it closes the group once its queued calls have ended.
 pub struct GroupHandle {
-    shared: Arc<Shared>,
+    pub(super) shared: Arc<Shared>,
     account: AtomicUsize,
+    pub(super) offers_made: AtomicU64,
     /// Last, since dropping it may wait for the group to close.
     rank: Arc<Rank>,
 }
@@ -90,13 +90,8 @@ impl GroupHandle {
         let services = rank.services.carried_by(carrier);
         let group = services.fabric.inbox.open(family);
         let membership = Membership { id: group, members, rank: position };
-        let shared = Arc::new(Shared {
-            membership,
-            mailbox: Mailbox::new(rank.limits.max_queued_bytes),
-            ledger: services.ledger.clone(),
-            failure: OnceLock::new(),
-            has_failed: Notify::new(),
-        });
+        let mailbox = Mailbox::new(rank.limits.max_queued_bytes);
+        let shared = Arc::new(Shared::new(membership, mailbox, services.ledger.clone()));
         let recipient = Recipient::new(shared.clone());
         // Once the rank is shut down, nothing would wait for the actor, and every call is refused.
         if !rank.is_closing() {
@@ -104,7 +99,7 @@ impl GroupHandle {
             rank.services.ledger.count_groups(1);
             rank.arbiter.spawn(|| GroupActor::run(services, recipient));
         }
-        Self { shared, account: NO_ACCOUNT.into(), rank }
+        Self { shared, account: NO_ACCOUNT.into(), offers_made: 0.into(), rank }
     }
 
     /// Where the stats count this group's calls. Unless it is set, the members are the label.
@@ -167,11 +162,17 @@ impl GroupHandle {
 
     /// Fails the group now, on all its members.
     pub fn fail(&self, error: Error) {
-        if self.rank.waiting().check_process().is_err() {
-            return;
+        if self.rank.waiting().check_process().is_ok() {
+            self.shared.abort(error);
         }
-        self.shared.tell(GroupMessage::Abort(error.clone()));
-        self.shared.set_failure(error);
+    }
+
+    /// Fails the group in place of a collective that cannot be made, once the earlier ones have ended.
+    pub fn fail_in_turn(&self, error: Error) {
+        if self.rank.waiting().check_process().is_ok() {
+            self.shared.mailbox.post(Letter::Refused(error.clone()));
+            self.shared.set_failure(error);
+        }
     }
 
     /// Fails the group if it has not failed, and agrees with its other survivors on who they are.
@@ -215,7 +216,7 @@ impl GroupHandle {
     }
 
     #[inline(always)]
-    fn begin<'a>(
+    pub(super) fn begin<'a>(
         &self,
         call: &Call<'_>,
         regions: &Regions,
@@ -298,7 +299,7 @@ impl GroupHandle {
     }
 
     #[inline(always)]
-    fn post(&self, slot: Slot<'_>, letter: Letter, drives: bool) {
+    pub(super) fn post(&self, slot: Slot<'_>, letter: Letter, drives: bool) {
         if !drives {
             slot.post(letter);
         } else if let Some(state) = slot.post_and_take(letter) {
@@ -308,7 +309,7 @@ impl GroupHandle {
 
     /// Finds room for a call and enters it in the stats. Without a `place` it is the next collective.
     #[inline(always)]
-    fn admit(
+    pub(super) fn admit(
         &self,
         info: &CallInfo<'_>,
         admission: Admission,
@@ -348,10 +349,9 @@ impl GroupHandle {
 
     /// The other ranks' next call would pair with the one after this, so the group fails.
     #[cold]
-    fn refuse_collective(&self, info: &CallInfo<'_>, job: Job, error: Error) {
+    pub(super) fn refuse_collective(&self, info: &CallInfo<'_>, job: Job, error: Error) {
         self.count_refusal(info, &error);
-        self.shared.mailbox.post(Letter::Refused(error.clone()));
-        self.shared.set_failure(error.clone());
+        self.fail_in_turn(error.clone());
         job.finish(Err(error));
     }
 
@@ -364,7 +364,7 @@ impl GroupHandle {
 /// A call that is being made.
 pub(super) struct CallInfo<'a> {
     kind: CallKind,
-    bytes: usize,
+    pub(super) bytes: usize,
     pub(super) made: Duration,
     account: Account,
     pub(super) options: &'a CallOptions,
@@ -380,7 +380,18 @@ impl CallInfo<'_> {
     ) -> Ticket {
         let &Self { kind, made, options: &CallOptions { timeout, is_idle, .. }, .. } = self;
         let (started, waited_before) = (None, Duration::ZERO);
-        Ticket { kind, made, timeout, room, span, entry, is_idle, started, waited_before }
+        Ticket {
+            kind,
+            made,
+            timeout,
+            room,
+            span,
+            entry,
+            is_idle,
+            started,
+            waited_before,
+            deferred: None,
+        }
     }
 
     #[inline(always)]

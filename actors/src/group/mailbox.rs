@@ -45,7 +45,7 @@ pub(super) enum Letter {
         job: Job,
         ticket: Ticket,
     },
-    /// A collective was refused. The group fails when that call's turn comes.
+    /// Fails the group once the collectives before it have ended.
     Refused(Error),
     /// Fails the group if it has not failed, and has the rank actor find its survivors.
     Regroup(RegroupRequest),

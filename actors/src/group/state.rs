@@ -141,7 +141,15 @@ impl GroupState {
     }
 
     #[inline(always)]
-    fn start_call(&mut self, Posted { call, job, mut ticket }: Posted) {
+    fn start_call(&mut self, Posted { call, job, ticket }: Posted) {
+        if ticket.deferred.is_some() {
+            return self.start_deferred(job, ticket);
+        }
+        self.start_made(Posted { call, job, ticket });
+    }
+
+    #[inline(always)]
+    pub(super) fn start_made(&mut self, Posted { call, job, mut ticket }: Posted) {
         self.mark_start(&mut ticket);
         self.collectives.start(call, job, self.sequence);
         self.running = Some(ticket);
@@ -182,7 +190,7 @@ impl GroupState {
     }
 
     #[inline(always)]
-    fn answer(&mut self, job: Job, mut ticket: Ticket, outcome: Result<()>) {
+    pub(super) fn answer(&mut self, job: Job, mut ticket: Ticket, outcome: Result<()>) {
         let traffic = match ticket.kind {
             _ if ticket.started.is_none() => Traffic::default(),
             CallKind::Send => self.tagged.take_traffic(Direction::Send),
@@ -229,7 +237,9 @@ impl GroupState {
         self.shared.set_failure(error.clone());
         self.show_running();
         self.end_wait();
-        self.services.ledger.report_failure(&error);
+        if !self.shared.has_inherited(&error) {
+            self.services.ledger.report_failure(&error);
+        }
         let failure = Failure { sequence: self.completed(), error: told };
         let group = self.shared.membership.id;
         self.services.rank.do_send(RankMessage::Failed { group, failure, began_here });
@@ -331,6 +341,7 @@ impl GroupState {
                 self.on_departure(peer, cause, is_sudden)
             }
             GroupMessage::Back(peer) => self.on_return(peer),
+            GroupMessage::Watch(peers) => peers.into_iter().for_each(|peer| self.probe(peer)),
             GroupMessage::Abort(error) => self.fail(error, true),
         }
     }

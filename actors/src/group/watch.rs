@@ -23,7 +23,7 @@ use crate::rank::protocol::{Claim, Failure, Notice};
 const PROBE_DELAY: Duration = Duration::from_millis(50);
 /// A rank often goes because another failed. Its departure is blamed only if no such news, and
 /// none of its last data, comes within this time.
-const DEPARTURE_GRACE: Duration = Duration::from_millis(100);
+pub(super) const DEPARTURE_GRACE: Duration = Duration::from_millis(100);
 
 /// A closed link waits for a better cause for this many tenths of the heartbeat time-out, in which
 /// a silent peer is found. They are counted, since a rank that was stopped has yet to read its news.
@@ -191,6 +191,8 @@ impl GroupState {
                     self.watch.coming_failure = Some(failure);
                 }
             }
+            Notice::WantRound(round) => self.shared.news.want_round(round),
+            Notice::Offer(offer) => self.shared.news.offer((peer, offer)),
             Notice::Left => self.on_departure(peer, Departure::Left, false),
         }
     }
@@ -206,10 +208,14 @@ impl GroupState {
         if cause == Departure::Left {
             known.cause = cause;
         }
+        self.shared.news.set_departure(peer, Some((known.cause.clone(), known.is_sudden)));
     }
 
     pub(super) fn on_return(&mut self, peer: usize) {
         self.watch.departed.retain(|&rank, known| rank != peer || known.cause == Departure::Left);
+        if !self.watch.departed.contains_key(&peer) {
+            self.shared.news.set_departure(peer, None);
+        }
     }
 
     /// Fails the group if another rank has, unless a collective from before that is still to end.
@@ -253,7 +259,7 @@ impl GroupState {
         })
     }
 
-    fn probe(&mut self, peer: usize) {
+    pub(super) fn probe(&mut self, peer: usize) {
         let claim = self.claim().filter(|_| self.watch.have_claim.insert(peer));
         if self.watch.owe_news.insert(peer) || claim.is_some() {
             self.tell(peer, Notice::Probe(claim));

@@ -45,6 +45,10 @@ pub(crate) enum RankMessage {
     Failed { group: GroupId, failure: Failure, began_here: bool },
     /// A failed group wants to go on with its survivors.
     Regroup { group: GroupId, members: Arc<[usize]>, completed: u64, request: RegroupRequest },
+    /// Resolves once a peer's vote about this group has come.
+    AwaitVote(GroupId, Promise<()>),
+    /// Asks whether the survivors of this group are known.
+    IsDecided(GroupId, Promise<bool>),
     /// A group's actor has stopped.
     Closed { group: GroupId },
     /// A caller wants to survey the ranks, and this actor knows which are lost.
@@ -97,7 +101,7 @@ pub(crate) struct RankActor {
     groups: BTreeMap<GroupId, GroupEntry>,
     /// For each large group whose failure this rank has passed on, the first collective that fails.
     spread_failures: BTreeMap<GroupId, u64>,
-    aborted: Option<Error>,
+    pub(super) aborted: Option<Error>,
     closing: Option<Closing>,
 }
 
@@ -110,8 +114,13 @@ impl RankActor {
     ) -> Self {
         let backends = services.backend.into_iter().chain(services.second_backend).collect();
         let Services { fabric, machine, ledger, heartbeat_timeout, stats, .. } = services;
+        let mut liveness = Liveness::new(fabric.rank, fabric.world_size);
+        if let Some(invitation) = &fabric.invitation {
+            liveness.set_members(&invitation.ranks, fabric.world_size);
+            liveness.lost = liveness.former.clone();
+        }
         Self {
-            liveness: Liveness::new(fabric.rank, fabric.world_size),
+            liveness,
             recovery: Recovery::default(),
             relay: Relay::default(),
             control: Some(control),
@@ -136,7 +145,7 @@ impl RankActor {
         message: &ControlMessage,
     ) {
         let Some(control) = &mut self.control else { return };
-        let Fabric { rank, world_size, .. } = *self.fabric;
+        let (rank, world_size) = (self.fabric.rank, self.liveness.world_size);
         match rmp_serde::to_vec(message) {
             Ok(message) => {
                 let others = peers.into_iter().filter(|&peer| peer != rank && peer < world_size);
@@ -178,7 +187,7 @@ impl RankActor {
         }
         self.spread_failures.insert(group, failure.sequence);
         let lost = &self.liveness.lost;
-        let mut told = neighbours(0..self.fabric.world_size, self.fabric.rank, lost);
+        let mut told = neighbours(0..self.liveness.world_size, self.fabric.rank, lost);
         // The ranks outside the group may have ended.
         if let Some(shared) = self.groups.get(&group).and_then(|entry| entry.open.as_ref()) {
             let Membership { members, rank, .. } = &shared.membership;
@@ -337,6 +346,10 @@ impl Handler<RankMessage> for RankActor {
             RankMessage::Regroup { group, members, completed, request } => {
                 self.regroup(group, members, completed, request);
             }
+            RankMessage::AwaitVote(group, promise) => self.recovery.await_vote(group, promise),
+            RankMessage::IsDecided(group, promise) => {
+                promise.resolve(Ok(self.recovery.is_decided(group)))
+            }
             RankMessage::Closed { group } => {
                 self.fabric.inbox.close(group);
                 let mut watchers = self.groups.remove(&group).unwrap_or_default().watchers;
@@ -344,7 +357,8 @@ impl Handler<RankMessage> for RankActor {
                 self.tell(watchers, group, Notice::Left);
             }
             RankMessage::AskAll(request) => {
-                self.stats.do_send(StatsMessage::All { request, lost: self.liveness.lost.clone() });
+                let (members, lost) = (self.liveness.members(), self.liveness.lost.clone());
+                self.stats.do_send(StatsMessage::All { request, members, lost });
             }
             RankMessage::Survey { peer, survey, note } => {
                 self.send([peer], &ControlMessage::Survey(survey, note))

@@ -6,7 +6,7 @@ use actix::{ActorFutureExt, AsyncContext, Context, WrapFuture};
 use rankwise_engine::error::Departure;
 
 use super::RankActor;
-use super::liveness::TICKS;
+use super::liveness::{Liveness, TICKS};
 use super::overlay::{DIRECT_UP_TO, neighbours};
 use super::protocol::{Accusation, ControlMessage, Relayed};
 use super::regroup::Agreement;
@@ -21,6 +21,11 @@ impl RankActor {
         self.retry_relays(self.heartbeat_timeout / TICKS / 2);
         let mut direct = self.awaited_by_groups();
         direct.extend(self.recovery.awaited(false).chain(self.liveness.successor()));
+        // A rank's loss is told once, and a group that watches it may have been made since.
+        let watched = self.open_groups().filter(|group| group.wants_news());
+        let members = watched.flat_map(|group| group.membership.members.iter().copied());
+        let Liveness { lost, former, .. } = &self.liveness;
+        direct.extend(members.filter(|peer| lost.contains(peer) && !former.contains(peer)));
         let tick = self.liveness.tick(self.recovery.awaited(true).chain(direct.clone()).collect());
         let (direct, relayed) = tick.pinged.into_iter().partition(|peer| direct.contains(peer));
         self.relay(relayed, Relayed::Ping);
@@ -55,7 +60,8 @@ impl RankActor {
     }
 
     fn spread(&mut self, accusation: Accusation) {
-        let mut told = neighbours(0..self.fabric.world_size, self.fabric.rank, &self.liveness.lost);
+        let mut told =
+            neighbours(0..self.liveness.world_size, self.fabric.rank, &self.liveness.lost);
         told.remove(&accusation.rank);
         self.send(told, &ControlMessage::Lost(accusation));
     }
@@ -66,7 +72,7 @@ impl RankActor {
         if !self.liveness.lost.insert(peer) {
             return;
         }
-        match is_hearsay && self.fabric.world_size > DIRECT_UP_TO {
+        match is_hearsay && self.liveness.world_size > DIRECT_UP_TO {
             true => self.recheck(peer),
             false => self.send([peer], &ControlMessage::Ping),
         }
@@ -99,13 +105,14 @@ impl RankActor {
         let Accusation { accuser, number, rank, .. } = accusation;
         if rank == self.fabric.rank
             || self.liveness.discredited.contains(&accuser)
+            || self.liveness.former.contains(&accuser)
             || !self.liveness.accusations.insert((accuser, number))
         {
             return;
         }
         self.mark_lost(rank, true);
         self.lose(rank, &accusation.cause, true);
-        if self.fabric.world_size > DIRECT_UP_TO {
+        if self.liveness.world_size > DIRECT_UP_TO {
             // No link of our own will tell us that it is dead.
             if accusation.cause == Departure::Disconnected {
                 self.update_agreements(None, |agreement, now| agreement.suspect(rank, now));

@@ -14,7 +14,10 @@ const UNANSWERED: u32 = TICKS - 2;
 #[derive(Default)]
 pub(super) struct Liveness {
     rank: usize,
-    world_size: usize,
+    /// How many ranks have been given out.
+    pub(super) world_size: usize,
+    /// Those that a change of membership has left behind. They are neither watched nor believed.
+    pub(super) former: BTreeSet<usize>,
     unanswered: BTreeMap<usize, u32>,
     /// The ranks that are gone or silent, as far as this one knows.
     pub(super) lost: BTreeSet<usize>,
@@ -41,7 +44,17 @@ impl Liveness {
 
     /// The rank whose silence this one reports to all.
     pub(super) fn successor(&self) -> Option<usize> {
-        (self.rank + 1..self.world_size).chain(0..self.rank).find(|rank| !self.lost.contains(rank))
+        let mut others = (self.rank + 1..self.world_size).chain(0..self.rank);
+        others.find(|rank| !self.lost.contains(rank) && !self.former.contains(rank))
+    }
+
+    pub(super) fn members(&self) -> Vec<usize> {
+        (0..self.world_size).filter(|rank| !self.former.contains(rank)).collect()
+    }
+
+    pub(super) fn set_members(&mut self, members: &[usize], world_size: usize) {
+        self.world_size = world_size;
+        self.former = &BTreeSet::from_iter(0..world_size) - &members.iter().copied().collect();
     }
 
     pub(super) fn heard_from(&mut self, peer: usize) {

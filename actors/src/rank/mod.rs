@@ -2,6 +2,7 @@
 
 mod actor;
 mod carrier;
+mod change;
 mod heartbeats;
 mod liveness;
 pub(crate) mod overlay;
@@ -19,6 +20,7 @@ use std::time::Duration;
 use actix::{Actor, Addr, Context, Handler, Message};
 pub(crate) use actor::{RankActor, RankMessage};
 pub use carrier::Carrier;
+pub use change::Change;
 use futures_util::FutureExt;
 use futures_util::future::select;
 use rankwise_engine::device::Device;
@@ -99,7 +101,6 @@ impl Rank {
 
         let ((stats, stats_mailbox), mut ranks) = (mailbox(), Vec::new());
         let Limits { heartbeat_timeout, .. } = limits;
-        let world_size = endpoints.first().map_or(0, |endpoint| endpoint.fabric.world_size);
         for Endpoint { fabric, control, events } in endpoints {
             let (Fabric { rank, cores, patience, .. }, (actor, mailbox)) = (&*fabric, mailbox());
             let arbiter = Arc::new(Worker::start(&machine, format!("rankwise-{rank}"))?);
@@ -143,9 +144,8 @@ impl Rank {
             (services.fabric.rank, (services.ledger.clone(), services.rank.clone()))
         };
         let local = ranks.iter().map(entry).collect();
-        control_thread.start_actor(stats_mailbox, move || {
-            StatsActor::new(machine, world_size, heartbeat_timeout, local)
-        });
+        control_thread
+            .start_actor(stats_mailbox, move || StatsActor::new(machine, heartbeat_timeout, local));
         Ok(ranks)
     }
 
@@ -195,13 +195,18 @@ impl Rank {
     {
         let (promise, pending) = Promise::new(self.waiting.asleep());
         let (rank, actor) = (self.fabric().rank, self.services.rank.clone());
-        self.arbiter.spawn(async move || {
+        let machine = self.machine().clone();
+        let code = async move || {
             let outcome = AssertUnwindSafe(async { task().await }).catch_unwind().await;
             promise.resolve(outcome.map_err(|panic| {
                 let cause = Departure::from_panic(&*panic);
                 actor.do_send(RankMessage::Abort(cause.clone()));
                 error::rank_lost(rank, cause)
             }));
+        };
+        self.arbiter.spawn(async move || match machine {
+            Machine::Real => code().await,
+            Machine::Simulated(node) => node.run_user_code(code(), true).await,
         });
         pending
     }

@@ -46,6 +46,16 @@ pub struct Presence {
     pub(crate) awaited: Vec<usize>,
 }
 
+/// A message that waits to be received, and whose length the receiver does not know.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Offer {
+    pub(crate) tag: u64,
+    /// It counts the sender's offers in the group.
+    pub number: u64,
+    /// The message's length in bytes.
+    pub len: u64,
+}
+
 /// A message about one group.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Notice {
@@ -65,6 +75,10 @@ pub enum Notice {
     Written(Lane, u64),
     /// A step in agreeing on the survivors.
     Vote(Vote),
+    /// The sender has work for this round of a sequencer's calls.
+    WantRound(u64),
+    /// The sender has a message for the receiver.
+    Offer(Offer),
 }
 
 impl Notice {

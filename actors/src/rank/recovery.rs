@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rankwise_engine::error::{self, Ranks};
+use rankwise_engine::pending::Promise;
 use rankwise_engine::transport::GroupId;
 use rankwise_engine::{Error, Result};
 
 use super::RankActor;
 use super::overlay::DIRECT_UP_TO;
 use super::protocol::{Notice, Relayed};
-use super::regroup::{Agreement, Ending, Survivors, Terms, Vote};
+use super::regroup::{Agreement, Ending, Survivors, Terms, Vote, Wishes};
 
 /// A caller's wish to go on with the survivors of a group.
 pub struct RegroupRequest {
@@ -19,6 +20,8 @@ pub struct RegroupRequest {
     pub quorum: usize,
     /// How long to wait for members that are alive but have not asked to regroup.
     pub wait: Duration,
+    /// For a change of the job's membership, how many of the ranks vote, and this one's wishes.
+    pub change: Option<Box<(usize, Wishes)>>,
     /// Gets the outcome, on the control thread.
     pub reply: Box<dyn FnOnce(Result<Survivors>) + Send>,
 }
@@ -28,6 +31,8 @@ struct Attempt {
     /// `None` until this rank asks to regroup. Votes wait for that.
     agreement: Option<Agreement>,
     early: Vec<(usize, Vote)>,
+    /// Resolved by the first of those.
+    awaiting_vote: Option<Promise<()>>,
     request: Option<RegroupRequest>,
     group_size: usize,
     is_group_closed: bool,
@@ -51,6 +56,17 @@ impl Recovery {
     /// Whether a vote about this group still has somewhere to go once the group is closed.
     pub(super) fn knows(&self, group: GroupId) -> bool {
         self.attempts.contains_key(&group) || self.decided.contains_key(&group)
+    }
+
+    pub(super) fn is_decided(&self, group: GroupId) -> bool {
+        self.decided.contains_key(&group)
+    }
+
+    pub(super) fn await_vote(&mut self, group: GroupId, promise: Promise<()>) {
+        match self.attempts.entry(group).or_default() {
+            attempt if attempt.early.is_empty() => attempt.awaiting_vote = Some(promise),
+            _ => promise.resolve(Ok(())),
+        }
     }
 
     /// Forgets the group unless a caller waits. Gives the ranks whose votes will never be answered.
@@ -80,6 +96,12 @@ impl RankActor {
         {
             return (request.reply)(Err(error::regroup("this rank has asked to already")));
         }
+        // Every group that it went on with would fail at once.
+        if let Some(error) = self.aborted.clone().filter(|_| request.change.is_some()) {
+            return (request.reply)(Err(error));
+        }
+        let (voters, wishes) =
+            request.change.as_deref().cloned().unwrap_or((members.len(), Wishes::default()));
         let gather_until = now.saturating_add(request.wait);
         let terms = Terms {
             quorum: request.quorum,
@@ -91,8 +113,12 @@ impl RankActor {
         };
         let attempt = self.recovery.attempts.entry(group).or_default();
         (attempt.request, attempt.group_size) = (Some(request), members.len());
-        let agreement =
-            attempt.agreement.get_or_insert(Agreement::new(members, rank, completed, terms));
+        let agreement = attempt.agreement.get_or_insert(Agreement::new(
+            (members, voters),
+            rank,
+            (completed, wishes),
+            terms,
+        ));
         agreement.start(terms, &self.liveness.lost, now);
         attempt.early.drain(..).for_each(|(peer, vote)| agreement.receive(peer, vote, now));
         self.follow_up(group);
@@ -107,7 +133,10 @@ impl RankActor {
         let attempt = self.recovery.attempts.entry(group).or_default();
         match attempt.agreement.as_mut().filter(|_| attempt.request.is_some()) {
             Some(agreement) => agreement.receive(peer, vote, self.machine.now()),
-            None => attempt.early.push((peer, vote)),
+            None => {
+                attempt.early.push((peer, vote));
+                attempt.awaiting_vote.take().into_iter().for_each(|it| it.resolve(Ok(())));
+            }
         }
         self.follow_up(group);
     }
@@ -159,10 +188,15 @@ impl RankActor {
             self.send_vote(peers, (group, size), alike[0].1.clone());
         }
 
-        let Some((ending, RegroupRequest { quorum, reply, .. })) = ended else { return };
+        let Some((ending, RegroupRequest { quorum, reply, change, .. })) = ended else { return };
         if let Ending::Decided(survivors) = &ending {
             self.recovery.decided.insert(group, survivors.clone());
+            if change.is_some() && survivors.members.contains(&rank) {
+                self.fabric.joiners.iter().for_each(|it| it.add_to_roster(&survivors.invited));
+                self.liveness.set_members(&survivors.members, self.fabric.known_ranks());
+            }
         }
+        let size = change.map_or(size, |change| change.0);
         if is_group_closed || matches!(ending, Ending::Decided(_)) {
             self.recovery.attempts.remove(&group);
         }
@@ -173,13 +207,16 @@ impl RankActor {
             ))
         };
         reply(match ending {
+            Ending::Decided(survivors) if survivors.left.contains(&rank) => Ok(survivors),
             Ending::Decided(survivors) if !survivors.members.contains(&rank) => {
                 Err(error::regroup(format!(
                     "{} went on without rank {rank}",
                     Ranks(&survivors.members)
                 )))
             }
-            Ending::Decided(survivors) if survivors.members.len() < quorum => {
+            Ending::Decided(survivors)
+                if survivors.members.len() + survivors.left.len() < quorum =>
+            {
                 Err(too_few(&survivors.members))
             }
             Ending::Decided(survivors) => Ok(survivors),

@@ -54,7 +54,7 @@ impl RankActor {
     }
 
     fn pass_on(&mut self, mut envelope: Envelope) {
-        let (rank, world_size) = (self.fabric.rank, self.fabric.world_size);
+        let (rank, world_size) = (self.fabric.rank, self.liveness.world_size);
         let mut by_hop = BTreeMap::<usize, Vec<usize>>::new();
         for recipient in envelope.recipients.drain(..).filter(|&it| it != rank && it < world_size) {
             let hop = next_hop((rank, recipient), envelope.path, world_size, &self.liveness.lost);

@@ -17,8 +17,8 @@ use crate::rank::{RankActor, RankMessage};
 pub(crate) enum StatsMessage {
     /// Asks one rank.
     Own(Request),
-    /// Asks all but those that are known to be lost.
-    All { request: Request, lost: BTreeSet<usize> },
+    /// Asks all of `members` but those that are known to be lost.
+    All { request: Request, members: Vec<usize>, lost: BTreeSet<usize> },
     /// A peer's note about the survey of this number.
     Heard { rank: usize, peer: usize, survey: u64, note: Note },
     /// A peer will not answer.
@@ -31,7 +31,6 @@ impl Message for StatsMessage {
 
 pub(crate) struct StatsActor {
     machine: Machine,
-    world_size: usize,
     /// A survey ends when no peer has said anything for this long.
     patience: Duration,
     ranks: BTreeMap<usize, (Arc<Ledger>, Addr<RankActor>)>,
@@ -42,11 +41,10 @@ pub(crate) struct StatsActor {
 impl StatsActor {
     pub(crate) fn new(
         machine: Machine,
-        world_size: usize,
         patience: Duration,
         ranks: BTreeMap<usize, (Arc<Ledger>, Addr<RankActor>)>,
     ) -> Self {
-        Self { machine, world_size, patience, ranks, surveys: BTreeMap::new(), next_survey: 0 }
+        Self { machine, patience, ranks, surveys: BTreeMap::new(), next_survey: 0 }
     }
 
     fn send(&self, rank: usize, peer: usize, survey: u64, note: Note) {
@@ -55,11 +53,17 @@ impl StatsActor {
         }
     }
 
-    fn begin(&mut self, request: Request, lost: &BTreeSet<usize>, context: &mut Context<Self>) {
+    fn begin(
+        &mut self,
+        request: Request,
+        members: &[usize],
+        lost: &BTreeSet<usize>,
+        context: &mut Context<Self>,
+    ) {
         let (number, rank, now) = (self.next_survey, request.rank, self.machine.now());
         self.next_survey += 1;
         let local = Answers::of(self.ranks.values().map(|(ledger, _)| &**ledger), request.topic);
-        let peers = (0..self.world_size).filter(|peer| !self.ranks.contains_key(peer));
+        let peers = members.iter().copied().filter(|peer| !self.ranks.contains_key(peer));
         let mut survey = Survey::new(request, local, peers.clone().collect(), now);
         for peer in peers.filter(|peer| !lost.contains(peer)) {
             self.send(rank, peer, number, survey.begin(peer));
@@ -105,7 +109,9 @@ impl Handler<StatsMessage> for StatsActor {
             StatsMessage::Own(Request { rank, topic, reply }) => {
                 reply(Answers::of(self.ranks.get(&rank).map(|(ledger, _)| &**ledger), topic));
             }
-            StatsMessage::All { request, lost } => self.begin(request, &lost, context),
+            StatsMessage::All { request, members, lost } => {
+                self.begin(request, &members, &lost, context)
+            }
             StatsMessage::Heard { rank, peer, survey, note } => self.hear(rank, peer, survey, note),
             StatsMessage::Lost { rank, peer } => {
                 let surveys = self.surveys.values_mut().map(|(survey, _)| survey);

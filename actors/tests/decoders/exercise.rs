@@ -8,7 +8,7 @@ use futures_util::FutureExt;
 use rankwise_actors::rank::protocol::ControlMessage;
 use rankwise_actors::server::protocol::{Reply, Request};
 use rankwise_engine::transport::mesh::handshake::{self, Key};
-use rankwise_engine::transport::mesh::{Applicant, Purpose, Roster, frame};
+use rankwise_engine::transport::mesh::{Applicant, Purpose, Roster, Welcome, frame};
 use rankwise_engine::transport::stream::{Pipe, Readiness, StreamReceiver};
 use rankwise_engine::transport::{LinkError, Receiver};
 
@@ -76,13 +76,21 @@ pub(crate) fn messages_in(pipe: Bytes) -> Vec<([u64; 2], Vec<u8>)> {
 pub(crate) fn exercise(input: &[u8]) {
     let key = Key::new(Some(&"a secret".into()), b"test");
     let peer = || tokio::io::join(input, tokio::io::sink());
-    assert!(handshake::accept(&mut peer(), &key).now_or_never().unwrap().is_err());
+    assert!(
+        handshake::accept(&mut peer(), &[key.clone(), Key::new(None, b"other")])
+            .now_or_never()
+            .unwrap()
+            .is_err()
+    );
     assert!(handshake::dial(&mut peer(), &key).now_or_never().unwrap().is_err());
 
     if let Ok(body) = frame::read_bytes(&mut { input }).now_or_never().unwrap() {
         assert_eq!(body, input[4..4 + body.len()]);
     }
-    let _ = frame::decode::<Purpose>(input);
+    if let Ok(Purpose::Join { joiner, .. }) = frame::decode(input) {
+        assert!(!joiner.address().is_empty());
+    }
+    let _ = frame::decode::<rankwise_engine::Result<Welcome>>(input);
     let _ = frame::decode::<Applicant>(input);
     let _ = frame::decode::<Vec<Request>>(input);
     let _ = frame::decode::<Reply>(input);

@@ -10,8 +10,9 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use rankwise_actors::rank::protocol::{ControlMessage, Notice};
 use rankwise_engine::transport::GroupId;
-use rankwise_engine::transport::mesh::frame;
 use rankwise_engine::transport::mesh::handshake::{self, Key, PROTOCOL, Refusal};
+use rankwise_engine::transport::mesh::{Purpose, frame};
+use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, duplex};
 
 fn greeting(protocol: u32) -> Vec<u8> {
@@ -35,7 +36,21 @@ fn valid_inputs() -> Vec<Vec<u8>> {
     let notice = rmp_serde::to_vec(&notice).unwrap();
     let framed = [&(notice.len() as u32).to_le_bytes()[..], &notice].concat();
     let stream = stream_of(&[([1, 0], vec![9; 40]), ([2, 0], vec![]), ([4, 4], vec![8; 5])]);
-    vec![[greeting(PROTOCOL), vec![1; 32]].concat(), notice, framed, stream]
+    let member = json!([1, 2, [0], [3, 4, 5], null, ["node-1", 6]]);
+    let survivors = json!([[0, 2], 0, [1], [[7, member]]]);
+    let of_changes = [
+        encoded::<Purpose>(json!({"Join": [[7, member], "terms"]})),
+        encoded::<ControlMessage>(json!({"Group": [[1, 2], {"Vote": {"Decided": survivors}}]})),
+        encoded::<ControlMessage>(json!({"Group": [[1, 2], {"Offer": [3, 4, 5]}]})),
+    ];
+    let others = [[greeting(PROTOCOL), vec![1; 32]].concat(), notice, framed, stream];
+    others.into_iter().chain(of_changes).collect()
+}
+
+/// A message whose fields are private, from its form on the wire.
+fn encoded<T: serde::de::DeserializeOwned>(message: serde_json::Value) -> Vec<u8> {
+    let bytes = rmp_serde::to_vec(&message).unwrap();
+    frame::decode::<T>(&bytes).map(|_| bytes).unwrap()
 }
 
 fn runtime() -> tokio::runtime::Runtime {
@@ -61,7 +76,8 @@ fn shake_hands(keys: [&Key; 2], flip: Option<usize>) -> ([Result<(), Refusal>; 2
         .await;
         seen
     };
-    let accepted = async move { handshake::accept(&mut listener, keys[0]).await };
+    let accepted =
+        async move { handshake::accept(&mut listener, &[keys[0].clone()]).await.map(drop) };
     let ends = join(accepted, handshake::dial(&mut dialer, keys[1]));
     let (ends, seen) = runtime().block_on(join(ends, wire));
     (ends.into(), seen)
@@ -109,7 +125,7 @@ proptest! {
             prop_assert_eq!(&seen[120..], [0; 32]);
         }
         let mut replay = tokio::io::join(&seen[44..120], tokio::io::sink());
-        prop_assert!(handshake::accept(&mut replay, &right).now_or_never().unwrap().is_err());
+        prop_assert!(handshake::accept(&mut replay, &[right]).now_or_never().unwrap().is_err());
     }
 }
 

@@ -1,5 +1,6 @@
 //! The memory that calls read and write, and who owns it meanwhile.
 
+mod foreign;
 mod job;
 mod loan;
 mod owned_slice;
@@ -7,6 +8,9 @@ mod region;
 mod roles;
 pub(crate) mod shared;
 
+use std::sync::Arc;
+
+pub use foreign::{ForeignBuffer, ForeignInput};
 pub use job::{Job, JobFacts, Regions};
 pub use loan::{Loan, lend, lend_copy};
 pub use owned_slice::OwnedSlice;
@@ -28,13 +32,57 @@ pub(crate) mod sealed {
             None
         }
     }
+
+    /// Like [`Stable`], but its region must only be read.
+    pub trait Readable {
+        #[doc(hidden)]
+        fn input_region(&mut self) -> super::Region;
+
+        #[doc(hidden)]
+        fn input_residence(&self) -> Option<crate::device::Residence<'_>> {
+            None
+        }
+    }
 }
 
 /// Owned memory that an async call takes and gives back: a `Vec`, a boxed slice, an
-/// [`OwnedSlice`], or a device's buffer or pinned buffer.
+/// [`OwnedSlice`], a device's buffer or pinned buffer, or a [`ForeignBuffer`].
 pub trait Buffer: sealed::Stable + Send + 'static {
     /// The type of its elements.
     type Element: Element;
+}
+
+/// Memory that an async call only reads: any [`Buffer`], an `Arc<[T]>`, which many calls can read at once, or a
+/// [`ForeignInput`].
+pub trait Input: sealed::Readable + Send + 'static {
+    /// The type of its elements.
+    type Value: Element;
+}
+
+impl<B: Buffer> sealed::Readable for B {
+    #[inline]
+    fn input_region(&mut self) -> Region {
+        self.region()
+    }
+
+    #[inline]
+    fn input_residence(&self) -> Option<crate::device::Residence<'_>> {
+        self.residence()
+    }
+}
+
+impl<B: Buffer> Input for B {
+    type Value = B::Element;
+}
+
+impl<T: Element> sealed::Readable for Arc<[T]> {
+    fn input_region(&mut self) -> Region {
+        Region::of(&self[..])
+    }
+}
+
+impl<T: Element> Input for Arc<[T]> {
+    type Value = T;
 }
 
 macro_rules! host_buffers {

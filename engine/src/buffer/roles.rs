@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::smallvec;
 
-use super::{Buffer, Region, Regions};
+use super::{Buffer, Input, Region, Regions};
 use crate::device::{Placed, Residence};
 use crate::element::{DType, Element};
 
@@ -46,27 +46,30 @@ impl<B: Buffer> Buffers<B> {
         };
         Self { owner, locate }
     }
+}
 
+impl<I: Input> Buffers<I> {
     /// One buffer that is only read.
-    pub fn input(owner: B) -> Self {
-        let locate = |buffer: &mut B| {
-            let region = buffer.region();
+    pub fn input(owner: I) -> Self {
+        let locate = |input: &mut I| {
+            let region = input.input_region();
             (
-                regions::<B::Element>(region, Region::EMPTY),
-                place([(region, buffer.residence())].into_iter()),
+                regions::<I::Value>(region, Region::EMPTY),
+                place([(region, input.input_residence())].into_iter()),
             )
         };
         Self { owner, locate }
     }
 }
 
-impl<I: Buffer, O: Buffer<Element = I::Element>> Buffers<(I, O)> {
+impl<I: Input, O: Buffer<Element = I::Value>> Buffers<(I, O)> {
     /// An input and an output.
     pub fn pair(input: I, output: O) -> Self {
         let locate = |(input, output): &mut (I, O)| {
-            let (from, to) = (input.region(), output.region());
-            let placing = place([(from, input.residence()), (to, output.residence())].into_iter());
-            (regions::<I::Element>(from, to), placing)
+            let (from, to) = (input.input_region(), output.region());
+            let placing =
+                place([(from, input.input_residence()), (to, output.residence())].into_iter());
+            (regions::<I::Value>(from, to), placing)
         };
         Self { owner: (input, output), locate }
     }

@@ -21,6 +21,17 @@ pub enum Halt {
     Panicked(usize, Departure),
     /// These ranks had not ended at the time limit.
     Stuck(Vec<usize>),
+    /// This rank's code has waited for something outside the simulation.
+    WokenFromOutside(usize),
+}
+
+/// Why [`Executor::run`] has returned.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// Each main task has ended, crashed or been paused for good.
+    Ended,
+    /// A fault starts a new process, which needs its main task.
+    Join,
 }
 
 struct Bell {
@@ -51,6 +62,7 @@ struct Task<'a> {
 #[derive(Clone, Default)]
 struct Process {
     pauses: usize,
+    is_paused_for_good: bool,
     /// Its tasks that became ready during a pause.
     held: Vec<usize>,
 }
@@ -64,6 +76,8 @@ pub struct Executor<'a> {
     processes: Vec<Process>,
     /// The ranks whose main task may still end.
     running: BTreeSet<usize>,
+    /// How many new processes are still to be started.
+    joins: usize,
     scheduling: Random,
     /// The first panic of a destructor.
     halt: Option<Halt>,
@@ -72,12 +86,14 @@ pub struct Executor<'a> {
 impl<'a> Executor<'a> {
     /// An executor with no tasks.
     pub fn new(world: Arc<World>) -> Self {
+        super::user_code::mark_as_inside();
         Self {
             tasks: Vec::new(),
             free: Vec::new(),
             ready: Arc::default(),
             processes: vec![Process::default(); world.topology.ranks],
             running: BTreeSet::new(),
+            joins: 0,
             scheduling: world.random(Stream::Scheduling),
             halt: None,
             world,
@@ -86,17 +102,21 @@ impl<'a> Executor<'a> {
 
     /// Gives a rank the task that [`run`](Self::run) waits for.
     pub fn start_main(&mut self, rank: usize, future: impl Future<Output = ()> + 'a) {
-        self.running.insert(rank);
+        self.running.extend((!self.processes[rank].is_paused_for_good).then_some(rank));
         self.add(rank, true, Box::pin(future));
     }
 
-    /// Runs until each main task has ended, crashed or been paused for good.
-    pub fn run(&mut self, time_limit: Duration) -> Result<(), Halt> {
+    /// Runs the tasks until it has nothing left to wait for, or needs a new one.
+    pub fn run(&mut self, time_limit: Duration) -> Result<Stop, Halt> {
         loop {
             self.follow_orders();
             self.halt.take().map_or(Ok(()), Err)?;
             if self.running.is_empty() {
-                return Ok(());
+                return Ok(Stop::Ended);
+            }
+            if let Some(left) = self.joins.checked_sub(1) {
+                self.joins = left;
+                return Ok(Stop::Join);
             }
             // A random order finds the races that real threads would have.
             let next = {
@@ -160,7 +180,13 @@ impl<'a> Executor<'a> {
 
     fn follow_orders(&mut self) {
         loop {
-            let orders = std::mem::take(&mut self.world.state.lock().orders);
+            let (orders, woken) = {
+                let mut state = self.world.state.lock();
+                (std::mem::take(&mut state.orders), state.woken_from_outside)
+            };
+            if let Some(rank) = woken {
+                self.halt.get_or_insert(Halt::WokenFromOutside(rank));
+            }
             if orders.is_empty() {
                 return;
             }
@@ -172,8 +198,10 @@ impl<'a> Executor<'a> {
                         self.add(rank, false, Box::pin(async { start().await }));
                     }
                     Order::Crash(rank) => crashed.push(rank),
+                    Order::Join => self.joins += 1,
                     Order::Pause { rank, is_for_good } => {
                         self.processes[rank].pauses += 1;
+                        self.processes[rank].is_paused_for_good |= is_for_good;
                         self.running.retain(|&other| other != rank || !is_for_good);
                     }
                     Order::Resume(rank) => {

@@ -22,6 +22,10 @@ pub enum FaultKind {
     Heal,
     /// The data links between two ranks silently lose their packets, as behind a firewall, while heartbeats go on.
     DropLink,
+    /// The ranks crash. At once, or after the fault's duration, a new process for each asks to join the job.
+    Restart,
+    /// A new process asks to join the job.
+    Join,
 }
 
 /// One fault. With neither [`at`](Self::at) nor [`at_call`](Self::at_call), its moment is drawn
@@ -38,7 +42,7 @@ pub struct Fault {
     /// As the first of `ranks`, or else rank 0, makes this call. Its calls in all groups count,
     /// from 0.
     pub call: Option<usize>,
-    /// How long any fault but a crash or a heal lasts, if it ends by itself.
+    /// How long any fault but a crash, a join or a heal lasts, if it ends by itself.
     pub duration: Option<Duration>,
     /// How many times slower a slow rank is.
     pub factor: Option<f64>,
@@ -74,6 +78,16 @@ impl Fault {
         Self::new(FaultKind::DropLink, vec![one, other])
     }
 
+    /// See [`FaultKind::Restart`].
+    pub fn restart(rank: usize) -> Self {
+        Self::new(FaultKind::Restart, vec![rank])
+    }
+
+    /// See [`FaultKind::Join`].
+    pub fn join() -> Self {
+        Self::new(FaultKind::Join, Vec::new())
+    }
+
     /// See [`FaultKind::Heal`].
     pub fn heal() -> Self {
         Self::new(FaultKind::Heal, Vec::new())
@@ -97,6 +111,15 @@ impl Fault {
         Self { duration: Some(duration), ..self }
     }
 
+    /// How many processes it starts.
+    #[doc(hidden)]
+    pub fn new_processes(&self) -> usize {
+        match self.kind {
+            FaultKind::Restart => self.ranks.len(),
+            kind => usize::from(kind == FaultKind::Join),
+        }
+    }
+
     pub(super) fn caller(&self) -> usize {
         self.ranks.first().copied().unwrap_or(0)
     }
@@ -112,6 +135,8 @@ impl fmt::Display for Fault {
             FaultKind::Partition => write!(f, "cut off {ranks}"),
             FaultKind::DropLink => write!(f, "drop the data links between {ranks}"),
             FaultKind::Heal => f.write_str("heal"),
+            FaultKind::Restart => write!(f, "restart {ranks}"),
+            FaultKind::Join => f.write_str("start a process that asks to join"),
         }?;
         self.duration.map_or(Ok(()), |duration| write!(f, " for {duration:?}"))
     }
@@ -138,6 +163,8 @@ impl fmt::Display for Fired {
 pub struct Randomness {
     /// How many whole faults are drawn.
     pub faults: usize,
+    /// How many restarts and joins are drawn beside those.
+    pub joins: usize,
     /// A drawn moment lies within this time, or else at one of this many calls.
     pub within: Duration,
     /// See `within`.
@@ -150,6 +177,13 @@ impl Randomness {
     /// Adds the random faults, and gives a moment to each fault that has none.
     pub(super) fn complete(self, faults: &mut Vec<Fault>, ranks: usize, random: &mut Random) {
         faults.extend((0..self.faults).map(|_| self.fault(ranks, random)));
+        faults.extend((0..self.joins).map(|_| {
+            match random.below(2) {
+                0 => Fault::join(),
+                _ => Fault::restart(random.index(ranks))
+                    .lasting(Duration::from_nanos(random.of_any_scale(1_000, nanos(self.longest)))),
+            }
+        }));
         for fault in faults.iter_mut().filter(|fault| fault.at.is_none() && fault.call.is_none()) {
             // Short delays after a call land in the middle of its messages, and of a regroup's.
             let (call, at) = match random.below(4) {

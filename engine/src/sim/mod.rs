@@ -13,11 +13,12 @@ mod random;
 mod sockets;
 mod stream;
 pub mod thread;
+mod user_code;
 mod wires;
 mod world;
 
 pub use estimate::all_reduce_time;
-pub use executor::{Executor, Halt};
+pub use executor::{Executor, Halt, Stop};
 pub use fault::{Fault, FaultKind, Fired, Randomness};
 pub use node::{Node, NodeId};
 pub use random::Random;

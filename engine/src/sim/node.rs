@@ -33,6 +33,11 @@ impl Node {
         NodeId(Arc::as_ptr(&self.world).addr(), self.rank as u32)
     }
 
+    /// Its number. Those of the job's first processes are their ranks.
+    pub fn number(&self) -> usize {
+        self.rank
+    }
+
     /// Each rank has an address of its own, whichever host it is on.
     pub fn ip_of(rank: usize) -> IpAddr {
         Ipv4Addr::from_bits(FIRST_IP + rank as u32).into()

@@ -50,6 +50,7 @@ impl<'scope> Thread<'scope> {
         let ((give_turn, turns), (gave_way, has_given_way)) = (channel(), channel());
         let handle = builder.spawn_scoped(scope, move || {
             let Ok(waker) = turns.recv() else { return Ok(()) };
+            super::user_code::mark_as_inside();
             SEAT.set(Some(Seat { node, waker: Some(waker), turns, gave_way }));
             let outcome = catch_unwind(AssertUnwindSafe(body));
             SEAT.take();

@@ -35,8 +35,13 @@ impl From<Movement> for Event {
 pub(super) enum Order {
     Start(usize, Start),
     Crash(usize),
-    Pause { rank: usize, is_for_good: bool },
+    Pause {
+        rank: usize,
+        is_for_good: bool,
+    },
     Resume(usize),
+    /// The next unused node gets a process.
+    Join,
 }
 
 /// A simulated cluster. Only one thread at a time runs in it, so its lock is never contended.
@@ -53,6 +58,8 @@ pub(super) struct State {
     pub(super) orders: Vec<Order>,
     pub(super) entropy: Random,
     pub(super) is_dead: Vec<bool>,
+    /// The first rank whose code something outside the simulation has woken.
+    pub(super) woken_from_outside: Option<usize>,
     digest: u64,
     /// When the ranks' own code started. Users' times count from there.
     start: Nanos,
@@ -82,6 +89,7 @@ impl World {
             orders: Vec::new(),
             entropy: Random::new(seed, Stream::Entropy as u64),
             is_dead: vec![false; topology.ranks],
+            woken_from_outside: None,
             digest: 0,
             start: 0,
             faults: Vec::new(),
@@ -233,7 +241,7 @@ impl State {
         }
         let ranks = fault.ranks.iter().copied();
         match fault.kind {
-            FaultKind::Crash => ranks.for_each(|rank| {
+            FaultKind::Crash | FaultKind::Restart => ranks.for_each(|rank| {
                 self.is_dead[rank] = true;
                 self.sockets.crash((now, &mut self.agenda), rank);
                 self.orders.push(Order::Crash(rank));
@@ -242,6 +250,7 @@ impl State {
                 let is_for_good = fault.duration.is_none();
                 self.orders.extend(ranks.map(|rank| Order::Pause { rank, is_for_good }));
             }
+            FaultKind::Join => {}
             FaultKind::Slow => self.work_out_slowness(),
             FaultKind::Partition => {
                 let mut sides = vec![false; self.is_dead.len()];
@@ -254,6 +263,9 @@ impl State {
                 self.sockets.dropped.clear();
                 self.sockets.release_stalled((now, &mut self.agenda));
             }
+        }
+        if fault.duration.is_none() {
+            self.orders.extend((0..fault.new_processes()).map(|_| Order::Join));
         }
         self.fired.push((index, Fired { time: Duration::from_nanos(now - self.start), fault }));
     }
@@ -269,6 +281,9 @@ impl State {
                 self.sockets.cuts.remove(&index);
                 self.sockets.dropped.remove(&index);
                 self.sockets.release_stalled((now, &mut self.agenda));
+            }
+            FaultKind::Restart | FaultKind::Join => {
+                self.orders.extend((0..fault.new_processes()).map(|_| Order::Join));
             }
             FaultKind::Crash | FaultKind::Heal => {}
         }

@@ -5,7 +5,6 @@
 
 mod inbox;
 mod links;
-#[cfg(unix)]
 pub mod mesh;
 pub mod stream;
 pub mod threads;
@@ -282,7 +281,7 @@ pub enum ControlEvent {
 pub struct Fabric {
     /// This rank.
     pub rank: usize,
-    /// The number of ranks in the job.
+    /// How many ranks had been given out when this one started.
     pub world_size: usize,
     /// How many of them are on this machine.
     pub local_ranks: usize,
@@ -302,9 +301,18 @@ pub struct Fabric {
     pub inbox: Arc<Inbox>,
     /// Opens links to peers.
     pub connector: Box<dyn Connector>,
+    /// The processes that ask this rank to admit them, if it has sockets.
+    pub joiners: Option<Arc<mesh::Joiners>>,
+    /// For a rank that is joining a running job.
+    pub invitation: Option<mesh::Invitation>,
 }
 
 impl Fabric {
+    /// How many ranks have been given out by now, those that have gone included.
+    pub fn known_ranks(&self) -> usize {
+        self.joiners.as_ref().map_or(self.world_size, |joiners| joiners.known_ranks())
+    }
+
     /// Zeros that this machine's ranks read in place. They are on the heap if no other process would.
     pub fn shared_zeros<T: Element>(&self, len: usize) -> crate::Result<OwnedSlice<T>> {
         OwnedSlice::zeros(self.connector.shared_memory(), len)
@@ -320,6 +328,8 @@ impl Fabric {
             address,
             fallbacks,
             inbox: self.inbox.clone(),
+            joiners: self.joiners.clone(),
+            invitation: None,
             ..**self
         })
     }

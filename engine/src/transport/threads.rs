@@ -47,6 +47,8 @@ pub fn endpoints(ranks: usize) -> Vec<Endpoint> {
             tuning: TUNING,
             inbox: Arc::clone(&members[rank].inbox),
             connector: Box::new(Members(members.clone())),
+            joiners: None,
+            invitation: None,
         }),
         control: Box::new(Switchboard { rank, members: members.clone() }),
         events,

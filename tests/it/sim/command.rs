@@ -28,6 +28,16 @@ fn hundreds_of_seeds_with_random_faults_keep_every_promise() {
 }
 
 #[test]
+fn hundreds_of_seeds_with_restarts_joins_and_leaves_keep_every_promise() {
+    let settings = concat!(env!("CARGO_MANIFEST_DIR"), "/config/membership.toml");
+    let sweep = sim(&[settings, "--membership", "--seeds", "300", "--ranks", "1,2,3,4,5,7"]);
+    assert_eq!((&sweep["seeds"], &sweep["failures"]), (&json!(300), &json!([])));
+    for count in ["regroups", "joined", "finished", "gave_up", "crashed"] {
+        assert!(sweep[count].as_u64().unwrap() > 40, "{sweep}");
+    }
+}
+
+#[test]
 fn it_tells_each_ranks_story() {
     let told =
         run(&["sim", "--stats", "--set", "sim.faults=[{kind='crash', rank=3, call=4}]"]).stdout;

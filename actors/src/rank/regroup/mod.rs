@@ -5,6 +5,10 @@
 //! leader waits until each member has joined or is suspected. It proposes what an earlier round may
 //! already have decided, or else the ranks that joined, and decides once a quorum has accepted. Two
 //! majorities share a rank, so two rounds cannot decide differently.
+//!
+//! A change of the job's membership is the same vote. A rank that leaves takes part, and so shrinks the next
+//! quorum. A joiner is first only invited. In the change after that it takes part without counting, and becomes a
+//! member if it has shown up, so its death never costs the job its majority.
 
 #[cfg(test)]
 mod tests;
@@ -13,6 +17,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rankwise_engine::transport::mesh::Joiner;
 use serde::{Deserialize, Serialize};
 
 /// What the survivors agree on.
@@ -22,12 +27,28 @@ pub struct Survivors {
     pub members: Arc<[usize]>,
     /// How many of the old group's collectives all of them completed.
     pub completed: u64,
+    /// The ranks that took part only to leave.
+    pub left: Vec<usize>,
+    /// The last of `members` are these, which are not yet members of the job.
+    pub invited: Vec<Joiner>,
+}
+
+/// What a rank wants of a change of the job's membership.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Wishes {
+    /// Whether it wants to leave.
+    pub is_leaving: bool,
+    /// The processes that wait at it.
+    pub joiners: Vec<Joiner>,
+    /// The first rank that has not been given out, on which all members agree.
+    pub next_rank: usize,
 }
 
 /// What a rank brings to a round.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     completed: u64,
+    wishes: Wishes,
     /// The last proposal that it accepted, and that proposal's round.
     accepted: Option<(u64, Survivors)>,
 }
@@ -72,6 +93,8 @@ pub(super) enum Ending {
 /// One rank's part. It must be kept after it has ended without a decision, since its promises hold.
 pub(super) struct Agreement {
     members: Arc<[usize]>,
+    /// Only this many of the members lead and count, from the first on.
+    voters: usize,
     rank: usize,
     own: Report,
     terms: Terms,
@@ -88,11 +111,17 @@ pub(super) struct Agreement {
 }
 
 impl Agreement {
-    pub(super) fn new(members: Arc<[usize]>, rank: usize, completed: u64, terms: Terms) -> Self {
+    pub(super) fn new(
+        (members, voters): (Arc<[usize]>, usize),
+        rank: usize,
+        (completed, wishes): (u64, Wishes),
+        terms: Terms,
+    ) -> Self {
         Self {
             members,
+            voters,
             rank,
-            own: Report { completed, accepted: None },
+            own: Report { completed, wishes, accepted: None },
             terms,
             give_up_at: Duration::MAX,
             suspected: BTreeSet::new(),
@@ -114,7 +143,11 @@ impl Agreement {
     }
 
     fn leader_of(&self, round: u64) -> usize {
-        self.members[(round % self.members.len() as u64) as usize]
+        self.members[(round % self.voters as u64) as usize]
+    }
+
+    fn is_voter(&self, rank: usize) -> bool {
+        !self.members[self.voters..].contains(&rank)
     }
 
     fn is_leader(&self) -> bool {
@@ -126,23 +159,43 @@ impl Agreement {
         // A lost host takes many leaders with it, which would be slow to find out one by one.
         const NEXT_LEADERS: usize = 16;
         let count = if self.is_leader() { usize::MAX } else { NEXT_LEADERS + self.suspected.len() };
-        let leaders = (self.round..).take(self.members.len()).map(|round| self.leader_of(round));
-        leaders.filter(|rank| !self.suspected.contains(rank) && self.ending.is_none()).take(count)
+        let leaders = (self.round..).take(self.voters).map(|round| self.leader_of(round));
+        let ranks = leaders.chain(self.members[self.voters..].iter().copied());
+        ranks.filter(|rank| !self.suspected.contains(rank) && self.ending.is_none()).take(count)
     }
 
     fn enter_first_hopeful(&mut self, from: u64, now: Duration) {
-        let hopeful = (from..).find(|&round| !self.suspected.contains(&self.leader_of(round)));
-        self.enter(hopeful.unwrap_or(from), now);
+        let mut rounds = (from..).take(self.voters);
+        match rounds.find(|&round| !self.suspected.contains(&self.leader_of(round))) {
+            Some(round) => self.enter(round, now),
+            None => self.ending = Some(Ending::NoAgreement),
+        }
     }
 
     fn enter(&mut self, round: u64, now: Duration) {
         (self.round, self.proposal) = (round, None);
         self.wait_until = Some(self.terms.gather_until.max(now + self.terms.round_trip));
         self.joined.clear();
-        self.outbox.push((self.leader_of(round), Vote::Join(round, self.own.clone())));
+        if self.is_voter(self.rank) {
+            self.join();
+        }
         if self.is_leader() {
             self.tell(self.members.clone().iter(), &Vote::Invite(round));
         }
+    }
+
+    fn join(&mut self) {
+        self.outbox.push((self.leader_of(self.round), Vote::Join(self.round, self.own.clone())));
+    }
+
+    /// Whether a leader could have proposed it: some of the members in their order, and then the next ranks.
+    fn is_sound(&self, Survivors { members, invited, .. }: &Survivors) -> bool {
+        let Some(kept) = members.len().checked_sub(invited.len()) else { return false };
+        let (mut known, new_ranks) =
+            (self.members.iter(), (self.own.wishes.next_rank..).take(invited.len()));
+        members[..kept].iter().all(|rank| known.any(|it| it == rank))
+            && members[kept..].iter().copied().eq(new_ranks)
+            && (invited.is_empty() || kept > 0 && self.voters == self.members.len())
     }
 
     fn tell<'a>(&mut self, ranks: impl Iterator<Item = &'a usize>, vote: &Vote) {
@@ -158,7 +211,9 @@ impl Agreement {
     }
 
     pub(super) fn receive(&mut self, from: usize, vote: Vote, now: Duration) {
-        if self.ending.is_some() || !self.members.contains(&from) {
+        let is_unsound =
+            matches!(&vote, Vote::Propose(_, it) | Vote::Decided(it) if !self.is_sound(it));
+        if self.ending.is_some() || !self.members.contains(&from) || is_unsound {
             return;
         }
         self.suspected.remove(&from);
@@ -174,6 +229,10 @@ impl Agreement {
                 // The leader may have asked much later, and its own wait has only begun.
                 (self.wait_until, self.give_up_at) =
                     (None, now.saturating_add(self.terms.patience));
+                // A joiner only answers, which shows that the members can reach it.
+                if !self.is_voter(self.rank) {
+                    self.join();
+                }
             }
 
             // A leader of an earlier round would wait for us in vain.
@@ -190,7 +249,7 @@ impl Agreement {
                 self.own.accepted = Some((round, survivors));
                 self.outbox.push((from, Vote::Accept(round)));
             }
-            Vote::Accept(round) if round == self.round => {
+            Vote::Accept(round) if round == self.round && self.is_voter(from) => {
                 self.proposal.iter_mut().for_each(|(_, accepted_by)| accepted_by.extend([from]));
             }
             Vote::TooFew(round, ranks) if round == self.round => {
@@ -222,14 +281,15 @@ impl Agreement {
     fn lead(&mut self, has_waited: bool, now: Duration) {
         let quorum = self.terms.quorum;
         if let Some((survivors, accepted_by)) = &self.proposal {
-            let may_accept = self.joined.keys().filter(|rank| !accepted_by.contains(rank)).count();
+            let is_open = |&&rank: &&usize| self.is_voter(rank) && !accepted_by.contains(&rank);
+            let may_accept = self.joined.keys().filter(is_open).count();
             if accepted_by.len() >= quorum {
                 let decided = Vote::Decided(survivors.clone());
                 self.tell(self.members.clone().iter(), &decided);
                 self.proposal = None;
                 self.receive(self.rank, decided, now);
             } else if accepted_by.len() + may_accept < quorum {
-                self.enter(self.round + self.members.len() as u64, now);
+                self.enter(self.round + self.voters as u64, now);
             }
             return;
         }
@@ -241,16 +301,36 @@ impl Agreement {
         }
         let joined: Vec<_> =
             self.members.iter().copied().filter(|r| self.joined.contains_key(r)).collect();
-        if joined.len() < quorum {
-            self.tell(joined.iter(), &Vote::TooFew(self.round, joined.clone()));
-            self.ending = Some(Ending::TooFew(joined));
+        let voters = Vec::from_iter(joined.iter().copied().filter(|&rank| self.is_voter(rank)));
+        if voters.len() < quorum {
+            self.tell(joined.iter(), &Vote::TooFew(self.round, voters.clone()));
+            self.ending = Some(Ending::TooFew(voters));
             return;
         }
         let earlier = self.joined.values().filter_map(|report| report.accepted.as_ref());
-        let completed = self.joined.values().map(|report| report.completed).min().unwrap_or(0);
-        let fresh = Survivors { members: joined.as_slice().into(), completed };
-        let survivors = earlier.max_by_key(|(round, _)| round).map_or(fresh, |(_, s)| s.clone());
+        let survivors = match earlier.max_by_key(|(round, _)| round) {
+            Some((_, survivors)) => survivors.clone(),
+            None => self.fresh_proposal(&joined),
+        };
         self.tell(joined.iter(), &Vote::Propose(self.round, survivors.clone()));
         self.proposal = Some((survivors, BTreeSet::new()));
+    }
+
+    /// Leaving waits while joiners are invited, so that some voter is there to make them members.
+    fn fresh_proposal(&self, joined: &[usize]) -> Survivors {
+        let completed = self.joined.values().map(|report| report.completed).min().unwrap_or(0);
+        let mut invited = Vec::new();
+        if self.voters == self.members.len() {
+            invited.extend(self.joined.values().flat_map(|it| it.wishes.joiners.iter().cloned()));
+        }
+        let is_leaving = |rank: &usize| invited.is_empty() && self.joined[rank].wishes.is_leaving;
+        let (left, staying): (Vec<_>, Vec<_>) = joined.iter().copied().partition(is_leaving);
+        let new_ranks = (self.own.wishes.next_rank..).take(invited.len());
+        Survivors {
+            members: staying.into_iter().chain(new_ranks).collect(),
+            completed,
+            left,
+            invited,
+        }
     }
 }

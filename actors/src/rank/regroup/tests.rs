@@ -36,8 +36,14 @@ fn terms(ranks: usize) -> Terms {
 
 impl Cluster {
     fn new(size: usize) -> Self {
-        let rank =
-            |rank| Agreement::new((0..size).collect(), rank, 10 + rank as u64 % 2, terms(size));
+        let rank = |rank| {
+            Agreement::new(
+                ((0..size).collect(), size),
+                rank,
+                (10 + rank as u64 % 2, Wishes::default()),
+                terms(size),
+            )
+        };
         let (started, dead, links) = Default::default();
         Self { ranks: (0..size).map(rank).collect(), started, dead, links, now: Duration::ZERO }
     }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::io;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -23,17 +24,24 @@ const HANDSHAKE_LIMIT: Duration = Duration::from_secs(30);
 /// A shortage of descriptors may pass, so it is retried this often, this far apart.
 pub(super) const SHORTAGE_RETRIES: (u32, Duration) = (10, Duration::from_millis(100));
 
-/// `T` is the first message of a connection.
+/// The first message of a connection.
+pub(super) trait First: DeserializeOwned + Send + 'static {
+    /// The number of the acceptor's key that its sender must have proven.
+    fn key(&self) -> usize {
+        0
+    }
+}
+
 pub(super) struct Acceptor<T> {
     machine: Machine,
     listeners: Vec<Listener>,
-    key: Key,
+    keys: Arc<[Key]>,
     waiting: VecDeque<BoxFuture<'static, Result<(T, Socket), Refusal>>>,
 }
 
-impl<T: DeserializeOwned + Send + 'static> Acceptor<T> {
-    pub(super) fn new(machine: &Machine, listeners: Vec<Listener>, key: Key) -> Self {
-        Self { machine: machine.clone(), listeners, key, waiting: VecDeque::new() }
+impl<T: First> Acceptor<T> {
+    pub(super) fn new(machine: &Machine, listeners: Vec<Listener>, keys: Arc<[Key]>) -> Self {
+        Self { machine: machine.clone(), listeners, keys, waiting: VecDeque::new() }
     }
 
     /// It fails only when this process has no descriptor left for a connection.
@@ -68,7 +76,7 @@ impl<T: DeserializeOwned + Send + 'static> Acceptor<T> {
             context.waker().wake_by_ref();
             match accepted {
                 Ok(socket) => {
-                    self.waiting.push_back(admit(self.machine.clone(), socket, self.key.clone()))
+                    self.waiting.push_back(admit(self.machine.clone(), socket, self.keys.clone()))
                 }
                 Err(error) if !is_out_of_descriptors(&error) => {
                     tracing::debug!(%error, "accept failed")
@@ -91,14 +99,17 @@ pub(super) async fn enter(socket: &mut Socket, first: &impl serde::Serialize) ->
     socket.read_u8().await.map(drop)
 }
 
-fn admit<T: DeserializeOwned + Send>(
+fn admit<T: First>(
     machine: Machine,
     mut socket: Socket,
-    key: Key,
+    keys: Arc<[Key]>,
 ) -> BoxFuture<'static, Result<(T, Socket), Refusal>> {
     let steps = async move {
-        handshake::accept(&mut socket, &key).await?;
-        let first = frame::read(&mut socket).await?;
+        let key = handshake::accept(&mut socket, &keys).await?;
+        let first: T = frame::read(&mut socket).await?;
+        if first.key() != key {
+            return Err(Refusal::OtherKey);
+        }
         socket.write_u8(0).await?;
         Ok((first, socket))
     };

@@ -15,7 +15,7 @@ use sha2::{Digest, Sha256};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// Raised whenever a message, a window's layout or a schedule changes.
-pub const PROTOCOL: u32 = 3;
+pub const PROTOCOL: u32 = 4;
 
 const MAGIC: &[u8; 8] = b"rankwise";
 const GREETING_BYTES: usize = 44;
@@ -94,29 +94,27 @@ async fn read_greeting(
     }
 }
 
-async fn check_proof(
-    stream: &mut (impl AsyncRead + Unpin),
-    expected: Hmac<Sha256>,
-) -> Result<(), Refusal> {
+async fn read_proof(stream: &mut (impl AsyncRead + Unpin)) -> io::Result<[u8; PROOF_BYTES]> {
     let mut proof = [0; PROOF_BYTES];
-    stream.read_exact(&mut proof).await?;
-    expected.verify_slice(&proof).map_err(|_| Refusal::OtherKey)
+    stream.read_exact(&mut proof).await.map(|_| proof)
 }
 
-/// The listener's side.
+/// The listener's side. It says which of `keys` the dialer has.
 pub async fn accept(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
-    key: &Key,
-) -> Result<(), Refusal> {
+    keys: &[Key],
+) -> Result<usize, Refusal> {
     let ours = greeting()?;
     stream.write_all(&ours).await?;
-    let theirs = read_greeting(stream).await?;
-    let verdict = check_proof(stream, key.proof(b"dialer", &ours, &theirs)).await;
-    let proof = match verdict {
-        Ok(()) => key.proof(b"listen", &ours, &theirs).finalize().into_bytes().into(),
-        Err(_) => [0; PROOF_BYTES],
-    };
-    verdict.and(stream.write_all(&proof).await.map_err(Refusal::Io))
+    let (theirs, proof) = (read_greeting(stream).await?, read_proof(stream).await?);
+    let fits = |key: &Key| key.proof(b"dialer", &ours, &theirs).verify_slice(&proof).is_ok();
+    let found = keys.iter().position(fits);
+    let proof = found.map_or([0; PROOF_BYTES], |index| {
+        keys[index].proof(b"listen", &ours, &theirs).finalize().into_bytes().into()
+    });
+    let written = stream.write_all(&proof).await;
+    let index = found.ok_or(Refusal::OtherKey)?;
+    Ok(written.map(|()| index)?)
 }
 
 /// The dialer's side.
@@ -127,5 +125,6 @@ pub async fn dial(
     let (theirs, ours) = (read_greeting(stream).await?, greeting()?);
     let proof = key.proof(b"dialer", &theirs, &ours).finalize().into_bytes();
     stream.write_all(&[&ours[..], &proof].concat()).await?;
-    check_proof(stream, key.proof(b"listen", &theirs, &ours)).await
+    let proof = read_proof(stream).await?;
+    key.proof(b"listen", &theirs, &ours).verify_slice(&proof).map_err(|_| Refusal::OtherKey)
 }

@@ -10,6 +10,7 @@ use futures_util::FutureExt;
 
 use super::acceptor::Acceptor;
 use super::directory::{Directory, Purpose};
+use super::joiners::Joiners;
 use super::pipe::SocketPipe;
 use super::socket::{Listener, Socket};
 use super::task::Task;
@@ -25,32 +26,39 @@ use crate::transport::{
 /// Runs until it is aborted, and its connections end with it.
 pub(super) async fn serve(
     listeners: Vec<Listener>,
-    directory: Arc<Directory>,
+    (directory, joiners): (Arc<Directory>, Arc<Joiners>),
     inbox: Arc<Inbox>,
     events: UnboundedSender<ControlEvent>,
 ) {
-    let mut acceptor =
-        Acceptor::new(&directory.machine, listeners, directory.key_of(directory.rank));
+    let mut acceptor = Acceptor::new(&directory.machine, listeners, directory.own_keys());
     let (spawner, mut tasks) = (&directory.spawner, Vec::new());
     loop {
-        let (directory, inbox, events) = (directory.clone(), inbox.clone(), events.clone());
-        match acceptor.next().await {
-            Ok((Purpose::Control(peer), socket)) if directory.has(peer) => {
-                tasks.push(spawner.spawn(pass_on_messages(peer, socket, events)));
+        let (purpose, socket) = match acceptor.next().await {
+            Ok(accepted) => accepted,
+            Err(error) => {
+                report(&events, error);
+                continue;
             }
-            Ok((Purpose::Data(link), socket)) if directory.has(link.from) => {
-                tasks.push(spawner.spawn(async move {
+        };
+        let (directory, joiners) = (directory.clone(), joiners.clone());
+        let (inbox, events) = (inbox.clone(), events.clone());
+        tasks.push(spawner.spawn(async move {
+            match purpose {
+                Purpose::Join { joiner, terms } => joiners.attend(*joiner, terms, socket).await,
+                Purpose::Control(peer) if directory.comes_to_have(peer).await => {
+                    pass_on_messages(peer, socket, events).await
+                }
+                Purpose::Data(link) if directory.comes_to_have(link.from).await => {
                     match accept_link(&directory, link.from, socket).await.map_err(LinkError::from)
                     {
                         Ok(receiver) => inbox.deliver(link, receiver),
                         Err(LinkError::Closed) => {}
                         Err(LinkError::Broken(reason)) => report(&events, reason),
                     }
-                }));
+                }
+                purpose => tracing::warn!(?purpose, "a connection came from no rank"),
             }
-            Ok((purpose, _)) => tracing::warn!(?purpose, "a connection came from no rank"),
-            Err(error) => report(&events, error),
-        }
+        }));
         tasks.retain_mut(|task| !task.has_ended());
     }
 }

@@ -10,6 +10,7 @@ mod control;
 mod directory;
 pub mod frame;
 pub mod handshake;
+mod joiners;
 mod links;
 mod listening;
 mod pipe;
@@ -28,6 +29,7 @@ pub use address::Address;
 pub use directory::Purpose;
 use futures_channel::mpsc::unbounded;
 pub use handshake::Token;
+pub use joiners::{Invitation, Joiner, Joiners, Welcome};
 pub use roster::{Applicant, Roster, neighbourhood};
 
 use self::directory::Directory;
@@ -72,6 +74,10 @@ pub struct Placement {
     pub job: String,
     /// Where the ranks meet.
     pub meeting: Meeting,
+    /// Members of a running job that this process asks to admit it. With any, it has no rank yet and meets nobody.
+    pub contacts: Vec<(String, u16)>,
+    /// Whether it is a survivor that forms the job again.
+    pub is_rejoining: bool,
     /// The job's secret. Without one, nothing listens beyond loopback.
     pub token: Option<Token>,
     /// Where this rank listens, if not where the meeting suggests.
@@ -98,10 +104,16 @@ pub struct Placement {
 
 /// Joins the job. The endpoint works for as long as this thread's tasks run.
 pub async fn endpoint(placement: Placement) -> Result<Endpoint> {
-    let rendezvous::Joined { roster, fallbacks, listeners, meeting_ip } =
-        rendezvous::join(&placement).await?;
-    let Placement { rank, world_size, .. } = placement;
-    let (local_ranks, cpus) = roster.machine_of(rank);
+    let rendezvous::Joined { rank, roster, fallbacks, listeners, meeting_ip, invitation } =
+        match placement.contacts.is_empty() {
+            true => rendezvous::join(&placement).await?,
+            false => joiners::join(&placement).await?,
+        };
+    let world_size = roster.members.len();
+    let present =
+        invitation.as_ref().map_or_else(|| (0..world_size).collect(), |it| it.ranks.clone());
+    let (sharers, cpus) = roster.machine_of(rank, &present);
+    let local_ranks = sharers.len();
     let (cores, patience) = match placement.machine {
         Machine::Real => {
             let cores = host::within_quota(cpus);
@@ -109,7 +121,7 @@ pub async fn endpoint(placement: Placement) -> Result<Endpoint> {
         }
         Machine::Simulated(_) => (1, Patience::None),
     };
-    let local_rank = roster.local_rank(rank);
+    let local_rank = sharers.partition_point(|&sharer| sharer < rank);
     let address = placement
         .listen
         .as_ref()
@@ -118,12 +130,14 @@ pub async fn endpoint(placement: Placement) -> Result<Endpoint> {
         .unwrap_or_else(|| roster.host_of(rank));
     let tuning =
         if placement.shared_memory && roster.are_all_neighbours() { ONE_MACHINE } else { NETWORK };
-    let directory = Arc::new(Directory::new(&placement, roster, &fallbacks, meeting_ip));
+    let reasons = fallbacks.reasons().collect();
+    let directory = Arc::new(Directory::new(&placement, rank, (roster, fallbacks), meeting_ip));
+    let joiners = Arc::new(Joiners::new(directory.clone(), placement.terms));
     let inbox = Arc::<Inbox>::default();
     let (events, event_receiver) = unbounded();
     let serving = directory.spawner.spawn(links::serve(
         listeners,
-        directory.clone(),
+        (directory.clone(), joiners.clone()),
         inbox.clone(),
         events.clone(),
     ));
@@ -136,7 +150,9 @@ pub async fn endpoint(placement: Placement) -> Result<Endpoint> {
         cores,
         patience,
         tuning,
-        fallbacks: fallbacks.reasons().collect(),
+        fallbacks: reasons,
+        joiners: Some(joiners),
+        invitation,
         inbox,
         connector: Box::new(links::Dialer::new(directory.clone())),
     };

@@ -17,7 +17,7 @@ use crate::transport::window::RemoteMemory;
 
 /// A process, and a random word in its memory that proves its identity. A process id alone may
 /// belong to another namespace, or be given to a new process.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Process {
     pid: i32,
     cookie: u64,

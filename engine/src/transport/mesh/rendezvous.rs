@@ -16,6 +16,7 @@ use tokio::io::AsyncReadExt;
 
 use super::acceptor::{self, Acceptor};
 use super::handshake::{self, Key, Refusal};
+use super::joiners::Invitation;
 use super::listening::{self, is_loopback, needs_token};
 use super::roster::{Applicant, Fallbacks, Roster};
 use super::socket::{self, Listener, Socket, is_out_of_descriptors};
@@ -27,16 +28,19 @@ use crate::{Error, Result};
 /// The pause between attempts to reach rank 0 starts at the first, and doubles up to the second.
 const PAUSES: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(500)];
 /// How long one address may take to connect and to greet.
-const ATTEMPT_LIMIT: Duration = Duration::from_secs(5);
+pub(super) const ATTEMPT_LIMIT: Duration = Duration::from_secs(5);
 /// How long a rank that has joined may take to answer.
-const ANSWER_LIMIT: Duration = Duration::from_secs(30);
+pub(super) const ANSWER_LIMIT: Duration = Duration::from_secs(30);
 
 pub(super) struct Joined {
+    pub(super) rank: usize,
     pub(super) roster: Roster,
     pub(super) fallbacks: Fallbacks,
     pub(super) listeners: Vec<Listener>,
     /// Where this rank found rank 0, if over TCP.
     pub(super) meeting_ip: Option<IpAddr>,
+    /// For a rank that joins a running job.
+    pub(super) invitation: Option<Invitation>,
 }
 
 pub(super) async fn join(placement: &Placement) -> Result<Joined> {
@@ -46,18 +50,38 @@ pub(super) async fn join(placement: &Placement) -> Result<Joined> {
     if placement.rank == 0 {
         return lead(placement, key, deadline).await;
     }
+    let (place, limit) = (place_of(placement), placement.join_timeout);
+    match retry(machine, deadline, async || apply(placement, &key, deadline).await).await {
+        Ok(joined) => Ok(joined),
+        Err(Setback::Final(error)) => Err(error),
+        Err(Setback::Passing(error)) if error.kind() == io::ErrorKind::ConnectionRefused => {
+            Err(error::join(format!(
+                "no job is forming at {place} ({error}): either it is running already, and takes \
+                 newcomers only by cluster.join, or rank 0 did not join within {limit:?}"
+            )))
+        }
+        Err(Setback::Passing(error)) => {
+            Err(error::join(format!("rank 0 did not join within {limit:?}, at {place}: {error}")))
+        }
+    }
+}
+
+/// Repeats `attempt` until it succeeds or fails for good. At the deadline it gives the last setback.
+pub(super) async fn retry(
+    machine: &Machine,
+    deadline: Duration,
+    mut attempt: impl AsyncFnMut() -> Result<Joined, Setback>,
+) -> Result<Joined, Setback> {
     let (mut pause, mut setback) = (PAUSES[0], io::Error::from(io::ErrorKind::TimedOut));
     while machine.now() < deadline {
-        match apply(placement, &key, deadline).await {
-            Ok(joined) => return Ok(joined),
-            Err(Setback::Final(error)) => return Err(error),
+        match attempt().await {
             Err(Setback::Passing(error)) => setback = error,
+            outcome => return outcome,
         }
         machine.sleep_until(deadline.min(machine.after(pause))).await;
         pause = (2 * pause).min(PAUSES[1]);
     }
-    let (place, limit) = (place_of(placement), placement.join_timeout);
-    Err(error::join(format!("rank 0 did not join within {limit:?}, at {place}: {setback}")))
+    Err(Setback::Passing(setback))
 }
 
 fn place_of(placement: &Placement) -> String {
@@ -67,7 +91,7 @@ fn place_of(placement: &Placement) -> String {
     }
 }
 
-enum Setback {
+pub(super) enum Setback {
     /// Rank 0 may not have started, or may be starting again.
     Passing(io::Error),
     Final(Error),
@@ -109,7 +133,12 @@ async fn reach(placement: &Placement, deadline: Duration) -> Result<Socket, Setb
     Err(setback)
 }
 
-async fn apply(placement: &Placement, key: &Key, deadline: Duration) -> Result<Joined, Setback> {
+/// Connects to the meeting place, and shakes hands.
+pub(super) async fn greet(
+    placement: &Placement,
+    key: &Key,
+    deadline: Duration,
+) -> Result<Socket, Setback> {
     let mut socket = reach(placement, deadline).await?;
     socket::keep_alive(&socket)?;
     let machine = &placement.machine;
@@ -122,6 +151,11 @@ async fn apply(placement: &Placement, key: &Key, deadline: Duration) -> Result<J
             }
         }
     })?;
+    Ok(socket)
+}
+
+async fn apply(placement: &Placement, key: &Key, deadline: Duration) -> Result<Joined, Setback> {
+    let (machine, mut socket) = (&placement.machine, greet(placement, key, deadline).await?);
     let (near_end, meeting_ip) = socket.ips()?.map(|[near, far]| (near, far)).unzip();
     let (listeners, member) = listening::open_own(placement, near_end).await?;
     let applicant = Applicant::new(placement, member, deadline.saturating_sub(machine.now()));
@@ -139,7 +173,7 @@ async fn apply(placement: &Placement, key: &Key, deadline: Duration) -> Result<J
     let fallbacks = frame::read::<Result<Fallbacks>>(&mut socket);
     let fallbacks =
         machine.before(machine.after(2 * ANSWER_LIMIT), fallbacks).await.flatten()??;
-    Ok(Joined { roster, fallbacks, listeners, meeting_ip })
+    Ok(Joined { rank: placement.rank, roster, fallbacks, listeners, meeting_ip, invitation: None })
 }
 
 async fn lead(placement: &Placement, key: Key, deadline: Duration) -> Result<Joined> {
@@ -150,7 +184,9 @@ async fn lead(placement: &Placement, key: Key, deadline: Duration) -> Result<Joi
     let machine = &placement.machine;
     let mut gathering = Gathering { machine, own, others: BTreeMap::new() };
     let formed = async {
-        gathering.wait_for_all(Acceptor::new(machine, vec![meeting], key), deadline).await?;
+        gathering
+            .wait_for_all(Acceptor::new(machine, vec![meeting], [key].into()), deadline)
+            .await?;
         gathering.agree(placement).await
     };
     let formed = formed.await;
@@ -159,7 +195,7 @@ async fn lead(placement: &Placement, key: Key, deadline: Duration) -> Result<Joi
     if placement.single_copy || fallbacks.no_windows.is_some() {
         fallbacks.reasons().for_each(|reason| tracing::warn!("{reason}"));
     }
-    Ok(Joined { roster, fallbacks, listeners, meeting_ip: None })
+    Ok(Joined { rank: 0, roster, fallbacks, listeners, meeting_ip: None, invitation: None })
 }
 
 struct Gathering<'a> {
@@ -181,15 +217,20 @@ impl Gathering<'_> {
     ) -> Result<()> {
         let Applicant { world_size, patience: limit, .. } = self.own;
         let machine = self.machine;
+        // A newcomer's mistake, and until when a survivor may still show that this is no first forming.
+        let mut mistake: Option<(Error, Duration)> = None;
         loop {
+            mistake.take_if(|_| self.has_survivors());
             if self.others.len() + 1 == world_size {
                 // One that has died meanwhile may be started again.
                 self.others.retain(|_, (_, socket)| is_still_there(socket));
                 if self.others.len() + 1 == world_size {
-                    return Ok(());
+                    return mistake.map_or(Ok(()), |(problem, _)| Err(problem));
                 }
             }
-            let Ok(next) = machine.before(deadline, acceptor.next()).await else {
+            let until = mistake.as_ref().map_or(deadline, |(_, until)| deadline.min(*until));
+            let Ok(next) = machine.before(until, acceptor.next()).await else {
+                mistake.map_or(Ok(()), |(problem, _)| Err(problem))?;
                 let missing: Vec<_> =
                     (1..world_size).filter(|r| !self.others.contains_key(r)).collect();
                 return Err(error::join(format!(
@@ -197,26 +238,48 @@ impl Gathering<'_> {
                     Ranks(&missing)
                 )));
             };
-            let (applicant, mut socket) =
+            let (applicant, socket) =
                 next.map_err(|error| error::system("accept a rank", error))?;
+            let (rank, is_of_this_job) = (applicant.rank, applicant.job == self.own.job);
+            // A newcomer may have taken a survivor's number, and makes way for it.
+            if applicant.is_rejoining
+                && is_of_this_job
+                && self.others.get(&rank).is_some_and(|(taker, _)| !taker.is_rejoining)
+                && let Some((_, taker)) = self.others.remove(&rank)
+            {
+                self.turn_away(taker, &error::join(format!("rank {rank} was given twice"))).await;
+            }
             let Some(problem) = self.objection(&applicant) else {
-                deadline = deadline.min(machine.after(applicant.patience.min(limit)));
+                // A newcomer's haste is not to end the survivors' wait.
+                if applicant.is_rejoining || !self.has_survivors() {
+                    deadline = deadline.min(machine.after(applicant.patience.min(limit)));
+                }
                 // It fails only on a connection that has ended, and that is checked for.
                 let _ = socket::keep_alive(&socket);
-                self.others.insert(applicant.rank, (applicant, socket));
+                self.others.insert(rank, (applicant, socket));
                 continue;
             };
             let problem = error::join(problem);
-            let refusal = Err::<(), _>(&problem);
-            let _ = machine
-                .before(machine.after(ATTEMPT_LIMIT), frame::write(&mut socket, &refusal))
-                .await;
-            // Another job's mistake must not stop this one.
-            if applicant.job == self.own.job {
+            self.turn_away(socket, &problem).await;
+            // The mistake of another job, or of a newcomer among survivors, must not stop this one.
+            if is_of_this_job && applicant.is_rejoining {
                 return Err(problem);
             }
-            tracing::warn!("turned away a rank of the job {:?}", applicant.job);
+            tracing::warn!("turned away a rank of the job {:?}: {problem}", applicant.job);
+            if is_of_this_job {
+                mistake.get_or_insert((problem, machine.after(2 * PAUSES[1])));
+            }
         }
+    }
+
+    fn has_survivors(&self) -> bool {
+        self.own.is_rejoining || self.others.values().any(|(applicant, _)| applicant.is_rejoining)
+    }
+
+    async fn turn_away(&self, mut socket: Socket, problem: &Error) {
+        let (machine, refusal) = (self.machine, Err::<(), _>(problem));
+        let _ =
+            machine.before(machine.after(ATTEMPT_LIMIT), frame::write(&mut socket, &refusal)).await;
     }
 
     fn objection(&mut self, applicant: &Applicant) -> Option<String> {
@@ -245,7 +308,12 @@ impl Gathering<'_> {
             .values()
             .filter_map(|(_, socket)| Some(socket.ips().ok()??[0].to_canonical()));
         let rank_zeros_ip = near_ends.find(|&ip| !is_loopback(ip));
-        let roster = Roster { nonce: self.machine.random()?, members, rank_zeros_ip };
+        let roster = Roster {
+            nonce: self.machine.random()?,
+            members,
+            founders: self.own.world_size,
+            rank_zeros_ip,
+        };
         if let Some(rank) = roster.first_stranger().filter(|_| !placement.tcp) {
             return Err(error::join(format!(
                 "rank {rank} is on another host than rank 0, which needs cluster.backend = \"tcp\""

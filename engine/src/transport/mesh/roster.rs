@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::acceptor::First;
+use super::listening::is_loopback;
 use super::remote::Process;
 use super::{Placement, shared};
 use crate::call::digest;
@@ -13,7 +15,7 @@ use crate::machine::Machine;
 use crate::{Result, host};
 
 /// How one rank is reached.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Member {
     /// Equal for ranks that share processors and memory.
     pub(super) machine: u64,
@@ -59,6 +61,11 @@ impl Member {
         })
     }
 
+    pub(super) fn cannot_dial(&self, other: &Self) -> bool {
+        let is_on_loopback = |member: &Self| matches!(&member.tcp, Some((Some(host), _)) if host.parse().is_ok_and(is_loopback));
+        self.neighbourhood != other.neighbourhood && is_on_loopback(other) && !is_on_loopback(self)
+    }
+
     pub(super) fn is_neighbour_of(&self, other: &Self) -> bool {
         self.neighbourhood == other.neighbourhood && self.local.is_some() && other.local.is_some()
     }
@@ -74,39 +81,46 @@ pub struct Applicant {
     pub(super) transport: String,
     /// How much longer it will wait.
     pub(super) patience: Duration,
+    /// Whether it is a survivor of an earlier forming.
+    pub(super) is_rejoining: bool,
     pub(super) member: Member,
 }
 
 impl Applicant {
     pub(super) fn new(placement: &Placement, member: Member, patience: Duration) -> Self {
-        let (rank, world_size, transport) =
-            (placement.rank, placement.world_size, placement.terms.clone());
-        Self { job: placement.job.clone(), rank, world_size, transport, patience, member }
+        Self {
+            job: placement.job.clone(),
+            rank: placement.rank,
+            world_size: placement.world_size,
+            transport: placement.terms.clone(),
+            patience,
+            is_rejoining: placement.is_rejoining,
+            member,
+        }
     }
 }
 
-/// All ranks of a job that has formed.
-#[derive(Debug, Serialize, Deserialize)]
+impl First for Applicant {}
+
+/// All ranks that a job has ever had.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Roster {
     /// Goes into the key of every link, so ranks of an earlier forming are strangers to this one.
     pub(super) nonce: [u8; 32],
     pub(super) members: Vec<Member>,
+    /// How many of them formed the job. The others have joined later.
+    pub(super) founders: usize,
     /// Where ranks of other hosts have reached rank 0, if any have.
     pub(super) rank_zeros_ip: Option<IpAddr>,
 }
 
 impl Roster {
-    /// How many ranks share the machine of `rank`, and how many processors they may use.
-    pub(super) fn machine_of(&self, rank: usize) -> (usize, usize) {
-        let sharers = || self.members.iter().filter(|m| m.machine == self.members[rank].machine);
-        (
-            sharers().count(),
-            sharers().flat_map(|member| &member.cpus).collect::<BTreeSet<_>>().len(),
-        )
-    }
-
-    pub(super) fn local_rank(&self, rank: usize) -> usize {
-        self.members[..rank].iter().filter(|m| m.machine == self.members[rank].machine).count()
+    /// Those of `present` that share the machine of `rank`, and how many processors they may use.
+    pub(super) fn machine_of(&self, rank: usize, present: &[usize]) -> (Vec<usize>, usize) {
+        let is_sharer = |&other: &usize| self.members[other].machine == self.members[rank].machine;
+        let sharers = Vec::from_iter(present.iter().copied().filter(is_sharer));
+        let cpus = BTreeSet::from_iter(sharers.iter().flat_map(|&it| &self.members[it].cpus)).len();
+        (sharers, cpus)
     }
 
     pub(super) fn host_of(&self, rank: usize) -> String {
@@ -115,9 +129,12 @@ impl Roster {
             .unwrap_or_else(|| self.rank_zeros_ip.unwrap_or(Ipv4Addr::LOCALHOST.into()).to_string())
     }
 
-    /// The first rank that is no neighbour of rank 0.
+    /// The first founder that is no neighbour of rank 0.
     pub(super) fn first_stranger(&self) -> Option<usize> {
-        self.members.iter().position(|member| !member.is_neighbour_of(&self.members[0]))
+        self.members
+            .iter()
+            .take(self.founders)
+            .position(|member| !member.is_neighbour_of(&self.members[0]))
     }
 
     pub(super) fn are_all_neighbours(&self) -> bool {

@@ -158,10 +158,14 @@ pub(super) async fn connect_local(name: u64) -> io::Result<Socket> {
 
 /// An IP address needs no resolver, and is all that a simulation uses.
 pub(super) async fn resolve(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
-    match host.parse() {
-        Ok(ip) => Ok(vec![SocketAddr::new(ip, port)]),
-        Err(_) => Ok(tokio::net::lookup_host((host, port)).await?.collect()),
+    if let Ok(ip) = host.parse() {
+        return Ok(vec![SocketAddr::new(ip, port)]);
     }
+    // On tokio's own blocking threads, a resolver that stalls would hold up the end of the session.
+    let (name, (answer, answered)) = ((host.to_owned(), port), futures_channel::oneshot::channel());
+    let look_up = move || drop(answer.send(std::net::ToSocketAddrs::to_socket_addrs(&name)));
+    std::thread::Builder::new().name("rankwise-resolve".to_owned()).spawn(look_up)?;
+    Ok(answered.await.map_err(io::Error::other)??.collect())
 }
 
 /// Tries each of the host's addresses.

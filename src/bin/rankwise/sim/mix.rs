@@ -12,7 +12,7 @@ use super::step::Step;
 const DEEPEST_QUEUE: usize = 3;
 const LONGEST_COMPUTE: Duration = Duration::from_micros(100);
 /// The simulator's own streams are the lowest.
-const FIRST_STREAM: u64 = 1 << 32;
+pub(super) const FIRST_STREAM: u64 = 1 << 32;
 /// A link that is too slow for the time-out fails every group, however often it is formed anew.
 const TRIES_AT_A_STEP: usize = 16;
 

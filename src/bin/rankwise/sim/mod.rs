@@ -2,7 +2,9 @@
 //! training step.
 
 mod checks;
+mod history;
 mod mix;
+mod service;
 mod step;
 mod sweep;
 mod train;
@@ -21,7 +23,7 @@ use rankwise::sim::{Report, Simulation};
 use serde::Serialize;
 use serde_json::json;
 use sweep::Sweep;
-use trial::Trial;
+use trial::{Trial, Workload};
 
 use crate::settings::{Common, parse_bytes, print_line};
 use crate::trace_file::TraceFile;
@@ -47,6 +49,9 @@ pub(crate) struct Arguments {
     /// How many collectives the mix has
     #[arg(long, default_value_t = 16, value_parser = value_parser!(u32).range(1..=1_000_000))]
     steps: u32,
+    /// In place of the mix, run a service whose ranks join and leave
+    #[arg(long, conflicts_with_all = ["estimate", "train"])]
+    membership: bool,
     /// Print all ranks' stats too
     #[arg(long, conflicts_with = "seeds")]
     stats: bool,
@@ -83,9 +88,10 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<()> {
         }
         return Ok(());
     }
-    let steps = arguments.steps as usize;
+    let workload = if arguments.membership { Workload::Service } else { Workload::Mix };
+    let work = (workload, arguments.steps as usize);
     if let Some(count) = arguments.seeds {
-        let sweep = Sweep::run(count, steps, config_of)?;
+        let sweep = Sweep::run(count, work, config_of)?;
         arguments.show(&sweep)?;
         let Some(first) = sweep.failures.first() else { return Ok(()) };
         bail!(
@@ -95,7 +101,7 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<()> {
         );
     }
     let trace_file = arguments.trace.as_deref().map(TraceFile::check).transpose()?;
-    let (trial, report) = Trial::run(&config_of(0), steps)?;
+    let (trial, report) = Trial::run(&config_of(0), work)?;
     arguments.show(&trial)?;
     if let Some(report) = report {
         arguments.show_details(&report, trace_file)?;

@@ -8,7 +8,7 @@ use rankwise_engine::call::digest;
 use rayon::prelude::*;
 use serde::Serialize;
 
-use super::trial::{Fate, Trial};
+use super::trial::{Fate, Trial, Workload};
 
 /// How many failed seeds are listed.
 const LISTED: usize = 20;
@@ -19,6 +19,8 @@ pub(super) struct Sweep {
     faults: usize,
     /// Those that some rank came out of.
     regroups: usize,
+    /// Processes that were admitted to a running job, and did not crash or stop.
+    joined: usize,
     /// Ranks, by how they ended.
     finished: usize,
     gave_up: usize,
@@ -45,13 +47,13 @@ impl Sweep {
     /// `config_of` gives the settings of each of `count` runs.
     pub(super) fn run(
         count: u64,
-        steps: usize,
+        work: (Workload, usize),
         config_of: impl Fn(u64) -> Config + Sync,
     ) -> rankwise::Result<Self> {
         let bar = ProgressBar::new(count);
         let trial = |index| {
             bar.inc(1);
-            Trial::run(&config_of(index), steps).map(|(trial, _)| Self::of(trial))
+            Trial::run(&config_of(index), work).map(|(trial, _)| Self::of(trial))
         };
         let sweep =
             (0..count).into_par_iter().map(trial).try_reduce(Self::default, |a, b| Ok(a.add(b)));
@@ -59,7 +61,7 @@ impl Sweep {
         sweep
     }
 
-    fn of(Trial { seed, digest: events, faults, outcomes, broken, .. }: Trial) -> Self {
+    fn of(Trial { seed, ranks, digest: events, faults, outcomes, broken, .. }: Trial) -> Self {
         let count = |fate| outcomes.iter().filter(|rank| rank.story.outcome == fate).count();
         let failures =
             Vec::from_iter(broken.into_iter().take(1).map(|broken| Failure { seed, broken }));
@@ -67,6 +69,7 @@ impl Sweep {
             seeds: 1,
             faults: faults.len(),
             regroups: outcomes.iter().map(|rank| rank.story.regroups.len()).max().unwrap_or(0),
+            joined: outcomes.iter().skip(ranks).filter(|it| it.story.steps.is_some()).count(),
             finished: count(Fate::Finished),
             gave_up: count(Fate::GaveUp),
             crashed: count(Fate::Crashed),
@@ -86,6 +89,7 @@ impl Sweep {
             seeds: self.seeds + other.seeds,
             faults: self.faults + other.faults,
             regroups: self.regroups + other.regroups,
+            joined: self.joined + other.joined,
             finished: self.finished + other.finished,
             gave_up: self.gave_up + other.gave_up,
             crashed: self.crashed + other.crashed,
@@ -100,7 +104,7 @@ impl Sweep {
 impl fmt::Display for Sweep {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { seeds, faults, regroups, finished, gave_up, crashed, paused, digest, .. } = self;
-        writeln!(f, "{seeds} seeds, {faults} faults, {regroups} regroups")?;
+        writeln!(f, "{seeds} seeds, {faults} faults, {regroups} regroups, {} joins", self.joined)?;
         writeln!(
             f,
             "ranks: {finished} finished, {gave_up} gave up, {crashed} crashed, {paused} paused for good"

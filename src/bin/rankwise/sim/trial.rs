@@ -7,13 +7,20 @@ use rankwise::{Config, Error};
 use rankwise_engine::error::Ranks;
 use serde::Serialize;
 
-use super::checks;
+use super::history::History;
 use super::mix::{self, Log};
+use super::{checks, service};
+
+#[derive(Clone, Copy)]
+pub(super) enum Workload {
+    Mix,
+    Service,
+}
 
 #[derive(Serialize)]
 pub(super) struct Trial {
     pub(super) seed: u64,
-    ranks: usize,
+    pub(super) ranks: usize,
     virtual_seconds: f64,
     pub(super) digest: String,
     pub(super) faults: Vec<String>,
@@ -52,7 +59,7 @@ impl Trial {
     /// A panic or a hang is a broken promise like any other, and has no report.
     pub(super) fn run(
         config: &Config,
-        steps: usize,
+        (workload, steps): (Workload, usize),
     ) -> rankwise::Result<(Self, Option<Report<Log>>)> {
         let seed = config.sim.seed;
         let mut trial = Self {
@@ -65,9 +72,12 @@ impl Trial {
             outcomes: Vec::new(),
             broken: Vec::new(),
         };
-        let report = match Simulation::from_config(config)
-            .run(async |session| mix::run(session, seed, steps).await)
-        {
+        let history = History::default();
+        let body = async |session| match workload {
+            Workload::Mix => mix::run(session, seed, steps).await,
+            Workload::Service => service::run(session, seed, steps, &history).await,
+        };
+        let report = match Simulation::from_config(config).run(body) {
             Err(Error::Simulation { reason, .. }) => {
                 return Ok((Self { broken: vec![reason], ..trial }, None));
             }
@@ -79,7 +89,10 @@ impl Trial {
         trial.missed_faults = report.missed_faults.iter().map(ToString::to_string).collect();
         let outcome = |(rank, outcome)| RankOutcome { rank, story: Story::of(outcome) };
         trial.outcomes = report.outcomes.iter().enumerate().map(outcome).collect();
-        trial.broken = checks::broken_promises(&report, config, steps);
+        trial.broken = match workload {
+            Workload::Mix => checks::broken_promises(&report, config, steps),
+            Workload::Service => history.broken_promises(&report),
+        };
         Ok((trial, Some(report)))
     }
 }
@@ -88,10 +101,15 @@ impl Story {
     fn of(outcome: &Outcome<Log>) -> Self {
         let log = outcome.returned();
         let errors = log.into_iter().flat_map(|log| log.errors.iter().chain(&log.gave_up));
+        let errors = errors.chain(if let Outcome::NotAdmitted(error) = outcome {
+            Some(error)
+        } else {
+            None
+        });
         Self {
             outcome: match outcome {
                 Outcome::Returned(Log { gave_up: None, .. }) => Fate::Finished,
-                Outcome::Returned(_) => Fate::GaveUp,
+                Outcome::Returned(_) | Outcome::NotAdmitted(_) => Fate::GaveUp,
                 Outcome::Crashed => Fate::Crashed,
                 _ => Fate::Paused,
             },
@@ -115,8 +133,8 @@ impl fmt::Display for Story {
             Fate::Crashed => f.write_str("crashed"),
             Fate::Paused => f.write_str("paused for good"),
         }?;
-        for (index, error) in self.errors.iter().enumerate() {
-            write!(f, "\n  {error}")?;
+        for index in 0..self.errors.len().max(self.regroups.len()) {
+            self.errors.get(index).iter().try_for_each(|error| write!(f, "\n  {error}"))?;
             self.regroups
                 .get(index)
                 .iter()

@@ -1,23 +1,25 @@
 //! One order for concurrent requests, the same on every rank.
 
+mod backlog;
+mod elastic;
+mod lane;
+
 use std::fmt;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use backlog::Backlog;
+pub use elastic::{ElasticSequencer, ElasticSubmitter};
 use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures_util::StreamExt;
 use futures_util::future::{Either, select};
 use rankwise_engine::pending::Promise;
-use rankwise_engine::{error, wait};
+use rankwise_engine::wait;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::{Error, Group, Pending, Result};
-
-/// What a queued request is taken to cost beside its bytes.
-const REQUEST_OVERHEAD: usize = 512;
 
 struct Submission<Request, Response> {
     request: Request,
@@ -29,7 +31,8 @@ struct Submission<Request, Response> {
 ///
 /// Two request handlers that use one group at once can reach it in different orders on different
 /// ranks. Instead, they [`submit`](Submitter::submit) to the leader's sequencer, and every rank
-/// [`serve`](Self::serve)s. While it does, only its handler may use the group.
+/// [`serve`](Self::serve)s. While it does, only its handler may use the group. An [`ElasticSequencer`] takes
+/// requests on any rank, and outlives a group.
 ///
 /// ```
 /// use rankwise::{Config, ReduceOp, Sequencer};
@@ -53,7 +56,7 @@ pub struct Sequencer<Request, Response> {
     group: Group,
     leader: usize,
     submissions: UnboundedReceiver<Submission<Request, Response>>,
-    queued_bytes: Arc<AtomicUsize>,
+    backlog: Arc<Backlog>,
     has_ended: bool,
 }
 
@@ -62,21 +65,22 @@ pub struct Submitter<Request, Response> {
     group: Group,
     leader: usize,
     submissions: UnboundedSender<Submission<Request, Response>>,
-    queued_bytes: Arc<AtomicUsize>,
+    backlog: Arc<Backlog>,
 }
 
 impl<Request: Serialize + DeserializeOwned, Response> Sequencer<Request, Response> {
     /// Makes this rank's ends. `leader` is a rank of the group.
     pub fn new(group: &Group, leader: usize) -> (Submitter<Request, Response>, Self) {
         let (sender, submissions) = unbounded();
-        let (group, queued_bytes) = (group.named("sequencer"), Arc::<AtomicUsize>::default());
+        let (group, backlog) =
+            (group.named("sequencer"), Arc::new(Backlog::new(group, usize::MAX)));
         let submitter = Submitter {
             group: group.clone(),
             leader,
             submissions: sender,
-            queued_bytes: queued_bytes.clone(),
+            backlog: backlog.clone(),
         };
-        (submitter, Self { group, leader, submissions, queued_bytes, has_ended: false })
+        (submitter, Self { group, leader, submissions, backlog, has_ended: false })
     }
 
     /// Runs `handler` on each request to its end, even if the submitter has stopped waiting. The
@@ -109,7 +113,7 @@ impl<Request: Serialize + DeserializeOwned, Response> Sequencer<Request, Respons
             let encoded = self.group.idling().broadcast_bytes(Vec::new(), self.leader).await?;
             self.has_ended = encoded.is_empty();
             let request = (!self.has_ended).then(|| rmp_serde::from_slice(&encoded)).transpose();
-            let request = request.map_err(|error| unusable(&self.group, error));
+            let request = request.map_err(|error| self.backlog.unusable(error));
             return Ok(request.inspect_err(|e| self.group.fail(e.clone()))?.map(|r| (r, None)));
         }
         let submission = match select(self.submissions.next(), pin!(self.group.failed())).await {
@@ -120,7 +124,7 @@ impl<Request: Serialize + DeserializeOwned, Response> Sequencer<Request, Respons
             self.has_ended = true;
             return self.group.broadcast_bytes(Vec::new(), self.leader).await.map(|_| None);
         };
-        self.queued_bytes.fetch_sub(encoded.len() + REQUEST_OVERHEAD, Ordering::Relaxed);
+        self.backlog.release(&encoded);
         match self.group.broadcast_bytes(encoded, self.leader).await {
             Ok(_) => Ok(Some((request, Some(reply)))),
             Err(error) => {
@@ -165,22 +169,13 @@ impl<Request: Serialize + DeserializeOwned, Response> Submitter<Request, Respons
     fn admit(&self, request: &Request) -> Result<(Request, Vec<u8>)> {
         let group = &self.group;
         if group.rank() != self.leader {
-            return Err(unusable(group, format!("only the leader, rank {}, submits", self.leader)));
+            return Err(self
+                .backlog
+                .unusable(format!("only the leader, rank {}, submits", self.leader)));
         }
         group.failure().map_or(Ok(()), Err)?;
-        let encoded = rmp_serde::to_vec_named(request).map_err(|error| unusable(group, error))?;
-        let request = rmp_serde::from_slice(&encoded).map_err(|error| unusable(group, error))?;
-        let (limit, cost) = (group.config().max_queued_bytes, encoded.len() + REQUEST_OVERHEAD);
-        let add = |queued| (queued < limit).then_some(queued + cost);
-        match self.queued_bytes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add) {
-            Ok(_) => Ok((request, encoded)),
-            Err(_) => Err(error::queue_full(group.job_rank(), "a request", limit)),
-        }
+        self.backlog.admit(request)
     }
-}
-
-fn unusable(group: &Group, reason: impl fmt::Display) -> Error {
-    error::refused(group.job_rank(), "a request", reason)
 }
 
 impl<Request, Response> Clone for Submitter<Request, Response> {
@@ -189,7 +184,7 @@ impl<Request, Response> Clone for Submitter<Request, Response> {
             group: self.group.clone(),
             leader: self.leader,
             submissions: self.submissions.clone(),
-            queued_bytes: self.queued_bytes.clone(),
+            backlog: self.backlog.clone(),
         }
     }
 }

@@ -1,0 +1,97 @@
+//! One agreed set of members, and the way to the next.
+
+use std::fmt;
+use std::sync::Arc;
+
+use futures_channel::mpsc::UnboundedSender;
+use futures_channel::oneshot;
+use futures_util::FutureExt;
+use futures_util::future::Shared;
+
+use super::changes::Wish;
+use crate::{Error, Group, ReduceOp, Result};
+
+/// What follows a view: another, or nothing for a rank that has left.
+pub(super) type Next = Result<Option<Arc<Link>>>;
+
+/// A view without its hold on the membership, which itself keeps the latest.
+pub(super) struct Link {
+    pub(super) epoch: u64,
+    pub(super) group: Group,
+    next: Shared<oneshot::Receiver<Next>>,
+}
+
+impl Link {
+    pub(super) fn new(epoch: u64, group: Group) -> (Arc<Self>, oneshot::Sender<Next>) {
+        let (sender, next) = oneshot::channel();
+        (Arc::new(Self { epoch, group, next: next.shared() }), sender)
+    }
+
+    pub(super) fn abandon(&self) {
+        self.group.abort("its sequencer stopped serving");
+    }
+}
+
+/// The members of the job between two changes. Every member goes through the same views, one after another.
+///
+/// A view keeps all later ones open, so drop it once you have moved on.
+#[derive(Clone)]
+pub struct View {
+    link: Arc<Link>,
+    wishes: UnboundedSender<Wish>,
+}
+
+impl View {
+    pub(super) fn new(link: Arc<Link>, wishes: UnboundedSender<Wish>) -> Self {
+        Self { link, wishes }
+    }
+
+    /// Its number, which is the same on all members and grows with each change.
+    pub fn epoch(&self) -> u64 {
+        self.link.epoch
+    }
+
+    /// Its members, in the order in which they joined. If this group fails, the members make a new view.
+    pub fn group(&self) -> &Group {
+        &self.link.group
+    }
+
+    /// Moves on to the next view if there is one, and otherwise gives this one again. It gives `None` to a rank
+    /// that has left.
+    ///
+    /// This is a collective on the view's group, so all members move on at the same point among their calls. Make
+    /// it between steps, and after any failed call, when it waits for the next view.
+    ///
+    /// # Errors
+    /// This rank is no longer a member: too few were left, the others went on without it, or it has shut down.
+    pub fn advance(&self) -> impl Future<Output = Result<Option<Self>>> + Send + use<> {
+        let is_over = vec![self.link.next.clone().now_or_never().is_some()];
+        let (is_over, view) =
+            (self.group().named("advance").all_reduce(is_over, ReduceOp::Or), self.clone());
+        async move {
+            match is_over.await {
+                Ok(is_over) if !is_over[0] => Ok(Some(view)),
+                _ => view.next().await,
+            }
+        }
+    }
+
+    /// Waits for the view that follows, with no regard to where the other members are.
+    pub(crate) async fn next(&self) -> Result<Option<Self>> {
+        let next = self.link.next.clone().await.unwrap_or(Err(Error::Closed))?;
+        Ok(next.map(|link| Self::new(link, self.wishes.clone())))
+    }
+
+    /// Has this rank leave, and fails each view from this one on that it is still in.
+    pub(crate) fn abandon(&self) {
+        let _ = self.wishes.unbounded_send(Wish::Abandon);
+        let next = |link: &Arc<Link>| link.next.clone().now_or_never()?.ok()?.ok()?;
+        std::iter::successors(Some(self.link.clone()), next).for_each(|link| link.abandon());
+    }
+}
+
+impl fmt::Debug for View {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "View({} of {:?})", self.epoch(), self.group().members())
+    }
+}
