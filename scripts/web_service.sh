@@ -69,7 +69,7 @@ done
 expect 0 '[0,1,2]'
 ask 0 /metrics | promtool check metrics
 
-kill -KILL "${pids[0]}"
+{ kill -KILL "${pids[0]}"; wait "${pids[0]}" || true; } 2>/dev/null
 expect 1 '[1,2]'
 start 3 cluster.join="['$(dialed_at 0)', '$(dialed_at 2)']"
 expect 3 '[1,2,3]'

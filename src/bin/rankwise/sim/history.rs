@@ -25,6 +25,8 @@ type Order = (Vec<Request>, BTreeMap<usize, usize>);
 #[derive(Default)]
 struct Seen {
     ranks: BTreeSet<usize>,
+    /// The address of each rank that has been given to a joiner.
+    invited: BTreeMap<usize, String>,
     /// By epoch.
     views: BTreeMap<u64, Vec<usize>>,
     /// By epoch and lane.
@@ -41,6 +43,14 @@ impl History {
         let seen = &mut *self.0.lock();
         if !seen.ranks.insert(rank) {
             seen.broken.push(format!("two processes are rank {rank}"));
+        }
+    }
+
+    pub(super) fn invited(&self, rank: usize, address: &str) {
+        let Seen { invited, views, broken, .. } = &mut *self.0.lock();
+        let is_founder = views.get(&0).is_some_and(|founders| founders.contains(&rank));
+        if is_founder || invited.entry(rank).or_insert_with(|| address.to_owned()) != address {
+            broken.push(format!("rank {rank} was given out again, to {address}"));
         }
     }
 

@@ -36,6 +36,9 @@ async fn serve(
     let mut events = membership.events();
     let watcher = async {
         while let Some(event) = events.recv().await {
+            if let Event::JoinRequested { rank, address, .. } = &event {
+                history.invited(*rank, address);
+            }
             if let Event::Changed { epoch, members, .. } = event {
                 history.agreed(rank, epoch, &members);
                 log.borrow_mut().agreed.extend((epoch > 0).then_some(Agreed {
