@@ -62,7 +62,7 @@ impl Group {
 
     /// Has this group fail whenever `parent` does.
     pub(crate) fn built_on(self, parent: &Self) -> Self {
-        self.handle.depend_on(&parent.handle, |_| true);
+        self.handle.depend_on(&parent.handle);
         self
     }
 

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use rankwise_engine::Error;
+use rankwise_engine::error::Departure;
 
 use super::{GroupHandle, GroupMessage, Shared};
 
@@ -36,13 +37,24 @@ impl Shared {
 }
 
 impl GroupHandle {
-    /// Has this group fail when `parent` does with an error that it `shares`.
-    pub fn depend_on(&self, parent: &Self, shares: fn(&Error) -> bool) {
-        let _ = self.shared.parent.set(parent.shared.clone());
-        let mut dependents = parent.shared.dependents.lock();
+    /// Has this group fail whenever `parent` does.
+    pub fn depend_on(&self, parent: &Self) {
+        self.attach(&parent.shared, |_| true);
+    }
+
+    /// Has this group fail when a rank aborts or regroups the one that `sibling` is built on.
+    pub(crate) fn share_aborts_with(&self, sibling: &Self) {
+        let is_abort =
+            |it: &Error| matches!(it, Error::RankLost { cause: Departure::Aborted(_), .. });
+        sibling.shared.parent.get().iter().for_each(|parent| self.attach(parent, is_abort));
+    }
+
+    fn attach(&self, parent: &Arc<Shared>, shares: fn(&Error) -> bool) {
+        let _ = self.shared.parent.set(parent.clone());
+        let mut dependents = parent.dependents.lock();
         dependents.retain(|it| it.group.strong_count() > 0);
         dependents.push(Dependent { group: Arc::downgrade(&self.shared), shares });
         drop(dependents);
-        parent.shared.failure.get().iter().for_each(|error| parent.shared.fail_dependents(error));
+        parent.failure.get().iter().for_each(|error| parent.fail_dependents(error));
     }
 }

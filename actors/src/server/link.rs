@@ -6,7 +6,6 @@ use std::time::Duration;
 use rankwise_engine::buffer::{Buffers, Job};
 use rankwise_engine::call::{CollectiveCommunication, digest};
 use rankwise_engine::element::Element;
-use rankwise_engine::error::Departure;
 use rankwise_engine::executor::{Direction, Membership};
 use rankwise_engine::pending::Pending;
 use rankwise_engine::transport::mesh::frame;
@@ -50,10 +49,8 @@ impl Link {
         let account = rank.ledger().account("parameter server");
         let group = GroupHandle::open(rank, Carrier::OwnLinks, family, members.into(), position);
         group.set_account(account);
-        // The loss of one worker is not to fail the links of the others.
-        group.depend_on(parent, |it| {
-            matches!(it, Error::RankLost { cause: Departure::Aborted(_), .. })
-        });
+        // `parent` itself fails with any one worker, which is not to fail the links of the others.
+        group.share_aborts_with(parent);
         Arc::new(Self { group, timeout, largest })
     }
 

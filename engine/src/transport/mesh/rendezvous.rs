@@ -54,14 +54,16 @@ pub(super) async fn join(placement: &Placement) -> Result<Joined> {
     match retry(machine, deadline, async || apply(placement, &key, deadline).await).await {
         Ok(joined) => Ok(joined),
         Err(Setback::Final(error)) => Err(error),
-        Err(Setback::Passing(error)) if error.kind() == io::ErrorKind::ConnectionRefused => {
-            Err(error::join(format!(
-                "no job is forming at {place} ({error}): either it is running already, and takes \
-                 newcomers only by cluster.join, or rank 0 did not join within {limit:?}"
-            )))
-        }
         Err(Setback::Passing(error)) => {
-            Err(error::join(format!("rank 0 did not join within {limit:?}, at {place}: {error}")))
+            let doubt = match error.kind() {
+                io::ErrorKind::ConnectionRefused => {
+                    "either the job is running already, and takes newcomers only by cluster.join, or "
+                }
+                _ => "",
+            };
+            Err(error::join(format!(
+                "{doubt}rank 0 did not join within {limit:?}, at {place}: {error}"
+            )))
         }
     }
 }
