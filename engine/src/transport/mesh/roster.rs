@@ -61,9 +61,15 @@ impl Member {
         })
     }
 
+    fn is_on_loopback(&self) -> bool {
+        let host = self.tcp.as_ref().and_then(|(host, _)| host.as_ref());
+        host.is_some_and(|host| host.parse().is_ok_and(is_loopback))
+    }
+
     pub(super) fn cannot_dial(&self, other: &Self) -> bool {
-        let is_on_loopback = |member: &Self| matches!(&member.tcp, Some((Some(host), _)) if host.parse().is_ok_and(is_loopback));
-        self.neighbourhood != other.neighbourhood && is_on_loopback(other) && !is_on_loopback(self)
+        self.neighbourhood != other.neighbourhood
+            && other.is_on_loopback()
+            && !self.is_on_loopback()
     }
 
     pub(super) fn is_neighbour_of(&self, other: &Self) -> bool {
