@@ -59,6 +59,12 @@ impl Setup {
     /// Reads the model's config and the data, and checks that the run fits in memory. This is a
     /// collective on the world, and it blocks.
     pub fn new(session: &Session, config: &Config) -> Result<Self> {
+        if session.epoch() > 0 {
+            return Err(Error::setting(
+                "cluster.join",
+                "a rank that has joined a running job cannot train",
+            ));
+        }
         let mesh = Mesh::new(session, config)?;
         let (world, train) = (session.world(), &config.train);
         let gpu = tell_others(world, device::open_gpu(session, config))?;

@@ -25,7 +25,13 @@ impl Common {
     }
 
     pub(crate) fn load(&self, defaults: Loader, file: Option<&Path>) -> rankwise::Result<Config> {
-        self.layer(defaults, file)?.load()
+        let config = self.layer(defaults, file)?.load()?;
+        if !config.cluster.join.is_empty() {
+            let problem =
+                "only a service that runs a `Membership` admits ranks, and no command is one";
+            return Err(rankwise_engine::error::config("cluster.join", "the settings", problem));
+        }
+        Ok(config)
     }
 }
 
