@@ -128,7 +128,7 @@ def check_fine_tune(folder: Path) -> None:
 
 def check_lora(folder: Path) -> None:
     def rankwise(*words: str) -> str:
-        command = [RELEASE / "rankwise", *words]
+        command = [str(RELEASE / "rankwise"), *words]
         done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, text=True, check=True)
         return done.stdout
 
