@@ -21,6 +21,7 @@ PARTS = {
     "data-parallel": training.data_parallel,
     "sharding": training.sharding,
     "lora": training.lora,
+    "reproducible": training.reproducible,
     "synchronizers": training.synchronizers,
     "tensor-parallel": training.tensor_parallel,
     "adamw": training.adamw,

@@ -108,6 +108,23 @@ def lora(rounds: int) -> list[Ratio]:
     ]
 
 
+def reproducible(rounds: int) -> list[Ratio]:
+    """Two micro-batches of 512 tokens on each rank."""
+
+    def compare(stage: int) -> Ratio:
+        plain = [f"zero.stage={stage}", f"train.micro_batch={ROWS}"]
+        plain += [f"train.global_batch={2 * ROWS * RANKS}"]
+        contenders = {
+            "reproducible": train_ours(*plain, "train.reproducible=true"),
+            "plain": train_ours(*plain),
+        }
+        results = alternate(f"stage {stage}", COLUMNS, contenders, rounds)
+        speed = over(results, ["reproducible"], "plain")[0]
+        return Ratio(f"reproducible at stage {stage}: tokens/s over a plain run", speed, 0.85)
+
+    return [compare(0), compare(3)]
+
+
 def synchronizers(rounds: int) -> list[Ratio]:
     others = {
         "horovod-ef": train_ours("sync.compressor=horovod-ef"),

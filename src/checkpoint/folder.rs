@@ -41,15 +41,28 @@ pub(super) fn draft_of(checkpoint: &Path) -> PathBuf {
 }
 
 /// Clears away what interrupted saves have left, makes the next one's draft, and gives its number.
-pub(super) fn begin(folder: &Path) -> Result<u64> {
+pub(super) fn begin(folder: &Path, mut after_each_file: impl FnMut()) -> Result<u64> {
     let last = list(folder)?.last().map_or(0, |(last, _)| *last);
-    let make = || {
+    let mut make = || {
         let drafts = numbered(folder, &format!(".{DRAFT}"))?.into_iter();
-        let stuck = drafts.filter(|(_, draft)| !was_removed(draft, fs::remove_dir_all(draft)));
+        let stuck =
+            drafts.filter(|(_, draft)| !was_removed(draft, remove(draft, &mut after_each_file)));
         let number = stuck.fold(last, |last, (number, _)| last.max(number)).saturating_add(1);
         fs::create_dir_all(draft_of(&folder.join(name(number)))).map(|()| number)
     };
     make().map_err(|cause: io::Error| error::checkpoint(folder, cause))
+}
+
+/// Removes a draft, which may take long.
+fn remove(draft: &Path, mut after_each_file: impl FnMut()) -> io::Result<()> {
+    // What a link points to is not ours.
+    for entry in fs::read_dir(draft).into_iter().flatten().flatten().filter(|_| !draft.is_symlink())
+    {
+        // What is left gives its error below.
+        let _ = fs::remove_file(entry.path());
+        after_each_file();
+    }
+    fs::remove_dir_all(draft)
 }
 
 /// Something old that stays only takes up room, so that is a warning and no reason to lose a save.
@@ -72,11 +85,19 @@ pub(super) fn commit(checkpoint: &Path, folder: &Path) -> Result<()> {
 }
 
 /// Removes all but the newest `kept`, and the `spared` one.
-pub(super) fn prune(folder: &Path, kept: usize, spared: Option<&Path>) -> Result<()> {
+pub(super) fn prune(
+    folder: &Path,
+    kept: usize,
+    spared: Option<&Path>,
+    mut after_each_file: impl FnMut(),
+) -> Result<()> {
     let older = list(folder)?.into_iter().rev().skip(kept);
     for (_, old) in older.filter(|(_, path)| Some(&**path) != spared) {
         let draft = draft_of(&old);
-        was_removed(&old, fs::rename(&old, &draft).and_then(|()| fs::remove_dir_all(&draft)));
+        was_removed(
+            &old,
+            fs::rename(&old, &draft).and_then(|()| remove(&draft, &mut after_each_file)),
+        );
     }
     Ok(())
 }

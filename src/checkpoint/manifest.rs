@@ -116,7 +116,7 @@ fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
         writer.append(bytes)?;
         writer.finish()
     };
-    write().map(drop).map_err(super::save::failed(path))
+    write().map(drop).map_err(super::write::failed(path))
 }
 
 fn parse<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T, String> {

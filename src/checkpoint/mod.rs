@@ -1,5 +1,6 @@
 //! Checkpoints that load on any world size, mesh, stage or strategy. `docs/checkpoints.md` has the format.
 
+mod check_in;
 mod folder;
 mod load;
 mod manifest;
@@ -11,6 +12,7 @@ mod reader;
 mod save;
 mod source;
 pub(crate) mod tensors;
+mod write;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -21,7 +23,7 @@ pub(crate) use folder::was_removed;
 pub(crate) use reader::Reader;
 
 use crate::params::{ParamStore, Variable};
-use crate::{Group, Result};
+use crate::{Group, Pending, Result};
 
 /// A folder of checkpoints, which all ranks must see.
 ///
@@ -113,14 +115,26 @@ impl Checkpoints {
 
     /// Removes them all. One rank calls it.
     pub fn clear(&self) -> Result<()> {
-        folder::prune(&self.folder, 0, None)
+        folder::prune(&self.folder, 0, None, || ())
     }
 
     /// Saves `state` between two steps, with each rank's `progress`, and returns the new folder. This
     /// is a collective, and it blocks. If any rank cannot write its part, all get that error, the
-    /// earlier checkpoints stay as they are, and training can go on.
+    /// earlier checkpoints stay as they are, and training can go on. A rank that is silent for
+    /// `cluster.timeout` fails the others with a time-out.
     pub fn save<'a>(&self, state: impl Into<State<'a>>, progress: &Progress) -> Result<PathBuf> {
         save::save(self, state.into().0, progress)
+    }
+
+    /// Does as [`save`](Self::save), but blocks only to copy this rank's part into the host's memory. A thread
+    /// writes that while training goes on. The next save or load of `state` first waits for it, and so must
+    /// you before the session ends.
+    pub fn async_save<'a>(
+        &self,
+        state: impl Into<State<'a>>,
+        progress: &Progress,
+    ) -> Result<Pending<PathBuf>> {
+        save::async_save(self, state.into().0, progress)
     }
 }
 
@@ -149,6 +163,8 @@ pub fn load<'a>(
 /// with their indices, in an order that those share. Pretrained ones are in their model's files already.
 fn begin(store: &mut ParamStore) -> Result<(Group, Vec<(usize, Variable)>)> {
     store.pause("a checkpoint")?;
+    // Its outcome goes to whoever began it.
+    drop(store.saving.take().map(Pending::wait));
     let group = store.slicing.mesh.everyone().unwrap_or(store.group()).clone();
     let all = store.order().map(|index| (index, store.variables[index].clone()));
     Ok((group, all.filter(|(_, variable)| variable.pretrained.is_none()).collect()))

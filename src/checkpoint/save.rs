@@ -1,168 +1,137 @@
 //! Each rank writes its part into a draft, and rank 0 makes that a checkpoint.
 
-use std::collections::BTreeMap;
-use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::pin::pin;
+use std::time::Duration;
 
+use futures_util::future::select;
+use rankwise_actors::lane::Lane;
 use rankwise_engine::error;
+use rankwise_engine::pending::Promise;
 
-use super::manifest::{
-    FileRecord, Manifest, Model, RESIDUALS, RangeRecord, RankRecord, USER, file_name, roles,
-};
-use super::tensors::Writer;
+use super::check_in::CheckIn;
+use super::manifest::{Manifest, Model};
+use super::write::{Share, Values};
 use super::{Checkpoints, Progress, folder};
-use crate::group::agreement::all_gather_object;
-use crate::params::{ParamState, ParamStore, Variable};
-use crate::{DType, Result};
-
-const MAX_USER_BYTES: usize = 1 << 30;
+use crate::group::agreement::private_group;
+use crate::params::ParamStore;
+use crate::{Error, Group, Pending, Result};
 
 pub(super) fn save(
-    Checkpoints { folder, kept, spared }: &Checkpoints,
+    checkpoints: &Checkpoints,
     store: &mut ParamStore,
     progress: &Progress,
 ) -> Result<PathBuf> {
-    let (group, variables) = super::begin(store)?;
-    let is_first = group.rank() == 0;
-    // This also waits for all ranks' steps, so that the servers stand still.
-    let begun = all_gather_object(
-        &group,
-        "a checkpoint is begun",
-        if is_first { folder::begin(folder) } else { Ok(0) },
-    )?;
-    let checkpoint = folder.join(folder::name(begun[0]));
-    let draft = folder::draft_of(&checkpoint);
+    Save::begin(checkpoints, store)?.finish(Ok(store), progress)
+}
 
-    let own = write_own(&draft, group.rank(), store, &variables, progress);
-    let own = own.and_then(|record| record.write(&draft, group.rank()));
-    let committed = all_gather_object(&group, "a checkpoint is written", own).and_then(|ranks| {
+pub(super) fn async_save(
+    checkpoints: &Checkpoints,
+    store: &mut ParamStore,
+    progress: &Progress,
+) -> Result<Pending<PathBuf>> {
+    let mut save = Save::begin(checkpoints, store)?;
+    let own_group =
+        store.save_group.take().map_or_else(|| private_group(&save.group, "checkpoints"), Ok)?;
+    let (mut snapshot, progress) = (save.share.snapshot(store), progress.clone());
+    if store.has_servers() {
+        // No worker may change what another is still copying.
+        save.group.named("a checkpoint is copied").blocking().barrier()?;
+    }
+    let group = store.save_group.insert(own_group).between_hosts();
+    let training = std::mem::replace(&mut save.group, group.clone());
+
+    let waiting = group.runtime().waiting();
+    let ((outcome, written), (end, ended)) = (Promise::new(waiting), Promise::new(waiting));
+    store.saving = Some(ended);
+    let write =
+        move || outcome.resolve(save.finish(snapshot.as_mut().map_err(|it| it.clone()), &progress));
+    // A thread would take a simulation out of its seed's order, and writing takes no virtual time.
+    if group.runtime().machine().is_simulated() {
+        write();
+    } else if let Err(cause) =
+        std::thread::Builder::new().name("checkpoint".to_owned()).spawn(write)
+    {
+        return store.or_fail(Err(error::system("start a thread for a checkpoint", cause)));
+    }
+    Ok(Lane::new(group.runtime()).run(async move || {
+        let saved = select(written, pin!(timed_out(&group))).await.factor_first().0;
+        // The stalled thread may wake, and write into the draft of a later save.
+        if let Err(error @ Error::Timeout { .. }) = &saved {
+            training.fail(error.clone());
+        }
+        end.resolve(Ok(()));
+        saved
+    }))
+}
+
+/// Ends the wait for this rank's own thread, if the others give up on it. Awaiting [`Group::failed`] would fail
+/// the save's last call when a rank that is through with it shuts down.
+async fn timed_out(group: &Group) -> Result<PathBuf> {
+    loop {
+        group.runtime().machine().sleep(Duration::from_secs(1)).await;
+        if let Some(error @ Error::Timeout { .. }) = group.failure() {
+            return Err(error);
+        }
+    }
+}
+
+/// A save that all ranks have begun.
+struct Save {
+    checkpoints: Checkpoints,
+    /// The folder that it will have.
+    checkpoint: PathBuf,
+    group: Group,
+    model: Model,
+    tp_size: Option<usize>,
+    share: Share,
+}
+
+impl Save {
+    fn begin(checkpoints: &Checkpoints, store: &mut ParamStore) -> Result<Self> {
+        let (group, variables) = super::begin(store)?;
+        // This also waits for all workers' steps, so that the servers stand still. One may be far behind.
+        let meeting = if store.has_servers() { group.with_timeout(None) } else { group.clone() };
+        let mut check_in = CheckIn::new(&meeting, "a checkpoint is begun");
+        let number = match group.rank() {
+            0 => folder::begin(&checkpoints.folder, || drop(check_in.if_due())),
+            _ => Ok(0),
+        };
+        let number = check_in.finish(number)?[0];
         let (optimizer, moments) = store.optimizer();
         let shapes = variables.iter().map(|(_, it)| (it.name.clone(), it.whole_shape())).collect();
-        let tp_size = store.slicing.mesh.tensor().map(crate::Group::size);
-        let model = Model { optimizer: optimizer.to_owned(), moments, shapes };
-        let commit = || {
-            Manifest::of_draft(&draft, model, tp_size, ranks)?.write(&draft)?;
-            folder::commit(&checkpoint, folder)?;
-            folder::prune(folder, *kept, spared.as_deref())
-        };
-        all_gather_object(&group, "a checkpoint is whole", if is_first { commit() } else { Ok(()) })
-    });
-    if is_first && committed.is_err() {
-        // The disk may be full of it. If this fails, the next save clears it away.
-        let _ = std::fs::remove_dir_all(draft);
-    }
-    committed.map(|_| checkpoint)
-}
-
-/// One of this rank's files, while it is written.
-struct OpenFile {
-    path: PathBuf,
-    role: String,
-    writer: Writer,
-    record: FileRecord,
-}
-
-pub(super) fn failed(path: &Path) -> impl Fn(io::Error) -> crate::Error {
-    move |cause| match cause.kind() {
-        io::ErrorKind::NotFound => {
-            error::checkpoint(path, format!("{cause}; all ranks must see one folder"))
-        }
-        _ => error::checkpoint(path, cause),
-    }
-}
-
-impl OpenFile {
-    /// A range that is not all of its variable is flat.
-    fn create(
-        draft: &Path,
-        rank: usize,
-        role: &str,
-        tensors: &[(&Variable, usize)],
-    ) -> Result<Self> {
-        let path = draft.join(file_name(role, rank));
-        let shapes = tensors.iter().map(|&(it, len)| {
-            (&*it.name, if len == it.size() { it.shape.clone() } else { vec![len] }, DType::F32)
-        });
-        let (writer, header) = Writer::create(&path, shapes).map_err(failed(&path))?;
         Ok(Self {
-            role: role.to_owned(),
-            writer,
-            record: FileRecord { bytes: 0, header, tensors: BTreeMap::new() },
-            path,
+            checkpoints: checkpoints.clone(),
+            checkpoint: checkpoints.folder.join(folder::name(number)),
+            model: Model { optimizer: optimizer.to_owned(), moments, shapes },
+            tp_size: store.slicing.mesh.tensor().map(Group::size),
+            share: Share::new(store, group.rank(), &variables),
+            group,
         })
     }
 
-    fn write(&mut self, name: &str, values: &[f32]) -> Result<()> {
-        self.record
-            .tensors
-            .insert(name.to_owned(), self.writer.tensor(values).map_err(failed(&self.path))?);
-        Ok(())
-    }
-
-    fn finish(self) -> Result<(String, FileRecord)> {
-        Ok((
-            self.role,
-            FileRecord { bytes: self.writer.finish().map_err(failed(&self.path))?, ..self.record },
-        ))
-    }
-}
-
-fn write_own(
-    draft: &Path,
-    rank: usize,
-    store: &mut ParamStore,
-    variables: &[(usize, Variable)],
-    Progress { step, data_position, user_bytes }: &Progress,
-) -> Result<RankRecord> {
-    let originals = variables.iter().filter(|(index, _)| !store.slicing.is_copy(*index));
-    let own = Vec::from_iter(
-        originals.filter_map(|(index, it)| Some((*index, it, store.saved_range(*index)?))),
-    );
-    let lens = Vec::from_iter(own.iter().map(|(_, variable, range)| (*variable, range.len())));
-    let files = roles(store.optimizer().1).into_iter().filter(|_| !own.is_empty());
-    let mut files = files
-        .map(|role| OpenFile::create(draft, rank, &role, &lens))
-        .collect::<Result<Vec<_>>>()?;
-    let mut ranges = BTreeMap::new();
-    for (index, Variable { name, .. }, range) in own {
-        let ParamState { steps, weights, moments } = store.state_dict(index)?;
-        // It would take the place of a checkpoint that can be used.
-        if !weights.iter().all(|weight| weight.is_finite()) {
-            return Err(error::checkpoint(draft, format!("{name:?} is not finite")));
+    fn finish(self, values: Result<&mut impl Values>, progress: &Progress) -> Result<PathBuf> {
+        let Self { checkpoints, checkpoint, group, model, tp_size, share } = self;
+        let (draft, is_first) = (folder::draft_of(&checkpoint), group.rank() == 0);
+        let mut check_in = CheckIn::new(&group, "a checkpoint is written");
+        let own = values.and_then(|values| share.write(&draft, values, progress, &mut check_in));
+        let own = own.and_then(|record| record.write(&draft, group.rank()));
+        let committed = check_in.finish(own).and_then(|ranks| {
+            let mut check_in = CheckIn::new(&group, "a checkpoint is whole");
+            let commit = || {
+                let Checkpoints { folder, kept, spared } = &checkpoints;
+                Manifest::of_draft(&draft, model, tp_size, ranks)?.write(&draft)?;
+                check_in.if_due()?;
+                folder::commit(&checkpoint, folder)?;
+                folder::prune(folder, *kept, spared.as_deref(), || drop(check_in.if_due()))
+            };
+            let own = if is_first { commit() } else { Ok(()) };
+            check_in.finish(own)
+        });
+        if is_first && committed.is_err() {
+            // The disk may be full of it. If this fails, the next save clears it away.
+            let _ = std::fs::remove_dir_all(draft);
         }
-        let arrays = [weights].into_iter().chain(moments);
-        files.iter_mut().zip(arrays).try_for_each(|(file, values)| file.write(name, &values))?;
-        ranges.insert(
-            name.clone(),
-            RangeRecord { start: range.start, len: range.len(), updates: steps },
-        );
+        committed.map(|_| checkpoint)
     }
-
-    let owing =
-        Vec::from_iter(variables.iter().filter(|(index, _)| store.reducer().has_residuals(*index)));
-    if !owing.is_empty() {
-        let lens = Vec::from_iter(owing.iter().map(|(_, variable)| (variable, variable.size())));
-        let [own, summed] = RESIDUALS.map(|role| OpenFile::create(draft, rank, role, &lens));
-        let (mut own, mut summed) = (own?, summed?);
-        for (index, Variable { name, .. }) in owing {
-            let residuals = store.reducer().residuals(*index).ok_or(crate::Error::Closed)?;
-            own.write(name, &residuals.own).and_then(|()| summed.write(name, &residuals.summed))?;
-        }
-        files.extend([own, summed]);
-    }
-
-    let path = draft.join(file_name(USER, rank));
-    if user_bytes.len() > MAX_USER_BYTES {
-        return Err(error::checkpoint(&path, "a rank may give at most 1 GiB of its own"));
-    }
-    if !user_bytes.is_empty() {
-        let mut writer = Writer::raw(&path).map_err(failed(&path))?;
-        let header = writer.append(user_bytes).map_err(failed(&path))?;
-        let record = FileRecord { bytes: 0, header, tensors: BTreeMap::new() };
-        files.push(OpenFile { path, role: USER.to_owned(), writer, record });
-    }
-    let files = files.into_iter().map(OpenFile::finish).collect::<Result<_>>()?;
-    let slices =
-        variables.iter().filter_map(|(_, it)| Some((it.name.clone(), it.slice()?))).collect();
-    Ok(RankRecord { step: *step, data_position: *data_position, ranges, files, slices })
 }

@@ -9,6 +9,8 @@ use serde_json::{Map, json};
 
 use crate::DType;
 
+const MAX_UNFLUSHED: u64 = 1 << 29;
+
 /// Some bytes of a file.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Extent {
@@ -20,6 +22,7 @@ pub(crate) struct Extent {
 pub(crate) struct Writer {
     file: File,
     written: u64,
+    flushed: u64,
 }
 
 impl Writer {
@@ -51,7 +54,7 @@ impl Writer {
 
     /// Starts a file with no header.
     pub(super) fn raw(path: &Path) -> io::Result<Self> {
-        Ok(Self { file: File::create(path)?, written: 0 })
+        Ok(Self { file: File::create(path)?, written: 0, flushed: 0 })
     }
 
     pub(super) fn append(&mut self, bytes: &[u8]) -> io::Result<Extent> {
@@ -68,6 +71,15 @@ impl Writer {
     /// Writes the next tensor.
     pub(crate) fn tensor(&mut self, values: &[impl bytemuck::Pod]) -> io::Result<Extent> {
         self.append(bytemuck::cast_slice(values))
+    }
+
+    /// Waits for the disk if much has been written since the last time, so that no flush takes long.
+    pub(super) fn limit_unflushed(&mut self) -> io::Result<()> {
+        if self.written - self.flushed >= MAX_UNFLUSHED {
+            self.file.sync_data()?;
+            self.flushed = self.written;
+        }
+        Ok(())
     }
 
     /// Returns the file's size once it is on the disk.

@@ -3,7 +3,7 @@
 use super::rules::plain_name;
 
 /// Their names with spaces between them, and our key.
-const KEYS: [(&str, &str); 34] = [
+const KEYS: [(&str, &str); 35] = [
     ("learning_rate", "optimizer.lr"),
     ("batch_size train_batch_size", "train.global_batch"),
     ("max_grad_norm gradient_clipping", "optimizer.clip_norm"),
@@ -18,6 +18,7 @@ const KEYS: [(&str, &str); 34] = [
     ("adam_epsilon", "optimizer.eps"),
     ("save_steps save_strategy", "train.checkpoint_every"),
     ("save_total_limit", "train.keep_checkpoints"),
+    ("full_determinism deterministic deterministic_mode", "train.reproducible"),
     ("eval_steps eval_strategy evaluation_strategy", "train.eval_every"),
     ("val_set_size val_size test_size", "data.eval_fraction"),
     ("resume_from_checkpoint", "train.resume"),

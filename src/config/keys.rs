@@ -136,6 +136,7 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     reader.read("train.seq_len", &mut train.seq_len, Whole(2..=1 << 24));
     reader.read("train.seed", &mut train.seed, Seed);
     reader.read("train.micro_batch", &mut train.micro_batch, up_to(1 << 24));
+    reader.read("train.reproducible", &mut train.reproducible, Flag);
     reader.read("train.precision", &mut train.precision, PRECISIONS);
     reader.read_list("train.freeze", &mut train.freeze, Many(Text));
     reader.read("train.threads", &mut train.threads, up_to(1 << 10));
@@ -143,6 +144,7 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     reader.read("train.export_dtype", &mut train.export_dtype, EXPORT_DTYPES);
     reader.read("train.overwrite", &mut train.overwrite, Flag);
     reader.read("train.checkpoint_every", &mut train.checkpoint_every, up_to(1 << 32));
+    reader.read("train.async_save", &mut train.async_save, Flag);
     reader.read("train.keep_checkpoints", &mut train.keep_checkpoints, OrAll(Whole(1..=1 << 32)));
     reader.read("train.resume", &mut train.resume, OrNone(ResumeFrom));
     reader.read("train.allow_changed_data", &mut train.allow_changed_data, Flag);
@@ -204,6 +206,12 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     if train.output.is_none() && train.checkpoint_every.is_some() {
         reader.refuse("train.checkpoint_every", "it needs train.output");
     }
+    if train.async_save && train.checkpoint_every.is_none() {
+        reader.refuse("train.async_save", "it needs train.checkpoint_every");
+    }
+    if train.reproducible && *sync != super::SyncConfig::default() {
+        reader.refuse("train.reproducible", "it adds gradients in its own way; leave [sync] out");
+    }
     if train.output.is_none() && train.resume == Some(Resume::Auto) {
         reader.refuse("train.resume", "\"auto\" looks in train.output, which is not set");
     }
@@ -214,6 +222,13 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
         reader.refuse(
             "collective.check_signatures",
             "only mpi, gloo and nccl can do without; elsewhere it costs nothing",
+        );
+    }
+    let has_library_sums = config.has_library() && !config.collective.reproducible;
+    if config.train.reproducible && config.tensor_parallel.tp_size > 1 && has_library_sums {
+        reader.refuse(
+            "train.reproducible",
+            "a library adds tensor-parallel sums in an order of its own; set collective.reproducible = true",
         );
     }
     if config.uses(Backend::NCCL) && config.cluster.device == DeviceChoice::Host {

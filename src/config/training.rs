@@ -99,8 +99,10 @@ pub struct TrainConfig {
     pub seq_len: usize,
     /// Decides fresh weights and the order of rows.
     pub seed: u64,
-    /// The most rows that a rank computes at once; its whole share by default.
+    /// The most rows that a rank computes at once; its whole share by default, or with `reproducible` one.
     pub micro_batch: Option<usize>,
+    /// Whether the result has the same bits on any number of data-parallel ranks, at any ZeRO stage.
+    pub reproducible: bool,
     /// The type of the weights and activations that a step computes with: `f32` or `bf16`.
     pub precision: DType,
     /// Names or patterns of the parameters that are not trained.
@@ -115,6 +117,8 @@ pub struct TrainConfig {
     pub overwrite: bool,
     /// After how many steps a checkpoint is saved in `output`. The last step has one too.
     pub checkpoint_every: Option<usize>,
+    /// Whether training goes on while those are written, from a copy in the host's memory.
+    pub async_save: bool,
     /// How many of the newest checkpoints are kept, beside the best. `usize::MAX` keeps all.
     pub keep_checkpoints: usize,
     /// The checkpoint to go on from.
@@ -159,6 +163,7 @@ impl Default for TrainConfig {
             seq_len: 256,
             seed: 0,
             micro_batch: None,
+            reproducible: false,
             precision: DType::F32,
             freeze: Vec::new(),
             threads: None,
@@ -166,9 +171,21 @@ impl Default for TrainConfig {
             export_dtype: ExportDtype::Auto,
             overwrite: false,
             checkpoint_every: None,
+            async_save: false,
             keep_checkpoints: 2,
             resume: None,
             allow_changed_data: false,
+        }
+    }
+}
+
+#[cfg(feature = "train")]
+impl TrainConfig {
+    /// The most rows that one of so many data-parallel `ranks` computes at once.
+    pub(crate) fn rows_at_once(&self, ranks: usize) -> usize {
+        match self.reproducible {
+            true => self.micro_batch.unwrap_or(1).min(self.global_batch),
+            false => self.micro_batch.unwrap_or(usize::MAX).min(self.global_batch.div_ceil(ranks)),
         }
     }
 }

@@ -77,10 +77,19 @@ pub(crate) fn all_gather_object<T: Serialize + DeserializeOwned>(
     what: &str,
     own: Result<T>,
 ) -> Result<Vec<T>> {
+    all_gather_in_time(&group.with_timeout(None), what, own)
+}
+
+/// Does as [`all_gather_object`] within the group's time-out.
+pub(crate) fn all_gather_in_time<T: DeserializeOwned>(
+    group: &Group,
+    what: &str,
+    own: Result<impl Serialize>,
+) -> Result<Vec<T>> {
     let garbled =
         |cause: &dyn fmt::Display| error::system(format!("tell the ranks that {what}"), cause);
     let own = rmp_serde::to_vec(&own).map_err(|cause| garbled(&cause))?;
-    let (group, mut lens) = (group.with_timeout(None).named(what), vec![0; group.size()]);
+    let (group, mut lens) = (group.named(what), vec![0; group.size()]);
     group.blocking().all_gather(&[own.len() as u64], &mut lens)?;
     let lens = Vec::from_iter(lens.into_iter().map(|len| len as usize));
     let mut all = vec![0; lens.iter().sum()];

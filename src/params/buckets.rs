@@ -13,14 +13,14 @@ use rankwise_engine::kernel::compress::ABSENT;
 use rankwise_engine::pack::first_pack;
 
 use super::flights::{Flight, Flights};
-use super::footprint::Windows;
+use super::footprint::{WINDOW, Windows};
 use super::plan::{Method, Plan};
 use super::reduction::{Compression, Contents, Hybrid, Reduction};
 use super::sharding::Sharding;
 use super::tiered::{Memory, Opening, Tiered};
 use crate::{CollectiveCommunication, DType, Error, Group, Pending, ReduceOp, Result};
 
-/// Under ZeRO, each variable is a bucket of its own, which takes up room only while it is in use.
+/// How ZeRO divides and places the results.
 #[derive(Clone, Copy)]
 pub(super) struct Zero<'a> {
     pub(super) shardings: &'a [Sharding],
@@ -47,11 +47,24 @@ pub(super) struct Bucket {
     pub(super) compression: Option<Compression>,
     /// This rank's part of the dense sum over ranks and micro-batches.
     pub(super) result: Tiered,
+    /// Where ordered sums end up, if that part is only a slice of this rank's shard.
+    pub(super) gathered: Option<Tiered>,
     pub(super) has_result: bool,
     /// That result on its way back to the device, while the next round's is reduced.
     pub(super) earlier: Option<Opening>,
-    /// The sum of that result's squares, if it has left the device.
+    /// The sum of that result's squares, if it has left the device. Ordered sums always have it, exactly.
     pub(super) squares: Option<Tensor>,
+}
+
+impl Bucket {
+    /// What the optimizer takes, once the step's reductions have ended.
+    pub(super) fn gradient(&self) -> &Tiered {
+        self.gathered.as_ref().unwrap_or(&self.result)
+    }
+
+    pub(super) fn gradient_mut(&mut self) -> &mut Tiered {
+        self.gathered.as_mut().unwrap_or(&mut self.result)
+    }
 }
 
 pub(super) struct Buckets {
@@ -63,6 +76,8 @@ pub(super) struct Buckets {
     /// For each piece that is reduced, its bucket and its range there.
     pub(super) places: Vec<Option<(usize, Range<usize>)>>,
     pub(super) is_zero: bool,
+    /// Whether each variable is a bucket of its own, which takes up room only while it is in use.
+    is_transient: bool,
     pub(super) hybrid: Option<Hybrid>,
     /// How many have started in this round of reductions.
     started: usize,
@@ -79,6 +94,7 @@ fn fill_buckets(
     plan: &Plan,
     op: ReduceOp,
     zero: Option<Zero<'_>>,
+    is_ordered: bool,
 ) -> Vec<(Reduction, Vec<usize>)> {
     let limit = group.config().bytes_per_pack / size_of::<f32>();
     let (mut all, mut open) = (Vec::<(Reduction, Vec<usize>)>::new(), HashMap::<_, usize>::new());
@@ -86,7 +102,7 @@ fn fill_buckets(
         let Method::Reduced(synchronizer) = &piece.method else { continue };
         let variable = &plan.variables[piece.variable];
         let row_width = variable.is_sparse.then_some(piece.cut.width);
-        let is_fused = row_width.is_none() && zero.is_none();
+        let is_fused = row_width.is_none() && zero.is_none() && !is_ordered;
         if let Some((reduction, pieces)) = open.get(synchronizer).map(|&bucket| &mut all[bucket])
             && is_fused
             && reduction.len + piece.cut.len() <= limit
@@ -99,16 +115,17 @@ fn fill_buckets(
             open.insert(synchronizer, all.len());
         }
         let group = match synchronizer.spec {
-            _ if zero.is_some() => group.named(variable.name.as_str()),
+            _ if zero.is_some() || is_ordered => group.named(variable.name.as_str()),
             CollectiveCommunication::AUTO => group.clone(),
             spec => group.with_communication(spec),
         };
         let sharding = zero.map(|zero| zero.shardings[piece.variable]);
         let (len, shards) = sharding.map_or((piece.cut.len(), 1), |it| (it.padded(), it.parts));
         let compressor = synchronizer.compressor;
-        let hybrid = zero.and_then(|zero| zero.hybrid).map(|it| it.named(&variable.name));
+        let hybrid = zero.and_then(|zero| zero.hybrid).filter(|_| !is_ordered);
+        let hybrid = hybrid.map(|it| it.named(&variable.name));
         all.push((
-            Reduction { group, op, compressor, row_width, len, shards, hybrid },
+            Reduction { group, op, compressor, row_width, len, shards, hybrid, is_ordered },
             vec![number],
         ));
     }
@@ -123,8 +140,10 @@ impl Buckets {
         zero: Option<Zero<'_>>,
         memory: Memory,
     ) -> Result<Self> {
+        let is_ordered = memory.compute.is_ordered;
+        let is_transient = zero.is_some() || is_ordered;
         let bucket = |(reduction, pieces): (Reduction, Vec<usize>)| {
-            let is_lasting = zero.is_none() && reduction.row_width.is_none();
+            let is_lasting = !is_transient && reduction.row_width.is_none();
             let tier = zero.map_or(Tier::Device, |zero| zero.tier);
             let lasting = || match reduction.is_packed() {
                 true => memory.zeros(reduction.padded_len()),
@@ -140,6 +159,9 @@ impl Buckets {
                 rows: Gradient::default(),
                 compression: Some(reduction.compression()),
                 result: Tiered::new(&memory.offload, reduction.result_len(), tier)?,
+                gathered: (is_ordered && reduction.shards < group.size())
+                    .then(|| Tiered::new(&memory.offload, reduction.gathered_len(), tier))
+                    .transpose()?,
                 has_result: false,
                 earlier: None,
                 squares: None,
@@ -147,7 +169,7 @@ impl Buckets {
                 pieces,
             })
         };
-        let mut all = fill_buckets(&group, plan, op, zero)
+        let mut all = fill_buckets(&group, plan, op, zero, is_ordered)
             .into_iter()
             .map(bucket)
             .collect::<Result<Vec<_>>>()?;
@@ -160,12 +182,18 @@ impl Buckets {
                 filled += plan.pieces[piece].cut.len();
             }
         }
-        let windows = zero.map_or_else(Windows::default, |zero| zero.windows);
+        let mut windows =
+            zero.map_or(Windows { reductions: WINDOW, ..Windows::default() }, |it| it.windows);
+        if is_ordered {
+            windows.pack = 0;
+        }
         let largest = all.iter().map(|bucket| bucket.reduction.result_len()).max().unwrap_or(0);
-        let reserve = if memory.compute.has_streams { largest + windows.pack } else { 0 };
+        let reserve =
+            if memory.compute.has_streams || is_ordered { largest + windows.pack } else { 0 };
         Ok(Self {
             lane: Lane::new(group.runtime()),
             is_zero: zero.is_some(),
+            is_transient,
             hybrid: zero.and_then(|zero| zero.hybrid.cloned()),
             started: 0,
             finished: 0,
@@ -245,7 +273,10 @@ impl Buckets {
 
     fn start(&mut self, pack: Range<usize>) -> Result<()> {
         // Memory stays bounded when the links or the disk are slower than the backward pass.
-        while self.is_zero && self.flights.len() > self.windows.reductions && self.settle_one()? {}
+        while self.is_transient
+            && self.flights.len() > self.windows.reductions
+            && self.settle_one()?
+        {}
         let mut reduction = self.all[pack.start].reduction.clone();
         let mut dense = if pack.len() > 1 {
             let parts = pack.clone().map(|it| self.take_dense(it)).collect::<Result<Vec<_>>>()?;
@@ -253,12 +284,14 @@ impl Buckets {
             self.make_room(reduction.len)?;
             let parts = Vec::from_iter(parts.iter().map(|part| tensor(part).view()));
             Some(self.memory.fuse(&parts, reduction.shards, DType::F32)?)
+        } else if reduction.is_ordered {
+            Some(self.take_dense(pack.start).and_then(|dense| self.by_rank(dense, &reduction))?)
         } else {
             reduction.row_width.is_none().then(|| self.take_dense(pack.start)).transpose()?
         };
-        let shard = (reduction.shards > 1).then(|| {
-            self.make_room(reduction.result_len())?;
-            self.memory.empty(reduction.result_len())
+        let shard = reduction.output_len().map(|len| {
+            self.make_room(len)?;
+            self.memory.empty(len)
         });
         let (shard, bucket) = (shard.transpose()?, &mut self.all[pack.start]);
         let mut on_host = take(&mut bucket.rows);
@@ -299,7 +332,8 @@ impl Buckets {
         self.finished = 0;
         for bucket in &mut self.all {
             (bucket.has_result, bucket.squares) = (false, None);
-            bucket.local = bucket.result.vacate().filter(|_| !self.is_zero);
+            bucket.local = bucket.result.vacate().filter(|_| !self.is_transient);
+            bucket.gradient_mut().vacate();
         }
     }
 }

@@ -19,6 +19,9 @@ pub(crate) struct Compute {
     /// Whether calls and copies are ordered by a device's streams, real or simulated, while the host runs
     /// ahead. All ranks must then make their calls in one program order.
     pub(crate) has_streams: bool,
+    /// Whether gradients are added in the order of the micro-batches, as `train.reproducible` asks. They are
+    /// then not divided by the number of ranks.
+    pub(crate) is_ordered: bool,
 }
 
 /// What the layout of a store's state depends on, beside its settings.
@@ -26,17 +29,25 @@ pub(crate) struct Compute {
 pub(crate) struct Execution {
     pub(crate) precision: DType,
     pub(crate) has_streams: bool,
+    pub(crate) is_ordered: bool,
 }
 
 impl Compute {
     /// In `f32` on the host.
     pub(crate) fn on_host(threads: usize) -> Result<Self> {
         let host = Arc::new(Cpu::new(threads)?);
-        Ok(Self { kernels: host.clone(), host, precision: DType::F32, has_streams: false })
+        Ok(Self {
+            kernels: host.clone(),
+            host,
+            precision: DType::F32,
+            has_streams: false,
+            is_ordered: false,
+        })
     }
 
     pub(crate) fn execution(&self) -> Execution {
-        Execution { precision: self.precision, has_streams: self.has_streams }
+        let Self { precision, has_streams, is_ordered, .. } = *self;
+        Execution { precision, has_streams, is_ordered }
     }
 
     /// The handle for the next call of `group` on the device's values. Take it in program order.

@@ -145,29 +145,49 @@ impl Buckets {
         Ok(())
     }
 
-    /// Adds a round's result to the step's.
+    /// The sum of a bucket's earlier rounds, or zeros.
+    fn earlier_sum(&mut self, index: usize) -> Result<Open> {
+        if !self.all[index].has_result {
+            let len = self.all[index].reduction.result_len();
+            self.make_room_for_result(len)?;
+            return self.memory.zeros(len).map(Open::Device);
+        }
+        let earlier = self.all[index].earlier.take();
+        if self.memory.compute.has_streams && earlier.is_none() {
+            self.make_room_for_result(self.all[index].result.words_to_take())?;
+        }
+        let earlier =
+            earlier.map_or_else(|| self.all[index].result.take(&self.memory, false), Ok)?;
+        earlier.wait(&self.memory.offload)
+    }
+
+    /// Adds a round's result to the step's. That of an ordered round has a row from each rank.
     fn accumulate(&mut self, index: usize, reduced: OnDevice) -> Result<()> {
-        let (len, mut sum) = (reduced.len(), Open::Device(reduced));
-        if std::mem::replace(&mut self.all[index].has_result, true) {
-            let earlier = self.all[index].earlier.take();
-            if self.memory.compute.has_streams && earlier.is_none() {
-                self.make_room_for_result(self.all[index].result.words_to_take())?;
-            }
+        let (is_ordered, mut sum) = (self.memory.compute.is_ordered, Open::Device(reduced));
+        // Ordered sums start from +0, so that the zeros of a rank with no micro-batch change no sign.
+        if self.all[index].has_result || is_ordered {
+            let mut earlier = self.earlier_sum(index)?;
             let (memory, offload) = (&self.memory, &self.memory.offload);
-            let earlier = earlier.map_or_else(|| self.all[index].result.take(memory, false), Ok)?;
-            let mut earlier = earlier.wait(offload)?;
             let reduced = match (&earlier, sum) {
                 (Open::Host(_), Open::Device(it)) => {
                     Open::Host(offload.wait(offload.download(it))?)
                 }
                 (_, reduced) => reduced,
             };
-            memory.kernels_for(&earlier).add(reduced.view(), earlier.view_mut())?;
+            for start in (0..reduced.len()).step_by(earlier.len().max(1)) {
+                let row = reduced.view().columns(start..start + earlier.len());
+                memory.kernels_for(&earlier).add(row, earlier.view_mut())?;
+            }
             sum = earlier;
         }
-        let (bucket, memory) = (&mut self.all[index], &self.memory);
+        let (bucket, memory, len) = (&mut self.all[index], &self.memory, sum.len());
+        bucket.has_result = true;
         if let Tiered::Away(_) = bucket.result {
-            bucket.squares = Some(memory.kernels_for(&sum).sum_of_squares(&[sum.view()])?);
+            let kernels = memory.kernels_for(&sum);
+            bucket.squares = Some(match is_ordered {
+                true => kernels.exact_squares(sum.view())?,
+                false => kernels.sum_of_squares(&[sum.view()])?,
+            });
         }
         if let Some(storing) = bucket.result.put(&memory.offload, sum)? {
             self.flights.push(Flight::Leaving(storing), len);

@@ -15,7 +15,7 @@ use crate::{Config, DType, Result};
 /// The gradients that may be unfinished at once: a tied one, and those of an op with three weights.
 const OPEN_GRADIENTS: usize = 4;
 /// Unless it is set, prefetching may always go this many words ahead. Reductions lag by as many.
-const WINDOW: usize = 8 << 20;
+pub(super) const WINDOW: usize = 8 << 20;
 /// With streams, a window is full all the time. So one is at most this share of a small model, and a pack
 /// or a chunk at most a share of the window.
 const WINDOWS_IN_A_MODEL: usize = 16;
@@ -58,7 +58,7 @@ pub struct Footprint {
 impl Footprint {
     /// For `variables` on `ranks` ranks, with the settings and the optimizer of `config`.
     pub fn new(variables: &[Variable], ranks: usize, config: &Config) -> Result<Self> {
-        let execution = Execution { precision: DType::F32, has_streams: false };
+        let execution = Execution { precision: DType::F32, has_streams: false, is_ordered: false };
         Self::of(variables, ranks, config, config.optimizer.method().moments(), execution)
     }
 
@@ -82,13 +82,14 @@ impl Footprint {
             lasting[offload.optimizer as usize] += (masters * it.shard) as u128;
         }
         // Below stage 2 all gradients are whole at once, and their shards take the room that they leave.
+        let reduces_each_pass = zero.stage >= 2 || execution.is_ordered;
         let open = largest(
             trained().map(Sharding::padded),
-            if zero.stage < 2 { usize::MAX } else { OPEN_GRADIENTS },
+            if reduces_each_pass { OPEN_GRADIENTS } else { usize::MAX },
         );
         let open = open
             + largest(trained().filter(|it| it.is_reduced_last).map(Sharding::padded), usize::MAX);
-        if zero.stage >= 2 || offload.grads != Tier::Device {
+        if reduces_each_pass || offload.grads != Tier::Device {
             lasting[offload.grads as usize] += largest(trained().map(|it| it.shard), usize::MAX);
         }
         let reducing = largest(trained().map(|it| it.shard), 1);
@@ -97,12 +98,22 @@ impl Footprint {
             largest(shardings.iter().map(|it| it.shard_words() + it.working_words()), 2);
         let bytes = |words: u128| u64::try_from(words * 4).unwrap_or(u64::MAX);
         let [mut passing, mut updating] = [open + reducing + in_use, publishing + reducing];
+        if execution.is_ordered {
+            // An all-to-all receives as much as it sends, and pads each gradient to a slice for each rank.
+            passing += largest(trained().map(Sharding::padded), 1);
+            passing += ((OPEN_GRADIENTS + 2) * ranks) as u128;
+            // Ranks with the same shard keep their slice of it beside the whole, which is padded too.
+            let copies = ranks / parts;
+            let slices =
+                trained().filter(|_| copies > 1).map(|it| it.shard.div_ceil(copies) + copies);
+            lasting[offload.grads as usize] += largest(slices, usize::MAX);
+        }
         let mut windows = Windows { reductions: WINDOW, chunk: usize::MAX, ..Windows::default() };
         if execution.has_streams {
             windows = Windows::with_streams(&shardings, moments, config);
             // A pack's gradients wait for each other, and are then copied into one buffer.
             passing += 3 * windows.pack as u128;
-            let are_kept = zero.stage < 2 && offload.grads == Tier::Device;
+            let are_kept = !reduces_each_pass && offload.grads == Tier::Device;
             updating +=
                 if are_kept { largest(trained().map(|it| it.shard), usize::MAX) } else { 0 };
             let chunk =
@@ -146,6 +157,14 @@ impl Footprint {
             windows,
         })
     }
+}
+
+/// The bytes that ordered sums add to a replica: the gradients on their way, and room to receive as many.
+#[cfg(feature = "train")]
+pub(crate) fn bytes_of_ordered_sums(variables: &[Variable]) -> u64 {
+    let trained = || variables.iter().filter(|it| !it.is_frozen).map(Variable::size);
+    let words = largest(trained(), 1) + largest(trained(), usize::MAX).min(WINDOW as u128);
+    u64::try_from(2 * words * size_of::<f32>() as u128).unwrap_or(u64::MAX)
 }
 
 impl Windows {

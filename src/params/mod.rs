@@ -12,6 +12,7 @@ mod footprint;
 mod fusion;
 mod gathers;
 mod optimizer;
+mod ordered;
 mod own;
 mod param;
 pub(crate) mod plan;
@@ -35,6 +36,8 @@ mod variable;
 
 pub(crate) use compute::{Compute, Execution};
 pub use footprint::Footprint;
+#[cfg(feature = "train")]
+pub(crate) use footprint::bytes_of_ordered_sums;
 pub use optimizer::{ElementWise, StepOf};
 pub(crate) use reducer::Reducer;
 pub use residuals::Residuals;

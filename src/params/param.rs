@@ -74,16 +74,16 @@ impl Param {
     /// A copy of the `f32` weights on the host.
     pub(super) fn read_weights(&self, memory: &Memory) -> Result<Vec<f32>> {
         if self.sharding.is_only_narrow() {
-            let words = self.working.to_vec(memory)?;
+            let words = self.working.read(memory)?;
             let copies = if self.sharding.is_gathered { 1 } else { self.sharding.parts };
             let shape = [1, copies * self.sharding.shard];
             let narrow = View::from(&words[..]).prefix_as(self.sharding.dtype, shape)?;
             return memory.compute.host.cast(narrow, DType::F32)?.into_vec();
         }
         let mut masters = self.chunks.iter().filter_map(|chunk| chunk.master.as_ref());
-        let mut weights = masters.next().unwrap_or(&self.working).to_vec(memory)?;
+        let mut weights = masters.next().unwrap_or(&self.working).read(memory)?.into_owned();
         for master in masters {
-            weights.extend(master.to_vec(memory)?);
+            weights.extend_from_slice(&master.read(memory)?);
         }
         Ok(weights)
     }
@@ -91,7 +91,7 @@ impl Param {
     /// Adds the values of each moment to one of `moments`.
     pub(super) fn read_moments(&self, memory: &Memory, moments: &mut [Vec<f32>]) -> Result<()> {
         for chunk in &self.chunks {
-            let all = chunk.moments.to_vec(memory)?;
+            let all = chunk.moments.read(memory)?;
             let own = moments.iter_mut().zip(all.chunks(chunk.range.len().max(1)));
             own.for_each(|(moment, values)| moment.extend_from_slice(values));
         }

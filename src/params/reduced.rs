@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use rankwise_engine::compute::{Kernels, View};
 
+use super::buckets::Bucket;
 use super::tiered::{Opening, Tiered};
 use super::{Compute, Reducer};
 use crate::Result;
@@ -19,7 +20,7 @@ impl Reducer {
     /// This rank's part of a dense piece's result, if that is on the device.
     fn dense_result(&self, piece: usize) -> Option<View<'_>> {
         let (bucket, range) = self.buckets.places[piece].clone()?;
-        let result = self.buckets.all[bucket].result.view()?;
+        let result = self.buckets.all[bucket].gradient().view()?;
         Some(if self.buckets.is_zero { result } else { result.columns(range) })
     }
 
@@ -31,27 +32,32 @@ impl Reducer {
     /// Under ZeRO, where this rank's shard of a variable's result is.
     pub(super) fn shard(&self, variable: usize) -> Option<&Tiered> {
         let (bucket, _) = self.buckets.places[self.home(variable)?].as_ref()?;
-        self.buckets.is_zero.then(|| &self.buckets.all[*bucket].result)
+        self.buckets.is_zero.then(|| self.buckets.all[*bucket].gradient())
     }
 
     /// Under ZeRO, takes this rank's shard of a variable's result, so that its room is free after the update.
     pub(super) fn take_shard(&mut self, variable: usize, on_host: bool) -> Result<Option<Opening>> {
         let place = self.home(variable).and_then(|piece| self.buckets.places[piece].clone());
         let Some((bucket, _)) = place.filter(|_| self.buckets.is_zero) else { return Ok(None) };
-        self.buckets.all[bucket].result.take(&self.buckets.memory, on_host).map(Some)
+        self.buckets.all[bucket].gradient_mut().take(&self.buckets.memory, on_host).map(Some)
+    }
+
+    /// The number and the bucket of each piece that has a result, of the variables that are `counted`.
+    pub(super) fn counted_results(
+        &self,
+        counted: impl Fn(usize) -> bool,
+    ) -> impl Iterator<Item = (usize, &Bucket)> {
+        self.plan.pieces.iter().enumerate().filter_map(move |(number, piece)| {
+            let (bucket, _) = self.buckets.places[number].as_ref()?;
+            let is_counted = self.has_result(piece.variable) && counted(piece.variable);
+            is_counted.then(|| (number, &self.buckets.all[*bucket]))
+        })
     }
 
     /// The sum of the squares of this rank's results, for the variables that are `counted`.
     pub(super) fn squares(&self, counted: impl Fn(usize) -> bool) -> Result<f64> {
         let (mut on_device, mut on_host, mut offloaded) = (Vec::new(), Vec::new(), Vec::new());
-        for (number, piece) in self.plan.pieces.iter().enumerate() {
-            let place = self.buckets.places[number].as_ref();
-            let Some((bucket, _)) =
-                place.filter(|_| self.has_result(piece.variable) && counted(piece.variable))
-            else {
-                continue;
-            };
-            let bucket = &self.buckets.all[*bucket];
+        for (number, bucket) in self.counted_results(counted) {
             match (bucket.reduction.row_width, &bucket.result) {
                 (Some(_), _) => on_host.push(bucket.rows.values[..].into()),
                 (None, Tiered::Away(_)) => offloaded.extend(&bucket.squares),

@@ -286,6 +286,9 @@ impl Reducer {
                     .buckets
                     .call(|group| group.named("the end of a step").all_reduce(used, ReduceOp::Or));
                 while this.buckets.settle_one()? {}
+                if this.compute().is_ordered {
+                    this.buckets.gather_slices()?;
+                }
                 for (&index, is_used) in this.plan.order.iter().zip(used.wait()?) {
                     this.states[index].is_used = is_used;
                 }

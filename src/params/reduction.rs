@@ -17,7 +17,7 @@ use crate::{Error, Group, ReduceOp, Result};
 pub(super) struct Contents {
     /// The gradients of a dense bucket.
     pub(super) dense: Option<OnDevice>,
-    /// Room for this rank's shard of them, if they are reduce-scattered.
+    /// Room for this rank's shard of them if they are reduce-scattered, or for all ranks' slices of it.
     pub(super) shard: Option<OnDevice>,
     /// Gradients that are sparse or compressed, which the host reduces.
     pub(super) on_host: Gradient,
@@ -74,19 +74,19 @@ pub(super) struct Reduction {
     pub(super) shards: usize,
     /// If those are fewer than the group, but several.
     pub(super) hybrid: Option<Hybrid>,
+    /// Whether the gradients travel unreduced, for a sum in [the order of the micro-batches](super::ordered).
+    pub(super) is_ordered: bool,
 }
 
 impl Reduction {
-    /// Compressed, each rank sums a slice of this length.
+    /// Compressed or ordered, each rank sums a slice of this length.
     pub(super) fn slice_len(&self) -> usize {
         self.len.div_ceil(self.group.size())
     }
 
     pub(super) fn padded_len(&self) -> usize {
-        match self.compressor {
-            Compressor::NoneCompressor => self.len,
-            _ => self.slice_len() * self.group.size(),
-        }
+        let is_sliced = self.compressor != Compressor::NoneCompressor || self.is_ordered;
+        if is_sliced && self.shards == 1 { self.slice_len() * self.group.size() } else { self.len }
     }
 
     pub(super) fn has_feedback(&self) -> bool {
@@ -95,7 +95,20 @@ impl Reduction {
 
     /// The length of this rank's result.
     pub(super) fn result_len(&self) -> usize {
-        self.padded_len() / self.shards
+        if self.is_ordered { self.slice_len() } else { self.padded_len() / self.shards }
+    }
+
+    /// The length of the ordered sums of all ranks that have the same shard.
+    pub(super) fn gathered_len(&self) -> usize {
+        self.slice_len() * (self.group.size() / self.shards)
+    }
+
+    /// The room that its call needs beside the input, if it does not work in place.
+    pub(super) fn output_len(&self) -> Option<usize> {
+        match self.is_ordered {
+            true => (self.group.size() > 1).then(|| self.slice_len() * self.group.size()),
+            false => (self.shards > 1).then(|| self.result_len()),
+        }
     }
 
     pub(super) fn is_packed(&self) -> bool {
@@ -120,7 +133,7 @@ impl Reduction {
         }
     }
 
-    /// `source` gets the input of a reduce-scatter.
+    /// `source` gets the input of a call that does not work in place.
     pub(super) async fn run(
         self,
         mut contents: Contents,
@@ -141,7 +154,7 @@ impl Reduction {
         Ok(contents)
     }
 
-    /// An all-reduce, or a reduce-scatter whose `shard` takes the place of `dense`.
+    /// An all-reduce, or a reduce-scatter or an all-to-all whose `shard` takes the place of `dense`.
     async fn reduce(
         &self,
         dense: &mut OnDevice,
@@ -156,7 +169,10 @@ impl Reduction {
             None => group.all_reduce(input, self.op).await?,
             Some(mut shard) => {
                 let output = take(tensor_mut(&mut shard)).typed();
-                let (input, output) = group.reduce_scatter(input, output, self.op).await?;
+                let (input, output) = match self.is_ordered {
+                    true => group.all_to_all(input, output).await?,
+                    false => group.reduce_scatter(input, output, self.op).await?,
+                };
                 *tensor_mut(dense) = input.tensor();
                 source.send(std::mem::replace(dense, shard));
                 match &self.hybrid {

@@ -67,7 +67,7 @@ impl Sharding {
     pub(super) fn new(
         variable: &Variable,
         parts: usize,
-        Execution { precision, has_streams }: Execution,
+        Execution { precision, has_streams, .. }: Execution,
         Config { zero, offload, .. }: &Config,
     ) -> Self {
         let size = variable.size();

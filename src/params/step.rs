@@ -67,7 +67,7 @@ impl ParamStore {
 
     /// Whether each micro-batch's gradients are reduced, so that all ranks must run as many.
     pub(crate) fn reduces_each_pass(&self) -> bool {
-        self.stage >= Some(2)
+        self.stage >= Some(2) || self.compute().is_ordered
     }
 
     /// Adds the summed loss of `count` examples to this step's.
@@ -105,7 +105,7 @@ impl ParamStore {
         is_due.then(|| self.reducer.buckets.call(ask))
     }
 
-    /// Ends a micro-batch that is not the step's last. From stage 2, this is a collective.
+    /// Ends a micro-batch that is not the step's last. If each is reduced, this is a collective.
     pub(crate) fn next_micro_batch(&mut self) -> Result<()> {
         let mut ended = self.end_pass();
         if self.reduces_each_pass() {
@@ -158,7 +158,7 @@ impl ParamStore {
         let own_scale = self.optimizer.config.clip_factor(own_squares.sqrt()).filter(|_| applies);
         let commits = self.servers.commit(figures, own_scale);
         self.reducer.finish()?;
-        let mut squares = self.reducer.squares(|variable| !self.slicing.is_copy(variable))?;
+        let mut squares = self.own_squares()?;
         // The ranks' figures then tell each that all ranks of the other groups have confirmed too.
         self.confirm()?;
         let tally =
@@ -169,7 +169,7 @@ impl ParamStore {
         let of_a_round = receipts.iter().find(|(_, has_rounds)| *has_rounds).or(receipts.first());
         let tally = tally.or(of_a_round.map(|(receipt, _)| receipt.tally)).unwrap_or_default();
 
-        let workers = tally.workers.max(1) as f64;
+        let workers = if self.compute().is_ordered { 1.0 } else { tally.workers.max(1) as f64 };
         let norm = self.slicing.norm(squares)? / workers;
         let scale = self
             .optimizer
@@ -189,6 +189,16 @@ impl ParamStore {
         self.servers.complete();
         let grad_norm = if own_squares == 0.0 { norm } else { (norm * norm + own_squares).sqrt() };
         Ok(Update::of(grad_norm, tally, receipts.iter().map(|(it, _)| it.lead).max().unwrap_or(0)))
+    }
+
+    /// This rank's term in the squared norm. An exact sum is all rank 0's, so that adding the terms rounds nothing.
+    fn own_squares(&self) -> Result<f64> {
+        let counted = |variable| !self.slicing.is_copy(variable);
+        if !self.compute().is_ordered {
+            return self.reducer.squares(counted);
+        }
+        let all = self.reducer.exact_squares(counted)?;
+        Ok(if self.group().rank() == 0 { all } else { 0.0 })
     }
 
     /// All ranks' figures. It turns `squares` from those of this rank's shards into those of all.

@@ -51,6 +51,10 @@ pub(crate) struct ParamStore {
     pub(super) updates_on_host: bool,
     pub(super) windows: Windows,
     pub(super) progress: Progress,
+    /// All ranks, for checkpoints that are written while training goes on. The first of those makes it.
+    pub(crate) save_group: Option<Group>,
+    /// The end of the last such checkpoint.
+    pub(crate) saving: Option<Pending<()>>,
     /// Its first failure, which all later calls give.
     failure: OnceLock<Error>,
     pub(super) memory: Memory,
@@ -203,6 +207,8 @@ impl ParamStore {
             plan: reducer.plan.clone(),
             memory: reducer.buckets.memory.clone(),
             progress: Progress::default(),
+            save_group: None,
+            saving: None,
             failure: OnceLock::new(),
             slicing,
             params,

@@ -1,5 +1,6 @@
 //! A buffer that lives in any tier.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use rankwise_actors::offload::{
@@ -214,13 +215,13 @@ impl Tiered {
         memory.offload.hold(len, || memory.kernels().upload(values.into())).map(Open::Device)
     }
 
-    pub(super) fn to_vec(&self, memory: &Memory) -> Result<Vec<f32>> {
-        match self {
-            Self::Away(place) => Ok(memory.offload.read(place, false).wait()?.to_vec()),
-            Self::Device(_, Some(values)) => {
-                memory.kernels().download(tensor(values).view())?.into_vec()
-            }
-            Self::Device(len, None) => Ok(vec![0.0; *len]),
-        }
+    /// The values on the host, which are only borrowed if that is the device.
+    pub(super) fn read(&self, memory: &Memory) -> Result<Cow<'_, [f32]>> {
+        Ok(match (self, self.view()) {
+            (_, Some(view)) if !view.is_on_gpu() => view.host()?.into(),
+            (_, Some(view)) => memory.kernels().download(view)?.into_vec()?.into(),
+            (Self::Away(place), None) => memory.offload.read(place, false).wait()?.to_vec().into(),
+            (Self::Device(len, _), None) => vec![0.0; *len].into(),
+        })
     }
 }

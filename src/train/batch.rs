@@ -35,8 +35,10 @@ impl Counts {
 }
 
 pub(super) struct Batch {
-    /// Those that predict a token.
-    pub(super) own: Vec<Row>,
+    /// This rank's micro-batches, with only the rows that predict a token.
+    pub(super) own: Vec<Vec<Row>>,
+    /// The most that any rank has.
+    pub(super) most_passes: usize,
     pub(super) global: Counts,
 }
 
@@ -49,11 +51,18 @@ impl Batch {
         is_lockstep: bool,
     ) -> Result<Self> {
         let (group, world) = (setup.mesh.data(), setup.session.world());
+        let (train, source) = (&setup.config.train, &setup.inputs.source);
+        let at_once = train.rows_at_once(group.size());
         let rows_of = |rank: usize| {
+            if train.reproducible {
+                // Micro-batches are dealt out in turn, so that each round of passes has consecutive ones.
+                let own = drawn.chunks(at_once).skip(rank).step_by(group.size());
+                return data.rows(&Vec::from_iter(own.flatten().cloned()), source);
+            }
             // Rounded up, so that rank 0, which reports, has a loss of its own if it waits for no other's.
             let [start, end] =
                 [rank, rank + 1].map(|edge| (edge * drawn.len()).div_ceil(group.size()));
-            data.rows(&drawn[start..end], &setup.inputs.source)
+            data.rows(&drawn[start..end], source)
         };
         let mut own = rows_of(group.rank())?;
         let mut global = Counts::of(&own);
@@ -78,7 +87,16 @@ impl Batch {
                 global = global.with(Counts::of(&rows_of(rank)?));
             }
         }
-        own.retain(|row| row.predicted() > 0);
-        Ok(Self { own, global })
+        let has_loss = |row: &Row| row.predicted() > 0;
+        let most_passes = if train.reproducible {
+            drawn.len().div_ceil(at_once).div_ceil(group.size())
+        } else {
+            own.retain(has_loss);
+            (global.most_rows as usize).div_ceil(at_once)
+        };
+        let own = own
+            .chunks(at_once)
+            .map(|rows| rows.iter().filter(|it| has_loss(it)).cloned().collect());
+        Ok(Self { own: own.collect(), most_passes, global })
     }
 }

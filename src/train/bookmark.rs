@@ -72,6 +72,8 @@ fn settings_of(Config { train, lora, optimizer, .. }: &Config) -> Fields {
         ("train.epochs", or_none(train.epochs)),
         ("train.global_batch", train.global_batch.to_string()),
         ("train.precision", train.precision.to_string()),
+        ("train.reproducible", train.reproducible.to_string()),
+        ("train.micro_batch", or_none(train.micro_batch.filter(|_| train.reproducible))),
         ("optimizer.lr", optimizer.lr.to_string()),
         ("optimizer.min_lr", optimizer.min_lr.to_string()),
         ("optimizer.schedule", format!("{:?}", optimizer.schedule).to_lowercase()),

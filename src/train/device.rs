@@ -117,5 +117,6 @@ pub(super) fn compute(session: &Session, config: &Config, gpu: Option<&Gpu>) -> 
         kernels: of_device.unwrap_or(on_host.kernels),
         host: on_host.host,
         precision: config.train.precision,
+        is_ordered: config.train.reproducible,
     })
 }

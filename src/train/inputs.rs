@@ -106,8 +106,10 @@ impl Inputs {
         let adapter = self.source.first_adapter.as_ref().map(|files| files.digest()).transpose()?;
         let TrainConfig { steps, epochs, global_batch, seed, checkpoint_every, eval_every, .. } =
             train;
-        let shares_passes = zero.stage >= 2 || config.tensor_parallel.tp_size > 1;
-        let settings: [(&str, &dyn Debug); 21] = [
+        let shares_passes =
+            zero.stage >= 2 || train.reproducible || config.tensor_parallel.tp_size > 1;
+        let settings: [(&str, &dyn Debug); 23] = [
+            ("train.reproducible", &train.reproducible),
             ("train.precision", &train.precision),
             ("use of a GPU", &has_gpu),
             ("train.steps", steps),
@@ -117,6 +119,7 @@ impl Inputs {
             ("train.micro_batch", &train.micro_batch.filter(|_| shares_passes)),
             ("train.eval_every", eval_every),
             ("train.checkpoint_every", checkpoint_every),
+            ("train.async_save", &train.async_save),
             ("train.output is set", &train.output.is_some()),
             ("train.resume is set", &train.resume.is_some()),
             ("train.allow_changed_data", &train.allow_changed_data),

@@ -50,7 +50,7 @@ pub(super) struct MicroBatch {
 
 impl MicroBatch {
     /// Rows have at least two tokens.
-    pub(super) fn new(rows: &[&Row], mesh: &Mesh) -> Self {
+    pub(super) fn new(rows: &[Row], mesh: &Mesh) -> Self {
         let mut lengths = Vec::from_iter(rows.iter().flat_map(|row| row.input_lengths()));
         let mut inputs = Vec::from_iter(
             rows.iter().flat_map(|row| &row.tokens[..row.tokens.len() - 1]).copied(),

@@ -12,8 +12,8 @@ use super::{Error, Result};
 use crate::config::SyncConfig;
 use crate::offload::Tier;
 use crate::ops::cross_entropy::chunk_rows;
-use crate::params::Execution;
-use crate::sync::{RankBytes, Strategy};
+use crate::params::{Execution, bytes_of_ordered_sums};
+use crate::sync::{RankBytes, Strategy, Variable};
 use crate::zero::Footprint;
 use crate::{Config, DType};
 
@@ -98,8 +98,7 @@ impl MemoryPlan {
     ) -> Result<Vec<RankMemory>> {
         let has_gpu = gpu_free.is_some();
         let variables = model.trained_variables(place, &config.sync)?;
-        let rows = config.train.global_batch.div_ceil(ranks);
-        let rows = rows.min(config.train.micro_batch.unwrap_or(usize::MAX));
+        let (rows, is_ordered) = (config.train.rows_at_once(ranks), config.train.reproducible);
         let tokens = rows.saturating_mul(mean).max(longest);
         let (precision, moments) = (config.train.precision, config.optimizer.method().moments());
         let states = if let Some(strategy) = strategy {
@@ -110,8 +109,10 @@ impl MemoryPlan {
                 narrow += (it.size() * precision.size()) as u64;
                 replaced += (it.size() * it.pretrained.map_or(0, DType::size)) as u64;
             }
+            let ordered = if is_ordered { bytes_of_ordered_sums(&variables) } else { 0 };
             let of_rank = |rank: &RankBytes| {
                 let worker = rank.worker.saturating_add(narrow).saturating_sub(replaced);
+                let worker = worker.saturating_add(ordered);
                 let mut memory = RankMemory::default();
                 (memory.device, memory.cpu) = if has_gpu {
                     (worker, rank.server)
@@ -127,7 +128,7 @@ impl MemoryPlan {
                 ranks,
                 config,
                 moments,
-                Execution { precision, has_streams },
+                Execution { precision, has_streams, is_ordered },
             )?;
             vec![RankMemory { device, cpu, disk, ..RankMemory::default() }; ranks]
         };
@@ -140,15 +141,10 @@ impl MemoryPlan {
             Pass { rows, tokens, longest, adapted },
             has_gpu,
         )?;
-        // A checkpoint copies one variable's weights and moments at a time.
-        let saved = variables.iter().filter(|variable| variable.pretrained.is_none());
-        let largest = saved.map(|variable| variable.size()).max().unwrap_or(0);
-        let largest = largest.div_ceil(config.zero.shards(ranks)?) as u64;
-        let arrays = config.train.checkpoint_every.map_or(0, |_| 1 + moments);
-        let saving = largest * (arrays * size_of::<f32>()) as u64;
+        let saving = bytes_of_a_save(&variables, config, ranks)?;
         let whole = |state: RankMemory| RankMemory {
             device: state.device,
-            cpu: state.cpu + saving + passes.cpu,
+            cpu: state.cpu.saturating_add(saving).saturating_add(passes.cpu),
             disk: state.disk + passes.disk,
             ..passes
         };
@@ -234,8 +230,7 @@ impl MemoryPlan {
     ) -> (&'static str, &'static str) {
         let Config { zero, offload, train, sync, .. } = config;
         let data_ranks = self.ranks.len() / config.tensor_parallel.tp_size;
-        let rows =
-            train.global_batch.div_ceil(data_ranks).min(train.micro_batch.unwrap_or(usize::MAX));
+        let rows = train.rows_at_once(data_ranks);
         let tiers = [
             ("offload.optimizer", offload.optimizer),
             ("offload.grads", offload.grads),
@@ -267,6 +262,24 @@ impl MemoryPlan {
             None => ("model", "choose a smaller model or fewer ranks"),
         }
     }
+}
+
+/// A checkpoint copies one variable's weights and moments at a time, or with `train.async_save` all at once.
+fn bytes_of_a_save(variables: &[Variable], config: &Config, ranks: usize) -> Result<u64> {
+    let parts = config.zero.shards(ranks)?;
+    let saved = variables.iter().filter(|variable| variable.pretrained.is_none());
+    let shards = Vec::from_iter(saved.map(|variable| variable.size().div_ceil(parts) as u64));
+    // Ranks that hold the same shards take turns at saving them.
+    let copies = ranks / parts;
+    let share =
+        |turn| shards.iter().skip(turn).step_by(copies).copied().fold(0, u64::saturating_add);
+    let values = match config.train.checkpoint_every {
+        None => None,
+        Some(_) if config.train.async_save => (0..copies).map(share).max(),
+        Some(_) => shards.iter().copied().max(),
+    };
+    let arrays = 1 + config.optimizer.method().moments();
+    Ok(values.unwrap_or(0).saturating_mul((arrays * size_of::<f32>()) as u64))
 }
 
 /// The size of a micro-batch.

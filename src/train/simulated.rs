@@ -203,6 +203,10 @@ impl Kernels for Simulated {
         self.moving(values.iter().copied().map(bytes).sum())?.sum_of_squares(values)
     }
 
+    fn exact_squares(&self, values: View<'_>) -> Result<Tensor> {
+        self.moving(bytes(values))?.exact_squares(values)
+    }
+
     fn update(&self, step: OptimizerStep, update: Update<'_>) -> Result<()> {
         let changed = bytes(update.weights.view()) + bytes(update.moments.view());
         let working = update.working.as_ref().map_or(0, |working| bytes(working.view()));

@@ -24,6 +24,8 @@ mod numerics;
 mod processes;
 mod queueing;
 mod recovery;
+#[cfg(feature = "train")]
+mod reproducible;
 mod sim;
 mod stats;
 mod support;

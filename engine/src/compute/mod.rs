@@ -13,6 +13,7 @@ pub use view::{Operand, View, ViewMut};
 
 use crate::device::Device;
 use crate::element::DType;
+use crate::kernel::squares::ExactSquares;
 use crate::update::OptimizerStep;
 use crate::{Error, Result, error};
 
@@ -248,6 +249,21 @@ pub trait Kernels: Send + Sync {
     /// Adds up tensors of one `f64` each, in order, with one wait for the device.
     fn total(&self, terms: &[&Tensor]) -> Result<f64> {
         terms.iter().try_fold(0.0, |sum, term| Ok(sum + term.view().to_f64()?))
+    }
+
+    /// `[terms, DIGITS]` in `u32`: each row is an [`ExactSquares`], of a part of contiguous `f32` values.
+    fn exact_squares(&self, values: View<'_>) -> Result<Tensor>;
+
+    /// Adds up results of [`exact_squares`](Self::exact_squares), which may also be the host's.
+    fn exact_total(&self, terms: &[&Tensor]) -> Result<ExactSquares> {
+        let total = |term: View<'_>| {
+            let rows = term.flat()?.host::<u32>()?.as_chunks().0;
+            Ok(rows.iter().copied().map(ExactSquares).sum::<ExactSquares>())
+        };
+        let terms = terms.iter().map(|term| term.view());
+        terms
+            .map(|it| if it.is_on_gpu() { total(self.download(it)?.view()) } else { total(it) })
+            .sum()
     }
 
     /// One step of AdamW or SGD, in one pass over memory.

@@ -7,6 +7,7 @@ mod f16c;
 pub(crate) mod lanes;
 pub mod optimizer;
 mod reduce;
+pub mod squares;
 
 pub(crate) use copy::{copy, copy_past_caches, copy_piece, prefetch_start};
 pub use reduce::{Operand, Reducer, Stage};

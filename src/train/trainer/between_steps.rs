@@ -2,12 +2,8 @@
 
 use serde_json::json;
 
-use super::{
-    Batch, Best, Claim, Error, Inputs, Metrics, Position, Result, Setup, Step, Stop, Stream,
-    Trainer, best, passes, resume,
-};
+use super::{Batch, Error, Inputs, Position, Result, Setup, Step, Stop, Stream, Trainer, passes};
 use crate::ReduceOp;
-use crate::train::bookmark::Bookmark;
 
 const STEPS_BETWEEN_EVALUATIONS: usize = 100;
 
@@ -33,8 +29,10 @@ impl Trainer {
             return Err(Error::Diverged { step: number, loss, grad_norm: step.grad_norm });
         }
         self.record(|metrics| metrics.add(json!(step)));
+        // The checkpoint that is being written may be the one to beat.
+        if step.eval_loss.is_some() { self.finish_saving() } else { self.check_saving() }?;
         let is_best = |&loss: &f64| {
-            self.setup.has_checkpoints && self.best.iter().all(|it| loss < it.eval_loss)
+            self.setup.has_checkpoints && self.best.lock().iter().all(|it| loss < it.eval_loss)
         };
         let best_loss = step.eval_loss.filter(is_best);
         if saves || self.is_stopped || best_loss.is_some() {
@@ -77,36 +75,5 @@ impl Trainer {
         let summed =
             self.unless_outlived(patient.blocking().all_reduce(&mut sums, ReduceOp::Sum))?;
         Ok(summed.map(|()| sums[0] / sums[1].max(1.0)))
-    }
-
-    /// With a `best_loss`, it is kept until another has a lower one.
-    fn checkpoint(&mut self, best_loss: Option<f64>) -> Result<()> {
-        let Setup { session, config, inputs, claim, .. } = &self.setup;
-        let Some(output) = &config.train.output else { return Ok(()) };
-        let _span = session.span("checkpoint");
-        claim.iter().try_for_each(Claim::renew)?;
-        self.record(Metrics::sync);
-        let data = inputs.evaluation.as_ref().map_or(0, |it| it.digest());
-        let best = best_loss
-            .map(|eval_loss| Best { eval_loss, data, checkpoint: None })
-            .or(self.best.clone());
-        let mut progress = self.progress.clone();
-        progress.user_bytes = Bookmark::write(&self.setup, self.stream.position(), best.clone());
-        let checkpoints = resume::checkpoints(output).keep(config.train.keep_checkpoints);
-        let checkpoints =
-            checkpoints.sparing(best.as_ref().and_then(|it| it.checkpoint.as_deref()));
-        let saved = checkpoints.save(&mut *self.parameters.keeper(), &progress);
-        let Some(folder) =
-            (if self.is_stopped { Some(saved?) } else { self.unless_outlived(saved)? })
-        else {
-            tracing::warn!("step {} has no checkpoint, since a rank is lost", self.progress.step);
-            return Ok(());
-        };
-        self.best = best.map(|best| best.found_in(&folder));
-        if let Some(claim) = claim {
-            claim.note_checkpoint(&folder);
-            best::link(&output.join(resume::FOLDER), self.best.as_ref());
-        }
-        Ok(())
     }
 }

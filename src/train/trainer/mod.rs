@@ -1,6 +1,7 @@
 //! The training loop.
 
 mod between_steps;
+mod saving;
 
 use std::fmt;
 use std::path::Path;
@@ -10,6 +11,7 @@ use std::sync::atomic::AtomicBool;
 use parking_lot::Mutex;
 use serde::Serialize;
 
+use self::saving::Saving;
 use super::batch::Batch;
 use super::best::{self, Best};
 use super::data::{Position, Stream};
@@ -94,7 +96,8 @@ pub struct Trainer {
     is_stopped: bool,
     /// Whether no rank can be a step ahead of another.
     is_lockstep: bool,
-    best: Option<Best>,
+    best: Mutex<Option<Best>>,
+    saving: Mutex<Option<Saving>>,
     /// Rank 0 has them if there is an output, until they cannot be written.
     metrics: Mutex<Option<Metrics>>,
 }
@@ -127,7 +130,8 @@ impl Trainer {
             stop: stop.transpose()?.map(|group| Stop::new(group, lead)),
             is_stopped: false,
             is_lockstep: lead == Some(0),
-            best,
+            best: Mutex::new(best),
+            saving: Mutex::default(),
             metrics: Mutex::new(metrics),
             progress,
             parameters,
@@ -243,6 +247,10 @@ impl Trainer {
     /// The others may be waiting in any of the run's groups. They find a divergence themselves, unless
     /// they go at their own pace.
     fn tell_others<T>(&self, outcome: Result<T>) -> Result<T> {
+        if outcome.is_err() {
+            // An abort would end the checkpoint that is being written too.
+            self.finish_saving_or_warn();
+        }
         let error = match outcome {
             Err(Error::Diverged { .. }) if self.is_lockstep => return outcome,
             Err(error) => error,

@@ -125,3 +125,29 @@ fn old_and_partial_saves_are_pruned_and_a_divergence_replaces_none() {
     assert_says(train_with(&format!("{base} {overflowing}")).unwrap_err(), &["not finite"]);
     assert_eq!(names(), ["checkpoint-000002", "checkpoint-000003", "checkpoint-000004"]);
 }
+
+#[test]
+fn saves_in_the_background_leave_what_blocking_ones_do_also_when_the_run_ends_early() {
+    let left = |async_save: bool, layout: &str| {
+        let folder = tempfile::tempdir().unwrap();
+        let settings = format!(
+            "data.eval_fraction=0.2 train.eval_every=3 train.checkpoint_every=2 train.keep_checkpoints=1 \
+             train.async_save={async_save} train.output={} {layout}",
+            folder.path().display()
+        );
+        let config = reference_settings(&Vec::from_iter(settings.split_whitespace())).unwrap();
+        with_config(config.clone(), move |session| {
+            let mut trainer = Trainer::new(&session, &config).unwrap();
+            (0..4).for_each(|_| assert!(trainer.step().unwrap().is_some()));
+        });
+        let saves = folder.path().join("checkpoints");
+        let step_of = |checkpoint| checkpoint::progress(checkpoint).unwrap()[0].step;
+        let latest = Checkpoints::new(&saves).latest().unwrap().unwrap();
+        assert_eq!([step_of(saves.join("best")), step_of(latest)], [3, 4]);
+        assert_eq!(std::fs::read_dir(&saves).unwrap().count(), 3);
+        figures(&train_with(&format!("{settings} train.resume=auto")).unwrap())
+    };
+    for layout in ["", "cluster.world_size=4 tensor_parallel.tp_size=2 zero.stage=3"] {
+        assert_eq!(left(true, layout), left(false, layout));
+    }
+}

@@ -83,6 +83,27 @@ fn meshes_match_pytorch() {
 }
 
 #[test]
+fn a_reproducible_run_exports_the_same_bytes_on_any_number_of_gpus() {
+    let export = |layout: &str| {
+        let output = tempfile::tempdir().unwrap();
+        let own = format!(
+            "train.reproducible=true train.micro_batch=3 train.output={}",
+            output.path().display()
+        );
+        let losses = check(&format!("{own} {layout}"), "f32", "clipped");
+        (losses, std::fs::read(output.path().join("model.safetensors")).unwrap())
+    };
+    let alone = export("ranks=1");
+    for layout in [
+        "ranks=2 train.checkpoint_every=1 train.async_save=true",
+        &format!("ranks=3 zero.stage=3 zero.keep_whole=256 {}", TIERS[1]),
+        "ranks=4 zero.stage=2 zero.shard_size=2",
+    ] {
+        assert!(export(layout) == alone, "{layout}");
+    }
+}
+
+#[test]
 #[ignore = "it takes many minutes, so scripts/check_release.sh runs it"]
 fn every_layout_on_the_stand_ins_matches_pytorch() {
     for precision in PRECISIONS {

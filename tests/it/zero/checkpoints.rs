@@ -147,6 +147,65 @@ fn a_checkpoint_loads_on_any_layout_and_gives_the_same_bits_on_its_own() {
 }
 
 #[test]
+fn a_save_in_the_background_has_the_files_of_a_blocking_one_while_training_goes_on() {
+    let files = |checkpoint: &Path| {
+        let paths = fs::read_dir(checkpoint).unwrap().map(|entry| entry.unwrap().path());
+        let file = |path: PathBuf| (path.file_name().unwrap().to_owned(), fs::read(path).unwrap());
+        std::collections::BTreeMap::from_iter(paths.map(file))
+    };
+    for (ranks, layout) in LAYOUTS {
+        let [one, other] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let (blocking, uninterrupted) = save(one.path(), (ranks, layout));
+        let checkpoints = Checkpoints::new(other.path()).keep(3);
+        let saved = on_ranks(ranks, move |session| {
+            let (mut model, mut progress) =
+                (Model::new(&session, layout, 1.0), Progress::new(3, 36));
+            progress.user_bytes = vec![b'x'; session.rank()];
+            model.train(0..3);
+            let first = checkpoints.async_save(model.state(), &progress).unwrap();
+            assert_eq!(model.train(3..6), uninterrupted);
+            // Nobody waits for this one, and the next must not clear its draft away.
+            drop(checkpoints.async_save(model.state(), &progress).unwrap());
+            let third = checkpoints.save(model.state(), &progress).unwrap();
+            assert!(files(&third.with_file_name("checkpoint-000002")) == files(&third));
+            model.leave();
+            first.wait().unwrap()
+        });
+        assert!(saved.iter().all(|it| files(it) == files(&blocking)), "{layout}");
+    }
+}
+
+#[test]
+fn a_save_that_fails_in_the_background_tells_all_ranks_and_training_goes_on() {
+    let folder = tempfile::tempdir().unwrap();
+    let checkpoints = Checkpoints::new(folder.path());
+    on_ranks(2, move |session| {
+        let mut model = Model::new(&session, "zero.stage=1", [1.0, f32::NAN][session.rank()]);
+        let saving = checkpoints.async_save(model.state(), &Progress::default()).unwrap();
+        assert_says(saving.wait().unwrap_err(), &["is not finite"]);
+        assert_eq!(model.train(0..1).len(), 24);
+    });
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn a_rank_that_never_comes_to_a_save_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    let checkpoints = Checkpoints::new(folder.path());
+    let body = move |session: Session| {
+        let mut model = Model::new(&session, "zero.stage=1", 1.0);
+        if session.rank() == 1 {
+            return session.sleep(std::time::Duration::from_secs(100)).wait();
+        }
+        checkpoints.save(model.state(), &Progress::default()).map(drop)
+    };
+    let cluster = Simulation::from_config(&settings("cluster.world_size=2"));
+    let report = in_time(move || cluster.run_blocking(body)).unwrap();
+    let outcome = report.results().next().unwrap().1;
+    assert!(matches!(outcome, Err(Error::Timeout { waiting_for, .. }) if waiting_for == &[1]));
+}
+
+#[test]
 fn a_hosts_cache_gets_the_loaded_weights() {
     let folder = tempfile::tempdir().unwrap();
     let (checkpoint, uninterrupted) = save(folder.path(), LAYOUTS[0]);

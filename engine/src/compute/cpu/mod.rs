@@ -24,6 +24,7 @@ use crate::device::Device;
 use crate::element::DType;
 use crate::gradient::{GradientView, add};
 use crate::kernel::optimizer::sum_of_squares;
+use crate::kernel::squares::{DIGITS, ExactSquares};
 use crate::kernel::vectorized;
 use crate::mix::mix;
 use crate::update::{OptimizerStep, TASK};
@@ -287,6 +288,12 @@ impl Kernels for Cpu {
         let tasks = slices.into_iter().flat_map(|values| values.chunks(TASK));
         let sum = self.threads.map(tasks, sum_of_squares).iter().fold(0.0, |sum, part| sum + part);
         Tensor::from(bytemuck::cast::<f64, [f32; 2]>(sum).to_vec()).reinterpret(DType::F64, [1, 1])
+    }
+
+    fn exact_squares(&self, values: View<'_>) -> Result<Tensor> {
+        let terms = self.threads.map(values.flat()?.host()?.chunks(TASK), ExactSquares::of);
+        let digits = terms.into_iter().sum::<ExactSquares>().0;
+        Tensor::from(digits.map(f32::from_bits).to_vec()).reinterpret(DType::U32, [1, DIGITS])
     }
 
     fn update(&self, step: OptimizerStep, update: Update<'_>) -> Result<()> {

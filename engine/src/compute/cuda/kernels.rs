@@ -10,6 +10,7 @@ use crate::compute::{
 };
 use crate::device::Device;
 use crate::element::DType::{self, F32, F64, U32};
+use crate::kernel::squares::DIGITS;
 use crate::update::OptimizerStep;
 
 /// A sum over rows has at most this many partial sums, each of at least 16 rows.
@@ -393,6 +394,19 @@ impl Kernels for Cuda {
         // SAFETY: both tensors are ours, and it is given their length.
         unsafe { self.module.launch("sum_doubles", None, Grid::Blocks(1), &arguments) }?;
         Ok(total)
+    }
+
+    fn exact_squares(&self, values: View<'_>) -> Result<Tensor> {
+        let blocks = self.module.blocks(Grid::Blocks(values.len().div_ceil(SQUARES_OF_A_BLOCK)));
+        let partials = self.empty(U32, [blocks, DIGITS])?;
+        let arguments = [
+            Dense(values.having(F32, values.shape())?),
+            Count(values.len()),
+            Dense(partials.view()),
+        ];
+        // SAFETY: it is given the values' own length, and each block has a row of digits.
+        unsafe { self.module.launch("exact_squares", None, Grid::Blocks(blocks), &arguments) }?;
+        Ok(partials)
     }
 
     fn total(&self, terms: &[&Tensor]) -> Result<f64> {

@@ -109,7 +109,11 @@ fn sums(kernels: &dyn Kernels, dtype: DType, Size { tokens, width }: Size) -> Re
         kernels.sum_rows(added.view(), Target { view: sum.view_mut(), adds: true })?;
         let squares = kernels.sum_of_squares(&[wide.view(), wide.view().rows(0..1)])?;
         let squares = kernels.total(&[&squares, &squares])?;
-        Ok(vec![added, sum, kernels.upload(vec![squares as f32].into())?])
+        // Even the lowest digits must be the host's.
+        let exact = kernels.exact_total(&[&kernels.exact_squares(wide.view())?])?;
+        let bits = exact.0.map(|digit| (0..32).map(move |bit| (digit >> bit & 1) as f32));
+        let exact = kernels.upload(Vec::from_iter(bits.into_iter().flatten()).into())?;
+        Ok(vec![added, sum, kernels.upload(vec![squares as f32].into())?, exact])
     }))
 }
 
