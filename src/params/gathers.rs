@@ -70,6 +70,20 @@ impl Gathers {
     }
 }
 
+/// Fills `whole` with each rank's `own`, once the group has room for the call.
+pub(super) async fn all_gather_into(
+    group: &Group,
+    own: &mut OnDevice,
+    whole: &mut OnDevice,
+) -> Result<()> {
+    let group = group.room((own.len() + whole.len()) * size_of::<f32>()).await;
+    let [input, output] =
+        [&mut *own, &mut *whole].map(|it| std::mem::take(tensor_mut(it)).typed::<f32>());
+    let (input, output) = group.all_gather(input, output).await?;
+    (*tensor_mut(own), *tensor_mut(whole)) = (input.tensor(), output.tensor());
+    Ok(())
+}
+
 impl ParamStore {
     /// The words of a variable's whole working copy. It starts the prefetches that the window has room for.
     pub(super) fn fetch(&mut self, variable: usize) -> Result<OnDevice> {
@@ -193,11 +207,7 @@ impl ParamStore {
             (self.compute().next_call(&group), self.memory.offload.source());
         let whole = self.gathers.lane.run(async move || {
             let mut own = own.await?;
-            let group = group.room((own.len() + whole.len()) * size_of::<f32>()).await;
-            let [input, output] =
-                [&mut own, &mut whole].map(|it| std::mem::take(tensor_mut(it)).typed::<f32>());
-            let (input, output) = group.all_gather(input, output).await?;
-            (*tensor_mut(&mut own), *tensor_mut(&mut whole)) = (input.tensor(), output.tensor());
+            all_gather_into(&group, &mut own, &mut whole).await?;
             sender.send(own);
             Ok(whole)
         });

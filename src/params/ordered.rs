@@ -4,14 +4,13 @@
 //! and each rank adds one slice of each to its sum. Ranks that hold the same shard gather their slices of it
 //! after the last round.
 
-use std::mem::take;
-
 use rankwise_actors::offload::{OnDevice, tensor, tensor_mut};
 use rankwise_engine::kernel::squares::ExactSquares;
 
 use super::Reducer;
 use super::buckets::Buckets;
 use super::flights::Flight;
+use super::gathers::all_gather_into;
 use super::reduction::Reduction;
 use super::tiered::Open;
 use crate::{Error, Group, ReduceOp, Result};
@@ -60,12 +59,7 @@ impl Buckets {
         let (mut own, mut whole) = (own.on_device(&memory.offload)?, memory.empty(len)?);
         [&own, &whole].into_iter().try_for_each(|values| tensor(values).mark_ready())?;
         let gather = async move || {
-            let group = group.room((own.len() + len) * size_of::<f32>()).await;
-            let [input, output] =
-                [&mut own, &mut whole].map(|it| take(tensor_mut(it)).typed::<f32>());
-            let (input, output) = group.all_gather(input, output).await?;
-            (*tensor_mut(&mut own), *tensor_mut(&mut whole)) = (input.tensor(), output.tensor());
-            Ok((own, whole))
+            all_gather_into(&group, &mut own, &mut whole).await.map(|()| (own, whole))
         };
         let (_, whole) = self.lane.run(gather).wait()?;
         let place = bucket.gathered.as_mut().ok_or(Error::Closed)?;

@@ -94,9 +94,8 @@ impl Batch {
             own.retain(has_loss);
             (global.most_rows as usize).div_ceil(at_once)
         };
-        let own = own
-            .chunks(at_once)
-            .map(|rows| rows.iter().filter(|it| has_loss(it)).cloned().collect());
+        let (count, mut rows) = (own.len().div_ceil(at_once), own.into_iter());
+        let own = (0..count).map(|_| rows.by_ref().take(at_once).filter(has_loss).collect());
         Ok(Self { own: own.collect(), most_passes, global })
     }
 }

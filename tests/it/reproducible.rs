@@ -3,14 +3,9 @@
 use rankwise::train::Step;
 
 use crate::support::assert_says;
-use crate::support::training::{assert_close, expected, figures, tiny_llama, train_with};
+use crate::support::training::{assert_close, expected, figures, train_with};
 use crate::tensor::spelled;
-
-const OFFLOADED: [&str; 3] = [
-    "offload.params=cpu offload.grads=cpu offload.optimizer=cpu",
-    "offload.params=disk offload.grads=disk offload.optimizer=disk",
-    "offload.optimizer=cpu",
-];
+use crate::zero::PLACEMENTS;
 
 /// All that a run reports and saves, but its speed.
 #[derive(PartialEq)]
@@ -59,22 +54,19 @@ fn one_to_seven_ranks_at_every_stage_export_the_same_bytes() {
 
 #[test]
 fn tiers_replicas_threads_and_transports_change_no_bit() {
-    let [cpu, disk, optimizer] = OFFLOADED;
+    let [_, cpu, disk, _] = PLACEMENTS;
     let layouts = [
         "ranks=1",
         "ranks=2 train.threads=3 cluster.backend=tcp cluster.shared_memory=false",
         &format!("ranks=1 {disk}"),
         &format!("ranks=3 {cpu}"),
-        &format!("ranks=2 zero.stage=1 {optimizer} collective.communication=ring"),
+        "ranks=2 zero.stage=1 offload.optimizer=cpu collective.communication=ring",
         &format!("ranks=5 zero.stage=3 zero.keep_whole=0 {disk}"),
         &format!("ranks=6 zero.stage=3 zero.keep_whole=0 zero.shard_size=2 {cpu}"),
         "ranks=6 zero.stage=2 zero.shard_size=3",
         "ranks=3 zero.stage=3 zero.shard_size=1",
     ];
-    let data = tiny_llama().join("data.jsonl");
-    let evaluated =
-        format!("train.micro_batch=5 data.eval_fraction=0.2 data.path={}", data.display());
-    assert_alike(&evaluated, &layouts);
+    assert_alike("train.micro_batch=5 data.eval_fraction=0.2", &layouts);
 }
 
 #[test]
@@ -106,7 +98,7 @@ fn the_least_budget_of_the_plan_is_enough() {
     for layout in
         ["ranks=1", "ranks=3", "ranks=3 zero.stage=1", "ranks=4 zero.stage=3 zero.shard_size=2"]
     {
-        for tiers in ["", OFFLOADED[0]] {
+        for tiers in &PLACEMENTS[..2] {
             let settings = spelled(&format!("{layout} {tiers} train.reproducible=true"));
             let said = train_with(&format!("{settings} offload.device_budget=1")).unwrap_err();
             let said = said.to_string();

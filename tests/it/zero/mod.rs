@@ -16,7 +16,7 @@ use rankwise::{Error, Session};
 
 use crate::support::settings;
 
-const PLACEMENTS: [&str; 4] = [
+pub(crate) const PLACEMENTS: [&str; 4] = [
     "",
     "offload.params=cpu offload.grads=cpu offload.optimizer=cpu",
     "offload.params=disk offload.grads=disk offload.optimizer=disk",
