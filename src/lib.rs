@@ -30,6 +30,7 @@
 
 pub mod checkpoint;
 pub mod config;
+pub mod elastic;
 mod group;
 pub mod membership;
 mod mesh;

@@ -18,8 +18,8 @@ use std::collections::BTreeMap;
 
 use rankwise_actors::stats::{Activity, Answers, Topic};
 pub use rankwise_actors::stats::{
-    CallRecord, CallState, CallStats, ComputeStats, Histogram, OffloadStats, RankStats, Span,
-    Stats, Trace, TransferDirection, TransferStats,
+    CallRecord, CallState, CallStats, ComputeStats, ElasticStats, Histogram, OffloadStats,
+    RankStats, Span, Stats, Trace, TransferDirection, TransferStats,
 };
 
 use crate::{Pending, Session};

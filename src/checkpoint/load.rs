@@ -41,7 +41,7 @@ pub(super) fn load(folder: &Path, store: &mut ParamStore) -> Result<Vec<Progress
             }
         }
         all_gather_object(&group, "a checkpoint is read", Ok(()))?;
-        store.finish_loading()?;
+        store.finish_loading(progress.first().map_or(0, |it| it.step))?;
         // No worker may change the values before all have them.
         group.blocking().barrier()
     };

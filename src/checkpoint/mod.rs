@@ -59,6 +59,8 @@ pub struct Checkpoints {
     kept: usize,
     /// One that is kept beside those.
     spared: Option<PathBuf>,
+    /// In an elastic run, that of the view whose members save.
+    epoch: Option<u64>,
 }
 
 /// How far a run has come.
@@ -93,7 +95,7 @@ impl fmt::Debug for State<'_> {
 impl Checkpoints {
     /// The folder is made by the first save. The newest two checkpoints are kept.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
-        Self { folder: folder.into(), kept: 2, spared: None }
+        Self { folder: folder.into(), kept: 2, spared: None, epoch: None }
     }
 
     /// Keeps the newest `count`, and at least one.
@@ -106,6 +108,32 @@ impl Checkpoints {
     #[cfg(feature = "train")]
     pub(crate) fn sparing(self, name: Option<&str>) -> Self {
         Self { spared: name.map(|name| self.folder.join(name)), ..self }
+    }
+
+    /// Has its drafts named after a view, so that a rank of an earlier one that wakes late cannot touch them.
+    #[cfg(feature = "train")]
+    pub(crate) fn in_view(self, epoch: Option<u64>) -> Self {
+        Self { epoch, ..self }
+    }
+
+    /// Removes what interrupted saves have left, so that none of them can be finished.
+    #[cfg(feature = "train")]
+    pub(crate) fn remove_drafts(&self) -> Result<()> {
+        let removed = folder::remove_drafts(&self.folder, None, || ());
+        removed.map(drop).map_err(|cause| rankwise_engine::error::checkpoint(&self.folder, cause))
+    }
+
+    /// Saves whole variables for an optimizer of this name and so many moments. The ranks of `group` take turns
+    /// at them, and `state` is asked for each of this rank's by its index, in order.
+    #[cfg(feature = "train")]
+    pub(crate) fn save_in_turns(
+        &self,
+        group: &Group,
+        model: ((&str, usize), &[&Variable]),
+        state: impl FnMut(usize) -> crate::params::ParamState,
+        progress: &Progress,
+    ) -> Result<PathBuf> {
+        save::save_in_turns(self, group, model, state, progress)
     }
 
     /// The folder of the newest whole checkpoint, if there is one.

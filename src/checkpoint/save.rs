@@ -14,7 +14,7 @@ use super::manifest::{Manifest, Model};
 use super::write::{Share, Values};
 use super::{Checkpoints, Progress, folder};
 use crate::group::agreement::private_group;
-use crate::params::ParamStore;
+use crate::params::{ParamStore, Variable};
 use crate::{Error, Group, Pending, Result};
 
 pub(super) fn save(
@@ -25,6 +25,25 @@ pub(super) fn save(
     Save::begin(checkpoints, store)?.finish(Ok(store), progress)
 }
 
+#[cfg(feature = "train")]
+pub(super) fn save_in_turns(
+    checkpoints: &Checkpoints,
+    group: &Group,
+    (optimizer, variables): ((&str, usize), &[&Variable]),
+    state: impl FnMut(usize) -> crate::params::ParamState,
+    progress: &Progress,
+) -> Result<PathBuf> {
+    let (model, share) =
+        (model_of(optimizer, variables), Share::in_turns(group, optimizer.1, variables));
+    let save = Save::open(checkpoints, group, group, (model, None), share)?;
+    save.finish(Ok(&mut super::write::OnDemand(state)), progress)
+}
+
+fn model_of((optimizer, moments): (&str, usize), variables: &[&Variable]) -> Model {
+    let shapes = variables.iter().map(|it| (it.name.clone(), it.whole_shape())).collect();
+    Model { optimizer: optimizer.to_owned(), moments, shapes }
+}
+
 pub(super) fn async_save(
     checkpoints: &Checkpoints,
     store: &mut ParamStore,
@@ -33,7 +52,7 @@ pub(super) fn async_save(
     let mut save = Save::begin(checkpoints, store)?;
     let own_group =
         store.save_group.take().map_or_else(|| private_group(&save.group, "checkpoints"), Ok)?;
-    let (mut snapshot, progress) = (save.share.snapshot(store), progress.clone());
+    let (mut copies, progress) = (save.share.copy(store), progress.clone());
     if store.has_servers() {
         // No worker may change what another is still copying.
         save.group.named("a checkpoint is copied").blocking().barrier()?;
@@ -45,7 +64,7 @@ pub(super) fn async_save(
     let ((outcome, written), (end, ended)) = (Promise::new(waiting), Promise::new(waiting));
     store.saving = Some(ended);
     let write =
-        move || outcome.resolve(save.finish(snapshot.as_mut().map_err(|it| it.clone()), &progress));
+        move || outcome.resolve(save.finish(copies.as_mut().map_err(|it| it.clone()), &progress));
     // A thread would take a simulation out of its seed's order, and writing takes no virtual time.
     if group.runtime().machine().is_simulated() {
         write();
@@ -92,37 +111,46 @@ impl Save {
         let (group, variables) = super::begin(store)?;
         // This also waits for all workers' steps, so that the servers stand still. One may be far behind.
         let meeting = if store.has_servers() { group.with_timeout(None) } else { group.clone() };
-        let mut check_in = CheckIn::new(&meeting, "a checkpoint is begun");
+        let model = model_of(store.optimizer(), &Vec::from_iter(variables.iter().map(|it| &it.1)));
+        let (tp_size, share) = (
+            store.slicing.mesh.tensor().map(Group::size),
+            Share::new(store, group.rank(), &variables),
+        );
+        Self::open(checkpoints, &group, &meeting, (model, tp_size), share)
+    }
+
+    /// Has rank 0 make the draft. `meeting` is a handle to `group`.
+    fn open(
+        checkpoints: &Checkpoints,
+        group: &Group,
+        meeting: &Group,
+        (model, tp_size): (Model, Option<usize>),
+        share: Share,
+    ) -> Result<Self> {
+        let mut check_in = CheckIn::new(meeting, "a checkpoint is begun");
         let number = match group.rank() {
-            0 => folder::begin(&checkpoints.folder, || drop(check_in.if_due())),
+            0 => folder::begin(&checkpoints.folder, checkpoints.epoch, || drop(check_in.if_due())),
             _ => Ok(0),
         };
-        let number = check_in.finish(number)?[0];
-        let (optimizer, moments) = store.optimizer();
-        let shapes = variables.iter().map(|(_, it)| (it.name.clone(), it.whole_shape())).collect();
-        Ok(Self {
-            checkpoints: checkpoints.clone(),
-            checkpoint: checkpoints.folder.join(folder::name(number)),
-            model: Model { optimizer: optimizer.to_owned(), moments, shapes },
-            tp_size: store.slicing.mesh.tensor().map(Group::size),
-            share: Share::new(store, group.rank(), &variables),
-            group,
-        })
+        let checkpoint = checkpoints.folder.join(folder::name(check_in.finish(number)?[0]));
+        let (checkpoints, group) = (checkpoints.clone(), group.clone());
+        Ok(Self { checkpoints, checkpoint, group, model, tp_size, share })
     }
 
     fn finish(self, values: Result<&mut impl Values>, progress: &Progress) -> Result<PathBuf> {
         let Self { checkpoints, checkpoint, group, model, tp_size, share } = self;
-        let (draft, is_first) = (folder::draft_of(&checkpoint), group.rank() == 0);
+        let (draft, is_first) =
+            (folder::draft_of(&checkpoint, checkpoints.epoch), group.rank() == 0);
         let mut check_in = CheckIn::new(&group, "a checkpoint is written");
         let own = values.and_then(|values| share.write(&draft, values, progress, &mut check_in));
         let own = own.and_then(|record| record.write(&draft, group.rank()));
         let committed = check_in.finish(own).and_then(|ranks| {
             let mut check_in = CheckIn::new(&group, "a checkpoint is whole");
             let commit = || {
-                let Checkpoints { folder, kept, spared } = &checkpoints;
+                let Checkpoints { folder, kept, spared, .. } = &checkpoints;
                 Manifest::of_draft(&draft, model, tp_size, ranks)?.write(&draft)?;
                 check_in.if_due()?;
-                folder::commit(&checkpoint, folder)?;
+                folder::commit(&draft, &checkpoint, folder)?;
                 folder::prune(folder, *kept, spared.as_deref(), || drop(check_in.if_due()))
             };
             let own = if is_first { commit() } else { Ok(()) };

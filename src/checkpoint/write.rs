@@ -34,18 +34,33 @@ impl Values for ParamStore {
 
 /// A copy of a [`Share`]'s values, which shrinks as it is written.
 #[derive(Default)]
-pub(super) struct Snapshot {
+pub(super) struct Copies {
     states: HashMap<usize, ParamState>,
     residuals: HashMap<usize, Residuals>,
 }
 
-impl Values for Snapshot {
+impl Values for Copies {
     fn state(&mut self, variable: usize) -> Result<ParamState> {
         self.states.remove(&variable).ok_or(Error::Closed)
     }
 
     fn residuals(&mut self, variable: usize) -> Result<Residuals> {
         self.residuals.remove(&variable).ok_or(Error::Closed)
+    }
+}
+
+/// Makes each state when it is written. It has no residuals.
+#[cfg(feature = "train")]
+pub(super) struct OnDemand<F>(pub(super) F);
+
+#[cfg(feature = "train")]
+impl<F: FnMut(usize) -> ParamState> Values for OnDemand<F> {
+    fn state(&mut self, variable: usize) -> Result<ParamState> {
+        Ok(self.0(variable))
+    }
+
+    fn residuals(&mut self, _: usize) -> Result<Residuals> {
+        Err(Error::Closed)
     }
 }
 
@@ -75,8 +90,16 @@ impl Share {
         }
     }
 
-    pub(super) fn snapshot(&self, store: &mut ParamStore) -> Result<Snapshot> {
-        let mut copy = Snapshot::default();
+    /// Whole variables, at which the ranks of `group` take turns.
+    #[cfg(feature = "train")]
+    pub(super) fn in_turns(group: &crate::Group, moments: usize, variables: &[&Variable]) -> Self {
+        let own = variables.iter().enumerate().skip(group.rank()).step_by(group.size());
+        let ranges = own.map(|(index, &it)| (index, it.clone(), 0..it.size())).collect();
+        Self { rank: group.rank(), moments, ranges, owing: Vec::new(), slices: BTreeMap::new() }
+    }
+
+    pub(super) fn copy(&self, store: &mut ParamStore) -> Result<Copies> {
+        let mut copy = Copies::default();
         for &(index, ..) in &self.ranges {
             copy.states.insert(index, store.state(index)?);
         }

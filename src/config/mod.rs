@@ -1,6 +1,7 @@
 //! Settings. They come from defaults, a TOML file, `RANKWISE_SECTION__KEY` variables and
 //! `KEY=VALUE` overrides, later ones winning. `docs/configuration.md` lists every key.
 
+mod elastic;
 mod equivalents;
 mod keys;
 mod loader;
@@ -17,6 +18,7 @@ mod zero;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub use elastic::ElasticConfig;
 pub(crate) use keys::COMMUNICATIONS;
 #[cfg(feature = "train")]
 pub(crate) use keys::ROW_KEYS;
@@ -81,6 +83,8 @@ pub struct Config {
     pub offload: OffloadConfig,
     /// How adjacent ranks divide each layer, and which activations are kept.
     pub tensor_parallel: TensorParallelConfig,
+    /// How many ranks training may shrink and grow to.
+    pub elastic: ElasticConfig,
 }
 
 impl Config {

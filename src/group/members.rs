@@ -41,6 +41,16 @@ impl Group {
     }
 
     pub(crate) fn of_job_ranks(&self, ranks: &[usize], carrier: Carrier) -> Result<Self> {
+        self.in_family(None, ranks, carrier)
+    }
+
+    /// A group of some of its members. It is counted apart from those of any other parent, since a failure
+    /// leaves ranks with different counts.
+    pub(crate) fn part(&self, ranks: &[usize], carrier: Carrier) -> Result<Self> {
+        self.in_family(Some(digest(&(self.handle.membership().id, "part"))), ranks, carrier)
+    }
+
+    fn in_family(&self, family: Option<u64>, ranks: &[usize], carrier: Carrier) -> Result<Self> {
         self.runtime().waiting().check_process()?;
         let (own, world_size) = (self.job_rank(), self.runtime().fabric().known_ranks());
         let refuse = |reason: String| error::refused(own, "a new group", reason);
@@ -57,7 +67,7 @@ impl Group {
         let mut settings = Settings { carrier, ..self.settings.clone() };
         settings.options.communication =
             available(self.runtime().library(carrier), self.config().communication);
-        Ok(Self::open(self.runtime().clone(), None, ranks.into(), position, settings))
+        Ok(Self::open(self.runtime().clone(), family, ranks.into(), position, settings))
     }
 
     /// Has this group fail whenever `parent` does.

@@ -37,6 +37,8 @@ pub(super) struct Changes {
     /// It ends when the last handle and view are dropped.
     wished: UnboundedReceiver<Wish>,
     wish: Option<Wish>,
+    /// The name of a call that this rank must not be late for.
+    pub(super) roll_call: Option<&'static str>,
 }
 
 /// A joiner's part in the change that makes it a member. `provisional` only gives it its settings.
@@ -55,7 +57,8 @@ impl Changes {
         wished: UnboundedReceiver<Wish>,
     ) -> (Self, Arc<Link>) {
         let (view, next) = Link::new(epoch, group);
-        (Self { view: view.clone(), next: Some(next), subscribers, wished, wish: None }, view)
+        let (next, wish, roll_call) = (Some(next), None, None);
+        (Self { view: view.clone(), next, subscribers, wished, wish, roll_call }, view)
     }
 
     pub(super) async fn run(mut self, first: Change) {
@@ -108,12 +111,21 @@ impl Changes {
             };
             let is_same = *members == *old.group.members();
             self.move_on(epoch, members)?;
+            if self.was_late(&old.group) {
+                self.wish = Some(Wish::Abandon);
+            }
             drop(old);
             if is_same {
                 // Whatever failed the last view may fail this one at once too.
                 self.pause().await?;
             }
         }
+    }
+
+    fn was_late(&self, group: &Group) -> bool {
+        let Some(Error::Timeout { call, last_calls, .. }) = group.failure() else { return false };
+        self.roll_call.is_some_and(|name| call.contains(name))
+            && last_calls.iter().any(|(rank, _)| *rank == group.job_rank())
     }
 
     async fn pause(&self) -> Result<()> {

@@ -27,6 +27,7 @@
 mod actor;
 mod changes;
 mod events;
+pub(crate) mod report;
 mod view;
 
 use std::fmt;
@@ -58,6 +59,14 @@ impl Membership {
     /// Starts it, and gives the first view, whose group is [`Session::world`]. Each rank of the job calls this
     /// once, and none waits for another.
     pub fn start(session: &Session) -> Result<(Self, View)> {
+        Self::with_roll_call(session, None)
+    }
+
+    /// A rank leaves by itself once a call of this name has timed out because it never made it.
+    pub(crate) fn with_roll_call(
+        session: &Session,
+        roll_call: Option<&'static str>,
+    ) -> Result<(Self, View)> {
         let (world, epoch) = (session.world(), session.epoch());
         let refuse = |reason| error::refused(session.rank(), "a membership", reason);
         world.runtime().waiting().check_process()?;
@@ -68,7 +77,9 @@ impl Membership {
             .ok_or_else(|| refuse("this session has had one already"))?;
         let (wishes, wished) = unbounded();
         let subscribers = Arc::new(Subscribers::new(epoch, world.members()));
-        let (changes, first) = Changes::new(epoch, world.clone(), subscribers.clone(), wished);
+        report::subscribe(session, &subscribers);
+        let (mut changes, first) = Changes::new(epoch, world.clone(), subscribers.clone(), wished);
+        changes.roll_call = roll_call;
         drop(session.spawn(|| changes.run(change)));
         let view = View::new(first, wishes.clone());
         Ok((Self { session: session.clone(), wishes, subscribers }, view))

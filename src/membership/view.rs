@@ -28,7 +28,7 @@ impl Link {
     }
 
     pub(super) fn abandon(&self) {
-        self.group.abort("its sequencer stopped serving");
+        self.group.abort("it has stopped taking part");
     }
 }
 
@@ -65,7 +65,7 @@ impl View {
     /// # Errors
     /// This rank is no longer a member: too few were left, the others went on without it, or it has shut down.
     pub fn advance(&self) -> impl Future<Output = Result<Option<Self>>> + Send + use<> {
-        let is_over = vec![self.link.next.clone().now_or_never().is_some()];
+        let is_over = vec![self.is_over()];
         let (is_over, view) =
             (self.group().named("advance").all_reduce(is_over, ReduceOp::Or), self.clone());
         async move {
@@ -74,6 +74,18 @@ impl View {
                 _ => view.next().await,
             }
         }
+    }
+
+    /// Whether this rank knows what follows it.
+    pub(crate) fn is_over(&self) -> bool {
+        self.link.next.clone().now_or_never().is_some()
+    }
+
+    /// The blocking form of [`next`](Self::next).
+    #[cfg(feature = "train")]
+    pub(crate) fn wait_for_next(&self) -> Result<Option<Self>> {
+        let view = self.clone();
+        self.group().runtime().spawn(async move || view.next().await).wait()?
     }
 
     /// Waits for the view that follows, with no regard to where the other members are.

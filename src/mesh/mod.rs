@@ -92,16 +92,38 @@ impl Mesh {
     /// collective on that group, and it blocks. It fails on all ranks unless they have the same
     /// `[tensor_parallel]`.
     pub fn over(group: &Group, config: &Config) -> Result<Self> {
-        let everyone = part_of(group, group.members(), Carrier::Session)?;
+        // A group that has failed already only says who the ranks are.
+        match group.handle().failure() {
+            Some(_) => Self::arrange(group, None, config),
+            None => Self::built_on(group, config),
+        }
+    }
+
+    /// One that fails whenever `group` does.
+    pub(crate) fn built_on(group: &Group, config: &Config) -> Result<Self> {
+        Self::arrange(group, Some(group), config)
+    }
+
+    fn arrange(group: &Group, parent: Option<&Group>, config: &Config) -> Result<Self> {
+        let part = |members: &[usize], carrier| {
+            let part = group.part(members, carrier)?;
+            Ok(parent.into_iter().fold(part, Group::built_on))
+        };
+        let everyone = part(group.members(), Carrier::Session)?;
         everyone.set_label("mesh");
         let settings = config.validate().map(|()| format!("{:?}", config.tensor_parallel));
         agree_on(&everyone, "their mesh", "[tensor_parallel]", settings)?;
-        let mesh =
-            Self::build(group, config, &everyone).inspect_err(|error| everyone.pass_on(error))?;
+        let mesh = Self::build(group, config, &everyone, &part)
+            .inspect_err(|error| everyone.pass_on(error))?;
         everyone.blocking().barrier().map(|()| mesh)
     }
 
-    fn build(group: &Group, config: &Config, everyone: &Group) -> Result<Self> {
+    fn build(
+        group: &Group,
+        config: &Config,
+        everyone: &Group,
+        part: &MakePart<'_>,
+    ) -> Result<Self> {
         let section = &config.tensor_parallel;
         check_size(section.tp_size, group.size())?;
         let tiers = OffloadConfig { device_budget: None, ..config.offload.clone() };
@@ -115,9 +137,10 @@ impl Mesh {
         let mut grid = Grid { config: section.clone(), tiers, offload, ..Grid::of(group) };
         if section.tp_size > 1 {
             let data = members_along(group, group.size() / section.tp_size, section.tp_size);
-            grid.data = part_of(group, &data, Carrier::Session)?;
+            grid.data = part(&data, Carrier::Session)?;
             grid.data.set_label("data parallel");
-            let tensor = tensor_group(group, config, &members_along(group, section.tp_size, 1))?;
+            let tensor =
+                tensor_group(group, config, &members_along(group, section.tp_size, 1), part)?;
             grid.others.push((Axis::Tensor, tensor));
             grid.everyone = Some(everyone.clone());
         }
@@ -240,13 +263,15 @@ fn members_along(group: &Group, size: usize, stride: usize) -> Vec<usize> {
     (0..size).map(|place| group.members()[first + place * stride]).collect()
 }
 
-/// A group that fails when `parent` does. If that has failed already, it only says who the ranks are.
-fn part_of(parent: &Group, members: &[usize], carrier: Carrier) -> Result<Group> {
-    let group = parent.of_job_ranks(members, carrier)?;
-    Ok(if parent.handle().failure().is_none() { group.built_on(parent) } else { group })
-}
+/// Makes the group of these of the job's ranks.
+type MakePart<'a> = dyn Fn(&[usize], Carrier) -> Result<Group> + 'a;
 
-fn tensor_group(parent: &Group, config: &Config, members: &[usize]) -> Result<Group> {
+fn tensor_group(
+    parent: &Group,
+    config: &Config,
+    members: &[usize],
+    part: &MakePart<'_>,
+) -> Result<Group> {
     let refuse = |problem| refuse("tensor_parallel.communication_backend", problem);
     let mut wanted = parent.session_config().clone();
     wanted.tensor_parallel = config.tensor_parallel.clone();
@@ -260,7 +285,7 @@ fn tensor_group(parent: &Group, config: &Config, members: &[usize]) -> Result<Gr
         Some(_) if is_prepared => Carrier::SecondLibrary,
         Some(_) => return Err(refuse("the session must be started with it".to_owned())),
     };
-    let group = part_of(parent, members, carrier)?;
+    let group = part(members, carrier)?;
     group.set_label("tensor parallel");
     let hosts = group.hosts();
     let is_apart = |&peer: &usize| {

@@ -4,6 +4,7 @@
 //! ways to reduce its gradients. The public types of `sync` and `zero` are fronts of it.
 
 pub(crate) mod agreement;
+mod backups;
 mod buckets;
 mod compute;
 mod cut;
@@ -11,6 +12,7 @@ mod flights;
 mod footprint;
 mod fusion;
 mod gathers;
+mod loading;
 mod optimizer;
 mod ordered;
 mod own;
@@ -23,6 +25,7 @@ mod reducer;
 mod reduction;
 mod residuals;
 mod servers;
+mod shard;
 mod sharding;
 mod slicing;
 mod state_dict;
@@ -34,6 +37,8 @@ mod unshard;
 mod update;
 mod variable;
 
+#[cfg(feature = "train")]
+pub(crate) use backups::needs_backups;
 pub(crate) use compute::{Compute, Execution};
 pub use footprint::Footprint;
 #[cfg(feature = "train")]
@@ -41,6 +46,7 @@ pub(crate) use footprint::bytes_of_ordered_sums;
 pub use optimizer::{ElementWise, StepOf};
 pub(crate) use reducer::Reducer;
 pub use residuals::Residuals;
+pub(crate) use shard::{Extent, Shard};
 pub(crate) use slicing::Slicing;
 pub(crate) use state_dict::ParamState;
 pub use step::Update;

@@ -99,21 +99,65 @@ impl Param {
     }
 
     /// Replaces the moments. They may lack the shard's padding.
-    pub(super) fn write_moments(&mut self, memory: &Memory, moments: &[Vec<f32>]) -> Result<()> {
+    pub(super) fn write_moments(
+        &mut self,
+        memory: &Memory,
+        moments: &[impl AsRef<[f32]>],
+    ) -> Result<()> {
         for Chunk { range, moments: place, .. } in &mut self.chunks {
             let len = range.len() * moments.len();
             let mut all = vec![0.0; len];
             for (own, moment) in all.chunks_mut(range.len().max(1)).zip(moments) {
-                let values = within(moment, range);
+                let values = within(moment.as_ref(), range);
                 own[..values.len()].copy_from_slice(values);
             }
-            place.vacate();
-            let all = place.stage(memory, all, len)?;
-            place
-                .put(&memory.offload, all)?
-                .map_or(Ok(()), |storing| memory.offload.finish(storing))?;
+            place.replace(memory, all, len)?;
         }
         Ok(())
+    }
+
+    /// Moves the `f32` weights to the host, and leaves no working copy on the device.
+    pub(super) fn take_weights(&mut self, memory: &Memory) -> Result<Vec<f32>> {
+        let is_one = self.chunks.len() == 1;
+        let weights =
+            if is_one { self.weights_mut().take_vec(memory) } else { self.read_weights(memory) };
+        self.working.vacate();
+        weights
+    }
+
+    /// Moves the first `len` values of each of `count` moments to the host, end to end.
+    pub(super) fn take_moments(
+        &mut self,
+        memory: &Memory,
+        count: usize,
+        len: usize,
+    ) -> Result<Vec<f32>> {
+        match &mut self.chunks[..] {
+            _ if count == 0 => Ok(Vec::new()),
+            [only] if only.range.len() == len => only.moments.take_vec(memory),
+            _ => {
+                let mut moments = vec![Vec::new(); count];
+                self.read_moments(memory, &mut moments)?;
+                Ok(Vec::from_iter(moments.iter().map(|it| &it[..len])).concat())
+            }
+        }
+    }
+
+    /// The reverse of [`take_moments`](Self::take_moments).
+    pub(super) fn put_moments(
+        &mut self,
+        memory: &Memory,
+        all: Vec<f32>,
+        count: usize,
+    ) -> Result<()> {
+        let Some(len) = all.len().checked_div(count) else { return Ok(()) };
+        match &mut self.chunks[..] {
+            [only] if only.range.len() == len => only.moments.replace(memory, all, count * len),
+            _ => {
+                let moments = (0..count).map(|index| &all[index * len..][..len]);
+                self.write_moments(memory, &Vec::from_iter(moments))
+            }
+        }
     }
 }
 

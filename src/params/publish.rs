@@ -97,7 +97,8 @@ impl ParamStore {
             }
             Some((Flight::Gathering(variables, gather), _)) => (variables, gather),
         };
-        let whole = whole.wait()?;
+        // The update goes on after a failure, so that the shards are all of one step.
+        let Ok(whole) = self.or_fail(whole.wait()) else { return Ok(true) };
         drop(source);
         if let [only] = variables[..] {
             publisher.put(&self.memory, &mut self.params[only].working, Open::Device(whole))?;

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::sharding::Sharding;
 use super::{ParamStore, Residuals};
 use crate::Result;
 
@@ -43,7 +44,7 @@ impl ParamStore {
         self.plan.spans[variable].start % (group.size() / parts) == group.rank() / parts
     }
 
-    fn own_range(&self, variable: usize) -> Range<usize> {
+    pub(super) fn own_range(&self, variable: usize) -> Range<usize> {
         self.params[variable].sharding.range(self.group().rank())
     }
 
@@ -59,14 +60,16 @@ impl ParamStore {
 
     /// This rank's `f32` shard of a variable, with its padding.
     fn own_weights(&self, variable: usize) -> Result<Vec<f32>> {
-        let param = &self.params[variable];
-        let (mut weights, shard) = (param.read_weights(&self.memory)?, param.sharding.shard);
-        if weights.len() > shard {
-            // A frozen variable has no shard beside its whole working copy.
-            weights =
-                weights[self.group().rank() % param.sharding.parts * shard..][..shard].to_vec();
+        Ok(self.own_part(variable, self.params[variable].read_weights(&self.memory)?))
+    }
+
+    /// A frozen variable has no shard beside its whole working copy.
+    pub(super) fn own_part(&self, variable: usize, weights: Vec<f32>) -> Vec<f32> {
+        let Sharding { shard, parts, .. } = self.params[variable].sharding;
+        match weights.len() > shard {
+            true => weights[self.group().rank() % parts * shard..][..shard].to_vec(),
+            false => weights,
         }
-        Ok(weights)
     }
 
     /// The state of a variable's [`saved_range`](Self::saved_range).
@@ -102,6 +105,7 @@ impl ParamStore {
     /// in [`order`](Self::order).
     pub(crate) fn load_state_dict(&mut self, variable: usize, state: ParamState) -> Result<()> {
         let ParamState { steps, weights, moments } = state;
+        self.progress.is_torn = true;
         let is_in_charge = self.is_in_charge_of(variable);
         for (number, piece) in self.plan.served(variable).filter(|_| is_in_charge) {
             let arrays =
@@ -119,10 +123,15 @@ impl ParamStore {
         self.params[variable].write_moments(&self.memory, &moments)
     }
 
-    /// Takes what the servers now hold, once all ranks have loaded everything.
-    pub(crate) fn finish_loading(&mut self) -> Result<()> {
+    /// Takes what the servers now hold, once all ranks have loaded everything that was saved after `step`.
+    pub(crate) fn finish_loading(&mut self, step: u64) -> Result<()> {
         let fresh = self.servers.reload()?;
-        self.take_fresh(fresh).and_then(|()| self.confirm())
+        self.take_fresh(fresh).and_then(|()| self.confirm())?;
+        // Servers go on with their own count.
+        if !self.has_servers() {
+            self.progress.restart_at(step);
+        }
+        self.renew_backups().map(|()| self.progress.is_torn = false)
     }
 
     pub(crate) fn set_residuals(&mut self, variable: usize, residuals: &Residuals) -> Result<()> {

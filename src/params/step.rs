@@ -38,11 +38,53 @@ pub(super) struct Progress {
     is_announced: bool,
     pub(super) has_left: bool,
     lost: Vec<(usize, Error)>,
+    prepared: Option<Prepared>,
+    last_update: Option<Update>,
+    /// Whether the state is partly changed, as it stays if that fails.
+    pub(super) is_torn: bool,
+}
+
+/// All that this rank needs to apply a step, beside its reduced gradients.
+struct Prepared {
+    lr: f64,
+    /// What the gradients are multiplied by, unless the step is skipped.
+    scale: Option<f64>,
+    update: Update,
+}
+
+impl Progress {
+    pub(super) fn restart_at(&mut self, steps: u64) {
+        (self.steps, self.last_update) = (steps, None);
+    }
 }
 
 impl ParamStore {
     pub(crate) fn steps(&self) -> u64 {
         self.progress.steps
+    }
+
+    /// What the last of those did, unless state has been loaded since.
+    pub(crate) fn last_update(&self) -> Option<&Update> {
+        self.progress.last_update.as_ref()
+    }
+
+    /// Whether a step has failed that other ranks may have applied.
+    pub(crate) fn is_prepared(&self) -> bool {
+        self.progress.prepared.is_some()
+    }
+
+    /// Applies that step to this rank's shards, for which it needs no other rank.
+    pub(crate) fn apply_prepared(&mut self) -> Result<()> {
+        let Some(Prepared { lr, scale, update }) = self.progress.prepared.take() else {
+            return Ok(());
+        };
+        self.progress.is_torn = true;
+        if let Some(scale) = scale {
+            self.update(lr, scale).and_then(|()| self.update_backups(lr, scale))?;
+        }
+        self.progress.steps += 1;
+        (self.progress.last_update, self.progress.is_torn) = (Some(update), false);
+        Ok(())
     }
 
     pub(crate) fn lost_workers(&self) -> &[(usize, Error)] {
@@ -177,18 +219,30 @@ impl ParamStore {
             .clip_factor(norm)
             .filter(|_| applies)
             .map(|factor| factor / workers);
+        let grad_norm = if own_squares == 0.0 { norm } else { (norm * norm + own_squares).sqrt() };
+        let lead = receipts.iter().map(|(it, _)| it.lead).max().unwrap_or(0);
+        let update = Update::of(grad_norm, tally, lead);
         self.servers.apply(step, scale);
         let pulls = self.servers.refresh(Some(step));
-        scale.map_or(Ok(()), |scale| self.update(tally.lr, scale))?;
+        self.commit(Prepared { lr: tally.lr, scale, update: update.clone() })?;
         let fresh = self.servers.refreshed(pulls)?;
         self.take_fresh(fresh)?;
 
         self.reducer.clear()?;
         self.note_losses(&receipts);
-        (self.progress.steps, self.progress.is_announced) = (step, false);
+        self.progress.is_announced = false;
         self.servers.complete();
-        let grad_norm = if own_squares == 0.0 { norm } else { (norm * norm + own_squares).sqrt() };
-        Ok(Update::of(grad_norm, tally, receipts.iter().map(|(it, _)| it.lead).max().unwrap_or(0)))
+        Ok(update)
+    }
+
+    /// Applies a step. Under `[elastic]` it first waits until every rank could do so alone.
+    fn commit(&mut self, step: Prepared) -> Result<()> {
+        step.scale.map_or(Ok(()), |_| self.back_up_gradients())?;
+        self.progress.prepared = Some(step);
+        if let Some(backups) = &self.backups {
+            backups.group.named("a step is prepared").blocking().barrier()?;
+        }
+        self.apply_prepared().and_then(|()| self.check_health())
     }
 
     /// This rank's term in the squared norm. An exact sum is all rank 0's, so that adding the terms rounds nothing.

@@ -1,7 +1,6 @@
 //! Making a store, and failing it.
 
 use std::fmt;
-use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -10,6 +9,7 @@ use rankwise_actors::offload::Tier;
 use rankwise_engine::error;
 
 use super::agreement::{common_order, common_plan, describe_optimizer};
+use super::backups::Backups;
 use super::buckets::Zero;
 use super::footprint::Windows;
 use super::gathers::Gathers;
@@ -51,6 +51,8 @@ pub(crate) struct ParamStore {
     pub(super) updates_on_host: bool,
     pub(super) windows: Windows,
     pub(super) progress: Progress,
+    /// Under `[elastic]`, if there are other ranks.
+    pub(super) backups: Option<Backups>,
     /// All ranks, for checkpoints that are written while training goes on. The first of those makes it.
     pub(crate) save_group: Option<Group>,
     /// The end of the last such checkpoint.
@@ -70,6 +72,10 @@ struct Layout {
     windows: Windows,
 }
 
+fn describe(optimizer: &OptimizerConfig, is_elastic: bool) -> Result<String> {
+    describe_optimizer(optimizer).map(|it| it + if is_elastic { ", under [elastic]" } else { "" })
+}
+
 impl ParamStore {
     /// Whole copies that follow `strategy`. This is a collective, and it blocks. [`load`](Self::load) is next.
     pub(crate) fn replicated(
@@ -79,12 +85,13 @@ impl ParamStore {
         optimizer: &OptimizerConfig,
         compute: Compute,
     ) -> Result<Self> {
-        let slicing = Slicing::agree(mesh, variables, describe_optimizer(optimizer))?;
+        let is_elastic = mesh.data().session_config().elastic.is_on();
+        let settings = describe(optimizer, is_elastic);
+        let slicing = Slicing::agree(mesh, variables, settings.clone())?;
         let optimizer = Optimizer { config: optimizer.clone(), own: None };
-        Self::new(slicing, variables, optimizer, |mesh, optimizer| {
+        Self::new(slicing, variables, optimizer, is_elastic, |mesh, optimizer| {
             let group = private_group(mesh.data(), "gradients")?;
-            let plan =
-                common_plan(&group, strategy, variables, describe_optimizer(&optimizer.config))?;
+            let plan = common_plan(&group, strategy, variables, settings)?;
             mesh.tensor().map_or(Ok(()), |_| plan.check_lockstep())?;
             // Only activations may leave the device.
             let memory = Memory::start(
@@ -118,10 +125,11 @@ impl ParamStore {
         compute: Compute,
     ) -> Result<Self> {
         let Config { zero, offload: tiers, .. } = config;
-        let settings = describe_optimizer(&config.optimizer).map(|it| format!("{zero:?}, {it}"));
+        let is_elastic = config.elastic.is_on();
+        let settings = describe(&config.optimizer, is_elastic).map(|it| format!("{zero:?}, {it}"));
         let slicing = Slicing::agree(mesh, variables, settings.clone())?;
         let optimizer = Optimizer { config: config.optimizer.clone(), own };
-        Self::new(slicing, variables, optimizer, |mesh, optimizer| {
+        Self::new(slicing, variables, optimizer, is_elastic, |mesh, optimizer| {
             let group = private_group(mesh.data(), "gradients")?;
             // A wrong size is refused below, on all ranks.
             let parts = zero.shards(group.size()).unwrap_or(1);
@@ -193,6 +201,7 @@ impl ParamStore {
         slicing: Slicing,
         variables: &[Variable],
         optimizer: Optimizer,
+        is_elastic: bool,
         lay_out: impl FnOnce(&Mesh, &Optimizer) -> Result<Layout>,
     ) -> Result<Self> {
         let mesh = &slicing.mesh;
@@ -201,12 +210,13 @@ impl ParamStore {
         let servers =
             Servers::start(reducer.group(), reducer.plan.clone(), &slicing, &optimizer.config);
         let servers = servers.inspect_err(|error| reducer.group().abort(error));
-        Ok(Self {
+        let store = Self {
             servers: servers.inspect_err(|error| mesh.pass_on(error))?,
             variables: variables.into(),
             plan: reducer.plan.clone(),
             memory: reducer.buckets.memory.clone(),
             progress: Progress::default(),
+            backups: None,
             save_group: None,
             saving: None,
             failure: OnceLock::new(),
@@ -218,89 +228,8 @@ impl ParamStore {
             stage,
             updates_on_host,
             windows,
-        })
-    }
-
-    /// Gives the variables their first values. `read` gives a range of one, and is asked for a shard only
-    /// on the first rank that holds it. This is a collective, and it blocks.
-    pub(crate) fn load<E: From<Error> + fmt::Display>(
-        self,
-        read: impl FnMut(usize, Range<usize>) -> Result<Vec<f32>, E>,
-    ) -> Result<Self, E> {
-        let group = self.group().clone();
-        self.load_on(&group, read)
-    }
-
-    /// Does as [`load`](Self::load) with no deadline, for a `read` that may wait for a slow disk.
-    #[cfg(feature = "train")]
-    pub(crate) fn load_patiently<E: From<Error> + fmt::Display>(
-        self,
-        read: impl FnMut(usize, Range<usize>) -> Result<Vec<f32>, E>,
-    ) -> Result<Self, E> {
-        let group = self.group().with_timeout(None);
-        self.load_on(&group, read)
-    }
-
-    fn load_on<E: From<Error> + fmt::Display>(
-        mut self,
-        group: &Group,
-        mut read: impl FnMut(usize, Range<usize>) -> Result<Vec<f32>, E>,
-    ) -> Result<Self, E> {
-        for &index in self.plan.clone().order.iter().rev() {
-            let sharding = self.params[index].sharding;
-            let reads = group.rank() < sharding.parts;
-            let values = reads.then(|| read(index, sharding.range(group.rank()))).transpose();
-            let loaded =
-                self.load_one(group, index, values.inspect_err(|error| self.abort(error))?);
-            self.or_fail(loaded)?;
-        }
-        let pulled = group
-            .blocking()
-            .barrier()
-            .and_then(|()| self.confirm())
-            .and_then(|()| self.refresh(Some(0)));
-        // No worker may change the values before all have them.
-        self.or_fail(pulled.and_then(|()| group.blocking().barrier()))?;
-        Ok(self)
-    }
-
-    fn load_one(&mut self, group: &Group, variable: usize, read: Option<Vec<f32>>) -> Result<()> {
-        let (name, sharding) = (&self.variables[variable].name, self.params[variable].sharding);
-        let (group, is_local) = (group.named(name.as_str()), self.plan.is_local(variable));
-        let range = sharding.range(group.rank());
-        let mut values = match read {
-            Some(values) if values.len() != range.len() => {
-                let problem = format!("{} are not {range:?} of {name:?}", values.len());
-                return Err(self.reducer.refuse("the first values", problem));
-            }
-            Some(mut values) => {
-                self.slicing.copy_first_values(variable, &mut values)?;
-                for (number, piece) in self.plan.served(variable) {
-                    let own = if piece.cut.is_whole {
-                        std::mem::take(&mut values)
-                    } else {
-                        piece.cut.gathered(&values)
-                    };
-                    self.servers.load(number, own)?;
-                }
-                values
-            }
-            None => vec![0.0; if is_local { range.len() } else { 0 }],
         };
-        if !is_local {
-            return Ok(());
-        }
-        if let Some(hybrid) = &self.reducer.buckets.hybrid {
-            hybrid
-                .replicas
-                .with_timeout(group.timeout())
-                .named(name.as_str())
-                .blocking()
-                .broadcast(&mut values, 0)?;
-        } else if sharding.parts < group.size() {
-            group.blocking().broadcast(&mut values, 0)?;
-        }
-        self.set_weights(variable, values)
+        if is_elastic { store.make_elastic() } else { Ok(store) }
     }
 
     pub(crate) fn compute(&self) -> &Compute {
@@ -394,6 +323,11 @@ impl ParamStore {
         let _ = self.or_fail::<()>(Err(self.departure(reason)));
     }
 
+    /// Has all later calls refused, and tells nobody.
+    pub(super) fn refuse_from_now(&self, reason: &str) {
+        let _ = self.failure.set(self.reducer.refuse("a call", reason));
+    }
+
     fn departure(&self, reason: impl fmt::Display) -> Error {
         error::rank_lost(self.group().job_rank(), Departure::Aborted(reason.to_string()))
     }
@@ -406,6 +340,7 @@ impl ParamStore {
                 self.group().fail(told.clone());
                 self.gathers.group.fail(told.clone());
                 self.reducer.buckets.hybrid.iter().for_each(|hybrid| hybrid.fail(&told));
+                self.backups.iter().for_each(|backups| backups.group.fail(told.clone()));
                 self.servers.abort(&told);
                 self.slicing.mesh.pass_on(&told);
             }

@@ -10,7 +10,7 @@ use rankwise_engine::compute::{Kernels, View, ViewMut};
 
 use super::Compute;
 use crate::config::{OffloadConfig, SimConfig};
-use crate::{DType, Group, Pending, Result};
+use crate::{DType, Error, Group, Pending, Result};
 
 /// A rank's tiers, and the device that computes on the first of them.
 #[derive(Clone)]
@@ -213,6 +213,23 @@ impl Tiered {
         values.reserve_exact(len - values.len());
         values.resize(len, 0.0);
         memory.offload.hold(len, || memory.kernels().upload(values.into())).map(Open::Device)
+    }
+
+    /// Moves the values to the host, with no copy if they are there already.
+    pub(super) fn take_vec(&mut self, memory: &Memory) -> Result<Vec<f32>> {
+        let Self::Device(_, place @ Some(_)) = self else { return Ok(self.read(memory)?.into()) };
+        match place.take().map(Arc::try_unwrap).ok_or(Error::Closed)? {
+            Ok(mut own) => memory.kernels().to_host(std::mem::take(tensor_mut(&mut own)))?,
+            Err(shared) => memory.kernels().download(tensor(&shared).view())?,
+        }
+        .into_vec()
+    }
+
+    /// Replaces the values with `len` of the host's, and waits for that.
+    pub(super) fn replace(&mut self, memory: &Memory, values: Vec<f32>, len: usize) -> Result<()> {
+        self.vacate();
+        let values = self.stage(memory, values, len)?;
+        self.put(&memory.offload, values)?.map_or(Ok(()), |storing| memory.offload.finish(storing))
     }
 
     /// The values on the host, which are only borrowed if that is the device.

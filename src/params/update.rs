@@ -48,7 +48,7 @@ fn shard_of(working: &mut Open, sharding: Sharding) -> Result<ViewMut<'_>> {
 
 impl ParamStore {
     /// Updates every variable that has a gradient, which is first multiplied by `scale`. The next chunks
-    /// are read, and the last ones written, while one is updated.
+    /// are read, and the last ones written, while one is updated. A gather that fails only fails the store.
     pub(super) fn update(&mut self, lr: f64, scale: f64) -> Result<()> {
         let variables = self.plan.order.iter().rev().filter(|&&it| self.reducer.has_result(it));
         let tasks = variables
@@ -221,7 +221,12 @@ impl ParamStore {
     }
 
     /// Replaces this rank's shard of a variable. Ranks that divide it must do so together.
-    pub(crate) fn set_weights(&mut self, variable: usize, mut values: Vec<f32>) -> Result<()> {
+    pub(crate) fn set_weights(&mut self, variable: usize, values: Vec<f32>) -> Result<()> {
+        self.place_weights(variable, values).and_then(|()| self.check_health())
+    }
+
+    /// Does as [`set_weights`](Self::set_weights), but a gather that fails only fails the store.
+    pub(super) fn place_weights(&mut self, variable: usize, mut values: Vec<f32>) -> Result<()> {
         let (param, mut publisher) = (&mut self.params[variable], Publisher::default());
         let (sharding, chunks) = (param.sharding, param.chunks.len());
         param.pulled.take();

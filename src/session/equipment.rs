@@ -47,7 +47,10 @@ pub(super) fn equip(
     let device = match config.device() {
         DeviceChoice::Cuda(Some(ordinal)) => Some(Device::cuda(ordinal)?),
         // A launcher may show each rank only its own GPU.
-        DeviceChoice::Cuda(None) => Some(Device::cuda(fabric.local_rank % Device::cuda_count()?)?),
+        DeviceChoice::Cuda(None) => {
+            let place = super::placement::replaced_local_rank().unwrap_or(fabric.local_rank);
+            Some(Device::cuda(place % Device::cuda_count()?)?)
+        }
         _ => None,
     };
     let device = device.map(|device| ledger.observe(device));

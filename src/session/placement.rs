@@ -56,10 +56,20 @@ pub(super) fn plan(config: &Config) -> Result<(Option<Launcher>, Plan)> {
     Ok((launcher, Plan::Mesh(vec![placement])))
 }
 
+/// Whether ranks listen on TCP. Those of an elastic job do so for joiners, even if their data goes through memory.
+fn listens(config: &Config) -> bool {
+    config.cluster.backend != CommunicationBackend::InMemory || config.elastic.is_on()
+}
+
+/// The place among its host's ranks of a process that `rankwise run --elastic` starts as a replacement.
+pub(super) fn replaced_local_rank() -> Option<usize> {
+    Variables::PROCESS.get("RANKWISE_REPLACES")?.parse().ok()
+}
+
 /// The plan of a process that asks the members of a running job to admit it.
 pub(super) fn joiner(config: &Config) -> Result<Plan> {
     let backend = config.cluster.backend;
-    if matches!(backend, CommunicationBackend::InMemory | CommunicationBackend::MPI) {
+    if !listens(config) || backend == CommunicationBackend::MPI {
         let problem = format!("a job on {} admits nobody; use tcp, gloo or nccl", backend.name());
         return Err(refuse("cluster.join", problem));
     }
@@ -72,14 +82,17 @@ pub(super) fn joiner(config: &Config) -> Result<Plan> {
     };
     let contacts = config.cluster.join.iter().map(contact).collect::<Result<_>>()?;
     let launch = Launch { one_host: Some(String::new()), ..Launch::default() };
-    Ok(Plan::Mesh(vec![Placement { contacts, ..place(config, launch, None)? }]))
+    let mut placement = Placement { contacts, ..place(config, launch, None)? };
+    let launchers_token = replaced_local_rank().and(Variables::PROCESS.get("RANKWISE_TOKEN"));
+    placement.token = placement.token.or(launchers_token.map(Token::from));
+    Ok(Plan::Mesh(vec![placement]))
 }
 
 /// A job of one rank opens no socket, unless its settings say where joiners are to find it.
 fn alone(config: &Config) -> Result<Plan> {
-    let ClusterConfig { backend, listen, token, .. } = &config.cluster;
+    let ClusterConfig { listen, token, .. } = &config.cluster;
     let port = listen.as_ref().and_then(|text| text.parse::<Address>().ok()?.port);
-    if *backend == CommunicationBackend::InMemory || token.is_none() || port.is_none() {
+    if !listens(config) || token.is_none() || port.is_none() {
         return Ok(Plan::InMemory(1));
     }
     Ok(Plan::Mesh(vec![place(config, on_this_host(1), None)?]))
@@ -190,7 +203,7 @@ pub(super) fn place(
         listen,
         advertise: parsed(&cluster.advertise),
         join_timeout: cluster.join_timeout,
-        tcp: backend != CommunicationBackend::InMemory,
+        tcp: listens(config),
         terms,
         shared_memory,
         memory_on_request: tensor_backend == Some(CommunicationBackend::InMemory),

@@ -50,7 +50,7 @@ impl Batch {
         drawn: &[Drawn],
         is_lockstep: bool,
     ) -> Result<Self> {
-        let (group, world) = (setup.mesh.data(), setup.session.world());
+        let (group, world) = (setup.mesh.data(), &setup.world);
         let (train, source) = (&setup.config.train, &setup.inputs.source);
         let at_once = train.rows_at_once(group.size());
         let rows_of = |rank: usize| {

@@ -96,7 +96,7 @@ fn changes<'a>(then: &'a Fields, now: &'a Fields) -> impl Iterator<Item = [&'a S
 
 impl Bookmark {
     pub(super) fn write(
-        Setup { session, config, inputs, .. }: &Setup,
+        Setup { is_leader, config, inputs, .. }: &Setup,
         position: Position,
         best: Option<Best>,
     ) -> Vec<u8> {
@@ -112,7 +112,7 @@ impl Bookmark {
             origin,
             lora: inputs.source.lora.clone(),
             best,
-            files: if session.rank() == 0 { inputs.source.small_files() } else { Fields::new() },
+            files: if *is_leader { inputs.source.small_files() } else { Fields::new() },
         };
         serde_json::to_vec(&bookmark).unwrap_or_default()
     }

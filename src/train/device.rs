@@ -10,7 +10,7 @@ use super::simulated::Simulated;
 use crate::config::DeviceChoice;
 use crate::group::agreement::all_gather_object;
 use crate::params::Compute;
-use crate::{Config, Session};
+use crate::{Config, Group, Session};
 
 /// The most bytes of its GPU that a rank's tensors have needed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -22,14 +22,15 @@ pub struct GpuMemory {
     pub reserved: u64,
 }
 
+/// Its kernels, and the bytes that have been reserved.
 #[cfg(feature = "cuda")]
-pub(super) struct Gpu(Arc<rankwise_engine::compute::cuda::Cuda>);
+pub(super) struct Gpu(Arc<rankwise_engine::compute::cuda::Cuda>, parking_lot::Mutex<u64>);
 
 #[cfg(feature = "cuda")]
 impl Gpu {
     fn open(session: &Session) -> crate::Result<Self> {
         use rankwise_engine::{compute::cuda::Cuda, device::Reuse};
-        Ok(Self(Arc::new(Cuda::new(&session.device()?, Reuse::Split)?)))
+        Ok(Self(Arc::new(Cuda::new(&session.device()?, Reuse::Split)?), 0.into()))
     }
 
     fn kernels(&self) -> Arc<dyn Kernels> {
@@ -44,9 +45,14 @@ impl Gpu {
         Ok(self.0.free_memory()? as u64)
     }
 
-    /// Takes `bytes` from the driver, so that no step has to.
+    /// Takes `bytes` in all from the driver, so that no step has to.
     pub(super) fn reserve(&self, bytes: u64) -> Result<()> {
-        Ok(self.0.reserve(bytes as usize)?)
+        let mut reserved = self.1.lock();
+        if bytes > *reserved {
+            self.0.reserve((bytes - *reserved) as usize)?;
+            *reserved = bytes;
+        }
+        Ok(())
     }
 
     pub(super) fn peak(&self) -> GpuMemory {
@@ -101,10 +107,10 @@ pub(super) fn open_gpu(session: &Session, config: &Config) -> Result<Option<Gpu>
     }
 }
 
-/// This rank, and those that share its GPU. This is a collective on the world.
-pub(super) fn ranks_on(gpu: &Gpu, session: &Session) -> Result<Vec<usize>> {
-    let all = all_gather_object(session.world(), "their GPUs", gpu.uuid())?;
-    Ok((0..all.len()).filter(|&rank| all[rank] == all[session.rank()]).collect())
+/// This rank, and those of `world` that share its GPU. This is a collective.
+pub(super) fn ranks_on(gpu: &Gpu, world: &Group) -> Result<Vec<usize>> {
+    let all = all_gather_object(world, "their GPUs", gpu.uuid())?;
+    Ok((0..all.len()).filter(|&rank| all[rank] == all[world.rank()]).collect())
 }
 
 pub(super) fn compute(session: &Session, config: &Config, gpu: Option<&Gpu>) -> Result<Compute> {

@@ -9,9 +9,8 @@ use super::lora::ADAPTER_CONFIG_FILE;
 use super::origin::Origin;
 use super::source::Source;
 use super::tokenizer::Tokenizer;
+use crate::Config;
 use crate::config::TrainConfig;
-use crate::group::agreement::agree_on_each;
-use crate::{Config, Group};
 
 pub(super) struct Inputs {
     pub(super) source: Source,
@@ -99,8 +98,8 @@ impl Inputs {
             .collect()
     }
 
-    /// Each rank has read its own settings and files. If those differ, the copies would drift apart.
-    pub(super) fn agree(&self, world: &Group, config: &Config, has_gpu: bool) -> Result<()> {
+    /// Each rank has read its own settings and files. If these differ, the copies would drift apart.
+    pub(super) fn terms(&self, config: &Config, has_gpu: bool) -> Result<Vec<(String, String)>> {
         let (Config { train, zero, optimizer, .. }, Source { architecture, .. }) =
             (config, &self.source);
         let adapter = self.source.first_adapter.as_ref().map(|files| files.digest()).transpose()?;
@@ -108,7 +107,7 @@ impl Inputs {
             train;
         let shares_passes =
             zero.stage >= 2 || train.reproducible || config.tensor_parallel.tp_size > 1;
-        let settings: [(&str, &dyn Debug); 23] = [
+        let settings: [(&str, &dyn Debug); 24] = [
             ("train.reproducible", &train.reproducible),
             ("train.precision", &train.precision),
             ("use of a GPU", &has_gpu),
@@ -132,6 +131,7 @@ impl Inputs {
             ("train.freeze", &self.source.frozen),
             ("data.eval_fraction", &config.data.eval_fraction),
             ("data.pack", &config.data.pack),
+            ("[elastic] settings", &config.elastic),
         ];
         let (mut fields, order) = (
             settings.map(|(key, it)| (key, format!("{it:?}"))).to_vec(),
@@ -145,11 +145,14 @@ impl Inputs {
             digest(template.and_then(|it| it.tool_use_digest).map(u64::from)),
         ));
         fields.push(("model's weights", self.weights.clone()));
-        // One rank may take much longer than another to download or read.
-        Ok(agree_on_each(
-            &world.with_timeout(None).named("inputs are read"),
-            "this run",
-            Ok(fields),
-        )?)
+        if config.elastic.is_on() {
+            // The mesh and the store compare these too, but that would fail the job for one joiner's mistake.
+            let Config { tensor_parallel, collective, offload, .. } = config;
+            let tiers = (offload.params, offload.grads, offload.optimizer, offload.device_budget);
+            fields.push(("[tensor_parallel] settings", format!("{tensor_parallel:?}")));
+            fields.push(("[collective] settings", format!("{collective:?}")));
+            fields.push(("[offload] settings", format!("{tiers:?}")));
+        }
+        Ok(fields.into_iter().map(|(key, value)| (key.to_owned(), value)).collect())
     }
 }

@@ -13,3 +13,8 @@ pub(super) fn is_this_run(name: &str) -> bool {
 pub(super) fn is_restart() -> bool {
     std::env::var("RANKWISE_RESTARTS").is_ok_and(|count| count != "0")
 }
+
+/// Whether it replaces lost ranks by joiners.
+pub(super) fn is_elastic() -> bool {
+    std::env::var_os(crate::membership::report::VARIABLE).is_some_and(|it| !it.is_empty())
+}

@@ -12,7 +12,7 @@ use super::{Error, Result};
 use crate::config::SyncConfig;
 use crate::offload::Tier;
 use crate::ops::cross_entropy::chunk_rows;
-use crate::params::{Execution, bytes_of_ordered_sums};
+use crate::params::{Execution, bytes_of_ordered_sums, needs_backups};
 use crate::sync::{RankBytes, Strategy, Variable};
 use crate::zero::Footprint;
 use crate::{Config, DType};
@@ -142,9 +142,14 @@ impl MemoryPlan {
             has_gpu,
         )?;
         let saving = bytes_of_a_save(&variables, config, ranks)?;
+        let [backups, largest_backup] = bytes_of_backups(&variables, config, ranks)?;
         let whole = |state: RankMemory| RankMemory {
-            device: state.device,
-            cpu: state.cpu.saturating_add(saving).saturating_add(passes.cpu),
+            device: state.device.saturating_add(if has_gpu { largest_backup } else { 0 }),
+            cpu: state
+                .cpu
+                .saturating_add(backups)
+                .saturating_add(saving)
+                .saturating_add(passes.cpu),
             disk: state.disk + passes.disk,
             ..passes
         };
@@ -280,6 +285,19 @@ fn bytes_of_a_save(variables: &[Variable], config: &Config, ranks: usize) -> Res
     };
     let arrays = 1 + config.optimizer.method().moments();
     Ok(values.unwrap_or(0).saturating_mul((arrays * size_of::<f32>()) as u64))
+}
+
+/// Of the shards that a rank keeps for another with their gradients, and of the largest, which a GPU updates.
+fn bytes_of_backups(variables: &[Variable], config: &Config, ranks: usize) -> Result<[u64; 2]> {
+    if !needs_backups(config, ranks)? {
+        return Ok([0; 2]);
+    }
+    let kept = variables.iter().filter(|variable| variable.pretrained.is_none());
+    let bytes = kept.map(|variable| {
+        let arrays = if variable.is_frozen { 1 } else { 2 + config.optimizer.method().moments() };
+        (variable.size().div_ceil(ranks) as u64).saturating_mul((arrays * size_of::<f32>()) as u64)
+    });
+    Ok([bytes.clone().fold(0, u64::saturating_add), bytes.max().unwrap_or(0)])
 }
 
 /// The size of a micro-batch.

@@ -1,7 +1,7 @@
 //! A run's output folder: who may write in it, and how a model there is replaced as a whole.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -17,7 +17,8 @@ use super::{Error, Result, launcher, resume};
 use crate::checkpoint::pretrained::{INDEX_FILE, WEIGHTS_FILE, shard_names};
 use crate::checkpoint::was_removed;
 
-/// NFS locks files for all hosts, but folders only for one. It holds the name of the last run that was let in.
+/// NFS locks files for all hosts, but folders only for one. It holds the name of the last run that was let in,
+/// and on a second line the number of its job if that is elastic.
 const LOCK: &str = ".rankwise.lock";
 /// What the names of unfinished folders begin with.
 pub(super) const STAGING: &str = ".saving-";
@@ -31,6 +32,8 @@ const WEIGHTS: [&str; 2] = [WEIGHTS_FILE, ADAPTER_WEIGHTS_FILE];
 pub(super) struct Claim {
     folder: PathBuf,
     lock: Mutex<File>,
+    /// An elastic job, whose other ranks may take the claim over.
+    job: Option<u64>,
     /// The [`stamp`] of the last checkpoint that this run has saved.
     latest: Mutex<Option<(u64, SystemTime)>>,
 }
@@ -41,6 +44,10 @@ fn stamp(folder: &Path) -> Option<(u64, SystemTime)> {
     Some((found.ino(), found.modified().ok()?))
 }
 
+fn is_same_file(file: &File, other: &fs::Metadata) -> bool {
+    file.metadata().is_ok_and(|own| (own.dev(), own.ino()) == (other.dev(), other.ino()))
+}
+
 impl Drop for Claim {
     /// A child process that is just being started may share the file.
     fn drop(&mut self) {
@@ -48,13 +55,39 @@ impl Drop for Claim {
     }
 }
 
+fn signature(job: Option<u64>) -> String {
+    launcher::run_name() + &job.map(|job| format!("\n{job:016x}")).unwrap_or_default()
+}
+
+fn read_signature(lock: &File) -> io::Result<String> {
+    let mut bytes = [0; 1024];
+    lock.read_at(&mut bytes, 0).map(|len| String::from_utf8_lossy(&bytes[..len]).into_owned())
+}
+
+fn is_signed_by(lock: &File, job: u64) -> bool {
+    read_signature(lock).is_ok_and(|it| it.ends_with(&format!("\n{job:016x}")))
+}
+
+/// Checks that a rank that joins sees the folder that its job has claimed.
+pub(super) fn check_owner(folder: &Path, job: u64) -> Result<()> {
+    match File::open(folder.join(LOCK)).is_ok_and(|lock| is_signed_by(&lock, job)) {
+        true => Ok(()),
+        false => {
+            Err(Error::output(folder, "all ranks must see one folder, and this is not the job's"))
+        }
+    }
+}
+
 /// Makes the folder and locks it. A file system that has no locks gives no protection.
-fn lock(folder: &Path) -> Result<File> {
+fn lock(folder: &Path, job: Option<u64>) -> Result<File> {
     let open = || {
         File::options().read(true).write(true).create(true).truncate(false).open(folder.join(LOCK))
     };
-    let file = fs::create_dir_all(folder).and_then(|()| open());
-    let file = file.map_err(|cause| Error::output(folder, cause))?;
+    let failed = |cause| Error::output(folder, cause);
+    let file = fs::create_dir_all(folder).and_then(|()| open()).map_err(failed)?;
+    if job.is_some_and(|job| is_signed_by(&file, job)) {
+        return take_over(folder, job).map_err(failed);
+    }
     match file.try_lock() {
         Err(TryLockError::WouldBlock) => {
             return Err(Error::output(folder, "another run is using it"));
@@ -67,15 +100,38 @@ fn lock(folder: &Path) -> Result<File> {
     Ok(file)
 }
 
+/// Replaces the lock of an earlier leader, which may only be stopped and still hold it. That rank then finds
+/// another file there, and what it was writing gone.
+fn take_over(folder: &Path, job: Option<u64>) -> io::Result<File> {
+    let draft = folder.join(LOCK).with_extension("partial");
+    let file = File::options().read(true).write(true).create(true).truncate(true).open(&draft)?;
+    // The first leader has warned if there are no locks.
+    let _ = file.try_lock();
+    file.write_all_at(signature(job).as_bytes(), 0)?;
+    fs::rename(draft, folder.join(LOCK))?;
+    remove_staging(folder)?;
+    resume::checkpoints(folder).remove_drafts().map_err(io::Error::other).map(|()| file)
+}
+
+fn remove_staging(folder: &Path) -> io::Result<()> {
+    for left in names_in(folder)?.iter().filter(|name| name.starts_with(STAGING)) {
+        was_removed(&folder.join(left), fs::remove_dir_all(folder.join(left)));
+    }
+    Ok(())
+}
+
 impl Claim {
-    /// It also finishes a save that a kill has interrupted.
-    pub(super) fn new(folder: &Path) -> Result<Self> {
-        let claim = Self {
-            folder: folder.to_owned(),
-            lock: Mutex::new(lock(folder)?),
-            latest: Mutex::default(),
-        };
+    /// It also finishes a save that a kill has interrupted. An elastic `job` takes over from its earlier leader.
+    pub(super) fn new(folder: &Path, job: Option<u64>) -> Result<Self> {
+        let lock = Mutex::new(lock(folder, job)?);
+        let claim = Self { folder: folder.to_owned(), lock, job, latest: Mutex::default() };
         move_into_place(folder).map_err(|cause| Error::output(folder, cause)).map(|()| claim)
+    }
+
+    /// Whether a later leader of its job has taken it over.
+    pub(super) fn is_superseded(&self) -> bool {
+        let is_other = |there| !is_same_file(&self.lock.lock(), &there);
+        self.job.is_some() && fs::metadata(self.folder.join(LOCK)).is_ok_and(is_other)
     }
 
     pub(super) fn folder(&self) -> &Path {
@@ -84,16 +140,20 @@ impl Claim {
 
     /// Whether this is a restart of the run that was last let in, which has left all that is there.
     pub(super) fn is_restarted(&self) -> bool {
-        let mut name = String::new();
-        let read = (&*self.lock.lock()).take(1024).read_to_string(&mut name);
-        read.is_ok() && launcher::is_restart() && launcher::is_this_run(&name)
+        let signature = read_signature(&self.lock.lock()).unwrap_or_default();
+        launcher::is_restart()
+            && launcher::is_this_run(signature.lines().next().unwrap_or_default())
     }
 
     /// Records that this run has been let in.
     pub(super) fn sign(&self) -> Result<()> {
         let file = self.lock.lock();
+        // A joiner may be reading it.
+        if self.job.is_some_and(|job| is_signed_by(&file, job)) {
+            return Ok(());
+        }
         let signed =
-            file.set_len(0).and_then(|()| file.write_all_at(launcher::run_name().as_bytes(), 0));
+            file.set_len(0).and_then(|()| file.write_all_at(signature(self.job).as_bytes(), 0));
         signed.map_err(|cause| Error::output(&self.folder, cause))
     }
 
@@ -105,13 +165,8 @@ impl Claim {
     /// unless another run has done that.
     pub(super) fn renew(&self) -> Result<()> {
         let (failed, mut held) = (|cause| Error::output(&self.folder, cause), self.lock.lock());
-        let own = held.metadata();
         match fs::metadata(self.folder.join(LOCK)) {
-            Ok(there)
-                if own.is_ok_and(|own| (own.dev(), own.ino()) == (there.dev(), there.ino())) =>
-            {
-                Ok(())
-            }
+            Ok(there) if is_same_file(&held, &there) => Ok(()),
             Ok(_) => {
                 Err(Error::output(&self.folder, "it has been removed, and is now another run's"))
             }
@@ -128,7 +183,7 @@ impl Claim {
                     ));
                 }
                 tracing::warn!("{} has been removed, and is made again", self.folder.display());
-                *held = lock(&self.folder)?;
+                *held = lock(&self.folder, None)?;
                 drop(held);
                 self.sign()
             }
@@ -195,6 +250,8 @@ fn move_into_place(folder: &Path) -> io::Result<()> {
     // The weights move first, so while they are here, all in the folder is of the old model.
     if let Some(weights) = WEIGHTS.into_iter().find(|name| whole.join(name).exists()) {
         while let Some(old) = model_files(folder)?.first() {
+            // A later leader may have finished this while this rank was stopped.
+            whole.join(weights).metadata()?;
             fs::remove_file(folder.join(old))?;
         }
         sync(folder).and_then(|()| move_in(weights))?;
@@ -226,8 +283,6 @@ pub(super) fn check_model(folder: &Path, overwrite: bool, advice: &str) -> Resul
         return Err(Error::output(folder, format!("it has a {file}; {advice}")));
     }
     // A run that was killed while it saved has left these.
-    for left in names_in(folder).map_err(failed)?.iter().filter(|name| name.starts_with(STAGING)) {
-        was_removed(&folder.join(left), fs::remove_dir_all(folder.join(left)));
-    }
+    remove_staging(folder).map_err(failed)?;
     tempfile::tempfile_in(folder).map(drop).map_err(failed)
 }

@@ -1,106 +1,189 @@
-//! What comes before the first step: the inputs, the memory plan, and the first weights.
+//! What comes before the first step: the inputs, the ranks' places, and the memory plan.
 
 use std::fmt;
-use std::path::{Path, PathBuf};
 
-use super::best::{self, Best};
-use super::bookmark::Bookmark;
+use rankwise_actors::rank::Carrier;
+
 use super::data::{Position, Stream};
 use super::device::{self, Gpu};
+use super::elastic::{Elastic, layout};
 use super::inputs::{Inputs, order_seed};
-use super::metrics::Metrics;
-use super::origin::Origin;
 use super::output::Claim;
 use super::simulated::Simulated;
 use super::source::Source;
-use super::weights::First;
-use super::{Error, MemoryPlan, Result, Row, Trainer, memory, resume};
-use crate::checkpoint::{self, Progress};
+use super::{Error, MemoryPlan, Result, Row, Trainer, launcher, memory};
 use crate::config::{Resume, TrainConfig};
-use crate::group::agreement::all_gather_object;
-use crate::nn::Keeper;
-use crate::params::ParamStore;
+use crate::group::agreement::agree_on_each;
 use crate::sync::Strategy;
 use crate::{Config, Group, Mesh, Session};
 
 /// When neither `train.steps` nor `train.epochs` is set.
-const STEPS: usize = 100;
+pub(super) const STEPS: usize = 100;
 
 /// A run whose inputs have been read and checked, and that has allocated nothing large.
 pub struct Setup {
     pub(super) session: Session,
+    /// The ranks that train. In an elastic run they are those of the last view in which this one did.
+    pub(super) world: Group,
     pub(super) mesh: Mesh,
+    /// Whether this rank writes the output, and speaks for all.
+    pub(super) is_leader: bool,
     pub(super) config: Config,
     pub(super) inputs: Inputs,
     /// Counted only if `train.epochs` is set.
-    rows_of_an_epoch: u64,
+    pub(super) rows_of_an_epoch: u64,
     plan: MemoryPlan,
+    device: memory::Device,
     pub(super) gpu: Option<Gpu>,
     /// The bytes that it takes of that GPU before the first step.
-    reservation: u64,
+    pub(super) reservation: u64,
     /// That of this rank's data group. Shards follow none.
-    strategy: Option<Strategy>,
+    pub(super) strategy: Option<Strategy>,
     /// Whether the checkpoints in the output folder are this run's, so that its last step adds one.
     pub(super) has_checkpoints: bool,
-    /// Rank 0 has one if there is an output.
+    /// The leader has one if there is an output.
     pub(super) claim: Option<Claim>,
-}
-
-/// How far a run had come before this start.
-#[derive(Default)]
-pub(super) struct Past {
-    pub(super) progress: Progress,
-    pub(super) position: Position,
-    pub(super) best: Option<Best>,
-    first_model: Option<(String, Option<Origin>)>,
+    /// That of an elastic run's present view.
+    pub(super) epoch: Option<u64>,
+    /// Until the run starts.
+    elastic: Option<Elastic>,
 }
 
 impl Setup {
     /// Reads the model's config and the data, and checks that the run fits in memory. This is a
-    /// collective on the world, and it blocks.
+    /// collective on the world, and it blocks. Under `[elastic]` it starts the session's
+    /// [`Membership`](crate::membership::Membership), and waits for no other rank.
     pub fn new(session: &Session, config: &Config) -> Result<Self> {
-        if session.epoch() > 0 {
-            return Err(Error::setting(
-                "cluster.join",
-                "a rank that has joined a running job cannot train",
-            ));
+        if config.elastic.is_on() {
+            return Self::elastic(session, config);
         }
-        let mesh = Mesh::new(session, config)?;
-        let (world, train) = (session.world(), &config.train);
-        let gpu = tell_others(world, device::open_gpu(session, config))?;
-        let (inputs, plan, strategies) =
-            tell_others(world, read_inputs(session, config, gpu.as_ref()))?;
-        tell_others(world, inputs.agree(world, config, gpu.is_some()))?;
-        let reservation = gpu.as_ref().map_or(Ok(0), |gpu| {
-            // Any micro-batch may consist of the longest rows.
-            let (ranks, longest) = ((world.size(), &strategies[..]), row_lens(&inputs)[1]);
-            let most = MemoryPlan::new(
-                &inputs.source,
-                config,
-                ranks,
-                [longest; 2],
-                memory::Device { gpu_free: plan.gpu_free, has_streams: true },
+        if session.epoch() > 0 || launcher::is_elastic() {
+            let problem = "training needs it for cluster.join and for `rankwise run --elastic`";
+            return Err(Error::setting("elastic.min_ranks", problem));
+        }
+        let (world, mesh) = (session.world(), Mesh::new(session, config)?);
+        let read =
+            Self::read(session, config, (world.clone(), mesh), &[(world.hosts(), world.rank())]);
+        let mut setup = read.inspect_err(|error| world.abort(error))?;
+        let ready = setup.inputs.terms(config, setup.gpu.is_some()).and_then(|terms| {
+            let terms = terms.iter().map(|(key, value)| (key.as_str(), value.clone())).collect();
+            // One rank may take much longer than another to download or read.
+            agree_on_each(
+                &world.with_timeout(None).named("inputs are read"),
+                "this run",
+                Ok(terms),
             )?;
-            plan.gpu_reservation(&most, config, &device::ranks_on(gpu, session)?, session.rank())
+            setup.fit().and_then(|()| setup.count_rows())
         });
-        let reservation = tell_others(world, reservation)?;
-        let rows = train.epochs.map_or(Ok(0), |_| inputs.data.count_rows(&inputs.source, world));
-        // A requeued job must find that it is done.
-        let has_checkpoints =
-            train.checkpoint_every.is_some() || train.resume == Some(Resume::Auto);
+        setup.tell_others(ready).map(|()| setup)
+    }
+
+    fn elastic(session: &Session, config: &Config) -> Result<Self> {
+        config.validate()?;
+        if session.config().elastic != config.elastic {
+            return Err(Error::setting("elastic", "the session must be started with it"));
+        }
+        let (mut elastic, members) = (Elastic::new(session)?, session.world());
+        let alone = members.of_job_ranks(&[session.rank()], Carrier::OwnLinks)?;
+        // It must fit with as many ranks as there are, and with the fewest that may be left.
+        let fewest =
+            config.elastic.min_ranks.unwrap_or(1).next_multiple_of(config.ranks_of_a_replica());
+        let layouts = [layout::usable(config, members.size()).max(fewest), fewest].map(|count| {
+            let (mut hosts, own) = (members.hosts(), members.rank().min(count - 1));
+            hosts[own] = hosts[members.rank()];
+            hosts.resize(count, usize::MAX);
+            (hosts, own)
+        });
+        let mut setup = Self::read(session, config, (alone.clone(), (&alone).into()), &layouts)?;
+        elastic.terms = setup.inputs.terms(config, setup.gpu.is_some())?;
+        (setup.elastic, setup.is_leader) = (Some(elastic), false);
+        Ok(setup)
+    }
+
+    /// Each of `layouts` must fit in memory, and the plan is for the first. It has the host of each rank, and
+    /// this rank's place.
+    fn read(
+        session: &Session,
+        config: &Config,
+        (world, mesh): (Group, Mesh),
+        layouts: &[(Vec<usize>, usize)],
+    ) -> Result<Self> {
+        let (gpu, train) = (device::open_gpu(session, config)?, &config.train);
+        let source = Source::open(config)?.with_weights()?;
+        train
+            .output
+            .iter()
+            .try_for_each(|it| source.check_output(it, config.lora.path.as_deref()))?;
+        let device = memory::Device {
+            gpu_free: gpu.as_ref().map(Gpu::free_memory).transpose()?,
+            has_streams: gpu.is_some() || Simulated::is_wanted(session, config),
+        };
+        let plan = |source: &Source, row_lens| -> Result<_> {
+            let checked = layouts.iter().map(|(hosts, own)| {
+                let ranks = (hosts.len(), &strategies(source, config, hosts)?[..]);
+                let plan = MemoryPlan::new(source, config, ranks, row_lens, device)?;
+                let local = Vec::from_iter((0..hosts.len()).filter(|&it| hosts[it] == hosts[*own]));
+                plan.check(config, &local, *own).map(|()| plan)
+            });
+            Ok(checked.collect::<Result<Vec<_>>>()?.swap_remove(0))
+        };
+        // The data may take long to read.
+        plan(&source, [0; 2])?;
+        let inputs = Inputs::read(source, config)?;
+        if session.rank() == 0 {
+            inputs.log_warnings(config);
+        }
         Ok(Self {
             session: session.clone(),
-            strategy: strategies.into_iter().nth(mesh.tp_rank()),
-            mesh,
+            is_leader: world.rank() == 0,
             config: config.clone(),
-            rows_of_an_epoch: tell_others(world, rows)?,
-            inputs,
-            plan,
-            gpu,
-            reservation,
-            has_checkpoints,
+            rows_of_an_epoch: 0,
+            plan: plan(&inputs.source, row_lens(&inputs))?,
+            reservation: 0,
+            strategy: None,
+            // A requeued job must find that it is done.
+            has_checkpoints: train.checkpoint_every.is_some() || train.resume == Some(Resume::Auto),
             claim: None,
+            epoch: None,
+            elastic: None,
+            world,
+            mesh,
+            inputs,
+            device,
+            gpu,
         })
+    }
+
+    /// Has an elastic run train on these ranks. This is a collective on them.
+    pub(super) fn arrange(&mut self, world: Group) -> Result<()> {
+        (self.mesh, self.world) = (Mesh::built_on(&world, &self.config)?, world);
+        self.fit()
+    }
+
+    /// Works out all that depends on the ranks. This is a collective.
+    fn fit(&mut self) -> Result<()> {
+        let Self { world, config, inputs, device, .. } = self;
+        let strategies = strategies(&inputs.source, config, &world.hosts())?;
+        let plan = |row_lens| {
+            MemoryPlan::new(&inputs.source, config, (world.size(), &strategies), row_lens, *device)
+        };
+        self.plan = plan(row_lens(inputs))?;
+        if let Some(gpu) = &self.gpu {
+            // Any micro-batch may consist of the longest rows.
+            let (most, sharers) = (plan([row_lens(inputs)[1]; 2])?, device::ranks_on(gpu, world)?);
+            self.reservation = self.plan.gpu_reservation(&most, config, &sharers, world.rank())?;
+        }
+        self.strategy = strategies.into_iter().nth(self.mesh.tp_rank());
+        Ok(())
+    }
+
+    /// This is a collective.
+    pub(super) fn count_rows(&mut self) -> Result<()> {
+        if self.config.train.epochs.is_some() {
+            self.rows_of_an_epoch =
+                self.inputs.data.count_rows(&self.inputs.source, &self.world)?;
+        }
+        Ok(())
     }
 
     /// The memory that the run will need.
@@ -156,7 +239,7 @@ impl Setup {
 
     pub(super) fn warn_if_steps_end_early(&self, done: u64, position: Position) {
         let (steps, needed) = (self.steps(done, position), self.steps_of_epochs(done, position));
-        if let Some(needed) = needed.filter(|&it| steps < it && self.session.rank() == 0) {
+        if let Some(needed) = needed.filter(|&it| steps < it && self.is_leader) {
             tracing::warn!(
                 "train.steps = {steps} ends the run early, since train.epochs needs {needed} steps"
             );
@@ -164,167 +247,30 @@ impl Setup {
     }
 
     /// Checks that the run can be saved, and loads the model or the checkpoint. This is a collective
-    /// on the world, and it blocks.
+    /// on the world, and it blocks. A rank that joins an elastic run gets its state from the others.
     pub fn start(mut self) -> Result<Trainer> {
-        let (resumed, is_own) = self.checkpoint_to_resume()?;
-        let saved = resumed.as_deref().map(checkpoint::progress).transpose();
-        let saved = self.tell_others(saved.map_err(Error::from))?.map(|mut it| it.swap_remove(0));
-        let bookmark = saved.as_ref().and_then(Bookmark::of);
-        if bookmark.as_ref().is_some_and(Bookmark::began_fresh) {
-            self.inputs.count_as_fresh();
+        match self.elastic.take() {
+            Some(elastic) => Trainer::elastic(self, elastic),
+            None => Trainer::fixed(self),
         }
-        let Self { session, config, inputs, .. } = &self;
-        let (world, train) = (session.world(), &config.train);
-        self.tell_others(
-            train.output.as_deref().map_or(Ok(()), |it| resume::check_shared(world, it)),
-        )?;
-        let Some((folder, progress)) = resumed.zip(saved) else {
-            let first = First::open(&inputs.source, train.seed, world.rank() == 0);
-            let keeper = self.tell_others(first.and_then(|first| self.keeper(&first)))?;
-            let metrics = self.tell_others(self.metrics(None))?;
-            return Trainer::start(self, keeper, Past::default(), metrics);
-        };
-
-        let mut past = self.tell_others(self.past_at(&folder, &progress, bookmark))?;
-        past.best = past.best.filter(|best| self.keeps(best, is_own));
-        let mut keeper = self.tell_others(self.keeper(&First::before_resume(&inputs.source)))?;
-        checkpoint::load(&folder, &mut keeper)?;
-        if let Some(claim) = &self.claim {
-            best::link(&claim.folder().join(resume::FOLDER), past.best.as_ref());
-        }
-        if world.rank() == 0 {
-            tracing::info!("going on after step {} from {}", past.progress.step, folder.display());
-        }
-        let earlier = folder.canonicalize().unwrap_or(folder);
-        let earlier = earlier
-            .ancestors()
-            .nth(2)
-            .filter(|_| !is_own)
-            .or(train.output.as_deref().filter(|_| is_own));
-        let metrics =
-            self.tell_others(self.metrics(earlier.map(|output| (output, past.progress.step))))?;
-        // A run that goes on from its own export is still of the model that it began with.
-        self.inputs.first_model = past.first_model.take();
-        Trainer::start(self, keeper, past, metrics)
     }
 
-    /// Starts the run's record, on the rank that has claimed its output.
-    fn metrics(&self, resumed: Option<(&Path, u64)>) -> Result<Option<Metrics>> {
-        let Some(claim) = &self.claim else { return Ok(None) };
-        let (mut config, source) = (self.config.clone(), &self.inputs.source);
-        config.cluster.world_size = self.session.world_size();
-        config.train.steps = config.train.steps.or(config.train.epochs.is_none().then_some(STEPS));
-        if let Some(origin) = &source.origin {
-            (config.model.path, config.model.revision) =
-                (Some(origin.path.clone()), origin.revision.clone());
-        }
-        if let Some(lora) = &source.lora {
-            config.lora.rank = Some(lora.rank);
-            (config.lora.alpha, config.lora.dropout) = (Some(lora.alpha), Some(lora.dropout));
-        }
-        claim.renew()?;
-        let metrics = Metrics::start(claim.folder(), config.to_toml(), resumed);
-        metrics.map(Some).map_err(|cause| Error::output(claim.folder(), cause))
+    /// What tells an elastic job from others.
+    pub(super) fn job(&self) -> Option<u64> {
+        let joiners = &self.session.runtime().fabric().joiners;
+        // Ranks that are threads have no name for their job, and none of them is lost alone.
+        let of_threads = || std::process::id().into();
+        self.config.elastic.is_on().then(|| joiners.as_ref().map_or_else(of_threads, |it| it.job()))
     }
 
-    /// Whether the best checkpoint before a resume stays the one to beat.
-    fn keeps(&self, best: &Best, is_own: bool) -> bool {
-        let Some((output, data)) =
-            self.config.train.output.as_ref().zip(self.inputs.evaluation.as_ref())
-        else {
-            return false;
-        };
-        let is_there = |name: &String| output.join(resume::FOLDER).join(name).exists();
-        let reason = match () {
-            () if !is_own => "is in another output",
-            () if best.data != data.digest() => "was evaluated on other data",
-            () if !best.checkpoint.as_ref().is_some_and(is_there) => "is gone",
-            () => return true,
-        };
-        if self.session.rank() == 0 {
-            tracing::warn!("the best checkpoint is chosen anew, since the earlier one {reason}");
-        }
-        false
-    }
-
-    fn past_at(
-        &self,
-        folder: &Path,
-        progress: &Progress,
-        bookmark: Option<Bookmark>,
-    ) -> Result<Past> {
-        let config = &self.config;
-        if let Some(bookmark) = &bookmark {
-            bookmark.check_model(folder, &self.inputs, config)?;
-        }
-        let (position, warning) =
-            Bookmark::position((folder, bookmark.as_ref()), &self.inputs, config)?;
-        if let Some(bookmark) = bookmark.as_ref().filter(|_| self.session.rank() == 0) {
-            warning.iter().for_each(|warning| tracing::warn!("{warning}"));
-            bookmark.log_changed_settings(config);
-        }
-        if progress.step > self.steps(progress.step, position) as u64 {
-            let problem =
-                format!("{} is from step {}, past the last", folder.display(), progress.step);
-            return Err(Error::setting("train.steps", problem));
-        }
-        let first_model =
-            bookmark.as_ref().and_then(|it| Some((it.weights()?.to_owned(), it.origin.clone())));
-        let first_model = first_model.filter(|(weights, _)| *weights != self.inputs.weights);
-        let best = bookmark.and_then(|it| it.best).map(|best| best.found_in(folder));
-        Ok(Past {
-            progress: Progress::new(progress.step, progress.data_position),
-            position,
-            best,
-            first_model,
-        })
-    }
-
-    /// Rank 0 decides for all. It also says whether that checkpoint is in the run's own output.
-    fn checkpoint_to_resume(&mut self) -> Result<(Option<PathBuf>, bool)> {
-        let (world, train) = (self.session.world(), &self.config.train);
-        let mut find = || {
-            self.claim = train.output.as_deref().map(Claim::new).transpose()?;
-            let found = resume::find(train)?;
-            let check = |claim| resume::check_output(train, claim, found.as_deref());
-            Ok((self.claim.as_ref().map_or(Ok(false), check)?, found.map(PathBuf::into_os_string)))
-        };
-        let own = if world.rank() == 0 { tell_others(world, find())? } else { (false, None) };
-        let (continues, found) =
-            all_gather_object(world, "a run may start", Ok(own))?.swap_remove(0);
-        self.has_checkpoints |= continues;
-        Ok((found.map(PathBuf::from), continues))
-    }
-
-    fn keeper(&self, first: &First<'_>) -> Result<Keeper> {
-        let Self { session, mesh, config, inputs, .. } = self;
-        let place = (mesh.tp_size(), mesh.tp_rank());
-        let variables = inputs.source.trained_variables(place, &config.sync)?;
-        let read = |index: usize, range| first.read(index, &variables[index], range);
-        if let Some(gpu) = &self.gpu {
-            gpu.reserve(self.reservation)?;
-        }
-        session.world().with_timeout(None).named("weights are checked").blocking().barrier()?;
-        let compute = device::compute(session, config, self.gpu.as_ref())?;
-        let store = match &self.strategy {
-            Some(strategy) => ParamStore::replicated(
-                mesh.clone(),
-                &variables,
-                strategy,
-                &config.optimizer,
-                compute,
-            ),
-            None => ParamStore::sharded(mesh.clone(), &variables, config, None, compute),
-        };
-        let store = store?.load_patiently(read)?;
-        // Ranks that hold other slices may have had more to read.
-        session.world().with_timeout(None).named("weights are read").blocking().barrier()?;
-        Ok(store.into())
-    }
-
-    /// Gives the ranks of the world and of the mesh the cause of a failure.
+    /// Gives the ranks of the world and of the mesh the cause of a failure that only this one may have met.
+    /// An elastic run first decides whether they are to outlive it.
     pub(super) fn tell_others<T>(&self, outcome: Result<T>) -> Result<T> {
-        tell_others(self.session.world(), outcome).inspect_err(|error| self.mesh.abort(error))
+        if let (Err(error), false) = (&outcome, self.config.elastic.is_on()) {
+            self.world.abort(error);
+            self.mesh.abort(error);
+        }
+        outcome
     }
 }
 
@@ -342,42 +288,6 @@ fn strategies(model: &Source, config: &Config, hosts: &[usize]) -> Result<Vec<St
 fn row_lens(inputs: &Inputs) -> [usize; 2] {
     let all = || [&inputs.data].into_iter().chain(&inputs.evaluation);
     [0, 1].map(|which| all().map(|it| it.row_lens()[which].saturating_sub(1)).max().unwrap_or(0))
-}
-
-fn read_inputs(
-    session: &Session,
-    config: &Config,
-    gpu: Option<&Gpu>,
-) -> Result<(Inputs, MemoryPlan, Vec<Strategy>)> {
-    let (source, hosts) = (Source::open(config)?.with_weights()?, session.world().hosts());
-    config
-        .train
-        .output
-        .iter()
-        .try_for_each(|output| source.check_output(output, config.lora.path.as_deref()))?;
-    let local =
-        Vec::from_iter((0..hosts.len()).filter(|&rank| hosts[rank] == hosts[session.rank()]));
-    let strategies = strategies(&source, config, &hosts)?;
-    let device = memory::Device {
-        gpu_free: gpu.map(Gpu::free_memory).transpose()?,
-        has_streams: gpu.is_some() || Simulated::is_wanted(session, config),
-    };
-    let plan = |source: &Source, row_lens| {
-        let plan = MemoryPlan::new(source, config, (hosts.len(), &strategies), row_lens, device)?;
-        plan.check(config, &local, session.rank()).map(|()| plan)
-    };
-    // The data may take long to read.
-    plan(&source, [0; 2])?;
-    let inputs = Inputs::read(source, config)?;
-    if session.rank() == 0 {
-        inputs.log_warnings(config);
-    }
-    plan(&inputs.source, row_lens(&inputs)).map(|plan| (inputs, plan, strategies))
-}
-
-/// Gives the other ranks the cause of a failure that only this one may have met.
-fn tell_others<T>(world: &Group, outcome: Result<T>) -> Result<T> {
-    outcome.inspect_err(|error| world.abort(error))
 }
 
 impl fmt::Debug for Setup {

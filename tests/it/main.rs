@@ -5,6 +5,7 @@ mod backends;
 mod cli;
 mod config;
 mod conformance;
+mod elastic;
 mod embedding;
 mod failures;
 #[cfg(feature = "cli")]

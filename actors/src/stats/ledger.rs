@@ -225,6 +225,11 @@ impl Ledger {
         self.writable().into_iter().for_each(|mut book| book.rest.offload.stall_time += stall);
     }
 
+    /// Replaces the counts of an elastic run.
+    pub fn set_elastic(&self, stats: super::ElasticStats) {
+        self.writable().into_iter().for_each(|mut book| book.rest.elastic = stats);
+    }
+
     pub(crate) fn raise_peak(&self, tier: crate::offload::Tier, bytes: usize) {
         let Some(mut book) = self.writable() else { return };
         let peak = book.rest.offload.peak_bytes.entry(tier).or_default();

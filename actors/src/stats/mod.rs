@@ -3,6 +3,7 @@
 
 mod actor;
 mod calls;
+mod elastic;
 mod entry;
 mod failures;
 mod histogram;
@@ -18,6 +19,7 @@ mod trace;
 
 pub(crate) use actor::{StatsActor, StatsMessage};
 pub use calls::{CallRecord, CallState};
+pub use elastic::ElasticStats;
 pub use entry::{Account, Ending, NewCall, OpenCall, Place};
 pub use histogram::Histogram;
 pub use ledger::{Ledger, Retention};

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Write};
 use std::time::Duration;
 
-use super::{CallStats, RankStats, Stats};
+use super::{CallStats, ElasticStats, RankStats, Stats};
 
 /// The latency buckets end at 4 to these powers of nanoseconds: from 1 µs to 275 s.
 const BUCKET_POWERS: std::ops::RangeInclusive<u32> = 5..=19;
@@ -116,6 +116,18 @@ impl Page<'_> {
             let sample =
                 |(peer, time): (_, &Duration)| (format!(",peer=\"{peer}\""), time.as_secs_f64());
             rank.waited_for.iter().map(sample).collect()
+        });
+        self.family(
+            "rank_changes_total",
+            "Ranks that an elastic run has lost or gained.",
+            |rank| {
+                let ElasticStats { losses, leaves, joins, .. } = rank.elastic;
+                let counts = [("loss", losses), ("leave", leaves), ("join", joins)];
+                counts.map(|(kind, count)| (format!(",change=\"{kind}\""), count as f64)).into()
+            },
+        );
+        self.family("lost_seconds_total", "Time that those changes cost.", |rank| {
+            vec![(String::new(), rank.elastic.lost_time.as_secs_f64())]
         });
         let plain = |count: usize| vec![(String::new(), count as f64)];
         self.family("open_groups", "Groups that are open.", |rank| plain(rank.open_groups));

@@ -6,8 +6,7 @@ use std::time::Duration;
 use rankwise_engine::call::CallKind;
 use serde::{Deserialize, Serialize};
 
-use super::OffloadStats;
-use super::{Histogram, TransferDirection};
+use super::{ElasticStats, Histogram, OffloadStats, TransferDirection};
 
 /// The calls of one kind that have ended.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -109,6 +108,9 @@ pub struct RankStats {
     pub open_groups: usize,
     /// How many calls are queued or running.
     pub open_calls: usize,
+    /// The changes of ranks in its training run. A total counts each once.
+    #[serde(default)]
+    pub elastic: ElasticStats,
 }
 
 impl RankStats {
@@ -138,6 +140,7 @@ impl RankStats {
             self.transfers.entry(direction).or_default().add(transfers);
         }
         self.offload.add(&other.offload);
+        self.elastic.merge(&other.elastic);
         for (name, compute) in &other.compute {
             self.compute.entry(name.clone()).or_default().add(compute);
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use rankwise_engine::error::Ranks;
 
-use super::{RankStats, Stats};
+use super::{ElasticStats, RankStats, Stats};
 
 /// Counts are sums over the ranks. Times are means over them, to compare with a run's length.
 impl fmt::Display for Stats {
@@ -41,6 +41,15 @@ impl fmt::Display for Stats {
                 f,
                 "prefetch: {hits} hits, {misses} misses, stalled for {}",
                 mean(offload.stall_time)
+            )?;
+        }
+        if let elastic @ ElasticStats { losses, leaves, joins, lost_time } = total.elastic
+            && elastic != ElasticStats::default()
+        {
+            let lost_time = time(lost_time);
+            writeln!(
+                f,
+                "ranks: {losses} lost, {leaves} left, {joins} joined, which cost {lost_time}"
             )?;
         }
 

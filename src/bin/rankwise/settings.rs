@@ -26,13 +26,16 @@ impl Common {
 
     pub(crate) fn load(&self, defaults: Loader, file: Option<&Path>) -> rankwise::Result<Config> {
         let config = self.layer(defaults, file)?.load()?;
-        if !config.cluster.join.is_empty() {
-            let problem =
-                "only a service that runs a `Membership` admits ranks, and no command is one";
-            return Err(rankwise_engine::error::config("cluster.join", "the settings", problem));
-        }
-        Ok(config)
+        refuse_joining(&config).map(|()| config)
     }
+}
+
+pub(crate) fn refuse_joining(config: &Config) -> rankwise::Result<()> {
+    if config.cluster.join.is_empty() {
+        return Ok(());
+    }
+    let problem = "of the commands, only `rankwise train` with elastic.min_ranks admits ranks";
+    Err(rankwise_engine::error::config("cluster.join", "the settings", problem))
 }
 
 pub(crate) fn parse_bytes(text: &str) -> Result<usize, &'static str> {

@@ -31,7 +31,7 @@ pub(crate) struct StopSignals {
 }
 
 impl StopSignals {
-    pub(crate) fn register() -> io::Result<Self> {
+    pub(crate) fn register(is_elastic: bool) -> io::Result<Self> {
         let [is_asked, is_starting, ends_on_interrupt] =
             [false, true, true].map(|it| Arc::new(AtomicBool::new(it)));
         for signal in [SIGTERM, SIGUSR1] {
@@ -48,7 +48,8 @@ impl StopSignals {
             flag::register(signal, is_asked.clone())?;
         }
         let mut signals = Signals::new(all)?;
-        std::thread::Builder::new().spawn(move || signals.forever().for_each(announce))?;
+        std::thread::Builder::new()
+            .spawn(move || signals.forever().for_each(|it| announce(it, is_elastic)))?;
         Ok(Self { is_asked, is_starting, ends_on_interrupt })
     }
 
@@ -60,8 +61,12 @@ impl StopSignals {
     }
 }
 
-fn announce(signal: c_int) {
+fn announce(signal: c_int, is_elastic: bool) {
     let name = low_level::signal_name(signal).unwrap_or("a signal");
     let advice = if signal == SIGINT { "; Ctrl-C again ends it at once" } else { "" };
-    tracing::warn!("got {name}, so the run saves after this step and stops{advice}");
+    let effect = match is_elastic {
+        true => "this rank leaves after this step, and if all do, the run saves",
+        false => "the run saves after this step and stops",
+    };
+    tracing::warn!("got {name}, so {effect}{advice}");
 }

@@ -1,18 +1,18 @@
 //! `rankwise train`.
 
 use std::io::IsTerminal;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use indicatif::{ProgressBar, ProgressStyle};
-use rankwise::Session;
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use rankwise::train::{Row, Setup, Step, Trainer};
+use rankwise::{Session, Stats};
 use serde_json::json;
 
 use crate::PREEMPTED;
-use crate::settings::{Common, print_line, printable};
+use crate::settings::{Common, print_line, printable, refuse_joining};
 use crate::signals::StopSignals;
 use crate::trace_file::TraceFile;
 
@@ -38,18 +38,22 @@ pub(crate) struct Arguments {
 
 pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let defaults = TraceFile::defaults(arguments.trace.is_some())?;
-    let config = arguments.common.load(defaults, Some(&arguments.config))?;
+    let config = arguments.common.layer(defaults, Some(&arguments.config))?.load()?;
+    let is_elastic = config.elastic.is_on();
+    if !is_elastic {
+        refuse_joining(&config)?;
+    }
     // With nowhere to save, or nothing to, these signals end the program as usual.
     let is_run = !arguments.dry_run && arguments.show_rows.is_none();
     let saves = is_run && config.train.output.is_some();
-    let stop = saves.then(StopSignals::register).transpose()?;
+    let stop =
+        (saves || is_run && is_elastic).then(|| StopSignals::register(is_elastic)).transpose()?;
     let screen =
         Screen { json: arguments.common.json, outlives_its_reader: saves, is_closed: false.into() };
     let train_rank = |session: Session| -> anyhow::Result<bool> {
-        let trace_file =
-            arguments.trace.as_deref().filter(|_| session.rank() == 0).map(TraceFile::check);
-        let trace_file =
-            trace_file.transpose().inspect_err(|error| session.abort(format!("{error:#}")))?;
+        let trace = arguments.trace.as_deref();
+        let checked = trace.filter(|_| session.rank() == 0).map(TraceFile::check).transpose();
+        checked.inspect_err(|error| session.abort(format!("{error:#}")))?;
         let setup = Setup::new(&session, &config)?;
         match arguments.show_rows {
             _ if session.rank() > 0 => {}
@@ -70,13 +74,7 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         // A run that goes on from a checkpoint has had this one.
         let first_eval_loss = if trainer.steps_done() == 0 { trainer.evaluate()? } else { None };
         stop.iter().for_each(StopSignals::begin_training);
-        if session.rank() == 0 {
-            lead(&session, &mut trainer, first_eval_loss, &screen, trace_file)?;
-        } else {
-            while trainer.step()?.is_some() {}
-            save(&trainer)?;
-            stats_are_read(&trainer)?;
-        }
+        train(&session, &mut trainer, first_eval_loss, &screen, trace)?;
         Ok(trainer.is_stopped())
     };
     let is_stopped = rankwise::run(&config, train_rank)?.contains(&true);
@@ -108,10 +106,6 @@ fn show_text(setup: &Setup, number: usize, row: &Row, is_json: bool) -> anyhow::
         "--- row {number}: {tokens} tokens{cut}\n{}",
         printable(&String::from_iter(marked))
     ))
-}
-
-fn save(trainer: &Trainer) -> rankwise::train::Result<()> {
-    if trainer.is_stopped() { Ok(()) } else { trainer.save() }
 }
 
 /// Standard output.
@@ -148,11 +142,6 @@ fn state_plan(setup: &Setup, screen: &Screen, is_dry_run: bool) -> anyhow::Resul
     }
 }
 
-/// Keeps the ranks in the job until rank 0 has asked them all.
-fn stats_are_read(trainer: &Trainer) -> rankwise::train::Result<()> {
-    trainer.barrier("stats are read")
-}
-
 /// What the steps of this start add up to. What it has not seen is not a number.
 #[derive(serde::Serialize)]
 struct Totals {
@@ -164,6 +153,8 @@ struct Totals {
     cut_rows: usize,
     seconds: f64,
     tokens_per_s: f64,
+    /// That of the last step.
+    world_size: usize,
 }
 
 /// A step, as `--json` prints it.
@@ -174,13 +165,15 @@ struct Line<'a> {
     seconds_left: f64,
 }
 
+/// Every rank keeps the totals, since in an elastic run it may become the one that reports.
 fn take_steps(
     trainer: &mut Trainer,
+    mut world_size: usize,
     first_eval_loss: Option<f64>,
     screen: &Screen,
 ) -> anyhow::Result<Totals> {
     let steps = trainer.steps();
-    if let Some(loss) = first_eval_loss.filter(|_| !screen.json) {
+    if let Some(loss) = first_eval_loss.filter(|_| !screen.json && trainer.is_leader()) {
         screen.print(format!("evaluation loss {loss:.4}"))?;
     }
     let style = ProgressStyle::with_template("{bar:30} step {pos}/{len}  {msg}  {eta} left")?;
@@ -189,9 +182,19 @@ fn take_steps(
     bar.reset_eta();
     // A log gets a line a step, as does a terminal that has no bar to look at.
     let logs_each_step = bar.is_hidden() || !std::io::stdout().is_terminal();
-    bar.tick();
+    let show_bar = |is_shown| {
+        bar.set_draw_target(if is_shown {
+            ProgressDrawTarget::stderr()
+        } else {
+            ProgressDrawTarget::hidden()
+        });
+        bar.tick();
+    };
+    let mut reports = trainer.is_leader();
+    show_bar(reports);
 
     let (start, mut tokens, mut cut_rows) = (Instant::now(), 0, 0);
+    let mut taken = 0_u32;
     let (mut losses, mut final_eval_loss) = (None, None);
     while let Some(step @ Step { loss, eval_loss, .. }) = trainer.step()? {
         (tokens, cut_rows) = (tokens + step.tokens, cut_rows + step.cut_rows);
@@ -200,10 +203,19 @@ fn take_steps(
             losses.get_or_insert([loss; 2])[1] = loss;
         }
         final_eval_loss = eval_loss.or(final_eval_loss);
+        (world_size, taken) = (step.world_size, taken.saturating_add(1));
+        if reports != trainer.is_leader() {
+            reports = !reports;
+            show_bar(reports);
+        }
+        bar.set_position(step.step as u64);
+        if !reports {
+            continue;
+        }
         let skipped = if step.skipped { "  skipped" } else { "" };
         let figures = format!("loss {loss:.4}  {:.0} tokens/s{skipped}", step.tokens_per_s);
-        let seconds_left = start.elapsed().as_secs_f64() / (step.step - done_before) as f64
-            * (steps - step.step) as f64;
+        let seconds_left =
+            start.elapsed().as_secs_f64() / f64::from(taken) * (steps - step.step) as f64;
         if screen.json {
             let line = serde_json::to_string(&Line { step: &step, seconds_left })?;
             bar.suspend(|| screen.print(line))?;
@@ -218,7 +230,6 @@ fn take_steps(
             bar.suspend(|| screen.print(line))?;
         }
         bar.set_message(figures);
-        bar.inc(1);
     }
     bar.abandon();
     let ([first_loss, final_loss], seconds) =
@@ -233,52 +244,77 @@ fn take_steps(
         cut_rows,
         seconds,
         tokens_per_s,
+        world_size,
     })
 }
 
-/// Trains like every other rank, and reports.
-fn lead(
+/// The model's parameters, and those that are trained.
+fn count_parameters(trainer: &Trainer) -> [usize; 2] {
+    [true, false].map(|counts_frozen| {
+        let all =
+            trainer.parameters().iter().filter(|it| counts_frozen || !it.variable().is_frozen);
+        all.map(|it| it.variable().whole_shape().iter().product::<usize>()).sum()
+    })
+}
+
+/// Trains and saves. The leader reports.
+fn train(
     session: &Session,
     trainer: &mut Trainer,
     first_eval_loss: Option<f64>,
     screen: &Screen,
-    trace_file: Option<TraceFile>,
+    trace_path: Option<&Path>,
 ) -> anyhow::Result<()> {
-    let (ranks, steps) = (session.world_size(), trainer.steps());
-    let count = |counts_frozen: bool| {
-        let all =
-            trainer.parameters().iter().filter(|it| counts_frozen || !it.variable().is_frozen);
-        all.map(|it| it.variable().whole_shape().iter().product::<usize>()).sum::<usize>()
-    };
-    let (parameters, trained) = (count(true), count(false));
-    if !screen.json {
+    let (ranks, steps, counts) =
+        (trainer.plan().ranks.len(), trainer.steps(), count_parameters(trainer));
+    if let ([parameters, trained], true) = (counts, trainer.is_leader() && !screen.json) {
         let some = if trained < parameters { format!("{trained} of ") } else { String::new() };
         screen.print(format!(
             "training {some}{parameters} parameters for {steps} steps, world size {ranks}"
         ))?;
     }
-    let totals = take_steps(trainer, first_eval_loss, screen)?;
-    // Before saving, which would show as a long wait for rank 0.
-    let stats = session.all_stats().wait()?;
-    save(trainer)?;
-    let trace = trace_file.as_ref().map(|_| session.trace().wait()).transpose()?;
-    stats_are_read(trainer)?;
-    trace_file.zip(trace).map_or(Ok(()), |(file, trace)| file.write(&trace))?;
+    let totals = take_steps(trainer, ranks, first_eval_loss, screen)?;
+    // Before saving, which would show as a long wait for the leader.
+    let stats = trainer.is_leader().then(|| session.all_stats().wait()).transpose()?;
+    if !trainer.is_stopped() {
+        trainer.save()?;
+    }
+    let trace_path = trace_path.filter(|_| trainer.is_leader());
+    let trace = trace_path.map(|_| session.trace().wait()).transpose()?;
+    // The ranks stay in the job until the leader has asked them all.
+    trainer.barrier("stats are read")?;
+    trace_path.zip(trace).map_or(Ok(()), |(path, trace)| TraceFile::check(path)?.write(&trace))?;
+    if !trainer.is_leader() {
+        return Ok(());
+    }
+    let stats = stats.map_or_else(|| session.all_stats().wait(), Ok)?;
+    // A rank has none while it is a spare.
+    report(trainer, counts.max(count_parameters(trainer)), &totals, &stats, screen)
+}
 
+fn report(
+    trainer: &Trainer,
+    [parameters, trained]: [usize; 2],
+    totals: &Totals,
+    stats: &Stats,
+    screen: &Screen,
+) -> anyhow::Result<()> {
     let (output, done) =
         (trainer.output().map(|folder| folder.display().to_string()), trainer.steps_done());
-    let Totals { first_loss, final_loss, cut_rows, seconds, tokens_per_s, .. } = totals;
+    let Totals { first_loss, final_loss, cut_rows, seconds, tokens_per_s, .. } = *totals;
     if cut_rows > 0 {
         tracing::warn!("{cut_rows} of the rows that were trained on were cut to train.seq_len");
     }
-    if trainer.is_stopped() {
-        tracing::warn!(
+    match &output {
+        _ if !trainer.is_stopped() => {}
+        Some(_) => tracing::warn!(
             "stopped after step {done} with a checkpoint; train.resume = \"auto\" goes on from it"
-        );
+        ),
+        None => tracing::warn!("stopped after step {done}; only train.output would have kept it"),
     }
     if screen.json {
         let mut summary = json!({
-            "steps": steps, "steps_done": done, "preempted": trainer.is_stopped(), "world_size": ranks,
+            "steps": trainer.steps(), "steps_done": done, "preempted": trainer.is_stopped(),
             "parameters": parameters, "trained_parameters": trained, "output": output,
             "plan": trainer.plan(), "straggler": stats.straggler(), "stats": stats,
         });

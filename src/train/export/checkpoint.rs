@@ -64,7 +64,7 @@ impl Export {
         let variables = source.trained_variables((1, 0), &Default::default())?;
         reader.check(&Vec::from_iter(variables.iter().filter(|it| it.pretrained.is_none())))?;
         source.check_output(output, None)?;
-        let claim = Claim::new(output)?;
+        let claim = Claim::new(output, None)?;
         output::check_model(output, self.overwrite, "choose another folder, or give --overwrite")?;
         super::save(&claim, &source, self.dtype, |variable| Ok(reader.weights(variable)?))?;
         Ok(progress.step)

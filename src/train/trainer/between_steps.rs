@@ -2,13 +2,20 @@
 
 use serde_json::json;
 
-use super::{Batch, Error, Inputs, Position, Result, Setup, Step, Stop, Stream, Trainer, passes};
+use super::{Error, Result, Setup, Step, Worker};
 use crate::ReduceOp;
+use crate::train::batch::Batch;
+use crate::train::data::{Position, Stream};
+use crate::train::inputs::Inputs;
+use crate::train::passes;
+use crate::train::stop::Stop;
 
 const STEPS_BETWEEN_EVALUATIONS: usize = 100;
 
-impl Trainer {
-    pub(super) fn end_step(&mut self, mut step: Step) -> Result<Step> {
+impl Worker {
+    /// Does what is due after the last step, and gives that. An elastic run may repeat it.
+    pub(in crate::train) fn end_step(&mut self) -> Result<Step> {
+        let mut step = self.past.last.clone().ok_or(crate::Error::Closed)?;
         let (number, is_last, train) =
             (step.step, step.step == self.steps, &self.setup.config.train);
         let is_every = |steps: Option<usize>| steps.is_some_and(|it| number.is_multiple_of(it));
@@ -29,10 +36,11 @@ impl Trainer {
             return Err(Error::Diverged { step: number, loss, grad_norm: step.grad_norm });
         }
         self.record(|metrics| metrics.add(json!(step)));
+        self.past.last = Some(step.clone());
         // The checkpoint that is being written may be the one to beat.
         if step.eval_loss.is_some() { self.finish_saving() } else { self.check_saving() }?;
         let is_best = |&loss: &f64| {
-            self.setup.has_checkpoints && self.best.lock().iter().all(|it| loss < it.eval_loss)
+            self.setup.has_checkpoints && self.past.best.iter().all(|it| loss < it.eval_loss)
         };
         let best_loss = step.eval_loss.filter(is_best);
         if saves || self.is_stopped || best_loss.is_some() {
@@ -41,20 +49,24 @@ impl Trainer {
         self.leave_if_done().map(|()| step)
     }
 
-    /// The mean loss over all predicted tokens of the evaluation data, if there is any. Asynchronous ranks that
-    /// may be stopped must leave it to `train.eval_every` once they have taken a step.
-    pub fn evaluate(&mut self) -> Result<Option<f64>> {
-        let loss = self.evaluation_loss();
-        if let (Ok(Some(loss)), 0) = (&loss, self.steps_done()) {
-            self.record(|metrics| metrics.add(json!({"step": 0, "eval_loss": loss})));
-        }
-        self.tell_others(loss)
+    /// Saves a checkpoint, and takes no more steps.
+    pub(in crate::train) fn stop_now(&mut self) -> Result<()> {
+        self.is_stopped = true;
+        self.checkpoint(None).inspect_err(|_| self.is_stopped = false)
     }
 
-    fn evaluation_loss(&mut self) -> Result<Option<f64>> {
-        let Setup { session, config, inputs: Inputs { source, evaluation, .. }, .. } = &self.setup;
+    pub(in crate::train) fn evaluate(&mut self) -> Result<Option<f64>> {
+        let loss = self.evaluation_loss()?;
+        if let (Some(loss), 0) = (loss, self.past.step) {
+            self.record(|metrics| metrics.add(json!({"step": 0, "eval_loss": loss})));
+        }
+        Ok(loss)
+    }
+
+    fn evaluation_loss(&self) -> Result<Option<f64>> {
+        let Setup { world, config, inputs: Inputs { source, evaluation, .. }, .. } = &self.setup;
         let Some(data) = evaluation else { return Ok(None) };
-        let store = self.model.params.store();
+        let store = self.parameters.params.store();
         // The last update's gathers come after its own confirmation.
         store.or_fail(store.stage.map_or(Ok(()), |_| store.confirm()))?;
         drop(store);
@@ -66,12 +78,12 @@ impl Trainer {
                 break;
             }
             let batch = Batch::read(&self.setup, data, &drawn, self.is_lockstep)?;
-            let own = passes::evaluate(&self.setup, &self.model, &batch)?;
+            let own = passes::evaluate(&self.setup, self.model()?, &batch)?;
             sums = [sums[0] + own.sum, sums[1] + own.tokens];
         }
-        self.model.params.store().confirm_passes()?;
+        self.parameters.params.store().confirm_passes()?;
         // Ranks that divide the layers all have the same sums, which leaves the mean as it is.
-        let patient = session.world().with_timeout(None).named("evaluation");
+        let patient = world.with_timeout(None).named("evaluation");
         let summed =
             self.unless_outlived(patient.blocking().all_reduce(&mut sums, ReduceOp::Sum))?;
         Ok(summed.map(|()| sums[0] / sums[1].max(1.0)))

@@ -19,7 +19,12 @@ pub(crate) fn spelled(short: &str) -> String {
         ("overlap=", "tensor_parallel.async_communication="),
         ("ranks=", "cluster.world_size="),
     ];
-    keys.iter().fold(short.to_owned(), |text, (short, long)| text.replace(short, long))
+    let spell = |word: &str| {
+        let long =
+            keys.iter().find_map(|(short, long)| Some([long, word.strip_prefix(short)?].concat()));
+        long.unwrap_or(word.to_owned())
+    };
+    Vec::from_iter(short.split(' ').map(spell)).join(" ")
 }
 
 fn on_mesh<T: Send + 'static>(

@@ -165,6 +165,11 @@ impl Directory {
         !self.machine.is_simulated() && peers.any(is_reader)
     }
 
+    /// From a quarter of the nonce, so that it tells nothing of the rest.
+    pub(super) fn job(&self) -> u64 {
+        crate::call::digest(&&self.roster.read().nonce[..8])
+    }
+
     pub(super) fn tcp_address(&self, peer: usize, in_memory: bool) -> Option<(String, u16)> {
         let is_used = self.route(peer, in_memory) == Route::Tcp;
         let (host, port) = self.roster.read().members[peer].tcp.clone().filter(|_| is_used)?;

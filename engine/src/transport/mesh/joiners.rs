@@ -90,8 +90,18 @@ impl Joiners {
 
     /// Where a joiner can dial this rank, if it listens on TCP.
     pub fn address(&self) -> Option<String> {
-        let (host, port) = self.directory.tcp_address(self.directory.rank, false)?;
+        self.address_of(self.directory.rank)
+    }
+
+    /// Where a joiner beside this rank can dial that one.
+    pub fn address_of(&self, rank: usize) -> Option<String> {
+        let (host, port) = self.directory.tcp_address(rank, false)?;
         Some(address::show(&host, port))
+    }
+
+    /// A number that all processes of this job know, and no other job has. It is no secret.
+    pub fn job(&self) -> u64 {
+        self.directory.job()
     }
 
     /// How many ranks have been given out.

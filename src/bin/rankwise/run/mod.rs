@@ -1,5 +1,6 @@
 //! `rankwise run`: starts the ranks of a job as processes, and ends them together.
 
+mod elastic;
 mod placement;
 
 use std::ffi::OsString;
@@ -53,6 +54,10 @@ pub(crate) struct Arguments {
     /// Leave the other ranks running when one fails; --max-restarts then restarts that rank alone
     #[arg(long)]
     keep_going: bool,
+    /// For a job under [elastic]: keep the survivors, end the ranks that they go on without, and have up to
+    /// --max-restarts replacements join
+    #[arg(long, conflicts_with = "keep_going")]
+    elastic: bool,
     /// Do not bind ranks to cores
     #[arg(long)]
     no_bind: bool,
@@ -155,8 +160,8 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<ExitCode> {
         was_told_to_end: false,
     };
     loop {
-        (0..job.running.len()).try_for_each(|rank| job.start(rank))?;
-        let status = job.supervise(&events)?;
+        let status =
+            if arguments.elastic { elastic::run(&mut job, &events) } else { job.run(&events) }?;
         if status == 0 || !job.take_restart() {
             return Ok(status.into());
         }
@@ -166,10 +171,11 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<ExitCode> {
 
 impl Job<'_> {
     /// `rank` counts within this host.
-    fn start(&mut self, rank: usize) -> anyhow::Result<()> {
+    fn start(&mut self, rank: usize, variables: &[(&str, OsString)]) -> anyhow::Result<()> {
         let Arguments { command: words, no_bind, .. } = self.arguments;
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]).envs(self.variables.clone()).process_group(0);
+        command.envs(variables.iter().cloned());
         command.env("RANKWISE_RANK", (self.arguments.first_rank()? + rank).to_string());
         command
             .env("RANKWISE_RESTARTS", self.restarts.to_string())
@@ -233,8 +239,9 @@ impl Job<'_> {
         }
     }
 
-    /// Returns the status of the first rank that fails and is not restarted, or 0.
-    fn supervise(&mut self, events: &Receiver<Event>) -> anyhow::Result<u8> {
+    /// Starts this host's ranks. It returns the status of the first that fails and is not restarted, or 0.
+    fn run(&mut self, events: &Receiver<Event>) -> anyhow::Result<u8> {
+        (0..self.running.len()).try_for_each(|rank| self.start(rank, &[]))?;
         let (mut first_failure, mut graces) = (None, GRACES.into_iter());
         let mut next_grace =
             || graces.next().map(|(grace, signal)| (Instant::now() + grace, signal));
@@ -255,10 +262,7 @@ impl Job<'_> {
                     due = next_grace();
                     self.signal(signal);
                 }
-                Event::Signalled(signal) => {
-                    self.was_told_to_end |= ![Signal::USR1, Signal::USR2].contains(&signal);
-                    self.signal(signal);
-                }
+                Event::Signalled(signal) => self.pass_on(signal),
                 Event::Exited(rank, status) => {
                     let (ended, status) = (self.running[rank].take(), status?);
                     if status.success() {
@@ -268,7 +272,7 @@ impl Job<'_> {
                         // After a failure, it has only obeyed our own SIGTERM.
                         if first_failure.is_none() {
                             self.was_told_to_end = true;
-                            first_failure = status.code();
+                            first_failure = Some(PREEMPTED);
                             due = next_grace()
                                 .map(|(at, signal)| (at + GRACE_AFTER_PREEMPTION, signal));
                         }
@@ -292,24 +296,33 @@ impl Job<'_> {
                         && first_failure.is_none()
                         && (has_followed || self.take_restart())
                     {
-                        self.start(rank)?;
+                        self.start(rank, &[])?;
                         continue;
                     }
                     if due.is_none() && (!keeps_going || self.is_forming()) {
                         due = next_grace();
                     }
-                    first_failure = first_failure
-                        .or(status.code())
-                        .or(status.signal().map(|signal| 128 + signal));
+                    first_failure = first_failure.or(Some(exit_code(status)));
                 }
             }
         }
-        Ok(first_failure.unwrap_or(0) as u8)
+        Ok(first_failure.unwrap_or(0))
+    }
+
+    /// Gives the ranks a signal that the launcher has got.
+    fn pass_on(&mut self, signal: Signal) {
+        self.was_told_to_end |= ![Signal::USR1, Signal::USR2].contains(&signal);
+        self.signal(signal);
     }
 
     fn signal(&self, signal: Signal) {
         self.running.iter().flatten().for_each(|it| signal_group(it.leader, signal));
     }
+}
+
+/// As a shell gives it.
+fn exit_code(status: ExitStatus) -> u8 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
 }
 
 fn signal_group(leader: Pid, signal: Signal) {

@@ -1,0 +1,57 @@
+//! The `[elastic]` section.
+
+use super::reader::Reader;
+use super::rules::{OrNone, Whole};
+use super::{CommunicationBackend, Config, MAX_RANKS, SyncConfig};
+
+/// The `[elastic]` section. With `min_ranks`, training outlives lost ranks and takes in new ones.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ElasticConfig {
+    /// The fewest ranks that train. Fewer save a checkpoint and wait for others.
+    pub min_ranks: Option<usize>,
+    /// The most ranks that train. Any others wait as spares.
+    pub max_ranks: Option<usize>,
+}
+
+impl ElasticConfig {
+    /// Whether `min_ranks` is set.
+    pub fn is_on(&self) -> bool {
+        self.min_ranks.is_some()
+    }
+}
+
+impl Config {
+    /// The ranks that train are a multiple of this.
+    pub(crate) fn ranks_of_a_replica(&self) -> usize {
+        self.tensor_parallel.tp_size.saturating_mul(self.zero.shard_size.unwrap_or(1)).max(1)
+    }
+}
+
+pub(super) fn read(reader: &mut Reader, config: &mut Config) {
+    let elastic = &mut config.elastic;
+    reader.read("elastic.min_ranks", &mut elastic.min_ranks, OrNone(Whole(1..=MAX_RANKS)));
+    reader.read("elastic.max_ranks", &mut elastic.max_ranks, OrNone(Whole(1..=MAX_RANKS)));
+
+    let Some(least) = elastic.min_ranks else {
+        // An override of "none" turns off the whole of a file's section.
+        if elastic.max_ranks.take().is_some() && !reader.has("elastic.min_ranks") {
+            reader.refuse("elastic.max_ranks", "it needs elastic.min_ranks");
+        }
+        return;
+    };
+    let least = least.min(MAX_RANKS).next_multiple_of(config.ranks_of_a_replica());
+    if config.elastic.max_ranks.is_some_and(|most| most < least) {
+        let problem = format!(
+            "it must be at least {least}, which is elastic.min_ranks in whole groups of \
+             tensor_parallel.tp_size and zero.shard_size"
+        );
+        reader.refuse("elastic.max_ranks", &problem);
+    }
+    if config.cluster.backend == CommunicationBackend::MPI {
+        reader.refuse("elastic.min_ranks", "MPI's ranks cannot change; use tcp, gloo or nccl");
+    }
+    if config.sync != SyncConfig::default() {
+        reader.refuse("elastic.min_ranks", "a strategy is for fixed ranks; leave [sync] out");
+    }
+}
