@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # The checks that are too slow for CI, above all that the release's programs still work. It needs Rust,
-# Python 3, g++ and the release's commit. Usage: check_release.sh [programs] [semver] [candle-cuda] [stand-ins] [scale]
+# Python 3, g++ and the release's commit. Usage: check_release.sh [programs] [semver] [candle-cuda] [stand-ins]
+# [scale] [elastic]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 root=$PWD
@@ -115,11 +116,15 @@ scale() {
     done
 }
 
-(($#)) || set -- programs semver candle-cuda stand-ins scale
+elastic() {
+    cargo test --workspace --locked --test it -- --ignored --nocapture elastic::sweep
+}
+
+(($#)) || set -- programs semver candle-cuda stand-ins scale elastic
 for part; do
     case $part in
-    programs | semver | candle-cuda | stand-ins | scale) ("$part") ;;
-    *) echo "there is no part $part: choose from programs, semver, candle-cuda, stand-ins and scale" >&2 && exit 2 ;;
+    programs | semver | candle-cuda | stand-ins | scale | elastic) ("$part") ;;
+    *) echo "there is no part $part: choose from programs, semver, candle-cuda, stand-ins, scale and elastic" >&2 && exit 2 ;;
     esac
 done
 echo "passed against the release: $*"

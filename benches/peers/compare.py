@@ -9,6 +9,7 @@ import argparse
 from pathlib import Path
 
 import collectives
+import elastic
 import training
 from harness import MANIFEST, PEERS, print_ratios, run
 
@@ -22,6 +23,7 @@ PARTS = {
     "sharding": training.sharding,
     "lora": training.lora,
     "reproducible": training.reproducible,
+    "elastic": elastic.elastic,
     "synchronizers": training.synchronizers,
     "tensor-parallel": training.tensor_parallel,
     "adamw": training.adamw,

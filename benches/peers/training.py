@@ -49,6 +49,10 @@ def trainer(command: Command, **more: str) -> Contender:
 
 
 def train_ours(*changes: str, launcher: Command = LAUNCH) -> Contender:
+    return trainer(our_command(*changes, launcher=launcher))
+
+
+def our_command(*changes: str, launcher: Command) -> Command:
     # Random tokens in full rows, as the peer has them.
     data, draw = PEERS / "tokens.jsonl", random.Random(0)
     rows = ({"input_ids": draw.choices(range(49152), k=SEQ_LEN)} for _ in range(100))
@@ -57,9 +61,7 @@ def train_ours(*changes: str, launcher: Command = LAUNCH) -> Contender:
     settings |= {"train.steps": STEPS, "train.threads": 1, "train.seq_len": SEQ_LEN}
     settings |= {"train.global_batch": ROWS * RANKS}
     flags = [f"--set={it}" for it in [*(f"{k}={v}" for k, v in settings.items()), *changes]]
-    return trainer(
-        [*launcher, RANKWISE, "train", ROOT / "config" / "smollm2.toml", "--json", *flags]
-    )
+    return [*launcher, RANKWISE, "train", ROOT / "config" / "smollm2.toml", "--json", *flags]
 
 
 def torch_contenders(name: str, kind: str) -> dict[str, Contender]:

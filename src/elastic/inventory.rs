@@ -1,6 +1,6 @@
 //! Which rank of a group holds which shards, and how each gets those that it lacks.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use rankwise_engine::error;
@@ -61,12 +61,10 @@ impl Inventory {
         named.filter(|it| it.extent.is_like(wanted))
     }
 
-    /// Names the first part of `wanted` that none of the ranks that `count` has.
-    fn check_among(&self, wanted: &Extent, counts: impl Fn(usize) -> bool) -> Result<()> {
+    /// Names the first part of `wanted` that no rank has.
+    pub(crate) fn check(&self, wanted: &Extent) -> Result<()> {
         let (mut reached, mut next) = (wanted.range.start, wanted.range.end);
-        for Entry { extent: Extent { range, .. }, .. } in
-            self.like(wanted).filter(|it| counts(it.rank))
-        {
+        for Entry { extent: Extent { range, .. }, .. } in self.like(wanted) {
             if range.start > reached {
                 next = next.min(range.start);
                 break;
@@ -76,27 +74,30 @@ impl Inventory {
         if reached < wanted.range.end { Err(missing(wanted, reached..next)) } else { Ok(()) }
     }
 
-    /// Names the first part of `wanted` that no rank has.
-    pub(crate) fn check(&self, wanted: &Extent) -> Result<()> {
-        self.check_among(wanted, |_| true)
-    }
-
-    /// What only ranks that are leaving have, dealt out to the others. It gives this rank's share.
-    pub(crate) fn bequest(&self, rank: usize, is_leaving: &[bool]) -> Vec<Extent> {
-        let staying = Vec::from_iter((0..is_leaving.len()).filter(|&it| !is_leaving[it]));
-        let mut rare = Vec::<&Extent>::new();
+    /// What `rank` must fetch so that two of the ranks that stay have each shard of those that are leaving. One of
+    /// them may be lost before the next group has new backups.
+    pub(super) fn taken_over(&self, rank: usize, is_leaving: &[bool]) -> Vec<Extent> {
+        let (mut own, mut turn) = (Vec::new(), 0);
         for entries in self.0.values() {
-            let first = rare.len();
+            let mut seen = Vec::new();
             for Entry { extent, .. } in entries.iter().filter(|it| is_leaving[it.rank]) {
-                if !rare[first..].contains(&extent)
-                    && self.check_among(extent, |rank| !is_leaving[rank]).is_err()
-                {
-                    rare.push(extent);
+                if seen.contains(&extent) {
+                    continue;
+                }
+                seen.push(extent);
+                let equals = self.like(extent).filter(|it| it.extent.range == extent.range);
+                let holders =
+                    BTreeSet::from_iter(equals.map(|it| it.rank).filter(|&it| !is_leaving[it]));
+                let others =
+                    (0..is_leaving.len()).filter(|it| !is_leaving[*it] && !holders.contains(it));
+                let others = Vec::from_iter(others);
+                for _ in 0..2_usize.saturating_sub(holders.len()).min(others.len()) {
+                    own.extend((others[turn % others.len()] == rank).then(|| extent.clone()));
+                    turn += 1;
                 }
             }
         }
-        let dealt = rare.into_iter().zip(staying.into_iter().cycle());
-        dealt.filter(|&(_, heir)| heir == rank).map(|(extent, _)| extent.clone()).collect()
+        own
     }
 
     /// A rank takes what it has itself. `turn` spreads the rest over those who have it.

@@ -89,13 +89,13 @@ impl Snapshot {
         self.load_into(store, step).map(|()| step)
     }
 
-    /// Has the ranks that stay take over what only those that are leaving have. A job needs this before it shrinks
+    /// Has the ranks that stay take over the shards of those that are leaving. A job needs this before it shrinks
     /// as planned. This is a collective on a group of both, and it blocks.
     pub fn hand_over(&mut self, group: &Group, is_leaving: bool) -> Result<()> {
         let inventory = self.settle_and_list(group)?;
         let is_leaving = all_gather_in_time::<bool>(group, "some are leaving", Ok(is_leaving))?;
-        let bequest = inventory.bequest(group.rank(), &is_leaving);
-        inventory.fetch(group, &mut self.shards, &bequest).map(drop)
+        let wanted = inventory.taken_over(group.rank(), &is_leaving);
+        inventory.fetch(group, &mut self.shards, &wanted).map(drop)
     }
 
     pub(crate) fn add(&mut self, store: &mut ParamStore) -> Result<()> {

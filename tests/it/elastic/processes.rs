@@ -14,7 +14,7 @@ use crate::support::{assert_says, eventually};
 
 const SETTINGS: &str =
     "train.reproducible=true train.global_batch=4 zero.keep_whole=256 data.shuffle=true";
-/// The tests end a run by stopping it, and then let it finish some steps later.
+/// So that no run ends before its test has done all to it.
 const ENDLESS: usize = 1_000_000;
 
 fn with_settings(mut command: Command, output: &Path, settings: &str) -> Command {
@@ -98,6 +98,14 @@ fn a_job_of_four_loses_rank_0_and_another_and_gains_two() {
 
 /// A launcher whose ranks write their process ids, with the folder of those and its output.
 fn launch(flags: &str, settings: &str) -> (Process, TempDir, TempDir) {
+    launch_with(flags, settings, |_| ())
+}
+
+fn launch_with(
+    flags: &str,
+    settings: &str,
+    prepare: impl FnOnce(&mut Command),
+) -> (Process, TempDir, TempDir) {
     let [ids, output] = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let script = r#"echo $$ > "$IDS/$RANKWISE_RANK"; exec "$0" train train.toml --json "$@""#;
     let words = ["run", "--elastic"]
@@ -105,6 +113,7 @@ fn launch(flags: &str, settings: &str) -> (Process, TempDir, TempDir) {
         .chain(flags.split(' '))
         .chain(["--", "sh", "-c", script, RANKWISE]);
     let mut command = with_settings(rankwise(&Vec::from_iter(words)), output.path(), settings);
+    prepare(&mut command);
     (Process::start(command.env("IDS", ids.path())), ids, output)
 }
 
@@ -162,4 +171,30 @@ fn an_error_of_the_whole_job_costs_one_restart_and_no_replacements() {
     assert_eq!((ended.status.code(), ended.stderr.matches("restart 1 of 1").count()), (Some(1), 1));
     assert_says(&ended.stderr, &["elastic.min_ranks", "rankwise run --elastic"]);
     assert_eq!(ended.stderr.matches("ended with").count(), 6, "{}", ended.stderr);
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn shards_on_the_stand_in_gpus_outlive_a_kill_with_the_same_bytes() {
+    let stand_ins = crate::support::stand_ins::StandIns::new();
+    let start = |flags, layout: &str| {
+        let settings = format!("cluster.backend=nccl train.steps=6 train.global_batch=3 {layout}");
+        launch_with(flags, &settings, |command| {
+            stand_ins.give_to(command).env("STANDIN_GPUS", "3").env("STANDIN_LATE", "1");
+        })
+    };
+    let weights = |(launcher, _, output): (Process, TempDir, TempDir)| {
+        let lines = json_lines(&launcher.end());
+        (
+            lines[lines.len() - 2]["world_size"].clone(),
+            std::fs::read(output.path().join("model.safetensors")).unwrap(),
+        )
+    };
+    let (_, undisturbed) = weights(start("-n 1", "elastic.min_ranks=1"));
+    for layout in ["zero.stage=3", "zero.stage=1 offload.optimizer=cpu"] {
+        let job = start("-n 3", layout);
+        await_size(job.2.path(), 3);
+        kill_process(id_of(&job.1, 1), Signal::KILL).unwrap();
+        assert!(weights(job) == (2.into(), undisturbed.clone()), "{layout}");
+    }
 }
