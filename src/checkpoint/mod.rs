@@ -119,7 +119,7 @@ impl Checkpoints {
     /// Removes what interrupted saves have left, so that none of them can be finished.
     #[cfg(feature = "train")]
     pub(crate) fn remove_drafts(&self) -> Result<()> {
-        let removed = folder::remove_drafts(&self.folder, None, || ());
+        let removed = folder::remove_drafts(&self.folder, self.epoch, || ());
         removed.map(drop).map_err(|cause| rankwise_engine::error::checkpoint(&self.folder, cause))
     }
 

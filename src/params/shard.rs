@@ -5,6 +5,8 @@ use std::ops::Range;
 use rankwise_actors::rank::Carrier;
 use serde::{Deserialize, Serialize};
 
+use super::param::Param;
+use super::tiered::Tiered;
 use super::{Compute, ParamStore, Strategy, Variable};
 use crate::{Group, Result};
 
@@ -130,24 +132,38 @@ impl ParamStore {
         Ok(())
     }
 
-    /// Takes the `shards` of its [`extents`](Self::extents), in their order. This is a collective. If a call fails,
-    /// [`into_shards`](Self::into_shards) gives them back, but for the frozen ones: those may be nowhere but in a
-    /// gathered copy, so they stay in `shards`.
+    /// Whether putting values in place needs nothing that may be refused: no GPU, no other tier and no budget.
+    fn is_plain(&self) -> bool {
+        let is_here = |it: &Tiered| matches!(it, Tiered::Device(..));
+        let is_plain = |it: &Param| is_here(&it.working) && is_here(&it.chunks[0].moments);
+        self.compute().kernels.gpu().is_none()
+            && !self.memory.offload.has_budget()
+            && self.params.iter().all(is_plain)
+    }
+
+    /// Takes the `shards` of its [`extents`](Self::extents), in their order. This is a collective. After a failure,
+    /// [`into_shards`](Self::into_shards) gives back all that has left `shards`.
     pub(crate) fn load_shards(&mut self, step: u64, shards: &mut Vec<Shard>) -> Result<()> {
-        let (variables, mut own) = (self.movable(), std::mem::take(shards));
+        let (variables, is_plain) = (self.movable(), self.is_plain());
         self.progress.restart_at(step);
         self.progress.is_torn = true;
-        if let Some(backups) = &mut self.backups {
-            backups.shards = own.split_off(variables.len().min(own.len()));
-        }
+        let own = Vec::from_iter(shards.drain(..variables.len().min(shards.len())));
+        let (backups, mut placed) = (shards.len(), Ok(()));
         for (variable, shard) in variables.into_iter().zip(own) {
-            shards.extend(shard.extent.variable.is_frozen.then(|| shard.clone()));
-            let param = &mut self.params[variable];
-            param.steps = shard.updates;
-            param.put_moments(&self.memory, shard.moments, shard.extent.moments())?;
-            self.place_weights(variable, shard.weights)?;
+            // Frozen weights may be nowhere but in a gathered copy, which a failure leaves out.
+            shards.extend((!is_plain || shard.extent.variable.is_frozen).then(|| shard.clone()));
+            placed = placed.and_then(|()| self.place(variable, shard));
         }
+        placed?;
         self.progress.is_torn = false;
+        self.backups.iter_mut().for_each(|it| it.shards = shards.drain(..backups).collect());
         self.check_health().and_then(|()| self.confirm())
+    }
+
+    fn place(&mut self, variable: usize, shard: Shard) -> Result<()> {
+        let param = &mut self.params[variable];
+        param.steps = shard.updates;
+        param.put_moments(&self.memory, shard.moments, shard.extent.moments())?;
+        self.place_weights(variable, shard.weights)
     }
 }

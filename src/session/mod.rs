@@ -309,6 +309,14 @@ impl Session {
         self.epoch
     }
 
+    /// A number that all ranks of this job have, and no other job.
+    #[cfg(feature = "train")]
+    pub(crate) fn job(&self) -> u64 {
+        let of_threads =
+            || rankwise_engine::call::digest(&(std::process::id(), self.origin.started));
+        self.runtime().fabric().joiners.as_ref().map_or_else(of_threads, |joiners| joiners.job())
+    }
+
     pub(crate) fn config(&self) -> &Config {
         &self.origin.config
     }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use parking_lot::Mutex;
+use rankwise_engine::error;
 use tempfile::TempDir;
 
 use super::lora::{ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE};
@@ -18,7 +19,7 @@ use crate::checkpoint::pretrained::{INDEX_FILE, WEIGHTS_FILE, shard_names};
 use crate::checkpoint::was_removed;
 
 /// NFS locks files for all hosts, but folders only for one. It holds the name of the last run that was let in,
-/// and on a second line the number of its job if that is elastic.
+/// and on a second line an elastic job's [`Tenure`].
 const LOCK: &str = ".rankwise.lock";
 /// What the names of unfinished folders begin with.
 pub(super) const STAGING: &str = ".saving-";
@@ -32,10 +33,16 @@ const WEIGHTS: [&str; 2] = [WEIGHTS_FILE, ADAPTER_WEIGHTS_FILE];
 pub(super) struct Claim {
     folder: PathBuf,
     lock: Mutex<File>,
-    /// An elastic job, whose other ranks may take the claim over.
-    job: Option<u64>,
+    tenure: Option<Tenure>,
     /// The [`stamp`] of the last checkpoint that this run has saved.
     latest: Mutex<Option<(u64, SystemTime)>>,
+}
+
+/// Who leads an elastic job. The leader of a later view may take the claim over.
+#[derive(Clone, Copy)]
+pub(super) struct Tenure {
+    pub(super) job: u64,
+    pub(super) epoch: u64,
 }
 
 /// What tells a folder from a copy of it.
@@ -55,8 +62,9 @@ impl Drop for Claim {
     }
 }
 
-fn signature(job: Option<u64>) -> String {
-    launcher::run_name() + &job.map(|job| format!("\n{job:016x}")).unwrap_or_default()
+fn signature(tenure: Option<Tenure>) -> String {
+    launcher::run_name()
+        + &tenure.map(|it| format!("\n{} {}", it.job, it.epoch)).unwrap_or_default()
 }
 
 fn read_signature(lock: &File) -> io::Result<String> {
@@ -64,13 +72,15 @@ fn read_signature(lock: &File) -> io::Result<String> {
     lock.read_at(&mut bytes, 0).map(|len| String::from_utf8_lossy(&bytes[..len]).into_owned())
 }
 
-fn is_signed_by(lock: &File, job: u64) -> bool {
-    read_signature(lock).is_ok_and(|it| it.ends_with(&format!("\n{job:016x}")))
+/// The view in which the lock was taken, if that is one of this job.
+fn epoch_of(lock: &File, job: u64) -> Option<u64> {
+    let signature = read_signature(lock).ok()?;
+    signature.rsplit_once('\n')?.1.strip_prefix(&format!("{job} "))?.parse().ok()
 }
 
-/// Checks that a rank that joins sees the folder that its job has claimed.
+/// Checks that this rank sees the folder that its job has claimed.
 pub(super) fn check_owner(folder: &Path, job: u64) -> Result<()> {
-    match File::open(folder.join(LOCK)).is_ok_and(|lock| is_signed_by(&lock, job)) {
+    match File::open(folder.join(LOCK)).is_ok_and(|lock| epoch_of(&lock, job).is_some()) {
         true => Ok(()),
         false => {
             Err(Error::output(folder, "all ranks must see one folder, and this is not the job's"))
@@ -78,17 +88,27 @@ pub(super) fn check_owner(folder: &Path, job: u64) -> Result<()> {
     }
 }
 
+/// Does as [`check_owner`], but a folder that has been removed may be made again.
+pub(super) fn check_not_taken(folder: &Path, job: u64) -> Result<()> {
+    if folder.join(LOCK).exists() { check_owner(folder, job) } else { Ok(()) }
+}
+
 /// Makes the folder and locks it. A file system that has no locks gives no protection.
-fn lock(folder: &Path, job: Option<u64>) -> Result<File> {
+fn lock(folder: &Path, tenure: Option<Tenure>) -> Result<File> {
     let open = || {
         File::options().read(true).write(true).create(true).truncate(false).open(folder.join(LOCK))
     };
     let failed = |cause| Error::output(folder, cause);
     let file = fs::create_dir_all(folder).and_then(|()| open()).map_err(failed)?;
-    if job.is_some_and(|job| is_signed_by(&file, job)) {
-        return take_over(folder, job).map_err(failed);
+    let locked = file.try_lock();
+    if let Some((own, epoch)) = tenure.and_then(|own| Some((own, epoch_of(&file, own.job)?))) {
+        // A lock that nobody holds may be that of an earlier simulation with the same seed.
+        return match epoch <= own.epoch || locked.is_ok() {
+            true => take_over(folder, own).map_err(failed),
+            false => Err(error::regroup("the others went on without this rank").into()),
+        };
     }
-    match file.try_lock() {
+    match locked {
         Err(TryLockError::WouldBlock) => {
             return Err(Error::output(folder, "another run is using it"));
         }
@@ -102,15 +122,16 @@ fn lock(folder: &Path, job: Option<u64>) -> Result<File> {
 
 /// Replaces the lock of an earlier leader, which may only be stopped and still hold it. That rank then finds
 /// another file there, and what it was writing gone.
-fn take_over(folder: &Path, job: Option<u64>) -> io::Result<File> {
-    let draft = folder.join(LOCK).with_extension("partial");
+fn take_over(folder: &Path, tenure: Tenure) -> io::Result<File> {
+    let draft = folder.join(LOCK).with_extension(format!("{}.partial", tenure.epoch));
     let file = File::options().read(true).write(true).create(true).truncate(true).open(&draft)?;
     // The first leader has warned if there are no locks.
     let _ = file.try_lock();
-    file.write_all_at(signature(job).as_bytes(), 0)?;
+    file.write_all_at(signature(Some(tenure)).as_bytes(), 0)?;
     fs::rename(draft, folder.join(LOCK))?;
     remove_staging(folder)?;
-    resume::checkpoints(folder).remove_drafts().map_err(io::Error::other).map(|()| file)
+    let removed = resume::checkpoints(folder).in_view(Some(tenure.epoch)).remove_drafts();
+    removed.map_err(io::Error::other).map(|()| file)
 }
 
 fn remove_staging(folder: &Path) -> io::Result<()> {
@@ -121,17 +142,17 @@ fn remove_staging(folder: &Path) -> io::Result<()> {
 }
 
 impl Claim {
-    /// It also finishes a save that a kill has interrupted. An elastic `job` takes over from its earlier leader.
-    pub(super) fn new(folder: &Path, job: Option<u64>) -> Result<Self> {
-        let lock = Mutex::new(lock(folder, job)?);
-        let claim = Self { folder: folder.to_owned(), lock, job, latest: Mutex::default() };
+    /// It also finishes a save that a kill has interrupted. An elastic job's leader takes over from an earlier one.
+    pub(super) fn new(folder: &Path, tenure: Option<Tenure>) -> Result<Self> {
+        let lock = Mutex::new(lock(folder, tenure)?);
+        let claim = Self { folder: folder.to_owned(), lock, tenure, latest: Mutex::default() };
         move_into_place(folder).map_err(|cause| Error::output(folder, cause)).map(|()| claim)
     }
 
     /// Whether a later leader of its job has taken it over.
     pub(super) fn is_superseded(&self) -> bool {
         let is_other = |there| !is_same_file(&self.lock.lock(), &there);
-        self.job.is_some() && fs::metadata(self.folder.join(LOCK)).is_ok_and(is_other)
+        self.tenure.is_some() && fs::metadata(self.folder.join(LOCK)).is_ok_and(is_other)
     }
 
     pub(super) fn folder(&self) -> &Path {
@@ -149,11 +170,11 @@ impl Claim {
     pub(super) fn sign(&self) -> Result<()> {
         let file = self.lock.lock();
         // A joiner may be reading it.
-        if self.job.is_some_and(|job| is_signed_by(&file, job)) {
+        if self.tenure.is_some_and(|own| epoch_of(&file, own.job).is_some()) {
             return Ok(());
         }
         let signed =
-            file.set_len(0).and_then(|()| file.write_all_at(signature(self.job).as_bytes(), 0));
+            file.set_len(0).and_then(|()| file.write_all_at(signature(self.tenure).as_bytes(), 0));
         signed.map_err(|cause| Error::output(&self.folder, cause))
     }
 

@@ -1,6 +1,8 @@
 //! What comes before the first step: the inputs, the ranks' places, and the memory plan.
 
 use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use rankwise_actors::rank::Carrier;
 
@@ -8,7 +10,7 @@ use super::data::{Position, Stream};
 use super::device::{self, Gpu};
 use super::elastic::{Elastic, layout};
 use super::inputs::{Inputs, order_seed};
-use super::output::Claim;
+use super::output::{Claim, Tenure};
 use super::simulated::Simulated;
 use super::source::Source;
 use super::{Error, MemoryPlan, Result, Row, Trainer, launcher, memory};
@@ -55,15 +57,20 @@ impl Setup {
     /// [`Membership`](crate::membership::Membership), and waits for no other rank.
     pub fn new(session: &Session, config: &Config) -> Result<Self> {
         if config.elastic.is_on() {
-            return Self::elastic(session, config);
+            return Self::elastic(session, config, None);
         }
         if session.epoch() > 0 || launcher::is_elastic() {
             let problem = "training needs it for cluster.join and for `rankwise run --elastic`";
             return Err(Error::setting("elastic.min_ranks", problem));
         }
         let (world, mesh) = (session.world(), Mesh::new(session, config)?);
-        let read =
-            Self::read(session, config, (world.clone(), mesh), &[(world.hosts(), world.rank())]);
+        let read = Self::read(
+            session,
+            config,
+            (world.clone(), mesh),
+            &[(world.hosts(), world.rank())],
+            None,
+        );
         let mut setup = read.inspect_err(|error| world.abort(error))?;
         let ready = setup.inputs.terms(config, setup.gpu.is_some()).and_then(|terms| {
             let terms = terms.iter().map(|(key, value)| (key.as_str(), value.clone())).collect();
@@ -78,7 +85,31 @@ impl Setup {
         setup.tell_others(ready).map(|()| setup)
     }
 
-    fn elastic(session: &Session, config: &Config) -> Result<Self> {
+    /// For a process that joins an elastic run, whose members would otherwise wait while it reads. This reads the
+    /// model and the data, and then starts a [`session`](Self::session) that asks `cluster.join` to admit it.
+    pub fn join(config: &Config) -> Result<Self> {
+        config.validate()?;
+        if !config.elastic.is_on() || config.cluster.join.is_empty() {
+            return Err(Error::setting("cluster.join", "joining needs it, and elastic.min_ranks"));
+        }
+        let inputs = Inputs::read(open_source(config)?, config)?;
+        Self::elastic(&Session::start(config)?, config, Some(inputs))
+    }
+
+    /// The session that it runs on.
+    pub fn session(&self) -> &Session {
+        &self.session
+    }
+
+    /// Has an elastic run heed the flag of [`Trainer::stop_when`] while it starts, too.
+    pub fn leave_when(&mut self, flag: Arc<AtomicBool>) -> Result<()> {
+        let missing =
+            || Error::setting("elastic.min_ranks", "a rank can only leave an elastic run");
+        self.elastic.as_mut().ok_or_else(missing)?.is_asked = flag;
+        Ok(())
+    }
+
+    fn elastic(session: &Session, config: &Config, inputs: Option<Inputs>) -> Result<Self> {
         config.validate()?;
         if session.config().elastic != config.elastic {
             return Err(Error::setting("elastic", "the session must be started with it"));
@@ -94,7 +125,8 @@ impl Setup {
             hosts.resize(count, usize::MAX);
             (hosts, own)
         });
-        let mut setup = Self::read(session, config, (alone.clone(), (&alone).into()), &layouts)?;
+        let mut setup =
+            Self::read(session, config, (alone.clone(), (&alone).into()), &layouts, inputs)?;
         elastic.terms = setup.inputs.terms(config, setup.gpu.is_some())?;
         (setup.elastic, setup.is_leader) = (Some(elastic), false);
         Ok(setup)
@@ -107,13 +139,9 @@ impl Setup {
         config: &Config,
         (world, mesh): (Group, Mesh),
         layouts: &[(Vec<usize>, usize)],
+        inputs: Option<Inputs>,
     ) -> Result<Self> {
         let (gpu, train) = (device::open_gpu(session, config)?, &config.train);
-        let source = Source::open(config)?.with_weights()?;
-        train
-            .output
-            .iter()
-            .try_for_each(|it| source.check_output(it, config.lora.path.as_deref()))?;
         let device = memory::Device {
             gpu_free: gpu.as_ref().map(Gpu::free_memory).transpose()?,
             has_streams: gpu.is_some() || Simulated::is_wanted(session, config),
@@ -127,9 +155,12 @@ impl Setup {
             });
             Ok(checked.collect::<Result<Vec<_>>>()?.swap_remove(0))
         };
-        // The data may take long to read.
-        plan(&source, [0; 2])?;
-        let inputs = Inputs::read(source, config)?;
+        let read = || {
+            let source = open_source(config)?;
+            // The data may take long to read.
+            plan(&source, [0; 2]).and_then(|_| Inputs::read(source, config))
+        };
+        let inputs = inputs.map_or_else(read, Ok)?;
         if session.rank() == 0 {
             inputs.log_warnings(config);
         }
@@ -255,12 +286,9 @@ impl Setup {
         }
     }
 
-    /// What tells an elastic job from others.
-    pub(super) fn job(&self) -> Option<u64> {
-        let joiners = &self.session.runtime().fabric().joiners;
-        // Ranks that are threads have no name for their job, and none of them is lost alone.
-        let of_threads = || std::process::id().into();
-        self.config.elastic.is_on().then(|| joiners.as_ref().map_or_else(of_threads, |it| it.job()))
+    /// What this rank would lead under, if the run is elastic.
+    pub(super) fn tenure(&self) -> Option<Tenure> {
+        self.epoch.map(|epoch| Tenure { job: self.session.job(), epoch })
     }
 
     /// Gives the ranks of the world and of the mesh the cause of a failure that only this one may have met.
@@ -272,6 +300,12 @@ impl Setup {
         }
         outcome
     }
+}
+
+fn open_source(config: &Config) -> Result<Source> {
+    let (source, adapter) = (Source::open(config)?.with_weights()?, config.lora.path.as_deref());
+    config.train.output.iter().try_for_each(|output| source.check_output(output, adapter))?;
+    Ok(source)
 }
 
 /// The strategy of the data group at each tensor-parallel place, or none for shards.

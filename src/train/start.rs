@@ -157,11 +157,10 @@ impl Setup {
         Ok((Past { step, rows, position, best, last: None }, first_model))
     }
 
-    /// Takes the output, if there is one and this rank has not done so.
+    /// Takes the output, if there is one. An elastic run's leader does so anew in each view.
     pub(super) fn claim_output(&mut self) -> Result<()> {
-        if let (Some(output), None) = (&self.config.train.output, &self.claim) {
-            self.claim = Some(Claim::new(output, self.job())?);
-        }
+        let claim = self.config.train.output.as_deref().map(|it| Claim::new(it, self.tenure()));
+        self.claim = claim.transpose()?;
         Ok(())
     }
 

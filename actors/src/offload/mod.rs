@@ -285,4 +285,9 @@ impl Handle {
     pub fn room(&self) -> usize {
         self.mover.usage.room()
     }
+
+    /// Whether that is limited at all.
+    pub fn has_budget(&self) -> bool {
+        self.mover.usage.has_budget()
+    }
 }

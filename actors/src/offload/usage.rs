@@ -61,6 +61,10 @@ impl Usage {
         Lease { usage: self.clone(), tier: Tier::Device, len, bytes: 0 }
     }
 
+    pub(super) fn has_budget(&self) -> bool {
+        self.budget < usize::MAX
+    }
+
     pub(super) fn room(&self) -> usize {
         self.budget - self.bytes.lock()[Tier::Device as usize][0]
     }

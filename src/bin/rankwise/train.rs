@@ -40,18 +40,37 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<ExitCode> {
     let defaults = TraceFile::defaults(arguments.trace.is_some())?;
     let config = arguments.common.layer(defaults, Some(&arguments.config))?.load()?;
     let is_elastic = config.elastic.is_on();
-    if !is_elastic {
-        refuse_joining(&config)?;
-    }
     // With nowhere to save, or nothing to, these signals end the program as usual.
     let is_run = !arguments.dry_run && arguments.show_rows.is_none();
+    if !(is_elastic && is_run) {
+        refuse_joining(&config)?;
+    }
     let saves = is_run && config.train.output.is_some();
     let stop =
         (saves || is_run && is_elastic).then(|| StopSignals::register(is_elastic)).transpose()?;
     let screen =
         Screen { json: arguments.common.json, outlives_its_reader: saves, is_closed: false.into() };
-    let train_rank = |session: Session| -> anyhow::Result<bool> {
-        let trace = arguments.trace.as_deref();
+    let trace = arguments.trace.as_deref();
+    let run = |setup: Setup| -> anyhow::Result<bool> {
+        let (session, mut trainer) = (setup.session().clone(), setup.start()?);
+        stop.iter().try_for_each(|it| trainer.stop_when(it.is_asked.clone()))?;
+        // A run that goes on from a checkpoint has had this one.
+        let first_eval_loss = if trainer.steps_done() == 0 { trainer.evaluate()? } else { None };
+        stop.iter().for_each(StopSignals::begin_training);
+        train(&session, &mut trainer, first_eval_loss, &screen, trace)?;
+        Ok(trainer.is_stopped())
+    };
+    let join = |stop: &StopSignals| {
+        let mut setup = Setup::join(&config)?;
+        // It counts toward the quorum now, and so must not just vanish.
+        setup.leave_when(stop.is_asked.clone())?;
+        stop.begin_training();
+        let session = setup.session().clone();
+        let outcome = run(setup);
+        let _ = session.shutdown().wait();
+        outcome
+    };
+    let start = |session: Session| -> anyhow::Result<bool> {
         let checked = trace.filter(|_| session.rank() == 0).map(TraceFile::check).transpose();
         checked.inspect_err(|error| session.abort(format!("{error:#}")))?;
         let setup = Setup::new(&session, &config)?;
@@ -66,18 +85,12 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<ExitCode> {
             Some(count) => setup.first_rows(count)?.iter().try_for_each(show_row)?,
             None => state_plan(&setup, &screen, arguments.dry_run)?,
         }
-        if !is_run {
-            return Ok(false);
-        }
-        let mut trainer = setup.start()?;
-        stop.iter().try_for_each(|it| trainer.stop_when(it.is_asked.clone()))?;
-        // A run that goes on from a checkpoint has had this one.
-        let first_eval_loss = if trainer.steps_done() == 0 { trainer.evaluate()? } else { None };
-        stop.iter().for_each(StopSignals::begin_training);
-        train(&session, &mut trainer, first_eval_loss, &screen, trace)?;
-        Ok(trainer.is_stopped())
+        if is_run { run(setup) } else { Ok(false) }
     };
-    let is_stopped = rankwise::run(&config, train_rank)?.contains(&true);
+    let is_stopped = match stop.as_ref().filter(|_| !config.cluster.join.is_empty()) {
+        Some(stop) => join(stop)?,
+        None => rankwise::run(&config, start)?.contains(&true),
+    };
     Ok(if is_stopped { PREEMPTED.into() } else { ExitCode::SUCCESS })
 }
 

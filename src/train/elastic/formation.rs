@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::sync::atomic::Ordering;
 
 use rankwise_actors::rank::Carrier;
 use rankwise_engine::error::{self, Ranks};
@@ -70,10 +69,6 @@ impl Elastic {
         let state = wanted.iter().flat_map(|it| &it.1).try_for_each(|it| inventory.check(it));
         let whole = state.as_ref().ok().filter(|()| self.record.is_some()).map(|()| &inventory);
         let is_over = self.record.is_some() && worker.is_done();
-        let is_asked = Vec::from_iter(members.iter().map(|it| it.is_asked && !is_over));
-        if is_asked.contains(&true) {
-            return self.part(worker, &group, whole, &is_asked);
-        }
 
         let config = &worker.setup.config;
         let places = group.members().iter().zip(group.hosts()).zip(&members);
@@ -85,6 +80,12 @@ impl Elastic {
             && members.iter().all(|it| self.is_farewell(worker, it.call))
         {
             return Ok(Outcome::Done);
+        }
+        // After the last step there is only the model to write, if the ranks are enough for that.
+        let is_asked = Vec::from_iter(members.iter().map(|it| it.is_asked));
+        if is_asked.contains(&true) && !(is_over && is_enough) {
+            let state = self.record.as_ref().map(|_| state.map(|()| &inventory));
+            return self.part(worker, &group, state, &is_asked);
         }
         if !is_enough {
             return self.wait_for_ranks(worker, &group, whole, ranks.len());
@@ -103,13 +104,14 @@ impl Elastic {
             terms: self.terms.clone(),
             has_joined: self.session.epoch() > 0,
             knows_a_later_view: self.view.is_over(),
-            is_asked: self.is_asked.load(Ordering::Relaxed),
+            is_asked: self.wants_to_stop(),
             call,
             steps: self.snapshot.steps().unwrap_or(0).max(steps),
             peers: self.peers.clone(),
         };
-        // Before the run has begun, one rank may take much longer than another to download or read.
-        let group = if self.record.is_some() { group } else { &group.with_timeout(None) };
+        // A rank that has not trained cannot tell how long the others may take to read or to save.
+        let has_trained = self.record.is_some() && !self.peers.is_empty();
+        let group = if has_trained { group } else { &group.with_timeout(None) };
         Ok(all_gather_in_time(group, ROLL_CALL, Ok(own))?)
     }
 
@@ -147,8 +149,8 @@ impl Elastic {
         };
         record.count_changes(group.members());
         let Setup { config, .. } = &worker.setup;
-        let checked = config.train.output.as_deref().filter(|_| is_new).zip(worker.setup.job());
-        checked.map_or(Ok(()), |(folder, job)| output::check_owner(folder, job))
+        let checked = config.train.output.as_deref().filter(|_| is_new).zip(worker.setup.tenure());
+        checked.map_or(Ok(()), |(folder, tenure)| output::check_owner(folder, tenure.job))
     }
 
     fn take_place(&mut self, worker: &mut Worker, ranks: &[usize]) -> Result<()> {
@@ -233,9 +235,9 @@ impl Elastic {
             self.last_progress = Some(now);
         }
         // The others' weights may be on a slow disk.
-        let (group, tries) = (self.view.group().with_timeout(None), self.tries);
+        let group = self.view.group().with_timeout(None);
         self.conclude(worker, &group)?;
-        (self.is_formed, self.short_since, self.tries) = (true, None, tries);
+        (self.is_formed, self.short_since) = (true, None);
         if worker.setup.is_leader {
             let address =
                 self.membership.address().map(|it| format!("; cluster.join = {it:?} adds one"));

@@ -25,8 +25,10 @@ use crate::{Group, ReduceOp, Session};
 
 /// A rank that does not come to this call in time is stuck, and leaves the job.
 const ROLL_CALL: &str = "the members are present";
-/// How often the same members try again after failures, with nothing done in between.
-const MAX_TRIES: usize = 4;
+/// After so many failures of the same members with nothing done in between, they save and end.
+const MAX_FAILURES: usize = 5;
+/// A failure of a rank's own device, disk or links counts for so many, so that it leaves before that.
+const OWN_FAILURE: usize = 3;
 
 /// What the ranks can do together. Of those that they ask for, the last in this list comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -81,7 +83,10 @@ pub(super) struct Elastic {
     last_progress: Option<Duration>,
     /// Since when they are too few.
     short_since: Option<Duration>,
-    tries: usize,
+    /// Counted toward [`MAX_FAILURES`].
+    failures: usize,
+    /// The last of too many. This rank then stops as if it had been asked to, and ends with it.
+    fault: Option<crate::Error>,
     /// The last step that the trainer's user has been given.
     given_step: u64,
     /// Set once this rank has left the run, or failed in it.
@@ -112,7 +117,8 @@ impl Elastic {
             is_formed: false,
             last_progress: None,
             short_since: None,
-            tries: 0,
+            failures: 0,
+            fault: None,
             given_step: 0,
             end: None,
             is_finished: false,
@@ -142,8 +148,13 @@ impl Elastic {
     }
 
     pub(super) fn save(&mut self, worker: &mut Worker) -> Result<()> {
+        self.call(worker, Call::Save)?;
+        if !self.is_exported(worker) && !self.has_left() {
+            let reason = "the run was stopped while its ranks were too few to write the model";
+            return Err(error::regroup(reason).into());
+        }
         // No rank may go before all know that the model is saved.
-        self.call(worker, Call::Save).and_then(|()| self.call(worker, Call::Barrier))
+        self.call(worker, Call::Barrier)
     }
 
     /// A step that has ended, and that the user has not been given.
@@ -195,11 +206,7 @@ impl Elastic {
                 Ok(Outcome::Done) => return Ok(()),
                 Ok(Outcome::Again) => continue,
                 Ok(Outcome::NextView) => self.next_view(),
-                Err(Error::Runtime(cause)) if is_passing(&cause) && self.tries < MAX_TRIES => {
-                    self.tries += 1;
-                    self.view.group().pass_on(&cause);
-                    self.next_view()
-                }
+                Err(Error::Runtime(cause)) if is_passing(&cause) => self.try_again(cause),
                 Err(error) => Err(error),
             };
             if let Err(error) = moved {
@@ -211,13 +218,35 @@ impl Elastic {
         }
     }
 
+    fn try_again(&mut self, cause: crate::Error) -> Result<()> {
+        // The others get such an error as the loss of this rank.
+        let is_own = matches!(cause, crate::Error::System { .. });
+        self.failures += if is_own { OWN_FAILURE } else { 1 };
+        if is_own && self.is_newcomer() || self.failures >= 2 * MAX_FAILURES {
+            return Err(cause.into());
+        }
+        self.view.group().pass_on(&cause);
+        if self.failures >= MAX_FAILURES {
+            self.fault.get_or_insert(cause);
+        }
+        self.next_view()
+    }
+
+    fn is_newcomer(&self) -> bool {
+        self.session.epoch() > 0 && self.last_progress.is_none()
+    }
+
+    fn wants_to_stop(&self) -> bool {
+        self.is_asked.load(Ordering::Relaxed) || self.fault.is_some()
+    }
+
     fn next_view(&mut self) -> Result<()> {
         self.is_formed = false;
         let late =
             || error::regroup("this rank was late for a call, and the others went on without it");
         let next = self.view.wait_for_next()?.ok_or_else(late)?;
-        if next.group().members() != self.view.group().members() {
-            self.tries = 0;
+        if next.group().members() != self.view.group().members() && self.fault.is_none() {
+            self.failures = 0;
         }
         self.view = next;
         Ok(())
@@ -228,7 +257,7 @@ impl Elastic {
         worker.finish_saving_or_warn();
         let veto = error::refused(self.session.rank(), "to go on", error);
         let cause = if let Error::Runtime(cause) = error { cause.clone() } else { veto.clone() };
-        if self.session.epoch() == 0 || self.last_progress.is_some() {
+        if !self.is_newcomer() {
             self.view.group().fail(if is_passing(&cause) { veto } else { cause.clone() });
         }
         self.view.abandon();
@@ -237,7 +266,7 @@ impl Elastic {
     }
 
     fn vote(&self, group: &Group, call: Call, has_timed_out: bool) -> Result<Vote> {
-        let is_asked = self.is_asked.load(Ordering::Relaxed);
+        let is_asked = self.wants_to_stop();
         let flags = [self.view.is_over(), is_asked, !is_asked, has_timed_out].map(u8::from);
         let mut all = [call as u8, flags[0], flags[1], flags[2], flags[3]];
         group
@@ -279,6 +308,7 @@ impl Elastic {
                 let waits = chosen == Call::Save || !worker.is_training();
                 self.conclude(worker, if waits { &patient } else { &group })?;
                 self.record.iter_mut().for_each(|record| record.ended_step = worker.past.step);
+                self.failures = 0;
             }
         }
         let is_own = vote.call == own && (own == call && own != Call::Step || own == Call::Barrier);
@@ -313,7 +343,7 @@ impl Elastic {
             worker.setup.is_leader,
         )?;
         own_best.into_iter().for_each(|best| worker.past.best = best);
-        (self.last_progress, self.tries) = (Some(self.session.elapsed()), 0);
+        self.last_progress = Some(self.session.elapsed());
         Ok(())
     }
 }

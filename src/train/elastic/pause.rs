@@ -34,20 +34,22 @@ fn join_slices<'a>(
 }
 
 impl Elastic {
-    /// Lets the members go that are asked to stop. If that is all of them, they save. `state` lists the
-    /// model's state, if all of it is there.
+    /// Lets the members go that want to stop. If that is all of them, they save. Once the run has begun, `state`
+    /// lists the model's state or says what is missing.
     pub(super) fn part(
         &mut self,
         worker: &mut Worker,
         group: &Group,
-        state: Option<&Inventory>,
+        state: Option<crate::Result<&Inventory>>,
         is_asked: &[bool],
     ) -> Result<Outcome> {
         if !is_asked.contains(&false) {
-            state.map_or(Ok(()), |inventory| self.save_shards(worker, group, inventory))?;
-            worker.is_stopped = true;
-            self.end = self.record.is_none().then_some(Ok(()));
-            return Ok(Outcome::Done);
+            match state.transpose()? {
+                Some(inventory) => self.save_shards(worker, group, inventory)?,
+                None => self.end = Some(Ok(())),
+            }
+            worker.is_stopped = self.fault.is_none();
+            return self.end_with_fault(worker);
         }
         let leaving = group.members().iter().zip(is_asked).filter(|it| *it.1).map(|it| *it.0);
         if let Some(record) = &mut self.record {
@@ -61,7 +63,14 @@ impl Elastic {
         worker.give_up_duties();
         (worker.is_stopped, self.snapshot, self.end) = (true, Default::default(), Some(Ok(())));
         self.view.abandon();
-        Ok(Outcome::Done)
+        self.end_with_fault(worker)
+    }
+
+    fn end_with_fault(&mut self, worker: &mut Worker) -> Result<Outcome> {
+        let Some(fault) = self.fault.clone() else { return Ok(Outcome::Done) };
+        worker.give_up_duties();
+        (worker.is_stopped, self.end) = (false, Some(Err(fault)));
+        Ok(Outcome::Again)
     }
 
     /// Saves, and waits for a later view. Only `usable` of the members could train.

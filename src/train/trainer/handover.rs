@@ -2,7 +2,7 @@
 
 use super::{Result, Worker};
 use crate::elastic::Snapshot;
-use crate::train::resume;
+use crate::train::{output, resume};
 
 impl Worker {
     pub(in crate::train) fn is_training(&self) -> bool {
@@ -26,19 +26,19 @@ impl Worker {
         is_leader: bool,
         has_begun: bool,
     ) -> Result<()> {
-        if !is_leader {
+        // Another rank may have led a view that this one never got through.
+        if !is_leader || self.claim().is_none() {
             self.give_up_duties();
-            return Ok(());
         }
-        self.setup.is_leader = true;
-        if has_begun && self.setup.claim.is_none() {
-            self.setup.claim_output()?;
-            let Some(claim) = &self.setup.claim else { return Ok(()) };
-            let latest = resume::checkpoints(claim.folder()).latest()?;
+        self.setup.is_leader = is_leader;
+        let output = self.setup.config.train.output.clone().filter(|_| is_leader && has_begun);
+        let Some((output, tenure)) = output.zip(self.setup.tenure()) else { return Ok(()) };
+        output::check_not_taken(&output, tenure.job).and_then(|()| self.setup.claim_output())?;
+        let latest = resume::checkpoints(&output).latest()?;
+        self.setup.claim.iter().try_for_each(|claim| {
             latest.iter().for_each(|checkpoint| claim.note_checkpoint(checkpoint));
-            claim.sign()?;
-        }
-        Ok(())
+            claim.sign()
+        })
     }
 
     /// A new leader goes on with the run's figures. Those of a step that has not ended are written again.

@@ -301,6 +301,64 @@ fn a_joiner_with_other_settings_or_another_folder_fails_alone() {
 }
 
 #[test]
+fn a_rank_whose_disk_is_gone_leaves_and_if_all_are_such_they_save() {
+    for broken in [0..1, 0..3] {
+        let [output, disks] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let disk = |rank: usize| disks.path().join(rank.to_string());
+        let configs = [0, 1, 2, 3].map(|rank| {
+            std::fs::create_dir(disk(rank)).unwrap();
+            let tier = format!("offload.optimizer=disk offload.dir={}", disk(rank).display());
+            config(&format!("ranks=4 zero.stage=3 {tier}"), output.path())
+        });
+        let (gone, simulation) =
+            (Vec::from_iter(broken.clone().map(disk)), Simulation::from_config(&configs[0]));
+        // Open files outlive their folder, so it is missed only when the next loss needs new ones.
+        let ends = in_time(move || {
+            simulation.fault(crash(3, 1.5)).run_blocking(|session| {
+                let after_step = |session: &Session, step| {
+                    if let Some(folder) = gone.get(session.rank()).filter(|_| step == 1) {
+                        std::fs::remove_dir_all(folder)
+                            .and_then(|()| std::fs::write(folder, ""))
+                            .unwrap();
+                    }
+                    slowly(session, step)
+                };
+                train(&session, &configs[session.rank()], &after_step).map_err(|it| it.to_string())
+            })
+        });
+        let ends = ends.unwrap();
+        broken
+            .clone()
+            .for_each(|rank| assert_says(failure(&ends, rank), &[disks.path().to_str().unwrap()]));
+        if broken.len() == 3 {
+            simulate(config("train.resume=auto", output.path()), Vec::new(), slowly);
+            assert!(
+                ends.faults.len() == 1
+                    && output.path().join("checkpoints/checkpoint-000002").exists()
+            );
+        }
+        assert!(Undisturbed::of("").is_in(output.path()));
+    }
+}
+
+#[test]
+fn a_leader_that_wakes_after_the_run_changes_nothing() {
+    let settings = "ranks=3 zero.stage=3 train.checkpoint_every=1";
+    let (undisturbed, output) = (Undisturbed::of(""), tempfile::tempdir().unwrap());
+    let plain = simulate(config(settings, output.path()), Vec::new(), |_, _| false);
+    let calls: u64 = plain.stats.ranks[&0].rows().map(|row| row.2.calls).sum();
+    // These lie in its last checkpoint and its export.
+    for call in (calls as usize - 45..calls as usize).step_by(5) {
+        let (output, pause) = (tempfile::tempdir().unwrap(), Fault::pause(0).at_call(call));
+        simulate(config(settings, output.path()), vec![pause.lasting(seconds(60.0))], |_, _| false);
+        let latest = Checkpoints::new(output.path().join("checkpoints")).latest().unwrap().unwrap();
+        assert!(
+            undisturbed.is_in(output.path()) && checkpoint::progress(latest).unwrap()[0].step == 5
+        );
+    }
+}
+
+#[test]
 fn an_error_that_any_rank_would_meet_ends_the_run_at_once() {
     let output = tempfile::tempdir().unwrap();
     std::fs::write(output.path().join("model.safetensors"), "precious").unwrap();

@@ -44,6 +44,8 @@ struct Supervisor<'a, 'b> {
     /// That of the latest view.
     latest: Option<Report>,
     finished_at: Option<Instant>,
+    /// Whether a replacement has found nobody to admit it, while this host had no member.
+    is_shut_out: bool,
     /// That of the last process that ended by itself.
     status: u8,
 }
@@ -52,7 +54,15 @@ struct Supervisor<'a, 'b> {
 pub(super) fn run(job: &mut Job<'_>, events: &Receiver<Event>) -> anyhow::Result<u8> {
     let slots = Vec::from_iter(job.running.iter().map(|_| Slot::default()));
     let folder = tempfile::Builder::new().prefix("rankwise-run-").tempdir()?;
-    let mut this = Supervisor { job, folder, slots, latest: None, finished_at: None, status: 1 };
+    let mut this = Supervisor {
+        job,
+        folder,
+        slots,
+        latest: None,
+        finished_at: None,
+        is_shut_out: false,
+        status: 1,
+    };
     (0..this.slots.len()).try_for_each(|place| this.start(place))?;
     while this.job.running.iter().any(Option::is_some) || this.awaits_a_replacement() {
         match events.recv_timeout(POLL) {
@@ -87,9 +97,13 @@ impl Supervisor<'_, '_> {
         self.job.running.iter().zip(&self.slots).filter_map(|(it, slot)| Some((it.as_ref()?, slot)))
     }
 
-    /// Whether anyone could admit a replacement. Other hosts' ranks are out of sight, and may.
+    fn has_local_members(&self) -> bool {
+        self.running().any(|(_, slot)| slot.member.is_some())
+    }
+
+    /// Whether anyone could admit a replacement. Of other hosts' ranks only a try can tell.
     fn has_members(&self) -> bool {
-        self.job.arguments.nodes > 1 || self.running().any(|(_, slot)| slot.member.is_some())
+        self.has_local_members() || self.job.arguments.nodes > 1 && !self.is_shut_out
     }
 
     fn awaits_a_replacement(&self) -> bool {
@@ -112,6 +126,7 @@ impl Supervisor<'_, '_> {
                 None => tracing::error!("a replacement ended with {status} before it had joined"),
             }
             slot.failed_at = Some(Instant::now());
+            self.is_shut_out |= slot.member.is_none() && !self.has_local_members();
         }
         // Nobody is left to declare these lost.
         if self.running().all(|(rank, slot)| slot.member.is_none() || rank.is_stopped()) {
@@ -165,6 +180,10 @@ impl Supervisor<'_, '_> {
 
     fn replace(&mut self) -> anyhow::Result<()> {
         for place in 0..self.slots.len() {
+            // With no member here, one try shows whether the job still runs.
+            if !self.has_local_members() && self.running().next().is_some() {
+                break;
+            }
             let is_due = self.slots[place].failed_at.take_if(|at| at.elapsed() >= BEFORE_REPLACING);
             let is_needed = is_due.is_some() && self.finished_at.is_none() && self.has_members();
             if is_needed && self.job.take_restart() {
