@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The checks that are too slow for CI, above all that the release's programs still work. It needs Rust,
 # Python 3, g++ and the release's commit. Usage: check_release.sh [programs] [semver] [candle-cuda] [stand-ins]
-# [scale] [elastic]
+# [scale] [elastic] [torch] [wheel]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 root=$PWD
@@ -120,11 +120,35 @@ elastic() {
     cargo test --workspace --locked --test it -- --ignored --nocapture elastic::sweep
 }
 
-(($#)) || set -- programs semver candle-cuda stand-ins scale elastic
+torch() {
+    scripts/python_env.sh
+    # The tests of subgroups need eight ranks.
+    for ranks in 2 8; do target/torch/bin/python scripts/torch_suite.py $ranks; done
+    COMPILE_BACKEND=inductor target/torch/bin/python -m pytest --quiet python/tests/test_programs.py
+}
+
+# A wheel, and the package from a git URL, each in a fresh environment outside the checkout.
+wheel() {
+    scripts/python_env.sh
+    outside=$(mktemp -d)
+    trap 'rm -rf "$outside"' EXIT
+    cd "$outside"
+    uv=$root/target/torch/bin/uv
+    $uv build --quiet --wheel --out-dir . "$root/python"
+    for package in ./rankwise-*.whl "git+file://$root#subdirectory=python"; do
+        $uv venv --quiet --clear --seed fresh
+        $uv pip install --quiet --python fresh torch numpy
+        CARGO_TARGET_DIR=$root/python/target fresh/bin/pip install --quiet "$package"
+        fresh/bin/torchrun --nproc-per-node=2 --master-addr=127.0.0.1 \
+            "$root/benches/peers/torch_allreduce.py" rankwise 4096 | grep median_us
+    done
+}
+
+(($#)) || set -- programs semver candle-cuda stand-ins scale elastic torch wheel
 for part; do
     case $part in
-    programs | semver | candle-cuda | stand-ins | scale | elastic) ("$part") ;;
-    *) echo "there is no part $part: choose from programs, semver, candle-cuda, stand-ins, scale and elastic" >&2 && exit 2 ;;
+    programs | semver | candle-cuda | stand-ins | scale | elastic | torch | wheel) ("$part") ;;
+    *) echo "there is no part $part; the top of this script lists them" >&2 && exit 2 ;;
     esac
 done
 echo "passed against the release: $*"

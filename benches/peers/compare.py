@@ -9,9 +9,11 @@ import argparse
 from pathlib import Path
 
 import collectives
-import elastic
+import torch_backend
 import training
 from harness import MANIFEST, PEERS, print_ratios, run
+
+import elastic
 
 PARTS = {
     "shared-memory": collectives.shared_memory,
@@ -27,6 +29,8 @@ PARTS = {
     "synchronizers": training.synchronizers,
     "tensor-parallel": training.tensor_parallel,
     "adamw": training.adamw,
+    "torch-all-reduce": torch_backend.all_reduce,
+    "torch-fsdp2": torch_backend.fsdp2,
     # Last, since it builds the program again with other features.
     "libraries": collectives.libraries,
 }

@@ -17,7 +17,7 @@ RANKS, ELASTIC = 3, "elastic.min_ranks=2"
 
 
 def recovery(*settings: str) -> Contender:
-    """Kills rank 0 halfway through a step. Gives the seconds until the next one ends, less its own."""
+    """Kills rank 0 halfway through a step. Gives the time until the next one ends, less its own."""
 
     def contend() -> list[float]:
         command = our_command(*settings, ELASTIC, launcher=launch(RANKS, "--elastic"))

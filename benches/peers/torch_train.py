@@ -1,5 +1,6 @@
-"""Times an f32 AdamW fine-tune under PyTorch's DDP or FSDP2 on Gloo, with one thread a rank.
-`lora` is DDP on PEFT's adapters, of rank 16 on all linear layers.
+"""Times an f32 AdamW fine-tune under PyTorch's DDP or FSDP2, with one thread a rank.
+The back end is $BACKEND, or else Gloo. `lora` is DDP on PEFT's adapters, of rank 16 on all
+linear layers.
 
 Usage: torchrun --nproc-per-node RANKS torch_train.py ddp|fsdp|lora MODEL STEPS ROWS_A_RANK SEQ_LEN
 Rank 0 prints one JSON object a step, as `rankwise train --json` does.
@@ -20,7 +21,7 @@ from transformers import AutoModelForCausalLM
 def main() -> None:
     steps, rows, seq_len = map(int, sys.argv[3:])
     torch.set_num_threads(1)
-    dist.init_process_group("gloo")
+    dist.init_process_group(os.environ.get("BACKEND", "gloo"))
     # Bound as `rankwise run` binds its ranks.
     cpus = sorted(os.sched_getaffinity(0))
     share = len(cpus) // dist.get_world_size()

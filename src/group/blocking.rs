@@ -1,7 +1,9 @@
 //! The blocking calls, which borrow their buffers.
 
+use std::fmt;
+
 use rankwise_actors::group::{Admission, Call};
-use rankwise_engine::buffer::{lend, lend_copy};
+use rankwise_engine::buffer::{Check, lend, lend_copy};
 use rankwise_engine::executor::Counts::{Even, List, Pairwise, Uneven};
 use rankwise_engine::executor::Direction;
 
@@ -26,12 +28,34 @@ use crate::{Element, ReduceOp, Result};
 /// assert_eq!(all, [[0, 1, 1], [1, 1, 1]]);
 /// # Ok::<_, rankwise::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Blocking<'a> {
     pub(super) group: &'a Group,
+    pub(super) check: Check<'a>,
 }
 
-impl Blocking<'_> {
+impl fmt::Debug for Blocking<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Blocking").field("group", self.group).finish_non_exhaustive()
+    }
+}
+
+impl<'a> Blocking<'a> {
+    /// Has the calling thread run `check` every 20 ms while a call that has been queued waits, as an interpreter
+    /// needs for its signals. To end the call, `check` can [abort](Group::abort) the group. A split runs none.
+    ///
+    /// ```
+    /// let sessions = rankwise::Session::start_all(&rankwise::Config::with_ranks(2))?;
+    /// let world = sessions[0].world();
+    /// let lonely = world.blocking().checking(&|| world.abort("it was interrupted")).barrier();
+    /// assert!(lonely.unwrap_err().to_string().contains("it was interrupted"));
+    /// # Ok::<_, rankwise::Error>(())
+    /// ```
+    #[must_use]
+    pub fn checking(self, check: &'a (dyn Fn() + Sync)) -> Self {
+        Self { check: Some(check), ..self }
+    }
+
     fn run<T: Element>(self, call: Call<'_>, input: &[T], output: &mut [T]) -> Result<()> {
         self.run_many(call, input, &mut [output])
     }
@@ -42,7 +66,7 @@ impl Blocking<'_> {
         input: &[T],
         outputs: &mut [&mut [T]],
     ) -> Result<()> {
-        let (group, waiting) = (self.group, self.group.runtime().waiting());
+        let (group, waiting) = (self.group, (self.group.runtime().waiting(), self.check));
         if group.library().is_some() {
             return lend_copy(input, outputs, waiting, |job| {
                 group.submit(call, job, Admission::Blocking)

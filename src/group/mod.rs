@@ -99,7 +99,7 @@ impl Group {
 
     /// This group's calls in forms that take borrowed slices and block this thread.
     pub fn blocking(&self) -> Blocking<'_> {
-        Blocking { group: self }
+        Blocking { group: self, check: None }
     }
 
     /// A handle to the same group whose calls have this time-out, counted from when each is made.

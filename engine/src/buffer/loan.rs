@@ -1,5 +1,7 @@
 //! Calls on borrowed memory.
 
+use std::time::Duration;
+
 use smallvec::SmallVec;
 
 use super::{Buffers, Job, Region, Regions};
@@ -7,6 +9,22 @@ use crate::Result;
 use crate::element::Element;
 use crate::pending::{Pending, Promise};
 use crate::wait::{self, Waiting};
+
+/// What a blocked thread does now and then, such as looking for a signal.
+pub type Check<'a> = Option<&'a (dyn Fn() + Sync)>;
+
+const BETWEEN_CHECKS: Duration = Duration::from_millis(20);
+
+fn wait_for<T>(reply: &mut Pending<T>, waiting: Waiting, check: Check<'_>) -> Result<T> {
+    let Some(check) = check else { return wait::block_on(reply, waiting.spin()) };
+    let mut spin = waiting.spin();
+    loop {
+        match wait::block_on_for(&mut *reply, std::mem::take(&mut spin), Some(BETWEEN_CHECKS)) {
+            Some(outcome) => return outcome,
+            None => check(),
+        }
+    }
+}
 
 /// The memory of a blocking call, while [`lend`] holds its borrows.
 pub struct Loan<'a> {
@@ -22,9 +40,9 @@ struct Lender {
 
 impl Lender {
     #[inline]
-    fn end(&mut self) -> Result<()> {
+    fn end(&mut self, check: Check<'_>) -> Result<()> {
         let Some(reply) = &mut self.reply else { return Ok(()) };
-        let outcome = wait::block_on(reply, self.waiting.spin());
+        let outcome = wait_for(reply, self.waiting, check);
         self.reply = None;
         outcome
     }
@@ -33,7 +51,7 @@ impl Lender {
 impl Drop for Lender {
     #[inline]
     fn drop(&mut self) {
-        let _ = self.end();
+        let _ = self.end(None);
     }
 }
 
@@ -60,7 +78,7 @@ impl Loan<'_> {
 pub fn lend<T: Element>(
     input: &[T],
     outputs: &mut [&mut [T]],
-    waiting: Waiting,
+    (waiting, check): (Waiting, Check<'_>),
     run: impl FnOnce(Loan<'_>),
 ) -> Result<()> {
     waiting.check_process()?;
@@ -71,21 +89,21 @@ pub fn lend<T: Element>(
     let regions = Regions { input: Region::of(input), outputs, dtype: T::DTYPE };
     let mut lender = Lender { reply: None, waiting };
     run(Loan { regions, lender: &mut lender });
-    lender.end()
+    lender.end(check)
 }
 
 /// Like [`lend`], but the job owns a copy, for a library that might never give the memory back.
 pub fn lend_copy<T: Element>(
     input: &[T],
     outputs: &mut [&mut [T]],
-    waiting: Waiting,
+    (waiting, check): (Waiting, Check<'_>),
     submit: impl FnOnce(Job),
 ) -> Result<()> {
-    let (promise, pending) = Promise::new(waiting);
+    let (promise, mut pending) = Promise::new(waiting);
     let copies =
         Buffers::copies(input.to_vec(), outputs.iter().map(|output| output.to_vec()).collect());
     submit(Job::owned(copies, |copies, outcome| promise.give_back(copies, outcome)));
-    let (_, copies) = wait::block_on(pending, waiting.spin())?;
+    let (_, copies) = wait_for(&mut pending, waiting, check)?;
     outputs.iter_mut().zip(copies).for_each(|(output, copy)| output.copy_from_slice(&copy));
     Ok(())
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 pub use foreign::{ForeignBuffer, ForeignInput};
 pub use job::{Job, JobFacts, Regions};
-pub use loan::{Loan, lend, lend_copy};
+pub use loan::{Check, Loan, lend, lend_copy};
 pub use owned_slice::OwnedSlice;
 pub use region::{Region, Scratch};
 pub use roles::Buffers;
