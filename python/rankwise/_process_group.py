@@ -26,11 +26,12 @@ class ProcessGroup(dist.ProcessGroup):
         # As with Gloo, CUDA tensors reach the back end. It then says what to use for them.
         for device in ("cpu", "cuda"):
             self._register_backend(torch.device(device), self.BackendType.CUSTOM, backend)
-        self._all_reduce, self._name = backend.native.all_reduce, backend.getBackendName()
+        self._all_reduce = backend.native.all_reduce
         self._global_ranks = backend.session.global_ranks
 
     def getBackendName(self) -> str:
-        return self._name
+        """Also under the name "gloo", since DDP would then look for Gloo's own class."""
+        return "rankwise"
 
     def allreduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:  # type: ignore[override]  # noqa: ANN401
         if type(opts) is AllreduceOptions and not opts.asyncOp and len(tensors) == 1:

@@ -92,9 +92,10 @@ class Work(dist.Work):
         self._source: int | None = None
         self._future: Future[list[Tensor]] | None = None
         self._profiled: Future[None] | None = None
+        self._is_recorded: threading.Event | None = None
         if label is not None:
             record = torch._C._autograd._record_function_with_args_enter(label, *plan.inputs)
-            self._profiled = Future()
+            self._profiled, self._is_recorded = Future(), threading.Event()
             torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(
                 record, self._profiled
             )
@@ -115,8 +116,6 @@ class Work(dist.Work):
                 self._error = error
             self._is_finished = True
             self._plan.release()
-            if self._profiled is not None:
-                self._profiled.set_result(None)
 
     def complete(self) -> None:
         """Finishes it, and runs its future's callbacks."""
@@ -124,6 +123,10 @@ class Work(dist.Work):
             self._finish()
             future = None if self._is_resolved else self._future
             self._is_resolved = True
+            if self._profiled and self._is_recorded and not self._is_recorded.is_set():
+                # A profiler counts a range as asynchronous if another thread ends it.
+                self._profiled.set_result(None)
+                self._is_recorded.set()
         if future is not None:
             self._resolve(future)
 
@@ -148,11 +151,14 @@ class Work(dist.Work):
         self._finish()
         if self._error is not None:
             raise self._error
+        # The range and the future should end first, but a callback may be waiting for this thread.
+        seconds = (timeout or self._timeout).total_seconds()
+        if self._is_recorded:
+            self._is_recorded.wait(seconds)
         if self._future is not None and not self._future.done():
-            # Its value is expected now, but an earlier callback may be waiting for this thread.
             is_done = threading.Event()
             self._future.add_done_callback(lambda _: is_done.set())
-            is_done.wait((timeout or self._timeout).total_seconds())
+            is_done.wait(seconds)
         return True
 
     def _timed_out(self, timeout: timedelta | None) -> TimedOutError:
