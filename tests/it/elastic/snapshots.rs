@@ -196,7 +196,9 @@ fn the_candle_adapters_move_with_their_optimizers_state() {
             let mut first =
                 Synchronized::new(&alone, &variables, &[], &Strategy::default(), &config.optimizer)
                     .unwrap();
-            (0..steps_before).for_each(|_| drop(first.backward_step(&loss(&weight), 0.1).unwrap()));
+            for _ in 0..steps_before {
+                first.backward_step(&loss(&weight), 0.1).unwrap();
+            }
             let mut snapshot = Snapshot::take(first.replica()).unwrap();
 
             let (weight, variables) = model(9.0);
@@ -204,7 +206,9 @@ fn the_candle_adapters_move_with_their_optimizers_state() {
                 ShardedOptimizer::new(session.world(), &variables, &[], &config, None).unwrap();
             let steps = snapshot.restore(second.sharded()).unwrap();
             second.set_variables().unwrap();
-            (steps..4).for_each(|_| drop(second.backward_step(&loss(&weight), 0.1).unwrap()));
+            for _ in steps..4 {
+                second.backward_step(&loss(&weight), 0.1).unwrap();
+            }
             weight.to_vec1::<f32>().unwrap()
         })
     });
