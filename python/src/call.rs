@@ -1,4 +1,4 @@
-//! A call as Python describes it. `rankwise/calls.py` has the same numbers.
+//! A call as Python describes it. `rankwise/_plan.py` has the same numbers.
 
 use std::borrow::Cow;
 use std::time::Duration;

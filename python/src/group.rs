@@ -88,7 +88,9 @@ impl Group {
         let Open { group, session } = &*self.open(py)?;
         let changed =
             Open { group: group.with_timeout(call::duration(seconds)?), session: session.clone() };
-        self.0.lock().iter_mut().zip([changed]).for_each(|(open, changed)| *open = changed.into());
+        if let Some(open) = self.0.lock().as_mut() {
+            *open = changed.into();
+        }
         Ok(())
     }
 
@@ -138,11 +140,6 @@ impl Group {
             })
         });
         Ok(Queued::new(&open.session, made.collect(), completions, number))
-    }
-
-    /// Raises the error that has ended the group, if one has.
-    fn check(&self, py: Python<'_>) -> PyResult<()> {
-        self.open(py)?.group.failure().map_or(Ok(()), |error| Err(raise(py, &error)))
     }
 
     /// Fails it on all its members, unless it is closed.
