@@ -10,10 +10,10 @@ use anyhow::{Context, Result, ensure};
 use rankwise::config::Loader;
 use rankwise::train::Trainer;
 
-const TOKENS: usize = 1024;
 const SETTINGS: &str = "
 model = { hidden_size = 576, intermediate_size = 1536, num_hidden_layers = 30, vocab_size = 49152 }
-train = { steps = 3, global_batch = 1, threads = 1 }
+tensor_parallel = { sequence_parallel = true }
+train = { steps = 2, global_batch = 1, threads = 1 }
 ";
 
 static LIVE: AtomicUsize = AtomicUsize::new(0);
@@ -51,28 +51,29 @@ fn be_a_rank() -> Result<()> {
         PEAK.store(lasting, Relaxed);
         trainer.step()?;
         println!("{}", PEAK.load(Relaxed) - lasting);
-        trainer.step().map(drop)
+        Ok::<_, rankwise::train::Error>(())
     };
     Ok(rankwise::run(&config, measure).map(drop)?)
 }
 
-/// The MiB of the rank that needs the most.
+/// The MiB of the rank that needs the most, for one row of `tokens`. Spaces separate the `overrides`.
 fn peak(
-    data: &std::path::Path,
+    ranks: usize,
+    tokens: usize,
     [heads, key_values]: [usize; 2],
-    tp_size: usize,
-    level: u8,
+    overrides: &str,
 ) -> Result<f64> {
+    let data = tempfile::Builder::new().suffix(".jsonl").tempfile()?;
+    let ids = Vec::from_iter((0..=tokens).map(|at| at * at % 49152));
+    std::fs::write(&data, serde_json::json!({"input_ids": ids}).to_string())?;
     let mut command = Command::new(env!("CARGO_BIN_EXE_rankwise"));
-    command.args(["run", "-n", &tp_size.to_string(), "--"]).arg(std::env::current_exe()?).args([
-        format!("data.path={}", data.display()),
-        format!("train.seq_len={}", TOKENS + 1),
+    command.args(["run", "-n", &ranks.to_string(), "--"]).arg(std::env::current_exe()?).args([
+        format!("data.path={}", data.path().display()),
+        format!("train.seq_len={}", tokens + 1),
         format!("model.num_attention_heads={heads}"),
         format!("model.num_key_value_heads={key_values}"),
-        format!("tensor_parallel.tp_size={tp_size}"),
-        format!("tensor_parallel.memory_optimization_level={level}"),
-        "tensor_parallel.sequence_parallel=true".to_owned(),
     ]);
+    command.args(overrides.split_whitespace());
     let output = command.stderr(Stdio::inherit()).output()?;
     ensure!(output.status.success(), "a rank has failed");
     let text = String::from_utf8(output.stdout)?;
@@ -84,18 +85,28 @@ fn main() -> Result<()> {
     if std::env::var_os("RANKWISE_RANK").is_some() {
         return be_a_rank();
     }
-    let data = tempfile::Builder::new().suffix(".jsonl").tempfile()?;
-    let ids = Vec::from_iter((0..=TOKENS).map(|at| at * at % 49152));
-    std::fs::write(&data, serde_json::json!({"input_ids": ids}).to_string())?;
     let mut first = None;
     for level in 0..4 {
-        let own = peak(data.path(), [9, 3], 1, level)?;
+        let own =
+            peak(1, 1024, [9, 3], &format!("tensor_parallel.memory_optimization_level={level}"))?;
         println!("level {level}: {own:.0} MiB, {:.1}%", 100.0 * own / *first.get_or_insert(own));
     }
-    let [one, two] = [peak(data.path(), [8, 4], 1, 1)?, peak(data.path(), [8, 4], 2, 1)?];
-    println!(
-        "8 heads at level 1: {one:.0} MiB on one rank, {two:.0} on each of two, {:.1}%",
-        100.0 * two / one
-    );
+    for (title, tokens, heads, model, axis) in [
+        ("8 heads", 1024, [8, 4], "", "tensor_parallel.tp_size"),
+        (
+            "4 layers and 8,192 tokens",
+            8192,
+            [9, 3],
+            "model.num_hidden_layers=4",
+            "context_parallel.cp_size",
+        ),
+    ] {
+        let on = |ranks| peak(ranks, tokens, heads, &format!("{model} {axis}={ranks}"));
+        let (one, two) = (on(1)?, on(2)?);
+        println!(
+            "{title}: {one:.0} MiB on one rank, {two:.0} with {axis} = 2, {:.1}%",
+            100.0 * two / one
+        );
+    }
     Ok(())
 }

@@ -18,7 +18,7 @@
 //!
 //! | feature | adds |
 //! |---|---|
-//! | none | sessions, collectives, [`membership`], sequencers, [`Mesh`], [`sync`], [`zero`], [`offload`], [`checkpoint`], [`stats`] and [`sim`] |
+//! | none | sessions, collectives, [`membership`], sequencers, [`Mesh`], [`pipeline`], [`sync`], [`zero`], [`offload`], [`checkpoint`], [`stats`] and [`sim`] |
 //! | `candle` | `nn`: data parallelism, parallel layers and fused ops for candle |
 //! | `train` | `train`: Llama, its data and its training loop |
 //! | `cuda` (default) | CUDA [`Device`]s, the NCCL back end and `train` on a GPU, loaded when first used |
@@ -40,6 +40,7 @@ pub mod offload;
 #[cfg(feature = "candle")]
 mod ops;
 mod params;
+pub mod pipeline;
 mod sequencer;
 mod session;
 pub mod sim;

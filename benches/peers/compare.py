@@ -9,6 +9,7 @@ import argparse
 from pathlib import Path
 
 import collectives
+import layouts
 import torch_backend
 import training
 from harness import MANIFEST, PEERS, print_ratios, run
@@ -28,6 +29,9 @@ PARTS = {
     "elastic": elastic.elastic,
     "synchronizers": training.synchronizers,
     "tensor-parallel": training.tensor_parallel,
+    "context-parallel": layouts.context_parallel,
+    "pipeline-parallel": layouts.pipeline_parallel,
+    "plan": layouts.plan,
     "adamw": training.adamw,
     "torch-all-reduce": torch_backend.all_reduce,
     "torch-fsdp2": torch_backend.fsdp2,

@@ -27,10 +27,11 @@ from harness import (
 
 MODEL, STEPS, WARM_UP_STEPS, RANKS, ROWS, SEQ_LEN = "HuggingFaceTB/SmolLM2-135M", 5, 2, 2, 2, 256
 LAUNCH = launch(RANKS)
+ONE_CORE = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
 COLUMNS = ["tokens/s", "peak MiB"]
 
 
-def trainer(command: Command, **more: str) -> Contender:
+def trainer(command: Command, warm_up: int = WARM_UP_STEPS, /, **more: str) -> Contender:
     """Gives the tokens a second, and the peak resident MiB of the job's largest process."""
 
     def contend() -> list[float]:
@@ -43,7 +44,8 @@ def trainer(command: Command, **more: str) -> Contender:
         if status != 0:
             sys.exit(f"{' '.join(map(str, command))} failed:\n{''.join(lines)}")
         rates = [json.loads(line).get("tokens_per_s") for line in lines if line.startswith("{")]
-        return [median(rates[WARM_UP_STEPS:STEPS]), usage.ru_maxrss / 1024]
+        timed = [rate for rate in rates if rate is not None][warm_up:STEPS]
+        return [median(timed), usage.ru_maxrss / 1024]
 
     return contend
 
@@ -52,13 +54,13 @@ def train_ours(*changes: str, launcher: Command = LAUNCH) -> Contender:
     return trainer(our_command(*changes, launcher=launcher))
 
 
-def our_command(*changes: str, launcher: Command) -> Command:
+def our_command(*changes: str, launcher: Command, seq_len: int = SEQ_LEN) -> Command:
     # Random tokens in full rows, as the peer has them.
-    data, draw = PEERS / "tokens.jsonl", random.Random(0)
-    rows = ({"input_ids": draw.choices(range(49152), k=SEQ_LEN)} for _ in range(100))
+    data, draw = PEERS / f"tokens-{seq_len}.jsonl", random.Random(0)
+    rows = ({"input_ids": draw.choices(range(49152), k=seq_len)} for _ in range(100))
     data.write_text("\n".join(map(json.dumps, rows)))
     settings = {"model.path": MODEL, "data.path": data, "train.output": "none"}
-    settings |= {"train.steps": STEPS, "train.threads": 1, "train.seq_len": SEQ_LEN}
+    settings |= {"train.steps": STEPS, "train.threads": 1, "train.seq_len": seq_len}
     settings |= {"train.global_batch": ROWS * RANKS}
     flags = [f"--set={it}" for it in [*(f"{k}={v}" for k, v in settings.items()), *changes]]
     return [*launcher, RANKWISE, "train", ROOT / "config" / "smollm2.toml", "--json", *flags]
@@ -145,10 +147,9 @@ def tensor_parallel(rounds: int) -> list[Ratio]:
     sizes |= {"num_hidden_layers": 30, "num_attention_heads": 8, "num_key_value_heads": 4}
     model = [f"train.global_batch={ROWS}", *(f"model.{k}={v}" for k, v in sizes.items())]
     divided = [*model, f"tensor_parallel.tp_size={RANKS}"]
-    one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
     contenders = {
         "tp_size = 2": train_ours(*divided),
-        "one rank on one core": train_ours(*model, "cluster.world_size=1", launcher=one_core),
+        "one rank on one core": train_ours(*model, "cluster.world_size=1", launcher=ONE_CORE),
         "sequence_parallel": train_ours(*divided, "tensor_parallel.sequence_parallel=true"),
     }
     results = alternate("8 heads", COLUMNS, contenders, rounds)

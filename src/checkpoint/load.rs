@@ -75,7 +75,7 @@ fn check_fit(
             "its optimizer is {optimizer:.20} with {saved} moments, and this one is {name} with {moments}"
         ));
     }
-    check_variables(manifest, &Vec::from_iter(variables.iter().map(|(_, variable)| variable)))
+    check_variables(manifest, &super::of_all_stages(store, variables))
 }
 
 /// Checks that it has all of each of these variables, and no other.

@@ -193,7 +193,10 @@ impl Manifest {
     fn add_rank(&mut self, entry: RankEntry, record: &RankRecord) {
         for (name, parts) in &mut self.parts {
             let (slice, range) = (record.slices.get(name), record.ranges.get(name));
-            parts.add(self.ranks.len(), slice.copied(), range.copied());
+            // A rank of another stage has neither.
+            if slice.is_some() || range.is_some() {
+                parts.add(self.ranks.len(), slice.copied(), range.copied());
+            }
         }
         self.ranks.push(entry);
     }

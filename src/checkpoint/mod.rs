@@ -197,3 +197,9 @@ fn begin(store: &mut ParamStore) -> Result<(Group, Vec<(usize, Variable)>)> {
     let all = store.order().map(|index| (index, store.variables[index].clone()));
     Ok((group, all.filter(|(_, variable)| variable.pretrained.is_none()).collect()))
 }
+
+/// All that a checkpoint holds: a rank's `own` variables, and those of the other stages.
+fn of_all_stages<'a>(store: &'a ParamStore, own: &'a [(usize, Variable)]) -> Vec<&'a Variable> {
+    let all = own.iter().chain(&store.slicing.stages.elsewhere).map(|(_, variable)| variable);
+    all.filter(|variable| variable.pretrained.is_none()).collect()
+}

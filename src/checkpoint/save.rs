@@ -111,7 +111,7 @@ impl Save {
         let (group, variables) = super::begin(store)?;
         // This also waits for all workers' steps, so that the servers stand still. One may be far behind.
         let meeting = if store.has_servers() { group.with_timeout(None) } else { group.clone() };
-        let model = model_of(store.optimizer(), &Vec::from_iter(variables.iter().map(|it| &it.1)));
+        let model = model_of(store.optimizer(), &super::of_all_stages(store, &variables));
         let (tp_size, share) = (
             store.slicing.mesh.tensor().map(Group::size),
             Share::new(store, group.rank(), &variables),

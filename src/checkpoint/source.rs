@@ -121,7 +121,7 @@ impl Source<'_> {
     /// The residuals of the old data ranks are dealt out to the new ones. They belong to the sum over
     /// those ranks, so they grow with that number.
     pub(super) fn residuals(&self, variable: &Variable, mesh: &Mesh) -> Result<Residuals> {
-        let (saved, data) = (&self.manifest.ranks, mesh.data());
+        let (saved, data) = (&self.manifest.ranks, mesh.data_and_context());
         let tp_size = self.manifest.tp_size.unwrap_or(1).clamp(1, saved.len());
         let groups = saved.len() / tp_size;
         let slices = (0..tp_size).map(|place| self.slice(place, variable));

@@ -24,7 +24,12 @@ impl ElasticConfig {
 impl Config {
     /// The ranks that train are a multiple of this.
     pub(crate) fn ranks_of_a_replica(&self) -> usize {
-        self.tensor_parallel.tp_size.saturating_mul(self.zero.shard_size.unwrap_or(1)).max(1)
+        // The shards lie over the context and the data axis together.
+        let (context, shards) = (self.context_parallel.cp_size, self.zero.shard_size.unwrap_or(1));
+        let mut multiples = (1..=shards.min(MAX_RANKS)).map(|count| context.saturating_mul(count));
+        let both = multiples.find(|it| it.is_multiple_of(shards)).unwrap_or(1);
+        let sizes = [self.tensor_parallel.tp_size, both, self.pipeline_parallel.pp_size];
+        sizes.into_iter().fold(1, usize::saturating_mul).max(1)
     }
 }
 
@@ -44,7 +49,7 @@ pub(super) fn read(reader: &mut Reader, config: &mut Config) {
     if config.elastic.max_ranks.is_some_and(|most| most < least) {
         let problem = format!(
             "it must be at least {least}, which is elastic.min_ranks in whole groups of \
-             tensor_parallel.tp_size and zero.shard_size"
+             tensor_parallel.tp_size, context_parallel.cp_size, pipeline_parallel.pp_size and zero.shard_size"
         );
         reader.refuse("elastic.max_ranks", &problem);
     }

@@ -3,7 +3,7 @@
 use super::rules::plain_name;
 
 /// Their names with spaces between them, and our key.
-const KEYS: [(&str, &str); 35] = [
+const KEYS: [(&str, &str); 38] = [
     ("learning_rate", "optimizer.lr"),
     ("batch_size train_batch_size", "train.global_batch"),
     ("max_grad_norm gradient_clipping", "optimizer.clip_norm"),
@@ -38,6 +38,9 @@ const KEYS: [(&str, &str); 35] = [
     ("offload_param", "offload.params"),
     ("zero_hpz_partition_size mics_shard_size", "zero.shard_size"),
     ("tensor_parallel_size tensor_model_parallel_size", "tensor_parallel.tp_size"),
+    ("context_parallel_size sequence_parallel_size", "context_parallel.cp_size"),
+    ("pipeline_parallel_size pipeline_model_parallel_size", "pipeline_parallel.pp_size"),
+    ("virtual_pipeline_model_parallel_size", "pipeline_parallel.virtual_stages"),
     ("reduce_bucket_size ddp_bucket_cap_mb", "collective.bytes_per_pack"),
 ];
 

@@ -218,6 +218,8 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     super::lora::read(reader, &mut config.lora);
     super::zero::read(reader, config);
     super::tensor_parallel::read(reader, config);
+    super::context_parallel::read(reader, &mut config.context_parallel);
+    super::pipeline_parallel::read(reader, config);
     super::elastic::read(reader, config);
     if !config.collective.check_signatures && !config.has_library() {
         reader.refuse(

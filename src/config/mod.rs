@@ -1,12 +1,14 @@
 //! Settings. They come from defaults, a TOML file, `RANKWISE_SECTION__KEY` variables and
 //! `KEY=VALUE` overrides, later ones winning. `docs/configuration.md` lists every key.
 
+mod context_parallel;
 mod elastic;
 mod equivalents;
 mod keys;
 mod loader;
 mod lora;
 mod paths;
+mod pipeline_parallel;
 pub(crate) mod reader;
 pub(crate) mod rules;
 mod sim;
@@ -18,6 +20,7 @@ mod zero;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub use context_parallel::{ContextParallelConfig, ContextParallelMethod};
 pub use elastic::ElasticConfig;
 pub(crate) use keys::COMMUNICATIONS;
 #[cfg(feature = "train")]
@@ -29,6 +32,7 @@ pub use lora::LoraConfig;
 pub(crate) use lora::MAX_LORA_RANK;
 #[cfg(feature = "train")]
 pub(crate) use paths::{is_hub_name, is_revision};
+pub use pipeline_parallel::{PipelineParallelConfig, PipelineSchedule};
 pub use rankwise_engine::transport::mesh::Token;
 use serde::{Deserialize, Deserializer, Serialize};
 pub use sim::{LineConfig, SimConfig};
@@ -83,6 +87,10 @@ pub struct Config {
     pub offload: OffloadConfig,
     /// How adjacent ranks divide each layer, and which activations are kept.
     pub tensor_parallel: TensorParallelConfig,
+    /// How ranks divide the tokens of each row.
+    pub context_parallel: ContextParallelConfig,
+    /// How ranks divide the layers into stages.
+    pub pipeline_parallel: PipelineParallelConfig,
     /// How many ranks training may shrink and grow to.
     pub elastic: ElasticConfig,
 }

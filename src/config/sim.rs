@@ -1,4 +1,4 @@
-//! The `[sim]` section, which only the simulator reads.
+//! The `[sim]` section, which only the simulator and the planner read.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use rankwise_engine::sim::{Fault, FaultKind};
 
 use super::MAX_RANKS;
 use super::reader::Reader;
-use super::rules::{Bandwidth, Choice, Delay, Many, OrNone, Real, Seed, Time, Whole};
+use super::rules::{Bandwidth, Choice, Delay, Many, OrNone, Real, Seed, Size, Time, Whole};
 
 const KINDS: Choice<FaultKind> = Choice(&[
     ("crash", FaultKind::Crash),
@@ -49,6 +49,8 @@ pub struct SimConfig {
     /// The bits a second at which the other kernels of a simulated GPU read and write its memory. With none,
     /// they take no time.
     pub memory_bandwidth: Option<u64>,
+    /// The bytes that a rank has on its device. `rankwise plan` lists only the layouts that fit into them.
+    pub device_memory: Option<usize>,
     /// The hosts whose connection differs from the above.
     pub hosts: Vec<LineConfig>,
     /// The pairs of hosts whose link differs from what their connections give.
@@ -81,6 +83,7 @@ impl Default for SimConfig {
             disk_bandwidth: 16_000_000_000,
             flops: None,
             memory_bandwidth: None,
+            device_memory: None,
             hosts: Vec::new(),
             links: Vec::new(),
             faults: Vec::new(),
@@ -119,6 +122,7 @@ pub(super) fn read(reader: &mut Reader, sim: &mut SimConfig) {
     reader.read("sim.disk_bandwidth", &mut sim.disk_bandwidth, Bandwidth);
     reader.read("sim.flops", &mut sim.flops, OrNone(FLOPS));
     reader.read("sim.memory_bandwidth", &mut sim.memory_bandwidth, OrNone(Bandwidth));
+    reader.read("sim.device_memory", &mut sim.device_memory, OrNone(Size(1..=1 << 50)));
     reader.read_tables("sim.hosts", &mut sim.hosts, LineConfig::default, |reader, line| {
         read_line(reader, line);
         if line.hosts.is_empty() {

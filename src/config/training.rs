@@ -180,12 +180,17 @@ impl Default for TrainConfig {
 }
 
 #[cfg(feature = "train")]
-impl TrainConfig {
+impl super::Config {
     /// The most rows that one of so many data-parallel `ranks` computes at once.
     pub(crate) fn rows_at_once(&self, ranks: usize) -> usize {
-        match self.reproducible {
-            true => self.micro_batch.unwrap_or(1).min(self.global_batch),
-            false => self.micro_batch.unwrap_or(usize::MAX).min(self.global_batch.div_ceil(ranks)),
+        let TrainConfig { micro_batch, global_batch, reproducible, .. } = self.train;
+        let own = global_batch.div_ceil(ranks);
+        match (micro_batch, self.pipeline_parallel.pp_size) {
+            _ if reproducible => micro_batch.unwrap_or(1).min(global_batch),
+            (Some(rows), _) => rows.min(own),
+            (None, 1) => own,
+            // With four micro-batches for each rank, a pipeline idles for under a fifth of a step.
+            (None, ranks) => (own / (4 * ranks)).max(1),
         }
     }
 }

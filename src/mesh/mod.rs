@@ -1,5 +1,7 @@
 //! The ranks of a group as a grid with named axes.
 
+mod neighbours;
+mod sizes;
 mod slice;
 
 use std::fmt;
@@ -7,13 +9,19 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
+pub(crate) use neighbours::{Direction, Neighbours, Pair};
 use rankwise_actors::offload::Handle;
 use rankwise_actors::rank::Carrier;
+#[cfg(feature = "candle")]
+use rankwise_engine::compute::cpu::Cpu;
+pub(crate) use sizes::{Line, Sizes};
 pub use slice::Slice;
 pub(crate) use slice::Window;
 
-use crate::config::{OffloadConfig, TensorParallelConfig, refuse};
-use crate::group::agreement::agree_on;
+use crate::config::{
+    ContextParallelConfig, OffloadConfig, PipelineParallelConfig, TensorParallelConfig, refuse,
+};
+use crate::group::agreement::agree_on_each;
 use crate::{CommunicationBackend, Config, Error, Group, Result, Route, Session};
 
 /// A direction in which the ranks of a [`Mesh`] divide the work.
@@ -24,6 +32,10 @@ pub enum Axis {
     Data,
     /// The ranks divide each layer. They are adjacent, since they talk the most.
     Tensor,
+    /// The ranks divide the tokens of each row. They hold the model's state as the data axis does.
+    Context,
+    /// The ranks hold different layers, and pass activations on. They are the furthest apart.
+    Pipeline,
 }
 
 /// One rank's place in a grid of ranks with named [axes](Axis). It is cheap to clone.
@@ -48,9 +60,18 @@ struct Grid {
     data: Group,
     /// Those along each other axis that has several.
     others: Vec<(Axis, Group)>,
+    /// Those along the data and the context axis, if the latter has several.
+    data_and_context: Option<Group>,
+    neighbours: Neighbours,
     /// All ranks, if there are other axes.
     everyone: Option<Group>,
     config: TensorParallelConfig,
+    #[cfg_attr(not(feature = "candle"), expect(dead_code, reason = "only attention has a method"))]
+    context: ContextParallelConfig,
+    pipeline: PipelineParallelConfig,
+    /// For the layers that have no store's kernels.
+    #[cfg(feature = "candle")]
+    host_kernels: std::sync::OnceLock<Result<Arc<Cpu>>>,
     /// Where the blocks' inputs may go.
     tiers: OffloadConfig,
     /// At level 3, what takes them from the host's memory.
@@ -67,8 +88,14 @@ impl Grid {
         Self {
             data: data.clone(),
             others: Vec::new(),
+            data_and_context: None,
+            neighbours: Neighbours::default(),
             everyone: None,
             config,
+            context: ContextParallelConfig::default(),
+            pipeline: PipelineParallelConfig::default(),
+            #[cfg(feature = "candle")]
+            host_kernels: Default::default(),
             tiers: OffloadConfig::default(),
             offload: None,
             draws: 0.into(),
@@ -88,9 +115,9 @@ impl Mesh {
         Self::over(session.world(), config)
     }
 
-    /// Arranges the ranks of `group`, with `tensor_parallel` and `offload` from `config`. This is a
-    /// collective on that group, and it blocks. It fails on all ranks unless they have the same
-    /// `[tensor_parallel]`.
+    /// Arranges the ranks of `group`, as `[tensor_parallel]`, `[context_parallel]` and `[pipeline_parallel]`
+    /// say. The data axis gets the ranks that those leave. This is a collective on that group, and it blocks.
+    /// It fails on all ranks unless they have the same three sections.
     pub fn over(group: &Group, config: &Config) -> Result<Self> {
         // A group that has failed already only says who the ranks are.
         match group.handle().failure() {
@@ -111,8 +138,12 @@ impl Mesh {
         };
         let everyone = part(group.members(), Carrier::Session)?;
         everyone.set_label("mesh");
-        let settings = config.validate().map(|()| format!("{:?}", config.tensor_parallel));
-        agree_on(&everyone, "their mesh", "[tensor_parallel]", settings)?;
+        let sections = vec![
+            ("[tensor_parallel]", format!("{:?}", config.tensor_parallel)),
+            ("[context_parallel]", format!("{:?}", config.context_parallel)),
+            ("[pipeline_parallel]", format!("{:?}", config.pipeline_parallel)),
+        ];
+        agree_on_each(&everyone, "their mesh", config.validate().map(|()| sections))?;
         let mesh = Self::build(group, config, &everyone, &part)
             .inspect_err(|error| everyone.pass_on(error))?;
         everyone.blocking().barrier().map(|()| mesh)
@@ -124,8 +155,7 @@ impl Mesh {
         everyone: &Group,
         part: &MakePart<'_>,
     ) -> Result<Self> {
-        let section = &config.tensor_parallel;
-        check_size(section.tp_size, group.size())?;
+        let (section, sizes) = (&config.tensor_parallel, Sizes::of(config, group.size())?);
         let tiers = OffloadConfig { device_budget: None, ..config.offload.clone() };
         let start =
             || crate::offload::start(group, &tiers, &group.session_config().sim, None, false);
@@ -134,15 +164,37 @@ impl Mesh {
             // A folder that cannot be written shows now, and not in the first pass.
             offload.reserve(0, tiers.activations_tier(group.runtime().gpu().is_some()))?;
         }
-        let mut grid = Grid { config: section.clone(), tiers, offload, ..Grid::of(group) };
-        if section.tp_size > 1 {
-            let data = members_along(group, group.size() / section.tp_size, section.tp_size);
-            grid.data = part(&data, Carrier::Session)?;
-            grid.data.set_label("data parallel");
-            let tensor =
-                tensor_group(group, config, &members_along(group, section.tp_size, 1), part)?;
-            grid.others.push((Axis::Tensor, tensor));
+        let mut grid = Grid {
+            config: section.clone(),
+            context: config.context_parallel.clone(),
+            pipeline: config.pipeline_parallel.clone(),
+            tiers,
+            offload,
+            ..Grid::of(group)
+        };
+        let members =
+            |line: Line| Vec::from_iter(line.through(group.rank()).map(|it| group.members()[it]));
+        let along =
+            |line, label| part(&members(line), Carrier::Session).inspect(|it| it.set_label(label));
+        if sizes.data < group.size() {
+            grid.data = along(sizes.along(Axis::Data), "data parallel")?;
             grid.everyone = Some(everyone.clone());
+        }
+        if sizes.tensor > 1 {
+            let tensor = tensor_group(group, config, &members(sizes.along(Axis::Tensor)), part)?;
+            grid.others.push((Axis::Tensor, tensor));
+        }
+        if sizes.context > 1 {
+            grid.others
+                .push((Axis::Context, along(sizes.along(Axis::Context), "context parallel")?));
+            grid.data_and_context =
+                Some(along(sizes.data_and_context(), "data and context parallel")?);
+        }
+        if sizes.pipeline > 1 {
+            let pipeline = along(sizes.along(Axis::Pipeline), "pipeline parallel")?;
+            grid.neighbours =
+                Neighbours::new(&pipeline, grid.pipeline.stages_per_rank() > 1, part)?;
+            grid.others.push((Axis::Pipeline, pipeline));
         }
         Ok(Self(Arc::new(grid)))
     }
@@ -165,9 +217,25 @@ impl Mesh {
         self.group(axis).map_or(0, Group::rank)
     }
 
-    /// The ranks that hold the same slices as this one, and see other data.
+    /// The ranks that hold the same part of the model as this one, and see other rows of the data.
     pub fn data(&self) -> &Group {
         &self.0.data
+    }
+
+    /// All ranks that hold the same part of the model: those along the data and the context axis. Gradients
+    /// are averaged over them, and ZeRO shards over them.
+    pub fn data_and_context(&self) -> &Group {
+        self.0.data_and_context.as_ref().unwrap_or(self.data())
+    }
+
+    /// This rank's items of one sequence under context parallelism: every `cp_size`-th, from its own place on.
+    /// All ranks get as many, since the sequence is first filled up with `padding`. Take the tokens and the
+    /// targets in this way, and pad the targets with one that has no loss.
+    pub fn context_shard<T: Clone>(&self, sequence: &[T], padding: T) -> Vec<T> {
+        let size = self.size(Axis::Context);
+        let places =
+            (self.rank(Axis::Context)..sequence.len().next_multiple_of(size)).step_by(size);
+        places.map(|place| sequence.get(place).unwrap_or(&padding).clone()).collect()
     }
 
     /// The ranks that divide the layers with this one, unless `tp_size` is 1.
@@ -214,9 +282,25 @@ impl Mesh {
         self.wider().for_each(|group| group.pass_on(error));
     }
 
+    pub(crate) fn pipeline_config(&self) -> &PipelineParallelConfig {
+        &self.0.pipeline
+    }
+
+    pub(crate) fn neighbours(&self) -> &Neighbours {
+        &self.0.neighbours
+    }
+
+    /// The groups that carry activations and their gradients.
+    pub(crate) fn groups_of_passes(&self) -> impl Iterator<Item = &Group> {
+        let of_layers =
+            [Axis::Tensor, Axis::Context].into_iter().filter_map(|axis| self.group(axis));
+        of_layers.chain(self.neighbours().pairs().map(|pair| &pair.group))
+    }
+
     /// Its groups but that of the data axis.
     fn wider(&self) -> impl Iterator<Item = &Group> {
-        self.0.others.iter().map(|(_, group)| group).chain(self.everyone())
+        let rest = [self.group(Axis::Pipeline), self.0.data_and_context.as_ref(), self.everyone()];
+        self.groups_of_passes().chain(rest.into_iter().flatten())
     }
 }
 
@@ -224,6 +308,17 @@ impl Mesh {
 impl Mesh {
     pub(crate) fn divides_tokens(&self) -> bool {
         self.config().sequence_parallel && self.tp_size() > 1
+    }
+
+    pub(crate) fn context_config(&self) -> &ContextParallelConfig {
+        &self.0.context
+    }
+
+    /// The CPU's kernels, on `train.threads` or else on this rank's share of the cores.
+    pub(crate) fn host_kernels(&self) -> Result<Arc<Cpu>> {
+        let cores = self.data().runtime().fabric().cores;
+        let threads = self.data().session_config().train.threads.unwrap_or(cores);
+        self.0.host_kernels.get_or_init(|| Cpu::new(threads).map(Arc::new)).clone()
     }
 
     pub(crate) fn level(&self) -> u8 {
@@ -245,22 +340,6 @@ impl Mesh {
             .runtime()
             .charge(sizes.iter().fold(2.0 / flops, |time, &size| time * size as f64))
     }
-}
-
-pub(crate) fn check_size(tp_size: usize, ranks: usize) -> Result<()> {
-    match ranks.is_multiple_of(tp_size) {
-        true => Ok(()),
-        false => Err(refuse(
-            "tensor_parallel.tp_size",
-            format!("it is {tp_size}, which does not divide the world size {ranks}"),
-        )),
-    }
-}
-
-/// The job's ranks along an axis of `size` whose neighbours are `stride` apart in `group`.
-fn members_along(group: &Group, size: usize, stride: usize) -> Vec<usize> {
-    let first = group.rank() - group.rank() / stride % size * stride;
-    (0..size).map(|place| group.members()[first + place * stride]).collect()
 }
 
 /// Makes the group of these of the job's ranks.
@@ -315,6 +394,6 @@ impl From<&Self> for Mesh {
 
 impl fmt::Debug for Mesh {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Mesh").field("data", self.data()).field("tensor", &self.tensor()).finish()
+        f.debug_struct("Mesh").field("data", self.data()).field("others", &self.0.others).finish()
     }
 }

@@ -24,17 +24,19 @@ impl Heads {
 /// Causal grouped-query attention with rotary positions, over sequences that lie end to end. All
 /// layers of a pass can share one.
 #[derive(Clone, Debug)]
-pub struct Attention(Sequences);
+pub struct Attention(Sequences, Rotary);
 
 // Its tensor is on the host and never changes, so no panic can leave it half changed.
 impl std::panic::UnwindSafe for Attention {}
 impl std::panic::RefUnwindSafe for Attention {}
 
 impl Attention {
-    /// For this rank's `heads`, and sequences of these `lengths`.
+    /// For this rank's `heads`, and sequences of these `lengths`. Under context parallelism, those are the
+    /// lengths of this rank's [shards](crate::Mesh::context_shard).
     pub fn new(heads: Heads, rotary: impl Into<Rotary>, lengths: &[usize]) -> Result<Self> {
-        let rope = |positions| Ok(rotary.into().table(heads.width, 0..positions)?.into());
-        Ok(Self(Sequences::new(heads, lengths, rope)?))
+        let rotary = rotary.into();
+        let rope = |positions| Ok(rotary.table(heads.width, 0..positions)?.into());
+        Ok(Self(Sequences::new(heads, lengths, rope)?, rotary))
     }
 }
 
@@ -99,8 +101,12 @@ impl Pass {
     /// computed again in the backward pass.
     pub fn attention(&self, input: &Tensor, attention: &Attention) -> Result<Tensor> {
         let (mut op, compute) = (Attend::new(&attention.0), &self.context.params.compute);
+        if let Some(group) = self.mesh().group(crate::Axis::Context) {
+            let positions = 0..attention.0.longest() * group.size();
+            op.sequences.rope = attention.1.table(attention.0.heads.width, positions)?.into();
+        }
         if compute.kernels.gpu().is_some() && matches!(self.form, super::Form::Fused) {
-            let table = compute.host.download(attention.0.rope.view())?;
+            let table = compute.host.download(op.sequences.rope.view())?;
             op.sequences.rope = compute.kernels.upload(table)?.into();
         }
         self.apply(op, Some(input))

@@ -127,7 +127,14 @@ impl Pass {
 
     /// Adds the gradients of `loss` to the step's, for a micro-batch that is not the last.
     pub fn accumulate(self, loss: &Tensor) -> Result<()> {
-        self.run_backward(loss, false)
+        self.run_backward(loss, None, false).map(drop)
+    }
+
+    /// Does as [`accumulate`](Self::accumulate) for a stage of a [`Pipeline`](crate::pipeline::Pipeline), and
+    /// returns the gradient of the stage's `input`. In all stages but the last, `loss` is the sum of the stage's
+    /// output times that output's gradient.
+    pub fn accumulate_stage(self, loss: &Tensor, input: &Var) -> Result<Tensor> {
+        Ok(self.run_backward(loss, Some(input), false)?.map_or_else(|| input.zeros_like(), Ok)?)
     }
 
     /// Ends a pass with no backward pass, as in an evaluation. At stage 3 all ranks must do so.
@@ -139,18 +146,27 @@ impl Pass {
     /// pass has left it behind. At stage 3 all ranks must run it, and candle skips it for `loss * 0.0`:
     /// multiply by a tensor of zeros instead.
     pub fn backward(self, loss: &Tensor) -> Result<()> {
-        self.run_backward(loss, true)
+        self.run_backward(loss, None, true).map(drop)
     }
 
-    fn run_backward(self, loss: &Tensor, is_last: bool) -> Result<()> {
-        self.context.backward(is_last, || {
+    /// Gives the gradient of `input`, if it has one.
+    fn run_backward(
+        self,
+        loss: &Tensor,
+        input: Option<&Var>,
+        is_last: bool,
+    ) -> Result<Option<Tensor>> {
+        let mut of_input = None;
+        self.context.backward::<super::Error>(is_last, || {
             let gradients = loss.backward()?;
+            of_input = input.and_then(|input| gradients.get(input)).cloned();
             for (parameter, copy) in std::mem::take(&mut *self.variables.lock()).into_values().rev()
             {
                 add_gradient(&self.context, &parameter, gradients.get(&copy))?;
             }
             Ok(())
-        })
+        })?;
+        Ok(of_input)
     }
 
     /// Counts a use of each, which the backward pass is to end.
@@ -180,6 +196,9 @@ impl Pass {
         self.open_uses(op.parameters())?;
         let (context, input) = (self.context.clone(), input.contiguous()?);
         let output = with_view(&context, &input, |input| op.forward(&context, input))?;
+        if let Some(place) = op.kept_output() {
+            *place = context.kernels().cast(output.view(), output.dtype())?.into();
+        }
         let output = to_output(&context, output)?;
         let (node, detached) = (Node::new(Mutex::new(Some(Box::new(op)))), input.detach());
         let (own, is_source) = (node.clone(), input.id() == self.anchor.id());

@@ -88,10 +88,11 @@ impl ShardedOptimizer {
             let problem =
                 "a VarMap holds whole weights; for stage 3, use `Parameters` with `Pass::block`";
             let error = refuse("zero.stage", problem);
-            mesh.tensor().inspect(|group| group.abort(&error));
+            mesh.pass_on(&error);
             return Err(error.into());
         }
-        share_first_values(mesh.data(), &named).inspect_err(|error| mesh.abort(error))?;
+        share_first_values(mesh.data_and_context(), &named)
+            .inspect_err(|error| mesh.abort(error))?;
 
         // The model's own variables are the whole copy, so no second one is kept.
         let mut settings = config.clone();

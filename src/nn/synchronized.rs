@@ -104,7 +104,7 @@ impl Synchronized {
         let synchronized = Self { replica, variables };
         synchronized.set_variables()?;
         // An asynchronous worker could change a sparse variable before another has pulled it.
-        mesh.data().named("first values are set").blocking().barrier()?;
+        mesh.data_and_context().named("first values are set").blocking().barrier()?;
         Ok(synchronized)
     }
 

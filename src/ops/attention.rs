@@ -5,14 +5,17 @@ use std::sync::Arc;
 
 use rankwise_engine::compute::{Attention, Probabilities};
 
+use super::context_parallel::{Kept, Layer};
 use super::{Context, Heads, Op, Result, Tensor, View, bail};
+use crate::Axis;
 
 /// The sequences of a pass, which lie end to end. All its layers share them.
 #[derive(Clone, Debug)]
 pub(crate) struct Sequences {
     pub(crate) heads: Heads,
     pub(crate) rows: Arc<[Range<usize>]>,
-    /// A [`Rotary::table`](super::Rotary::table) that covers the longest.
+    /// A [`Rotary::table`](super::Rotary::table) that covers the longest, with the positions that
+    /// other context-parallel ranks have.
     pub(crate) rope: Arc<Tensor>,
 }
 
@@ -36,6 +39,10 @@ impl Sequences {
         Ok(Self { heads, rows: rows.collect(), rope: rope(longest)? })
     }
 
+    pub(crate) fn longest(&self) -> usize {
+        self.rows.iter().map(Range::len).max().unwrap_or(0)
+    }
+
     pub(super) fn attention(&self, window: usize) -> Attention<'_> {
         let (Heads { queries, key_values, width }, rope) = (self.heads, self.rope.view());
         Attention { queries, key_values, width, sequences: &self.rows, rope, window }
@@ -48,6 +55,8 @@ pub(crate) struct Attend {
     window: usize,
     /// From level 1, they are computed again.
     kept: Probabilities,
+    /// What it keeps under context parallelism.
+    divided: Option<Kept>,
 }
 
 impl Attend {
@@ -57,7 +66,19 @@ impl Attend {
 
     /// With a sliding window: a query sees only the last `window` keys, with its own.
     pub(crate) fn within(sequences: &Sequences, window: usize) -> Self {
-        Self { sequences: sequences.clone(), window, kept: Probabilities::default() }
+        Self { sequences: sequences.clone(), window, kept: Probabilities::default(), divided: None }
+    }
+
+    /// What runs it, if ranks divide the tokens.
+    fn layer<'a>(&'a self, context: &'a Context) -> Option<Layer<'a>> {
+        let (mesh, compute, sequences) = (context.mesh(), context.compute(), &self.sequences);
+        Some(Layer {
+            group: mesh.group(Axis::Context)?,
+            mesh,
+            compute,
+            sequences,
+            window: self.window,
+        })
     }
 }
 
@@ -75,11 +96,25 @@ impl Op for Attend {
     }
 
     fn forward(&mut self, context: &Context, input: View<'_>) -> Result<Tensor> {
+        if let Some(layer) = self.layer(context) {
+            let (output, kept) = layer.forward(input)?;
+            self.divided = Some(kept);
+            return Ok(output);
+        }
         let keeps = context.mesh().level() == 0;
         let (output, kept) =
             context.kernels().attention(self.sequences.attention(self.window), input, keeps)?;
         self.kept = kept;
         Ok(output)
+    }
+
+    fn kept_output(&mut self) -> Option<&mut Arc<Tensor>> {
+        self.divided.as_mut()?.output()
+    }
+
+    #[cfg(feature = "train")]
+    fn needs_input(&self) -> bool {
+        self.divided.as_ref().is_none_or(Kept::needs_input)
     }
 
     fn backward(
@@ -88,6 +123,11 @@ impl Op for Attend {
         input: View<'_>,
         upstream: View<'_>,
     ) -> Result<Tensor> {
+        match (self.divided.take(), self.layer(context)) {
+            (Some(kept), Some(layer)) => return layer.backward(kept, input, upstream),
+            (None, Some(_)) => bail!("context-parallel attention runs backward only once"),
+            (_, None) => {}
+        }
         let kept = std::mem::take(&mut self.kept);
         Ok(context.kernels().attention_backward(
             self.sequences.attention(self.window),

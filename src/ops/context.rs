@@ -152,22 +152,39 @@ impl Context {
         parameters.iter().for_each(|parameter| uses.open[parameter.index] += 1);
     }
 
-    /// Runs a backward pass. Each gradient travels after its last use, if this is the step's last
-    /// micro-batch or the store reduces each.
+    /// Runs the backward pass of a whole model, and ends its micro-batch unless that is the step's last.
     pub(crate) fn backward<E: From<crate::Error>>(
         &self,
         is_last: bool,
         run: impl FnOnce() -> Result<(), E>,
     ) -> Result<(), E> {
+        self.backward_of(0..self.params.variables.len(), is_last, run)?;
+        Ok(if is_last { Ok(()) } else { self.params.store().next_micro_batch() }?)
+    }
+
+    /// Runs the backward pass of a stage that has these `variables`. Each gradient travels after its last use,
+    /// if this is the step's last micro-batch or the store reduces each.
+    pub(crate) fn backward_of<E: From<crate::Error>>(
+        &self,
+        variables: Range<usize>,
+        is_last: bool,
+        run: impl FnOnce() -> Result<(), E>,
+    ) -> Result<(), E> {
         let (mut store, mut uses) = (self.params.store(), self.uses.lock());
         uses.is_reduced = is_last || store.reduces_each_pass();
+        if store.reduces_each_pass() {
+            let of_other_stages = (0..uses.open.len()).filter(|index| !variables.contains(index));
+            store.with_reducer(|reducer| {
+                of_other_stages.for_each(|index| reducer.leave_out(index));
+                Ok(())
+            })?;
+        }
         // Parameters that the pass does not use must not hold up those behind them.
-        let mut unused = (0..uses.open.len()).filter(|&it| uses.is_reduced && uses.open[it] == 0);
+        let mut unused = variables.filter(|&it| uses.is_reduced && uses.open[it] == 0);
         unused.try_for_each(|index| store.grad_ready(index))?;
         drop((store, uses));
         run()?;
-        self.finish_sums(std::mem::take(&mut *self.sums.lock()))?;
-        Ok(if is_last { Ok(()) } else { self.params.store().next_micro_batch() }?)
+        Ok(self.finish_sums(std::mem::take(&mut *self.sums.lock()))?)
     }
 
     /// Runs an op backward while the sums of earlier ones go on, and then takes their results.

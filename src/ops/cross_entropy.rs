@@ -8,18 +8,18 @@ use super::embedding::row_in;
 use super::exchange::{Collective, Exchange, Mapping, Transfer, Values};
 use super::{Context, Op, Param, Result, Tensor, View, bail, check_ids};
 use crate::params::Unsharded;
-use crate::{DType, Mesh};
+use crate::{Axis, DType, Mesh};
 
 /// The target of a token that has no loss.
 pub const NO_TARGET: u32 = NO_ROW;
 /// At level 3, the tokens whose logits exist at once. With fewer, the products slow down.
 const SMALLEST_CHUNK: usize = 128;
-/// Below that level, the logits that exist at once: a gibibyte.
+/// Below that level, the logits that exist at once on the ranks that divide a row: a gibibyte.
 const MAX_LOGITS: usize = 1 << 28;
 
 /// The most rows whose logits exist at once, for `width` logits a row on the rank that has the most.
-pub(crate) fn chunk_rows(level: u8, width: usize) -> usize {
-    let fitting = MAX_LOGITS / width.max(1) / SMALLEST_CHUNK * SMALLEST_CHUNK;
+pub(crate) fn chunk_rows(level: u8, width: usize, cp_size: usize) -> usize {
+    let fitting = MAX_LOGITS / cp_size / width.max(1) / SMALLEST_CHUNK * SMALLEST_CHUNK;
     if level == 3 { SMALLEST_CHUNK } else { fitting.max(SMALLEST_CHUNK) }
 }
 
@@ -29,7 +29,8 @@ pub(crate) fn chunks(
     vocabulary: usize,
     rows: usize,
 ) -> impl Iterator<Item = Range<usize>> + use<> {
-    let len = chunk_rows(mesh.level(), vocabulary.div_ceil(mesh.tp_size()));
+    let len =
+        chunk_rows(mesh.level(), vocabulary.div_ceil(mesh.tp_size()), mesh.size(Axis::Context));
     (0..rows).step_by(len).map(move |start| start..rows.min(start + len))
 }
 

@@ -19,6 +19,8 @@ pub(crate) struct Adapter {
     pub(crate) b: Param,
     pub(crate) scale: f32,
     pub(crate) dropout: f64,
+    /// The place of `a` among the whole model's parameters, which tells its masks from those of the others.
+    pub(crate) number: usize,
 }
 
 impl Adapter {
@@ -26,7 +28,7 @@ impl Adapter {
     fn mask(&self, context: &Context) -> Option<(f32, Mask)> {
         let (key, a) = (context.dropout_key.filter(|_| self.dropout > 0.0)?, self.a.variable());
         let mask = Mask {
-            key: mix(key, self.a.index as u64),
+            key: mix(key, self.number as u64),
             threshold: (self.dropout * u64::MAX as f64) as u64,
             first_column: a.slice().map_or(0, |slice| slice.start),
             width: a.whole_shape()[1],

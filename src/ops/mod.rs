@@ -5,6 +5,7 @@
 
 mod attention;
 mod context;
+pub(crate) mod context_parallel;
 pub(crate) mod cross_entropy;
 mod embedding;
 pub(crate) mod exchange;
@@ -66,6 +67,17 @@ pub(crate) trait Op: Send + 'static {
     fn check(&self, shape: [usize; 2]) -> Result<()>;
 
     fn forward(&mut self, context: &Context, input: View<'_>) -> Result<Tensor>;
+
+    /// After `forward`, where its output must be put if `backward` needs that.
+    fn kept_output(&mut self) -> Option<&mut std::sync::Arc<Tensor>> {
+        None
+    }
+
+    /// After `forward`, whether `backward` reads the input.
+    #[cfg(feature = "train")]
+    fn needs_input(&self) -> bool {
+        true
+    }
 
     /// Takes the output's gradient, and gives the input's.
     fn backward(

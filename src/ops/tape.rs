@@ -41,6 +41,11 @@ impl<'a> Tape<'a> {
         &self.value
     }
 
+    /// Takes the result away, which the backward pass does not need.
+    pub(crate) fn take_value(&mut self) -> crate::Result<Tensor> {
+        owned(self.context, std::mem::take(&mut self.value))
+    }
+
     /// The rows of that result.
     pub(crate) fn rows(&self) -> usize {
         self.value.shape()[0]
@@ -59,6 +64,8 @@ impl<'a> Tape<'a> {
         }
         let output = op.forward(self.context, self.value.view())?;
         let input = std::mem::replace(&mut self.value, output.into());
+        op.kept_output().into_iter().for_each(|place| *place = self.value.clone());
+        let input = if op.needs_input() { input } else { Arc::default() };
         self.record(Step::Op { op: Box::new(op), input });
         Ok(())
     }

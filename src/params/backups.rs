@@ -42,10 +42,10 @@ fn neighbours(hosts: &[usize], rank: usize) -> [usize; 2] {
     [ranks - shift, shift].map(|by| order[(place + by) % ranks])
 }
 
-/// Whether a mesh with so many ranks that divide the data has only one copy of each shard.
+/// Whether a mesh with so many ranks that hold the same variables has only one copy of each shard.
 #[cfg(feature = "train")]
 pub(crate) fn needs_backups(config: &crate::Config, data_ranks: usize) -> Result<bool> {
-    let is_alone = data_ranks * config.tensor_parallel.tp_size == 1;
+    let is_alone = data_ranks == 1 && config.ranks_of_a_replica() == 1;
     Ok(config.elastic.is_on() && !is_alone && config.zero.shards(data_ranks)? == data_ranks)
 }
 
@@ -111,19 +111,26 @@ impl ParamStore {
     }
 
     fn copy_around(&mut self, group: &Group, ring: &Ring) -> Result<Vec<Shard>> {
-        let mut shards = Vec::new();
-        for (variable, extent) in self.movable().into_iter().zip(&ring.extents) {
-            let (own, len) = (self.state_dict(variable)?, extent.range.len());
-            let updates = ring.shift(group, Some(&[own.steps]), Some(vec![0]))?.unwrap_or_default();
-            let weights = ring.shift(group, Some(&own.weights), Some(vec![0.0; len]))?;
-            let own = own.moments[..extent.moments()].concat();
-            let moments = ring.shift(group, Some(&own), Some(vec![0.0; len * extent.moments()]))?;
-            shards.push(Shard {
+        let (variables, mut shards) = (self.movable(), Vec::new());
+        // Ranks of different stages have different numbers of variables.
+        for place in 0..variables.len().max(ring.extents.len()) {
+            let own = variables
+                .get(place)
+                .map(|&it| Ok::<_, Error>((self.extent(it), self.state_dict(it)?)));
+            let (own, theirs) = (own.transpose()?, ring.extents.get(place));
+            let steps = own.as_ref().map(|(_, state)| std::slice::from_ref(&state.steps));
+            let updates = ring.shift(group, steps, theirs.map(|_| vec![0]))?.unwrap_or_default();
+            let room = theirs.map(|it| vec![0.0; it.range.len()]);
+            let weights = ring.shift(group, own.as_ref().map(|(_, it)| &it.weights[..]), room)?;
+            let own = own.map(|(extent, state)| state.moments[..extent.moments()].concat());
+            let room = theirs.map(|it| vec![0.0; it.range.len() * it.moments()]);
+            let moments = ring.shift(group, own.as_deref(), room)?;
+            shards.extend(theirs.map(|extent| Shard {
                 extent: extent.clone(),
                 updates: updates[0],
                 weights: weights.unwrap_or_default(),
                 moments: moments.unwrap_or_default(),
-            });
+            }));
         }
         Ok(shards)
     }
@@ -142,20 +149,25 @@ impl ParamStore {
         let (group, variables) =
             (&self.backups.as_ref().ok_or(Error::Closed)?.group, self.movable());
         let own = Vec::from_iter(variables.iter().map(|&it| self.reducer.has_result(it)));
-        let theirs = ring.shift(group, Some(&own), Some(own.clone()))?.unwrap_or_default();
-        for (place, &variable) in variables.iter().enumerate() {
-            let gradient = own[place].then(|| match self.reducer.shard(variable) {
+        let room = vec![false; ring.extents.len()];
+        let theirs = ring.shift(group, Some(&own), Some(room))?.unwrap_or_default();
+        for place in 0..own.len().max(theirs.len()) {
+            let variable = variables.get(place).copied().filter(|&it| self.reducer.has_result(it));
+            let gradient = variable.map(|variable| match self.reducer.shard(variable) {
                 Some(shard) => shard.read(&self.memory),
                 None => self.reducer.assemble(variable, None).map(Cow::Owned),
             });
-            let (gradient, len) = (gradient.transpose()?, self.own_range(variable).len());
-            let room = theirs[place].then(|| {
+            let (gradient, len) =
+                (gradient.transpose()?, variable.map_or(0, |it| self.own_range(it).len()));
+            let room = (theirs.get(place) == Some(&true)).then(|| {
                 let mut room = std::mem::take(&mut ring.gradients[place].1);
                 room.resize(ring.extents[place].range.len(), 0.0);
                 room
             });
             let received = ring.shift(group, gradient.as_ref().map(|it| &it[..len]), room)?;
-            ring.gradients[place] = (theirs[place], received.unwrap_or_default());
+            if let Some(kept) = ring.gradients.get_mut(place) {
+                *kept = (received.is_some(), received.unwrap_or_default());
+            }
         }
         Ok(())
     }

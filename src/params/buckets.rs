@@ -35,6 +35,8 @@ pub(super) struct Bucket {
     pieces: Vec<usize>,
     /// Whether it waits for the end of the pass.
     is_last: bool,
+    /// Whether this round goes without it.
+    is_left_out: bool,
     /// How many of its pieces are ready.
     ready: usize,
     /// The ranges of those for which this rank has no gradient.
@@ -153,6 +155,7 @@ impl Buckets {
                 is_last: zero.is_some_and(|it| {
                     it.shardings[plan.pieces[pieces[0]].variable].is_reduced_last
                 }),
+                is_left_out: false,
                 ready: 0,
                 absent: Vec::new(),
                 local: is_lasting.then(lasting).transpose()?,
@@ -239,6 +242,12 @@ impl Buckets {
         Ok(())
     }
 
+    /// Has this round go without the bucket of a piece. All ranks must do so.
+    #[cfg(feature = "candle")]
+    pub(super) fn leave_out(&mut self, piece: usize) {
+        self.places[piece].iter().for_each(|(bucket, _)| self.all[*bucket].is_left_out = true);
+    }
+
     /// Starts the buckets that are complete and whose turn it is, and takes those that have ended.
     pub(super) fn advance(&mut self, is_end_of_pass: bool) -> Result<()> {
         let is_due = |it: &Bucket| it.ready == it.pieces.len() && (is_end_of_pass || !it.is_last);
@@ -255,11 +264,13 @@ impl Buckets {
 
     /// The buckets that share the next call.
     fn next_pack(&self) -> Range<usize> {
-        let rest = &self.all[self.started..];
-        let alike = rest.iter().take_while(|bucket| bucket.is_last == rest[0].is_last);
+        let first =
+            self.started + self.all[self.started..].iter().take_while(|it| it.is_left_out).count();
+        let rest = &self.all[first..];
+        let alike = rest.iter().take_while(|it| it.is_last == rest[0].is_last && !it.is_left_out);
         let limit = if self.group.size() > 1 { self.windows.pack } else { 0 };
         let count = first_pack(alike.map(|bucket| bucket.reduction.padded_len().max(1)), limit);
-        self.started..self.started + count
+        first..first + count
     }
 
     /// A dense bucket's gradients, with what this rank lacks marked as such.
@@ -323,7 +334,7 @@ impl Buckets {
     /// Begins another round of reductions, whose results add to those so far.
     pub(super) fn next_round(&mut self) {
         self.started = 0;
-        self.all.iter_mut().for_each(|bucket| bucket.ready = 0);
+        self.all.iter_mut().for_each(|bucket| (bucket.ready, bucket.is_left_out) = (0, false));
     }
 
     /// Drops the results of a step.

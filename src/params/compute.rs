@@ -35,14 +35,17 @@ pub(crate) struct Execution {
 impl Compute {
     /// In `f32` on the host.
     pub(crate) fn on_host(threads: usize) -> Result<Self> {
-        let host = Arc::new(Cpu::new(threads)?);
-        Ok(Self {
+        Ok(Self::of_host(Arc::new(Cpu::new(threads)?)))
+    }
+
+    pub(crate) fn of_host(host: Arc<Cpu>) -> Self {
+        Self {
             kernels: host.clone(),
             host,
             precision: DType::F32,
             has_streams: false,
             is_ordered: false,
-        })
+        }
     }
 
     pub(crate) fn execution(&self) -> Execution {

@@ -41,9 +41,12 @@ impl ParamStore {
     fn load_each<E: From<Error> + fmt::Display>(
         &mut self,
         group: &Group,
-        variables: Vec<usize>,
+        mut variables: Vec<usize>,
         mut read: impl FnMut(usize, Range<usize>) -> Result<Vec<f32>, E>,
     ) -> Result<(), E> {
+        // Stages wait for each other at a tied variable, so those come first, in one order.
+        let tied = &self.slicing.stages.tied;
+        variables.sort_by_key(|&index| tied.iter().take_while(|it| it.0 != index).count());
         for index in variables {
             let sharding = self.params[index].sharding;
             let reads = group.rank() < sharding.parts;

@@ -28,6 +28,7 @@ mod servers;
 mod shard;
 mod sharding;
 mod slicing;
+mod stages;
 mod state_dict;
 mod step;
 mod store;

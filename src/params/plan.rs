@@ -10,8 +10,8 @@ use rankwise_engine::error;
 use super::cut::Cut;
 use super::strategy::Assignment;
 use super::{AllReduceSynchronizer, Strategy, Variable};
-use crate::Result;
 use crate::mesh::share;
+use crate::{Axis, Mesh, Result};
 
 /// When a server applies gradients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -152,13 +152,18 @@ impl Plan {
         self.pieces.is_empty() || self.pieces.iter().any(|piece| piece.serving().is_none())
     }
 
-    /// Gradients that are applied on arrival would take the copies of a variable different ways.
-    pub(crate) fn check_lockstep(&self) -> Result<()> {
+    /// Gradients that are applied on arrival would take the ranks that divide a pass different ways.
+    pub(crate) fn check_lockstep(&self, mesh: &Mesh) -> Result<()> {
+        let key = match (mesh.tensor(), mesh.group(Axis::Context)) {
+            (Some(_), _) => "tensor_parallel.tp_size",
+            (None, Some(_)) => "context_parallel.cp_size",
+            (None, None) => return Ok(()),
+        };
         let is_loose = |piece: &&Piece| piece.serving().is_some_and(|it| it.pace != Pace::Lockstep);
         self.pieces.iter().find(is_loose).map_or(Ok(()), |Piece { variable, method, .. }| {
             let name = &self.variables[*variable].name;
             let problem = format!("it needs steps in lockstep, and {name:?} has a {method}");
-            Err(crate::config::refuse("tensor_parallel.tp_size", problem))
+            Err(crate::config::refuse(key, problem))
         })
     }
 

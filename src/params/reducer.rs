@@ -225,6 +225,13 @@ impl Reducer {
         self.watch(|this| this.hand_over(variable).and_then(|()| this.buckets.advance(false)))
     }
 
+    /// Has this round go without a variable that has a bucket of its own. All ranks must do so.
+    #[cfg(feature = "candle")]
+    pub(crate) fn leave_out(&mut self, variable: usize) {
+        self.states[variable].is_ready = true;
+        self.plan.spans[variable].clone().for_each(|piece| self.buckets.leave_out(piece));
+    }
+
     fn hand_over(&mut self, variable: usize) -> Result<()> {
         let Some(state) = self.states.get_mut(variable).filter(|state| !state.is_ready) else {
             return Ok(());

@@ -5,15 +5,18 @@ use std::sync::Arc;
 use rankwise_engine::error;
 
 use super::Variable;
+use super::stages::Stages;
 use crate::group::agreement::{agree_on, all_gather_object};
-use crate::{Mesh, ReduceOp, Result, Slice};
+use crate::{Axis, Mesh, ReduceOp, Result, Slice};
 
-/// The parameters' placement on the tensor axis. Of the ranks that hold the same slice, the first has the *original* and the others *copies*.
+/// The parameters' placement on the tensor and the pipeline axis. Of the ranks that hold the same slice, the first
+/// has the *original* and the others *copies*.
 #[derive(Clone)]
 pub(crate) struct Slicing {
     pub(crate) mesh: Mesh,
     /// For each variable, each rank's slice.
     slices: Arc<[Vec<Option<Slice>>]>,
+    pub(crate) stages: Arc<Stages>,
 }
 
 impl Slicing {
@@ -27,7 +30,7 @@ impl Slicing {
         let all = match mesh.tensor() {
             Some(group) => all_gather_object(group, "their slices", Ok(variables.to_vec()))
                 .and_then(|all| {
-                    agree_on(group, "their slices", "settings", settings).map(|()| all)
+                    agree_on(group, "their slices", "settings", settings.clone()).map(|()| all)
                 }),
             None => Ok(vec![variables.to_vec()]),
         };
@@ -35,7 +38,10 @@ impl Slicing {
             let count = all.iter().map(Vec::len).max().unwrap_or(0);
             (0..count).map(|index| slices_of(&mesh, &all, index)).collect::<Result<_>>()
         });
-        Ok(Self { slices: slices.inspect_err(|error| mesh.abort(error))?, mesh })
+        let both =
+            slices.and_then(|it| Ok((it, Stages::agree(&mesh, variables, settings)?.into())));
+        let (slices, stages) = both.inspect_err(|error| mesh.abort(error))?;
+        Ok(Self { mesh, slices, stages })
     }
 
     /// Gives the first rank all of a variable, from each rank's `own` slice.
@@ -75,10 +81,10 @@ impl Slicing {
 
     /// A copy counts for nothing in a norm or a checkpoint.
     pub(crate) fn is_copy(&self, variable: usize) -> bool {
-        self.holders(variable).next() != Some(self.mesh.tp_rank())
+        self.holders(variable).next() != Some(self.mesh.tp_rank()) || self.stages.is_copy(variable)
     }
 
-    /// Whether any rank has a copy.
+    /// Whether any tensor-parallel rank has a copy.
     #[cfg(feature = "candle")]
     pub(crate) fn has_copies(&self, variable: usize) -> bool {
         let slices = &self.slices[variable];
@@ -87,8 +93,11 @@ impl Slicing {
 
     /// Gives each copy the first values of its original.
     pub(crate) fn copy_first_values(&self, variable: usize, values: &mut [f32]) -> Result<()> {
-        let Some(group) = self.mesh.tensor() else { return Ok(()) };
         // The others may still be reading their weights.
+        if let Some(tied) = self.stages.holders(variable) {
+            tied.between_hosts().with_timeout(None).blocking().broadcast(values, 0)?;
+        }
+        let Some(group) = self.mesh.tensor() else { return Ok(()) };
         let (group, mut holders) = (group.with_timeout(None), self.holders(variable));
         match holders.next().filter(|&original| original != group.rank()) {
             Some(original) => group.blocking().receive(values, original, variable as u64),
@@ -96,17 +105,18 @@ impl Slicing {
         }
     }
 
-    /// The norm of the whole gradient, from the sum of the squares of this rank's originals.
-    pub(crate) fn norm(&self, squares: f64) -> Result<f64> {
-        let mut squares = [squares];
-        if let Some(group) = self.mesh.tensor() {
-            group
-                .between_hosts()
-                .named("the gradient's norm")
-                .blocking()
-                .all_reduce(&mut squares, ReduceOp::Sum)?;
+    /// The norm of the whole gradient, from the sum of the squares of this rank's originals. It also sums
+    /// `loss` over the stages.
+    pub(crate) fn norm(&self, squares: f64, loss: &mut [f64; 2]) -> Result<f64> {
+        let mut sums = [squares, loss[0], loss[1]];
+        for (axis, count) in [(Axis::Tensor, 1), (Axis::Pipeline, 3)] {
+            if let Some(group) = self.mesh.group(axis) {
+                let group = group.between_hosts().named("the gradient's norm");
+                group.blocking().all_reduce(&mut sums[..count], ReduceOp::Sum)?;
+            }
         }
-        Ok(squares[0].sqrt())
+        *loss = [sums[1], sums[2]];
+        Ok(sums[0].sqrt())
     }
 }
 

@@ -3,7 +3,7 @@
 use rankwise_actors::server::protocol::{Figures, Receipt, Tally};
 
 use super::ParamStore;
-use crate::{Error, Group, Pending, ReduceOp, Result};
+use crate::{Axis, Error, Group, Pending, ReduceOp, Result};
 
 /// What one step did.
 #[derive(Clone, Debug, PartialEq)]
@@ -149,7 +149,9 @@ impl ParamStore {
 
     /// Ends a micro-batch that is not the step's last. If each is reduced, this is a collective.
     pub(crate) fn next_micro_batch(&mut self) -> Result<()> {
-        let mut ended = self.end_pass();
+        // A pipeline's passes are not alike, so its weights are prefetched by the whole of the last step.
+        let is_pipelined = self.slicing.mesh.size(Axis::Pipeline) > 1;
+        let mut ended = if is_pipelined { Ok(()) } else { self.end_pass() };
         if self.reduces_each_pass() {
             ended = ended.and_then(|()| self.reducer.next_round());
         }
@@ -200,6 +202,7 @@ impl ParamStore {
         let own_scale = self.optimizer.config.clip_factor(own_squares.sqrt()).filter(|_| applies);
         let commits = self.servers.commit(figures, own_scale);
         self.reducer.finish()?;
+        self.sum_tied_gradients()?;
         let mut squares = self.own_squares()?;
         // The ranks' figures then tell each that all ranks of the other groups have confirmed too.
         self.confirm()?;
@@ -209,10 +212,10 @@ impl ParamStore {
         let receipts = self.servers.receipts(commits)?;
         squares = receipts.iter().fold(squares, |sum, (receipt, _)| sum + receipt.squares);
         let of_a_round = receipts.iter().find(|(_, has_rounds)| *has_rounds).or(receipts.first());
-        let tally = tally.or(of_a_round.map(|(receipt, _)| receipt.tally)).unwrap_or_default();
+        let mut tally = tally.or(of_a_round.map(|(receipt, _)| receipt.tally)).unwrap_or_default();
 
         let workers = if self.compute().is_ordered { 1.0 } else { tally.workers.max(1) as f64 };
-        let norm = self.slicing.norm(squares)? / workers;
+        let norm = self.slicing.norm(squares, &mut tally.loss)? / workers;
         let scale = self
             .optimizer
             .config

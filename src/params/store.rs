@@ -85,14 +85,14 @@ impl ParamStore {
         optimizer: &OptimizerConfig,
         compute: Compute,
     ) -> Result<Self> {
-        let is_elastic = mesh.data().session_config().elastic.is_on();
+        let is_elastic = mesh.data_and_context().session_config().elastic.is_on();
         let settings = describe(optimizer, is_elastic);
         let slicing = Slicing::agree(mesh, variables, settings.clone())?;
         let optimizer = Optimizer { config: optimizer.clone(), own: None };
         Self::new(slicing, variables, optimizer, is_elastic, |mesh, optimizer| {
-            let group = private_group(mesh.data(), "gradients")?;
+            let group = private_group(mesh.data_and_context(), "gradients")?;
             let plan = common_plan(&group, strategy, variables, settings)?;
-            mesh.tensor().map_or(Ok(()), |_| plan.check_lockstep())?;
+            plan.check_lockstep(mesh)?;
             // Only activations may leave the device.
             let memory = Memory::start(
                 &group,
@@ -130,14 +130,14 @@ impl ParamStore {
         let slicing = Slicing::agree(mesh, variables, settings.clone())?;
         let optimizer = Optimizer { config: config.optimizer.clone(), own };
         Self::new(slicing, variables, optimizer, is_elastic, |mesh, optimizer| {
-            let group = private_group(mesh.data(), "gradients")?;
+            let group = private_group(mesh.data_and_context(), "gradients")?;
             // A wrong size is refused below, on all ranks.
             let parts = zero.shards(group.size()).unwrap_or(1);
             let is_hybrid = 1 < parts && parts < group.size();
             // Gathers have a group of their own, since ranks may finish a gradient at different points
             // between them.
             let replica = if is_hybrid { group.rank() / parts } else { 0 };
-            let parameters = private_subgroup(mesh.data(), replica, "parameters")?;
+            let parameters = private_subgroup(mesh.data_and_context(), replica, "parameters")?;
             let order = common_order(&group, variables)?.into_iter().rev().collect();
             let (ranks, moments, execution) =
                 (group.size(), optimizer.moments(), compute.execution());
@@ -229,6 +229,7 @@ impl ParamStore {
             updates_on_host,
             windows,
         };
+        store.or_fail(store.check_stages())?;
         if is_elastic { store.make_elastic() } else { Ok(store) }
     }
 
@@ -266,7 +267,7 @@ impl ParamStore {
         (&self.gathers.lane, &self.gathers.group)
     }
 
-    /// Confirms on each group behind the calls of its lane, and on the tensor axis.
+    /// Confirms on each group behind the calls of its lane, and on those of the other axes.
     fn confirm_on<'a>(&self, groups: impl Iterator<Item = (&'a Lane, &'a Group)>) -> Result<()> {
         if !self.compute().has_streams {
             return Ok(());
@@ -275,7 +276,9 @@ impl ParamStore {
             let group = group.clone();
             lane.run(async move || group.room(0).await.confirm().await)
         };
-        let calls = groups.map(confirm).chain(self.slicing.mesh.tensor().map(Group::confirm));
+        let tied = self.slicing.stages.tied.iter().map(|(_, group)| group);
+        let others = self.slicing.mesh.groups_of_passes().chain(tied);
+        let calls = groups.map(confirm).chain(others.map(Group::confirm));
         Vec::from_iter(calls).into_iter().try_for_each(Pending::wait)
     }
 
@@ -307,7 +310,7 @@ impl ParamStore {
         }
     }
 
-    /// The ranks that divide the data, in a group that is idle between steps.
+    /// The ranks that hold the same variables, in a group that is idle between steps.
     pub(crate) fn group(&self) -> &Group {
         self.reducer.group()
     }

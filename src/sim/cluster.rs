@@ -16,7 +16,7 @@ pub(super) fn processes(Config { cluster, sim, .. }: &Config) -> usize {
         + sim.faults.iter().map(Fault::new_processes).sum::<usize>()
 }
 
-pub(super) fn topology(config: &Config, ranks: usize) -> Result<Topology> {
+pub(crate) fn topology(config: &Config, ranks: usize) -> Result<Topology> {
     config.validate()?;
     let sim = &config.sim;
     if ranks > MAX_RANKS {

@@ -26,6 +26,8 @@ mod cluster;
 mod report;
 mod runner;
 
+#[cfg(feature = "train")]
+pub(crate) use cluster::topology;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -162,6 +164,12 @@ impl Simulation {
             }
         };
         let (seed, elements) = (self.config.sim.seed, bytes.div_ceil(size_of::<f32>()));
-        Ok(rankwise_engine::sim::all_reduce_time(topology, seed, elements, is_ring))
+        Ok(rankwise_engine::sim::collective_time(
+            topology,
+            seed,
+            crate::CallKind::AllReduce,
+            elements,
+            is_ring,
+        ))
     }
 }

@@ -55,6 +55,11 @@ pub(super) fn layer_bias(layer: usize, part: &str) -> String {
     format!("model.layers.{layer}.{part}.bias")
 }
 
+/// The layer that a parameter of this name is in.
+pub(super) fn layer_of(name: &str) -> Option<usize> {
+    name.strip_prefix("model.layers.")?.split('.').next()?.parse().ok()
+}
+
 /// The keys of a `config.json`. A null counts as absent.
 struct Keys<'a>(&'a Map<String, Value>);
 
@@ -241,6 +246,18 @@ impl Architecture {
             hidden,
             heads: Heads::new(heads, key_value_heads, head_width).map_err(|it| it.to_string())?,
         })
+    }
+
+    /// The weights of one block's linear layers.
+    pub(super) fn layer_weights(&self) -> usize {
+        let Heads { queries, key_values, width } = self.heads;
+        self.hidden * (2 * (queries + key_values) * width + 3 * self.intermediate)
+    }
+
+    /// The mean number of keys that a query of this layer sees, in a row of `len` tokens.
+    pub(super) fn keys_seen(&self, layer: usize, len: usize) -> f64 {
+        let most = len.min(self.windows[layer]) as f64;
+        most - most * (most - 1.0) / (2 * len.max(1)) as f64
     }
 
     /// The names of the blocks' linear layers.

@@ -2,6 +2,7 @@
 
 use super::data::{Data, Drawn};
 use super::{Result, Row, Setup};
+use crate::Axis;
 
 /// Of one rank's rows, or of all.
 #[derive(Clone, Copy, Default)]
@@ -52,7 +53,7 @@ impl Batch {
     ) -> Result<Self> {
         let (group, world) = (setup.mesh.data(), &setup.world);
         let (train, source) = (&setup.config.train, &setup.inputs.source);
-        let at_once = train.rows_at_once(group.size());
+        let at_once = setup.config.rows_at_once(group.size());
         let rows_of = |rank: usize| {
             if train.reproducible {
                 // Micro-batches are dealt out in turn, so that each round of passes has consecutive ones.
@@ -67,9 +68,11 @@ impl Batch {
         let mut own = rows_of(group.rank())?;
         let mut global = Counts::of(&own);
         if is_lockstep && group.size() > 1 && data.has_rows_to_tokenize() {
-            // Ranks that divide the layers have the same rows.
+            // Ranks along the other axes have the same rows.
+            let others =
+                [Axis::Tensor, Axis::Context, Axis::Pipeline].map(|it| setup.mesh.rank(it));
             let Counts { tokens, predicted, cut_rows, most_rows } =
-                if setup.mesh.tp_rank() == 0 { global } else { Counts::default() };
+                if others == [0; 3] { global } else { Counts::default() };
             let mut all = vec![[0; 4]; world.size()];
             let named = world.named("a batch is tokenized");
             named

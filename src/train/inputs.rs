@@ -106,7 +106,7 @@ impl Inputs {
         let TrainConfig { steps, epochs, global_batch, seed, checkpoint_every, eval_every, .. } =
             train;
         let shares_passes =
-            zero.stage >= 2 || train.reproducible || config.tensor_parallel.tp_size > 1;
+            zero.stage >= 2 || train.reproducible || config.ranks_of_a_replica() > 1;
         let settings: [(&str, &dyn Debug); 24] = [
             ("train.reproducible", &train.reproducible),
             ("train.precision", &train.precision),
@@ -150,6 +150,9 @@ impl Inputs {
             let Config { tensor_parallel, collective, offload, .. } = config;
             let tiers = (offload.params, offload.grads, offload.optimizer, offload.device_budget);
             fields.push(("[tensor_parallel] settings", format!("{tensor_parallel:?}")));
+            fields.push(("[context_parallel] settings", format!("{:?}", config.context_parallel)));
+            fields
+                .push(("[pipeline_parallel] settings", format!("{:?}", config.pipeline_parallel)));
             fields.push(("[collective] settings", format!("{collective:?}")));
             fields.push(("[offload] settings", format!("{tiers:?}")));
         }

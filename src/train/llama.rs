@@ -1,5 +1,7 @@
 //! The Llama model, with the options that make it Mistral, Qwen2 and Qwen3.
 
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -8,13 +10,14 @@ use super::Row;
 use super::architecture::{
     Architecture, EMBEDDING, FINAL_NORM, HEAD, LINEAR_LAYERS, layer_bias, layer_weight,
 };
-use super::lora::Lora;
-use crate::Mesh;
+use super::source::Source;
+use super::stages::Stages;
 use crate::ops::cross_entropy::NO_TARGET;
 use crate::ops::{
     Adapter, Attend, Context, CrossEntropy, Embedding, KvCache, Linear, Param, Params, Result,
     RmsNorm, Sequences, SwiGlu, Tape, Tensor,
 };
+use crate::{Axis, Mesh};
 
 struct Block {
     attention_norm: Param,
@@ -30,18 +33,26 @@ struct Block {
     window: usize,
 }
 
+/// Consecutive parts of the model. Without a pipeline, one stage has all.
+struct Stage {
+    embedding: Option<Param>,
+    blocks: Vec<Block>,
+    /// The final norm and the output layer.
+    output: Option<[Param; 2]>,
+    /// The store's indices of its parameters.
+    variables: Range<usize>,
+}
+
 pub(super) struct Llama {
     pub(super) params: Arc<Params>,
     architecture: Architecture,
-    embedding: Param,
-    blocks: Vec<Block>,
-    final_norm: Param,
-    head: Param,
+    /// This rank's, by number.
+    stages: BTreeMap<usize, Stage>,
     /// The rotary table on the device, which grows with the longest row so far.
     rope: Mutex<Arc<Tensor>>,
 }
 
-/// Rows end to end, with no padding. A row's last token is only a target.
+/// This rank's tokens of some rows, end to end. A row's last token is only a target.
 pub(super) struct MicroBatch {
     pub(super) inputs: Vec<u32>,
     targets: Vec<u32>,
@@ -51,11 +62,18 @@ pub(super) struct MicroBatch {
 impl MicroBatch {
     /// Rows have at least two tokens.
     pub(super) fn new(rows: &[Row], mesh: &Mesh) -> Self {
-        let mut lengths = Vec::from_iter(rows.iter().flat_map(|row| row.input_lengths()));
-        let mut inputs = Vec::from_iter(
-            rows.iter().flat_map(|row| &row.tokens[..row.tokens.len() - 1]).copied(),
-        );
-        let mut targets = Vec::from_iter(rows.iter().flat_map(|row| row.targets()));
+        let (mut inputs, mut targets, mut lengths) = (Vec::new(), Vec::new(), Vec::new());
+        for row in rows {
+            let (all_targets, mut start) = (Vec::from_iter(row.targets()), 0);
+            for len in row.input_lengths() {
+                let tokens = &row.tokens[start..start + len];
+                // A token that is there anyway leaves the rows of a sparse embedding's gradient as they are.
+                inputs.extend(mesh.context_shard(tokens, tokens[0]));
+                targets.extend(mesh.context_shard(&all_targets[start..start + len], NO_TARGET));
+                lengths.push(len.div_ceil(mesh.size(Axis::Context)));
+                start += len;
+            }
+        }
         if mesh.divides_tokens() && inputs.len() < mesh.tp_size() {
             // Each rank needs a token.
             lengths.push(mesh.tp_size() - inputs.len());
@@ -64,14 +82,21 @@ impl MicroBatch {
         }
         Self { inputs, targets, lengths }
     }
+
+    pub(super) fn predicted(&self) -> usize {
+        self.targets.iter().filter(|&&target| target != NO_TARGET).count()
+    }
 }
 
 impl Llama {
+    /// `params` has this rank's part of the `stages`.
     pub(super) fn new(
-        architecture: &Architecture,
-        lora: Option<&Lora>,
+        source: &Source,
+        stages: &Stages,
         params: &Arc<Params>,
-    ) -> Result<Self> {
+    ) -> super::Result<Self> {
+        let (architecture, lora, numbers) =
+            (&source.architecture, source.lora.as_ref(), source.numbers()?);
         let adapter = |weight: String| {
             let Some((lora, [a, b])) = lora.zip(lora.and_then(|it| it.factor_names(&weight)))
             else {
@@ -82,6 +107,7 @@ impl Llama {
                 b: params.get(&b)?,
                 scale: lora.scale(),
                 dropout: lora.dropout,
+                number: numbers[&a],
             }))
         };
         let block = |layer| {
@@ -109,15 +135,30 @@ impl Llama {
                 window: architecture.windows[layer],
             })
         };
+        let (variables, mut own, mut end) = (stages.divide(&params.variables), BTreeMap::new(), 0);
+        for number in stages.of_rank(params.slicing.mesh.rank(Axis::Pipeline)) {
+            let head = if architecture.is_tied { EMBEDDING } else { HEAD };
+            let output =
+                || Ok::<_, crate::ops::Error>([params.get(FINAL_NORM)?, params.get(head)?]);
+            let stage = Stage {
+                embedding: (number == 0).then(|| params.get(EMBEDDING)).transpose()?,
+                blocks: stages.layers[number].clone().map(&block).collect::<Result<_>>()?,
+                output: (number == stages.last()).then(output).transpose()?,
+                variables: end..end + variables[number].len(),
+            };
+            end = stage.variables.end;
+            own.insert(number, stage);
+        }
         Ok(Self {
             params: params.clone(),
             architecture: architecture.clone(),
-            embedding: params.get(EMBEDDING)?,
-            blocks: (0..architecture.layers).map(block).collect::<Result<_>>()?,
-            final_norm: params.get(FINAL_NORM)?,
-            head: params.get(if architecture.is_tied { EMBEDDING } else { HEAD })?,
+            stages: own,
             rope: Mutex::new(Tensor::default().reshape([0, architecture.heads.width])?.into()),
         })
+    }
+
+    pub(super) fn variables_of(&self, stage: usize) -> Range<usize> {
+        self.stages[&stage].variables.clone()
     }
 
     fn rope(&self, positions: usize) -> Result<Arc<Tensor>> {
@@ -129,25 +170,30 @@ impl Llama {
         Ok(rope.clone())
     }
 
-    /// Leaves on the tape the summed loss of predicting each target from the tokens before it. If a
-    /// backward pass is to follow, `upstream` is that loss's gradient.
-    pub(super) fn loss<'a>(
+    /// Runs one stage. The last leaves on the tape the summed loss of predicting each target from the tokens
+    /// before it. If a backward pass is to follow, `upstream` is that loss's gradient.
+    pub(super) fn forward<'a>(
         &'a self,
         tape: &mut Tape<'a>,
+        stage: usize,
         batch: &MicroBatch,
         upstream: Option<f32>,
     ) -> Result<()> {
         let Architecture { heads, norm_eps, padding, .. } = self.architecture;
-        let (context, mesh) = (tape.context, tape.context.mesh());
+        let (context, mesh, stage) = (tape.context, tape.context.mesh(), &self.stages[&stage]);
         let heads = heads.share_of(mesh.tp_size(), mesh.tp_rank())?.heads;
-        let sequences = Sequences::new(heads, &batch.lengths, |positions| self.rope(positions))?;
+        let rope = |own: usize| self.rope(own * mesh.size(Axis::Context));
+        let sequences = Sequences::new(heads, &batch.lengths, rope)?;
 
-        tape.apply(Embedding::new(context, &self.embedding, &batch.inputs, padding)?)?;
-        tape.blocks(self.blocks.len(), move |tape, layer| {
-            self.blocks[layer].forward(tape, &sequences, norm_eps, None)
+        if let Some(table) = &stage.embedding {
+            tape.apply(Embedding::new(context, table, &batch.inputs, padding)?)?;
+        }
+        tape.blocks(stage.blocks.len(), move |tape, layer| {
+            stage.blocks[layer].forward(tape, &sequences, norm_eps, None)
         })?;
-        tape.apply(RmsNorm::new(context, &self.final_norm, norm_eps))?;
-        tape.apply(CrossEntropy::new(context, tape.rows(), &self.head, &batch.targets, upstream)?)
+        let Some([norm, head]) = &stage.output else { return Ok(()) };
+        tape.apply(RmsNorm::new(context, norm, norm_eps))?;
+        tape.apply(CrossEntropy::new(context, tape.rows(), head, &batch.targets, upstream)?)
     }
 
     /// This rank's logits for the token after `tokens`. They follow the `past` ones, whose keys and values are
@@ -164,14 +210,19 @@ impl Llama {
         let sequences =
             Sequences::new(heads, &[past + tokens.len()], |positions| self.rope(positions))?;
         let mut tape = Tape::new(context, Tensor::default(), false);
+        let Some(Stage { embedding: Some(table), blocks, output: Some([norm, head]), .. }) =
+            self.stages.get(&0)
+        else {
+            return Err(crate::ops::Error::Argument("generating needs the whole model".to_owned()));
+        };
 
-        tape.apply(Embedding::new(context, &self.embedding, tokens, None)?)?;
-        for (block, cache) in self.blocks.iter().zip(caches) {
+        tape.apply(Embedding::new(context, table, tokens, None)?)?;
+        for (block, cache) in blocks.iter().zip(caches) {
             cache.truncate(past);
             block.forward(&mut tape, &sequences, norm_eps, Some(cache))?;
         }
-        tape.apply(RmsNorm::new(context, &self.final_norm, norm_eps))?;
-        context.last_logits(tape.value().view(), &self.head)
+        tape.apply(RmsNorm::new(context, norm, norm_eps))?;
+        context.last_logits(tape.value().view(), head)
     }
 }
 

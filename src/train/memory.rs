@@ -6,19 +6,20 @@ use bytesize::ByteSize;
 use rankwise_engine::host;
 use serde::Serialize;
 
-use super::architecture::{Architecture, LINEAR_LAYERS, Place};
+use super::activations::{Pass, of_passes};
 use super::source::Source;
+use super::stages::Stages;
 use super::{Error, Result};
 use crate::config::SyncConfig;
+use crate::mesh::Sizes;
 use crate::offload::Tier;
-use crate::ops::cross_entropy::chunk_rows;
 use crate::params::{Execution, bytes_of_ordered_sums, needs_backups};
 use crate::sync::{RankBytes, Strategy, Variable};
 use crate::zero::Footprint;
-use crate::{Config, DType};
+use crate::{Axis, Config, DType};
 
 /// What NCCL's buffers and cuBLAS's kernels may take of a GPU once training has begun.
-const LIBRARY_BYTES: u64 = 2 << 30;
+pub(super) const LIBRARY_BYTES: u64 = 2 << 30;
 
 /// The bytes that each rank is expected to need. It prints as a table.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -59,7 +60,14 @@ pub(super) struct Device {
 }
 
 impl RankMemory {
-    fn on_device(&self) -> u64 {
+    /// Its state, with what `passes` keep.
+    pub(super) fn with(self, passes: Self) -> Self {
+        let (cpu, disk) =
+            (self.cpu.saturating_add(passes.cpu), self.disk.saturating_add(passes.disk));
+        Self { device: self.device, cpu, disk, ..passes }
+    }
+
+    pub(super) fn on_device(&self) -> u64 {
         self.device.saturating_add(self.of_passes())
     }
 
@@ -69,91 +77,35 @@ impl RankMemory {
 }
 
 impl MemoryPlan {
-    /// `strategies` has one for each tensor-parallel place, or none for shards. `row_lens` has the mean
-    /// and the most tokens that a row predicts.
+    /// `strategies` has one for each stage of each tensor-parallel place, or none for shards. `row_lens` has the
+    /// mean and the most tokens that a row predicts.
     pub(super) fn new(
-        model: &Source,
+        (model, stages): (&Source, &Stages),
         config: &Config,
         (world_size, strategies): (usize, &[Strategy]),
         row_lens: [usize; 2],
         device: Device,
     ) -> Result<Self> {
-        let (tp_size, gpu_free) = (config.tensor_parallel.tp_size, device.gpu_free);
-        let of_place = |place| {
-            let group = (world_size / tp_size, strategies.get(place));
-            Self::of_data_group(model, config, (tp_size, place), group, row_lens, device)
-        };
-        let places = (0..tp_size).map(of_place).collect::<Result<Vec<_>>>()?;
-        let ranks = (0..world_size).map(|rank| places[rank % tp_size][rank / tp_size]).collect();
-        Ok(Self { ranks, limit: host::memory_limit(), gpu_free })
-    }
-
-    fn of_data_group(
-        model: &Source,
-        config: &Config,
-        place: Place,
-        (ranks, strategy): (usize, Option<&Strategy>),
-        [mean, longest]: [usize; 2],
-        Device { gpu_free, has_streams }: Device,
-    ) -> Result<Vec<RankMemory>> {
-        let has_gpu = gpu_free.is_some();
-        let variables = model.trained_variables(place, &config.sync)?;
-        let (rows, is_ordered) = (config.train.rows_at_once(ranks), config.train.reproducible);
-        let tokens = rows.saturating_mul(mean).max(longest);
-        let (precision, moments) = (config.train.precision, config.optimizer.method().moments());
-        let states = if let Some(strategy) = strategy {
-            let overview = strategy.overview(&variables, ranks, &config.optimizer, tokens)?;
-            // A narrow working copy lies beside the `f32` weights, or takes the place of pretrained ones.
-            let (mut narrow, mut replaced) = (0, 0);
-            for it in variables.iter().filter(|_| precision != DType::F32) {
-                narrow += (it.size() * precision.size()) as u64;
-                replaced += (it.size() * it.pretrained.map_or(0, DType::size)) as u64;
+        let (sizes, mut strategies) = (Sizes::of(config, world_size)?, strategies.iter());
+        let (pass, peers) = (Pass::new(config, sizes.data, row_lens), sizes.data_and_context());
+        let (mut ranks, schedule) =
+            (vec![RankMemory::default(); world_size], pass.schedule(config));
+        for place in 0..sizes.tensor {
+            let by_rank =
+                stages.by_rank(&model.trained_variables((sizes.tensor, place), &config.sync)?);
+            for (stage, first) in sizes.along(Axis::Pipeline).through(place).enumerate() {
+                let synchronized = strategies.next().map(|strategy| (strategy, pass.tokens));
+                let states = of_state(&by_rank[stage], config, peers.size, synchronized, device)?;
+                let has_gpu = device.gpu_free.is_some();
+                let passes =
+                    of_passes((model, stages), config, (&schedule, pass), [place, stage], has_gpu)?;
+                peers
+                    .through(first)
+                    .zip(states)
+                    .for_each(|(rank, it)| ranks[rank] = it.with(passes));
             }
-            let ordered = if is_ordered { bytes_of_ordered_sums(&variables) } else { 0 };
-            let of_rank = |rank: &RankBytes| {
-                let worker = rank.worker.saturating_add(narrow).saturating_sub(replaced);
-                let worker = worker.saturating_add(ordered);
-                let mut memory = RankMemory::default();
-                (memory.device, memory.cpu) = if has_gpu {
-                    (worker, rank.server)
-                } else {
-                    (worker.saturating_add(rank.server), 0)
-                };
-                memory
-            };
-            overview.ranks.iter().map(of_rank).collect()
-        } else {
-            let Footprint { device, cpu, disk, .. } = Footprint::of(
-                &variables,
-                ranks,
-                config,
-                moments,
-                Execution { precision, has_streams, is_ordered },
-            )?;
-            vec![RankMemory { device, cpu, disk, ..RankMemory::default() }; ranks]
-        };
-        // Each adapter keeps its input's product with `A`.
-        let adapted = model.lora.as_ref().map_or(0, |lora| lora.rank * LINEAR_LAYERS.len());
-        let passes = of_passes(
-            &model.architecture,
-            config,
-            place,
-            Pass { rows, tokens, longest, adapted },
-            has_gpu,
-        )?;
-        let saving = bytes_of_a_save(&variables, config, ranks)?;
-        let [backups, largest_backup] = bytes_of_backups(&variables, config, ranks)?;
-        let whole = |state: RankMemory| RankMemory {
-            device: state.device.saturating_add(if has_gpu { largest_backup } else { 0 }),
-            cpu: state
-                .cpu
-                .saturating_add(backups)
-                .saturating_add(saving)
-                .saturating_add(passes.cpu),
-            disk: state.disk + passes.disk,
-            ..passes
-        };
-        Ok(states.into_iter().map(whole).collect())
+        }
+        Ok(Self { ranks, limit: host::memory_limit(), gpu_free: device.gpu_free })
     }
 
     /// Refuses a run whose `local` ranks do not fit this machine, or whose `own` rank does not fit its GPU.
@@ -233,9 +185,10 @@ impl MemoryPlan {
         passes_are_larger: bool,
         tier: Tier,
     ) -> (&'static str, &'static str) {
-        let Config { zero, offload, train, sync, .. } = config;
-        let data_ranks = self.ranks.len() / config.tensor_parallel.tp_size;
-        let rows = train.rows_at_once(data_ranks);
+        let Config { zero, offload, sync, .. } = config;
+        let data_ranks =
+            self.ranks.len() / config.tensor_parallel.tp_size / config.pipeline_parallel.pp_size;
+        let rows = config.rows_at_once(data_ranks / config.context_parallel.cp_size);
         let tiers = [
             ("offload.optimizer", offload.optimizer),
             ("offload.grads", offload.grads),
@@ -250,7 +203,7 @@ impl MemoryPlan {
                 ("tensor_parallel.memory_optimization_level", "raise it, or lower train.seq_len")
             }
             in_memory if state_fits && (passes_are_larger || in_memory.is_none()) => {
-                ("train.seq_len", "lower it")
+                ("train.seq_len", "lower it, or raise context_parallel.cp_size")
             }
             _ if *sync != SyncConfig::default() => {
                 ("sync", "set zero.stage in its place, or choose a smaller model")
@@ -267,6 +220,53 @@ impl MemoryPlan {
             None => ("model", "choose a smaller model or fewer ranks"),
         }
     }
+}
+
+/// The state of each of the `ranks` that hold these variables. Replicas have a strategy, and the tokens of a pass.
+pub(super) fn of_state(
+    variables: &[Variable],
+    config: &Config,
+    ranks: usize,
+    synchronized: Option<(&Strategy, usize)>,
+    Device { gpu_free, has_streams }: Device,
+) -> Result<Vec<RankMemory>> {
+    let (has_gpu, is_ordered) = (gpu_free.is_some(), config.train.reproducible);
+    let (precision, moments) = (config.train.precision, config.optimizer.method().moments());
+    let states = if let Some((strategy, tokens)) = synchronized {
+        let overview = strategy.overview(variables, ranks, &config.optimizer, tokens)?;
+        // A narrow working copy lies beside the `f32` weights, or takes the place of pretrained ones.
+        let (mut narrow, mut replaced) = (0, 0);
+        for it in variables.iter().filter(|_| precision != DType::F32) {
+            narrow += (it.size() * precision.size()) as u64;
+            replaced += (it.size() * it.pretrained.map_or(0, DType::size)) as u64;
+        }
+        let ordered = if is_ordered { bytes_of_ordered_sums(variables) } else { 0 };
+        let of_rank = |rank: &RankBytes| {
+            let worker = rank.worker.saturating_add(narrow).saturating_sub(replaced);
+            let worker = worker.saturating_add(ordered);
+            let mut memory = RankMemory::default();
+            (memory.device, memory.cpu) = if has_gpu {
+                (worker, rank.server)
+            } else {
+                (worker.saturating_add(rank.server), 0)
+            };
+            memory
+        };
+        overview.ranks.iter().map(of_rank).collect()
+    } else {
+        let execution = Execution { precision, has_streams, is_ordered };
+        let Footprint { device, cpu, disk, .. } =
+            Footprint::of(variables, ranks, config, moments, execution)?;
+        vec![RankMemory { device, cpu, disk, ..RankMemory::default() }; ranks]
+    };
+    let saving = bytes_of_a_save(variables, config, ranks)?;
+    let [backups, largest_backup] = bytes_of_backups(variables, config, ranks)?;
+    let whole = |state: RankMemory| RankMemory {
+        device: state.device.saturating_add(if has_gpu { largest_backup } else { 0 }),
+        cpu: state.cpu.saturating_add(backups).saturating_add(saving),
+        ..state
+    };
+    Ok(states.into_iter().map(whole).collect())
 }
 
 /// A checkpoint copies one variable's weights and moments at a time, or with `train.async_save` all at once.
@@ -298,79 +298,6 @@ fn bytes_of_backups(variables: &[Variable], config: &Config, ranks: usize) -> Re
         (variable.size().div_ceil(ranks) as u64).saturating_mul((arrays * size_of::<f32>()) as u64)
     });
     Ok([bytes.clone().fold(0, u64::saturating_add), bytes.max().unwrap_or(0)])
-}
-
-/// The size of a micro-batch.
-struct Pass {
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only a GPU pads rows"))]
-    rows: usize,
-    tokens: usize,
-    /// The most tokens of one row.
-    longest: usize,
-    /// The values that a block's adapters keep for each token.
-    adapted: usize,
-}
-
-/// What a pass keeps.
-fn of_passes(
-    model: &Architecture,
-    config: &Config,
-    (tp_size, rank): Place,
-    pass: Pass,
-    has_gpu: bool,
-) -> Result<RankMemory> {
-    let (settings, own) = (&config.tensor_parallel, model.heads.share(tp_size, rank)?.heads);
-    let Pass { tokens, longest, .. } = pass;
-    let level = settings.memory_optimization_level;
-    let precision = config.train.precision;
-    let bytes =
-        |rows: usize, width: usize| (rows as u64).saturating_mul((width * precision.size()) as u64);
-    let wide =
-        |rows: usize, width: usize| (rows as u64).saturating_mul((width * size_of::<f32>()) as u64);
-    let is_divided = settings.sequence_parallel && tp_size > 1;
-    let input = bytes(if is_divided { tokens.div_ceil(tp_size) } else { tokens }, model.hidden);
-    let mut width =
-        2 * (own.queries + own.key_values) * own.width + 3 * model.intermediate.div_ceil(tp_size);
-    width += pass.adapted;
-    if level == 0 && is_divided {
-        width += 2 * model.hidden;
-    }
-    if model.has_head_norms {
-        width += (own.queries + 2 * own.key_values) * own.width;
-    }
-    // Only the CPU keeps attention's probabilities.
-    let scores = if level == 0 && !has_gpu { wide(tokens, own.queries * longest / 2) } else { 0 };
-    let layer = input.saturating_mul(4).saturating_add(bytes(tokens, width)).saturating_add(scores);
-    let layers = model.layers as u64;
-    let (inputs, mut memory) = (input.saturating_mul(layers), RankMemory::default());
-    memory.activations = if level < 2 { layer.saturating_mul(layers) } else { layer };
-    match (level, config.offload.activations_tier(has_gpu)) {
-        (2, _) => memory.activations = layer.saturating_add(inputs),
-        (3, Tier::Disk) => memory.disk = inputs,
-        (3, _) => memory.cpu = inputs,
-        _ => {}
-    }
-    // The gradients of the op at work, which are at most those of the MLP, or attention's scratch.
-    let mut passing = bytes(tokens, 3 * model.intermediate.div_ceil(tp_size));
-    #[cfg(feature = "cuda")]
-    if has_gpu {
-        let scratch = rankwise_engine::compute::cuda::attention_scratch_bytes(
-            own.queries,
-            own.width,
-            tokens,
-            pass.rows,
-            longest,
-        );
-        passing = passing.max(scratch as u64);
-    }
-    // At level 3, an input is also on its way out or in.
-    passing = passing.saturating_add(input.saturating_mul(3 + u64::from(level == 3)));
-    memory.activations = memory.activations.saturating_add(passing);
-    let vocabulary = model.vocabulary.div_ceil(tp_size);
-    let scored = tokens.min(chunk_rows(level, vocabulary));
-    // Logits are `f32`, and a narrow gradient lies beside them.
-    let narrow = if precision == DType::F32 { 0 } else { bytes(scored, vocabulary) };
-    Ok(RankMemory { logits: wide(scored, vocabulary).saturating_add(narrow), ..memory })
 }
 
 impl fmt::Display for MemoryPlan {

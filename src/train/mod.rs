@@ -1,6 +1,7 @@
 //! Training of a Llama, Mistral or Qwen model, as `rankwise train` does it. Start from [`Trainer`].
 //! [`Export`] makes a model of a checkpoint, and [`Generator`] tries one out.
 
+mod activations;
 mod architecture;
 mod batch;
 mod best;
@@ -22,11 +23,13 @@ mod metrics;
 mod origin;
 mod output;
 mod passes;
+mod plan;
 mod preview;
 mod resume;
 mod setup;
 mod simulated;
 mod source;
+mod stages;
 mod start;
 mod stop;
 mod template;
@@ -44,6 +47,7 @@ pub use export::Export;
 pub use generate::{Generation, Generator, Prompt, Sampling};
 pub use hub::download;
 pub use memory::{MemoryPlan, RankMemory};
+pub use plan::{Layout, Plan, Rates};
 pub use preview::Preview;
 pub use setup::Setup;
 pub use trainer::{Step, Trainer};

@@ -1,14 +1,20 @@
-//! This rank's share of a batch, one micro-batch after another.
+//! This rank's share of a batch: its micro-batches, through its stages, in the order of the pipeline's schedule.
+
+use std::collections::HashMap;
 
 use rankwise_engine::mix::mix;
 
 use super::batch::Batch;
 use super::llama::{Llama, MicroBatch};
-use super::{Result, Row, Setup};
-use crate::ReduceOp;
+use super::{Error, Result, Row, Setup};
+use crate::mesh::Pair;
 use crate::ops::{self, Context, Tape, Tensor};
+use crate::pipeline::Work;
+use crate::pipeline::executor::{Stages, execute};
+use crate::pipeline::schedule::{Action, Schedule};
+use crate::{Axis, Pending, ReduceOp, Route};
 
-/// A summed loss, and the number of tokens that it is of.
+/// A summed loss, and the number of tokens that it is of. Only the last stage of a pipeline has one.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Loss {
     pub(super) sum: f64,
@@ -17,12 +23,12 @@ pub(super) struct Loss {
 
 /// Computes this rank's share of the gradient of the batch of this `step`.
 pub(super) fn backward(setup: &Setup, model: &Llama, batch: &Batch, step: u64) -> Result<Loss> {
-    let (data, train) = (setup.mesh.data(), &setup.config.train);
+    let (peers, train) = (setup.mesh.data_and_context(), &setup.config.train);
     // The mean of the ranks' shares is the mean over all tokens. Ordered sums are not averaged.
     let share =
-        if train.reproducible { 1 } else { data.size() } as f64 / batch.global.predicted as f64;
+        if train.reproducible { 1 } else { peers.size() } as f64 / batch.global.predicted as f64;
     // Masks follow from the step, so a resumed run draws those that an unbroken one would.
-    let rank = if train.reproducible { 0 } else { data.rank() };
+    let rank = if train.reproducible { setup.mesh.rank(Axis::Context) } else { peers.rank() };
     let key = [train.seed, step, rank as u64].into_iter().fold(0, mix);
     run(setup, model, batch, Some(share as f32), Some(key))
 }
@@ -39,50 +45,153 @@ fn run(
     upstream: Option<f32>,
     dropout_key: Option<u64>,
 ) -> Result<Loss> {
-    let (Setup { session, mesh, config, .. }, params) = (setup, &model.params);
-    let passes =
-        if params.store().reduces_each_pass() { batch.most_passes } else { batch.own.len() };
-    // With `train.reproducible`, that of a micro-batch among all ranks'.
-    let place = |pass| match config.train.reproducible {
-        true => pass * mesh.data().size() + mesh.data().rank(),
-        false => pass,
-    };
+    let (Setup { mesh, config, stages, .. }, params) = (setup, &model.params);
+    // Pipelines with different schedules could make their calls in different orders.
+    let are_in_step = params.store().reduces_each_pass() || mesh.size(Axis::Pipeline) > 1;
+    let passes = if are_in_step { batch.most_passes } else { batch.own.len() };
     // A rank that has fewer micro-batches than another may have to run as many passes.
     let filler = [Row { is_target: vec![false; 2], ..Row::of_targets(vec![0; 2]) }];
-    let mut losses = Vec::new();
-    for pass in 0..passes {
-        let rows = batch.own.get(pass).filter(|rows| !rows.is_empty()).map_or(&filler[..], |it| it);
-        let span = session.span(if upstream.is_some() { "forward" } else { "evaluation" });
-        let rows = MicroBatch::new(rows, mesh);
-        let mut context = Context::new(params.clone(), Some(rows.inputs.len()));
-        context.dropout_key = dropout_key.map(|key| mix(key, place(pass) as u64 + 1));
-        let mut tape = Tape::new(&context, Tensor::default(), upstream.is_some());
-        model.loss(&mut tape, &rows, upstream)?;
-        losses.push(tape.value().clone());
-        drop(span);
-        if upstream.is_none() {
-            params.store().forget_pass()?;
-            continue;
+    let rows = |pass| {
+        batch.own.get(pass).filter(|it: &&Vec<_>| !it.is_empty()).map_or(&filler[..], |it| it)
+    };
+    let micro_batches = Vec::from_iter((0..passes).map(|pass| MicroBatch::new(rows(pass), mesh)));
+
+    let mut contexts = HashMap::new();
+    for (micro_batch, rows) in micro_batches.iter().enumerate() {
+        // With `train.reproducible`, its place among all ranks' micro-batches.
+        let place = match config.train.reproducible {
+            true => micro_batch * mesh.data().size() + mesh.data().rank(),
+            false => micro_batch,
+        };
+        for stage in stages.of_rank(mesh.rank(Axis::Pipeline)) {
+            let mut context = Context::new(params.clone(), Some(rows.inputs.len()));
+            context.dropout_key = dropout_key.map(|key| mix(key, place as u64 + 1));
+            contexts.insert(Work { stage, micro_batch }, context);
         }
-        let _span = session.span("backward");
-        // The loss has been given its gradient already.
-        context.backward::<ops::Error>(pass + 1 == passes, || {
-            tape.backward(Tensor::default()).map(drop)
-        })?;
     }
-    let tokens = batch.own.iter().flatten().map(Row::predicted).sum::<usize>() as f64;
-    // Only now does the host wait for a GPU.
-    let (kernels, data) = (&params.compute.kernels, mesh.data());
-    if !config.train.reproducible {
-        let sum = kernels.total(&Vec::from_iter(losses.iter().map(|loss| &**loss)))?;
-        return Ok(Loss { sum, tokens });
+    let schedule = Schedule::new(&config.pipeline_parallel, passes);
+    let schedule = if upstream.is_some() { schedule } else { schedule.forward_only() };
+    let mut own = Passes {
+        setup,
+        model,
+        upstream,
+        micro_batches: &micro_batches,
+        contexts: &contexts,
+        tapes: HashMap::new(),
+        backward_left: contexts.len(),
+        losses: Vec::new(),
+    };
+    execute(mesh, &schedule, &mut own)?;
+    if own.losses.is_empty() {
+        return Ok(Loss::default());
     }
-    let mut all = vec![0.0; passes * data.size()];
-    for (pass, loss) in losses.iter().enumerate() {
-        all[place(pass)] = kernels.total(&[loss])?;
+    let tokens = micro_batches.iter().map(MicroBatch::predicted).sum::<usize>() as f64;
+    Ok(Loss { sum: own.sum_of_losses()?, tokens })
+}
+
+struct Passes<'a> {
+    setup: &'a Setup,
+    model: &'a Llama,
+    upstream: Option<f32>,
+    micro_batches: &'a [MicroBatch],
+    contexts: &'a HashMap<Work, Context>,
+    /// Those that are yet to run backward.
+    tapes: HashMap<Work, Tape<'a>>,
+    backward_left: usize,
+    /// Each micro-batch's, on the device.
+    losses: Vec<Tensor>,
+}
+
+impl Passes<'_> {
+    fn forward(&mut self, work: Work, input: Tensor) -> Result<Option<Tensor>> {
+        let span =
+            self.setup.session.span(if self.upstream.is_some() { "forward" } else { "evaluation" });
+        let mut tape = Tape::new(&self.contexts[&work], input, self.upstream.is_some());
+        self.model.forward(
+            &mut tape,
+            work.stage,
+            &self.micro_batches[work.micro_batch],
+            self.upstream,
+        )?;
+        let output = tape.take_value()?;
+        drop(span);
+        match self.upstream {
+            Some(_) => _ = self.tapes.insert(work, tape),
+            None => self.model.params.store().forget_pass()?,
+        }
+        if work.stage < self.setup.stages.last() {
+            return Ok(Some(output));
+        }
+        self.losses.push(output);
+        Ok(None)
     }
-    data.between_hosts().named("the losses").blocking().all_reduce(&mut all, ReduceOp::Sum)?;
-    // One rank has the whole sum, so that adding the ranks' rounds nothing.
-    let counted = all.iter().filter(|_| data.rank() == 0);
-    Ok(Loss { sum: counted.fold(0.0, |sum, loss| sum + loss), tokens })
+
+    /// The last stage needs no `gradient`, since its loss has been given that already.
+    fn backward(&mut self, work: Work, gradient: Tensor) -> Result<Option<Tensor>> {
+        let _span = self.setup.session.span("backward");
+        let (tape, mut of_input) = (self.tapes.remove(&work).ok_or(crate::Error::Closed)?, None);
+        let is_last = work.micro_batch + 1 == self.micro_batches.len();
+        tape.context.backward_of::<ops::Error>(
+            self.model.variables_of(work.stage),
+            is_last,
+            || {
+                of_input = Some(tape.backward(gradient)?);
+                Ok(())
+            },
+        )?;
+        self.backward_left -= 1;
+        if self.backward_left > 0 {
+            self.model.params.store().next_micro_batch()?;
+        }
+        Ok(of_input.filter(|_| work.stage > 0))
+    }
+
+    /// Only here does the host wait for a GPU.
+    fn sum_of_losses(&self) -> Result<f64> {
+        let (kernels, peers) =
+            (&self.model.params.compute.kernels, self.setup.mesh.data_and_context());
+        if !self.setup.config.train.reproducible {
+            return Ok(kernels.total(&Vec::from_iter(&self.losses))?);
+        }
+        let mut all = vec![0.0; self.losses.len() * peers.size()];
+        for (pass, loss) in self.losses.iter().enumerate() {
+            all[pass * peers.size() + peers.rank()] = kernels.total(&[loss])?;
+        }
+        peers.between_hosts().named("the losses").blocking().all_reduce(&mut all, ReduceOp::Sum)?;
+        // One rank has the whole sum, so that adding the ranks' rounds nothing.
+        Ok(all.iter().filter(|_| peers.rank() == 0).fold(0.0, |sum, loss| sum + loss))
+    }
+}
+
+impl Stages for Passes<'_> {
+    type Value = Tensor;
+    type Error = Error;
+
+    fn is_in_program_order(&self) -> bool {
+        self.model.params.compute.has_streams && self.setup.world.library() == Some(Route::Nccl)
+    }
+
+    fn run(&mut self, action: Action, input: Option<Tensor>) -> Result<Option<Tensor>> {
+        match action {
+            Action::Forward(work) => self.forward(work, input.unwrap_or_default()),
+            Action::Backward(work) => self.backward(work, input.unwrap_or_default()),
+        }
+    }
+
+    fn send(&self, pair: &Pair, values: Tensor) -> Result<Pending<Tensor>> {
+        values.mark_ready()?;
+        let group = self.model.params.compute.next_call(&pair.group);
+        let broadcast = async move || Ok(group.broadcast(values.typed::<u8>(), 0).await?.tensor());
+        Ok(pair.lane.run(broadcast))
+    }
+
+    fn receive(&self, pair: &Pair, action: Action) -> Result<Pending<Tensor>> {
+        let (Setup { mesh, inputs, .. }, compute) = (self.setup, &self.model.params.compute);
+        let tokens = self.micro_batches[action.work().micro_batch].inputs.len();
+        let rows = if mesh.divides_tokens() { mesh.share(tokens).len() } else { tokens };
+        self.send(
+            pair,
+            compute.kernels.empty(compute.precision, [rows, inputs.source.architecture.hidden])?,
+        )
+    }
 }

@@ -1,9 +1,9 @@
 //! A run's strategy, worked out with no job.
 
-use super::Result;
 use super::source::Source;
+use super::{Error, Result};
 use crate::Config;
-use crate::mesh::check_size;
+use crate::mesh::Sizes;
 use crate::sync::{Overview, Strategy};
 
 /// The strategy that a run will have.
@@ -21,12 +21,18 @@ impl Preview {
     /// the settings or in the strategy's file give the number. Without replicas all are on one host.
     /// Under tensor parallelism it is that of the ranks that hold the first slices.
     pub fn new(config: &Config) -> Result<Self> {
+        if config.pipeline_parallel.pp_size > 1 {
+            return Err(Error::setting(
+                "pipeline_parallel.pp_size",
+                "a pipeline follows no strategy",
+            ));
+        }
         let (sync, model) = (&config.sync, Source::open(config)?);
         let stored = sync.strategy.as_ref().map(Strategy::from_file).transpose()?;
         let place = (config.tensor_parallel.tp_size, 0);
         let ranks = match config.cluster.world_size {
             1 => stored.map_or(sync.replicas.len(), |stored| stored.replicas.len()).max(1),
-            ranks => check_size(place.0, ranks).map(|()| ranks / place.0)?,
+            ranks => Sizes::of(config, ranks)?.data_and_context().size,
         };
         let listed = model.variables(place)?;
         let strategy = Strategy::for_hosts(sync, &listed, &vec![0; ranks])?;

@@ -13,11 +13,13 @@ use super::inputs::{Inputs, order_seed};
 use super::output::{Claim, Tenure};
 use super::simulated::Simulated;
 use super::source::Source;
+use super::stages::Stages;
 use super::{Error, MemoryPlan, Result, Row, Trainer, launcher, memory};
 use crate::config::{Resume, TrainConfig};
 use crate::group::agreement::agree_on_each;
+use crate::mesh::Sizes;
 use crate::sync::Strategy;
-use crate::{Config, Group, Mesh, Session};
+use crate::{Axis, Config, Group, Mesh, Session};
 
 /// When neither `train.steps` nor `train.epochs` is set.
 pub(super) const STEPS: usize = 100;
@@ -32,6 +34,7 @@ pub struct Setup {
     pub(super) is_leader: bool,
     pub(super) config: Config,
     pub(super) inputs: Inputs,
+    pub(super) stages: Stages,
     /// Counted only if `train.epochs` is set.
     pub(super) rows_of_an_epoch: u64,
     plan: MemoryPlan,
@@ -146,14 +149,15 @@ impl Setup {
             gpu_free: gpu.as_ref().map(Gpu::free_memory).transpose()?,
             has_streams: gpu.is_some() || Simulated::is_wanted(session, config),
         };
-        let plan = |source: &Source, row_lens| -> Result<_> {
+        let plan = |source: &Source, row_lens: [usize; 2]| -> Result<_> {
+            let stages = Stages::new(&source.architecture, &config.pipeline_parallel, row_lens[0])?;
             let checked = layouts.iter().map(|(hosts, own)| {
-                let ranks = (hosts.len(), &strategies(source, config, hosts)?[..]);
-                let plan = MemoryPlan::new(source, config, ranks, row_lens, device)?;
+                let ranks = (hosts.len(), &strategies((source, &stages), config, hosts)?[..]);
+                let plan = MemoryPlan::new((source, &stages), config, ranks, row_lens, device)?;
                 let local = Vec::from_iter((0..hosts.len()).filter(|&it| hosts[it] == hosts[*own]));
                 plan.check(config, &local, *own).map(|()| plan)
             });
-            Ok(checked.collect::<Result<Vec<_>>>()?.swap_remove(0))
+            Ok((checked.collect::<Result<Vec<_>>>()?.swap_remove(0), stages))
         };
         let read = || {
             let source = open_source(config)?;
@@ -164,12 +168,14 @@ impl Setup {
         if session.rank() == 0 {
             inputs.log_warnings(config);
         }
+        let (plan, stages) = plan(&inputs.source, row_lens(&inputs))?;
         Ok(Self {
             session: session.clone(),
             is_leader: world.rank() == 0,
             config: config.clone(),
             rows_of_an_epoch: 0,
-            plan: plan(&inputs.source, row_lens(&inputs))?,
+            plan,
+            stages,
             reservation: 0,
             strategy: None,
             // A requeued job must find that it is done.
@@ -193,10 +199,11 @@ impl Setup {
 
     /// Works out all that depends on the ranks. This is a collective.
     fn fit(&mut self) -> Result<()> {
-        let Self { world, config, inputs, device, .. } = self;
-        let strategies = strategies(&inputs.source, config, &world.hosts())?;
+        let Self { world, mesh, config, inputs, stages, device, .. } = self;
+        let model = (&inputs.source, &*stages);
+        let strategies = strategies(model, config, &world.hosts())?;
         let plan = |row_lens| {
-            MemoryPlan::new(&inputs.source, config, (world.size(), &strategies), row_lens, *device)
+            MemoryPlan::new(model, config, (world.size(), &strategies), row_lens, *device)
         };
         self.plan = plan(row_lens(inputs))?;
         if let Some(gpu) = &self.gpu {
@@ -204,7 +211,9 @@ impl Setup {
             let (most, sharers) = (plan([row_lens(inputs)[1]; 2])?, device::ranks_on(gpu, world)?);
             self.reservation = self.plan.gpu_reservation(&most, config, &sharers, world.rank())?;
         }
-        self.strategy = strategies.into_iter().nth(self.mesh.tp_rank());
+        self.strategy = strategies
+            .into_iter()
+            .nth(mesh.tp_rank() * mesh.size(Axis::Pipeline) + mesh.rank(Axis::Pipeline));
         Ok(())
     }
 
@@ -308,14 +317,25 @@ fn open_source(config: &Config) -> Result<Source> {
     Ok(source)
 }
 
-/// The strategy of the data group at each tensor-parallel place, or none for shards.
-fn strategies(model: &Source, config: &Config, hosts: &[usize]) -> Result<Vec<Strategy>> {
-    let tp_size = config.tensor_parallel.tp_size;
-    let of_place = |place| {
-        let hosts = Vec::from_iter(hosts.iter().copied().skip(place).step_by(tp_size));
-        Ok(Strategy::for_hosts(&config.sync, &model.variables((tp_size, place))?, &hosts)?)
-    };
-    if config.is_sharded() { Ok(Vec::new()) } else { (0..tp_size).map(of_place).collect() }
+/// The strategy of the ranks that hold each part of the model, or none for shards. The stages of the first
+/// tensor-parallel place come first.
+fn strategies(
+    (model, stages): (&Source, &Stages),
+    config: &Config,
+    hosts: &[usize],
+) -> Result<Vec<Strategy>> {
+    let (sizes, mut all) = (Sizes::of(config, hosts.len())?, Vec::new());
+    for place in (0..sizes.tensor).filter(|_| !config.is_sharded()) {
+        let firsts = sizes.along(Axis::Pipeline).through(place);
+        for (first, variables) in
+            firsts.zip(stages.by_rank(&model.variables((sizes.tensor, place))?))
+        {
+            let hosts =
+                Vec::from_iter(sizes.data_and_context().through(first).map(|rank| hosts[rank]));
+            all.push(Strategy::for_hosts(&config.sync, &variables, &hosts)?);
+        }
+    }
+    Ok(all)
 }
 
 /// The mean and the most tokens that a row predicts.

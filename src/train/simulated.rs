@@ -8,7 +8,8 @@ use std::sync::Arc;
 use rankwise_actors::rank::Rank;
 use rankwise_engine::compute::cpu::Cpu;
 use rankwise_engine::compute::{
-    Attention, Kernels, Mask, Operand, Probabilities, Target, Tensor, Update, View, ViewMut,
+    Attended, Attention, Kernels, KeyBlock, Mask, Operand, Probabilities, Target, Tensor, Update,
+    View, ViewMut,
 };
 use rankwise_engine::update::OptimizerStep;
 
@@ -25,6 +26,13 @@ pub(super) struct Simulated {
 
 fn bytes(view: View<'_>) -> usize {
     view.len() * view.dtype().size()
+}
+
+/// What a GPU reads and writes for one attention score, in a pass of two or five `products`. The scores and
+/// their gradient are `f32`, and what the softmax makes of each is narrow.
+pub(super) fn bytes_of_a_score(dtype: DType, products: usize) -> usize {
+    let arrays = products / 2;
+    arrays * 2 * size_of::<f32>() + products * dtype.size()
 }
 
 impl Simulated {
@@ -46,12 +54,13 @@ impl Simulated {
     }
 
     /// The CPU, after the time of so many causal `products` of attention.
-    fn attending(&self, attention: Attention<'_>, products: usize) -> Result<&Cpu> {
+    fn attending(&self, attention: Attention<'_>, dtype: DType, products: usize) -> Result<&Cpu> {
         let beyond_window = |len: usize| (len.saturating_sub(attention.window) as f64).powi(2);
         let lens = attention.sequences.iter().map(|rows| rows.len());
         let squares = lens.map(|len| (len as f64).powi(2) - beyond_window(len)).sum::<f64>();
         let operations = squares * (products * attention.queries * attention.width) as f64;
-        self.flops.map_or(Ok(()), |flops| self.rank.charge(operations / flops)).map(|()| &*self.cpu)
+        self.flops.map_or(Ok(()), |flops| self.rank.charge(operations / flops))?;
+        self.moving(squares as usize / 2 * attention.queries * bytes_of_a_score(dtype, products))
     }
 }
 
@@ -156,7 +165,7 @@ impl Kernels for Simulated {
         input: View<'_>,
         keeps: bool,
     ) -> Result<(Tensor, Probabilities)> {
-        self.attending(attention, 2)?.attention(attention, input, keeps)
+        self.attending(attention, input.dtype(), 2)?.attention(attention, input, keeps)
     }
 
     fn cached_attention(
@@ -176,7 +185,32 @@ impl Kernels for Simulated {
         kept: Probabilities,
         upstream: View<'_>,
     ) -> Result<Tensor> {
-        self.attending(attention, 5)?.attention_backward(attention, input, kept, upstream)
+        self.attending(attention, input.dtype(), 5)?
+            .attention_backward(attention, input, kept, upstream)
+    }
+
+    fn attend_to_block(
+        &self,
+        attention: Attention<'_>,
+        input: View<'_>,
+        block: KeyBlock<'_>,
+        output: ViewMut<'_>,
+        log_sums: ViewMut<'_>,
+    ) -> Result<()> {
+        self.attending(attention, input.dtype(), 2)?
+            .attend_to_block(attention, input, block, output, log_sums)
+    }
+
+    fn attend_to_block_backward(
+        &self,
+        attention: Attention<'_>,
+        input: View<'_>,
+        block: KeyBlock<'_>,
+        result: Attended<'_>,
+        upstream: View<'_>,
+    ) -> Result<Tensor> {
+        self.attending(attention, input.dtype(), 5)?
+            .attend_to_block_backward(attention, input, block, result, upstream)
     }
 
     fn log_sum_exp(&self, logits: View<'_>, targets: &[u32]) -> Result<Tensor> {

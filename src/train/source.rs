@@ -1,6 +1,6 @@
 //! A model as its files or the settings describe it, with its adapters and what is frozen of it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value, json};
@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 use super::architecture::{Architecture, EMBEDDING, HEAD, Place};
 use super::inputs::digest;
 use super::lora::{ADAPTER_CONFIG_FILE, Lora, SavedAdapter};
-use super::origin::Origin;
+use super::origin::{Download, Origin};
 use super::tokenizer::{self, Tokenizer};
 use super::{Error, Result, freeze};
 use crate::Config;
@@ -63,6 +63,10 @@ fn tokenizer_in(folder: Option<&Path>) -> Result<Option<Tokenizer>> {
 
 impl Source {
     pub(super) fn open(config: &Config) -> Result<Self> {
+        Self::open_with(config, Download::All)
+    }
+
+    pub(super) fn open_with(config: &Config, download: Download) -> Result<Self> {
         let Config { model, lora, train, .. } = config;
         let adapter = lora.path.as_deref().map(SavedAdapter::open).transpose()?;
         let chosen = match &model.tokenizer {
@@ -89,7 +93,7 @@ impl Source {
         let mut source = match given
             .or(adapter.as_ref().filter(|_| !has_sizes).and_then(|it| it.base.clone()))
         {
-            Some(origin) => Self::of_model(&origin, chosen)?,
+            Some(origin) => Self::of_model(&origin, chosen, download)?,
             None => {
                 Self::fresh(model, chosen.map_or_else(tokenizer::of_bytes, Ok)?, train.seq_len)?
             }
@@ -104,8 +108,12 @@ impl Source {
     }
 
     /// A pretrained model, with its own tokenizer unless one is `chosen`.
-    pub(super) fn of_model(origin: &Origin, chosen: Option<Tokenizer>) -> Result<Self> {
-        let (folder, origin) = origin.find(true)?;
+    pub(super) fn of_model(
+        origin: &Origin,
+        chosen: Option<Tokenizer>,
+        download: Download,
+    ) -> Result<Self> {
+        let (folder, origin) = origin.find(download)?;
         if folder.join(ADAPTER_CONFIG_FILE).exists() && !TensorFiles::is_in(&folder) {
             return Err(Error::model(
                 folder,
@@ -189,6 +197,12 @@ impl Source {
         sync: &SyncConfig,
     ) -> Result<Vec<Variable>> {
         self.architecture.trained_variables(place, sync).map(|all| self.as_trained(all))
+    }
+
+    /// Each parameter's place in that order, by name. Random values follow from it on any mesh.
+    pub(super) fn numbers(&self) -> Result<HashMap<String, usize>> {
+        let all = self.trained_variables((1, 0), &SyncConfig::default())?;
+        Ok(all.into_iter().map(|it| it.name).zip(0..).collect())
     }
 
     /// Freezes what is not trained, and puts each adapter's factors right after their layer's weight.

@@ -14,6 +14,7 @@ use super::output::Claim;
 use super::setup::STEPS;
 use super::weights::First;
 use super::{Error, Result, Setup, Step, device, resume};
+use crate::Axis;
 use crate::checkpoint::{self, Progress};
 use crate::group::agreement::all_gather_object;
 use crate::nn::Keeper;
@@ -182,9 +183,10 @@ impl Setup {
 
     /// A store on the mesh, with no values yet. This is a collective.
     pub(super) fn new_store(&self) -> Result<ParamStore> {
-        let Self { session, mesh, config, inputs, .. } = self;
-        let variables =
+        let Self { session, mesh, config, inputs, stages, .. } = self;
+        let all =
             inputs.source.trained_variables((mesh.tp_size(), mesh.tp_rank()), &config.sync)?;
+        let variables = stages.by_rank(&all).swap_remove(mesh.rank(Axis::Pipeline));
         self.gpu.iter().try_for_each(|gpu| gpu.reserve(self.reservation))?;
         self.world.with_timeout(None).named("weights are checked").blocking().barrier()?;
         let (mesh, compute) = (mesh.clone(), device::compute(session, config, self.gpu.as_ref())?);
@@ -199,8 +201,7 @@ impl Setup {
     fn keeper(&self, first: &First<'_>) -> Result<Keeper> {
         let store = self.new_store()?;
         let variables = store.variables.clone();
-        let store =
-            store.load_patiently(|index, range| first.read(index, &variables[index], range))?;
+        let store = store.load_patiently(|index, range| first.read(&variables[index], range))?;
         // Ranks that hold other slices may have had more to read.
         self.world.with_timeout(None).named("weights are read").blocking().barrier()?;
         Ok(store.into())
@@ -210,6 +211,6 @@ impl Setup {
     pub(super) fn load_pretrained(&self, store: ParamStore) -> Result<ParamStore> {
         let (first, variables) =
             (First::before_resume(&self.inputs.source), store.variables.clone());
-        store.load_pretrained(|index, range| first.read(index, &variables[index], range))
+        store.load_pretrained(|index, range| first.read(&variables[index], range))
     }
 }

@@ -1,5 +1,6 @@
 //! A model's first weights: read from safetensors files, or drawn from the seed.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 
@@ -18,6 +19,8 @@ use crate::sync::Variable;
 pub(super) struct First<'a> {
     source: &'a Source,
     seed: u64,
+    /// The source's [`numbers`](Source::numbers), unless nothing is drawn.
+    numbers: HashMap<String, usize>,
     /// Whether a checkpoint is about to replace all but the pretrained ones.
     is_resumed: bool,
 }
@@ -34,22 +37,17 @@ impl<'a> First<'a> {
                 .filter(|it| factor_of(&it.name).is_some())
                 .try_for_each(|it| files.check(it))?;
         }
-        Ok(Self { source, seed, is_resumed: false })
+        Ok(Self { source, seed, numbers: source.numbers()?, is_resumed: false })
     }
 
     pub(super) fn before_resume(source: &'a Source) -> Self {
-        Self { source, seed: 0, is_resumed: true }
+        Self { source, seed: 0, numbers: HashMap::new(), is_resumed: true }
     }
 
-    /// A range of this rank's slice of the parameter with this place in the model's order. Fresh norms are
+    /// A range of this rank's slice of a parameter. Fresh norms are
     /// one, and matrices normal with a deviation of 0.02. As in PEFT, a fresh `A` is uniform within one over
     /// the root of its inputs, and a fresh `B` is zero.
-    pub(super) fn read(
-        &self,
-        place: usize,
-        variable: &Variable,
-        range: Range<usize>,
-    ) -> Result<Vec<f32>> {
+    pub(super) fn read(&self, variable: &Variable, range: Range<usize>) -> Result<Vec<f32>> {
         let is_a = factor_of(&variable.name).map(|(_, is_a)| is_a);
         let files = if is_a.is_some() { &self.source.first_adapter } else { &self.source.weights };
         Ok(match (files, is_a) {
@@ -58,30 +56,22 @@ impl<'a> First<'a> {
             (None, Some(false)) => vec![0.0; range.len()],
             (None, Some(true)) => {
                 let bound = (variable.whole_shape()[1] as f32).sqrt().recip();
-                self.draw(
-                    place,
-                    variable,
-                    range,
-                    StandardUniform.map(|it: f32| (2.0 * it - 1.0) * bound),
-                )
+                self.draw(variable, range, StandardUniform.map(|it: f32| (2.0 * it - 1.0) * bound))
             }
             (None, None) if variable.shape.len() == 1 => vec![1.0; range.len()],
-            (None, None) => {
-                self.draw(place, variable, range, StandardNormal.map(|it: f32| 0.02 * it))
-            }
+            (None, None) => self.draw(variable, range, StandardNormal.map(|it: f32| 0.02 * it)),
         })
     }
 
     /// Each parameter has a stream of its own, which runs through its whole.
     fn draw(
         &self,
-        place: usize,
         variable: &Variable,
         range: Range<usize>,
         kind: impl Distribution<f32>,
     ) -> Vec<f32> {
         let mut random = ChaCha8Rng::seed_from_u64(self.seed);
-        random.set_stream(place as u64);
+        random.set_stream(self.numbers[&variable.name] as u64);
         let (mut stream, mut values, mut drawn) =
             (random.sample_iter(kind), Vec::with_capacity(range.len()), 0);
         for run in variable.window().runs(range) {

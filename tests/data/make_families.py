@@ -18,12 +18,14 @@ SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range":
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 WINDOW = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
+DEEP = {"num_hidden_layers": 6, "num_key_value_heads": 2, "tie_word_embeddings": True}
 FAMILIES: dict[str, tuple[str, torch.dtype, dict[str, Any]]] = {
     "llama3": ("llama", torch.float32, {"head_dim": 8, "rope_parameters": LLAMA3}),
     "qwen2": ("qwen2", torch.bfloat16, {"num_key_value_heads": 1, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", torch.float16, {"num_key_value_heads": 2, "head_dim": 10}),
     # The rows have up to 23 tokens.
     "mistral": ("mistral", torch.bfloat16, {"num_key_value_heads": 2, "sliding_window": 5}),
+    "six-layers": ("llama", torch.float32, DEEP),
     "qwen3-window": ("qwen3", torch.float16, {"num_key_value_heads": 2, "head_dim": 6} | WINDOW),
 }
 
@@ -69,7 +71,7 @@ def make_models() -> None:
     expected: dict[str, Any] = {"source": SOURCE}
     for name, (kind, dtype, options) in FAMILIES.items():
         torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(kind, **SIZES, **options)
+        config = transformers.AutoConfig.for_model(kind, **(SIZES | options))
         model = transformers.AutoModelForCausalLM.from_config(config)
         # Norms start as ones and biases as zeros, which would hide their mistakes.
         for parameter in (p for p in model.parameters() if p.dim() == 1):

@@ -22,6 +22,8 @@ mod membership;
 #[cfg(feature = "candle")]
 mod nn;
 mod numerics;
+#[cfg(feature = "train")]
+mod parallel;
 mod processes;
 mod queueing;
 mod recovery;

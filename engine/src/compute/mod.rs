@@ -71,6 +71,43 @@ impl Attention<'_> {
         self.rope.rows(0..all).having(DType::F32, [all, self.width])?;
         Ok(all - new)
     }
+
+    /// Refuses a block, or a result in `dtype`, that does not go with `input`.
+    fn check_block(
+        &self,
+        input: View<'_>,
+        block: KeyBlock<'_>,
+        dtype: DType,
+        result: Attended<'_>,
+    ) -> Result<()> {
+        let (tokens, longest) = (input.shape()[0], self.sequences.iter().map(Range::len).max());
+        let longest = longest.unwrap_or(0);
+        block.key_values.having(input.dtype(), [tokens, 2 * self.key_values * self.width])?;
+        block.rope.rows(0..longest).having(DType::F32, [longest, self.width])?;
+        result.output.having(dtype, [tokens, self.queries * self.width])?;
+        result.log_sums.having(DType::F32, [tokens, self.queries]).map(drop)
+    }
+}
+
+/// One rank's keys and values under context parallelism. They have as many rows as the queries, in the same
+/// sequences.
+#[derive(Clone, Copy)]
+pub struct KeyBlock<'a> {
+    /// The key heads and then the value heads, not yet rotated.
+    pub key_values: View<'a>,
+    /// As [`Attention::rope`], for the positions of these keys.
+    pub rope: View<'a>,
+    /// Whether each key comes after the query of its row, which then sees one key less than its window.
+    pub is_later: bool,
+}
+
+/// The result of attention over all blocks of keys.
+#[derive(Clone, Copy)]
+pub struct Attended<'a> {
+    /// `[tokens, queries * width]`.
+    pub output: View<'a>,
+    /// `[tokens, queries]` in `f32`: the logarithm of each softmax's denominator.
+    pub log_sums: View<'a>,
 }
 
 /// Which values a dropout sets to zero. It follows from their places in a matrix, of which a rank may have
@@ -221,6 +258,27 @@ pub trait Kernels: Send + Sync {
         attention: Attention<'_>,
         input: View<'_>,
         kept: Probabilities,
+        upstream: View<'_>,
+    ) -> Result<Tensor>;
+
+    /// Has the queries of `input` attend to one more block of keys, and merges that into the `f32` parts of an
+    /// [`Attended`]. Before the first block, those are zeros and `f32::MIN`.
+    fn attend_to_block(
+        &self,
+        attention: Attention<'_>,
+        input: View<'_>,
+        block: KeyBlock<'_>,
+        output: ViewMut<'_>,
+        log_sums: ViewMut<'_>,
+    ) -> Result<()>;
+
+    /// One block's terms of the gradient, in `f32`: those of the queries, and then those of its keys and values.
+    fn attend_to_block_backward(
+        &self,
+        attention: Attention<'_>,
+        input: View<'_>,
+        block: KeyBlock<'_>,
+        result: Attended<'_>,
         upstream: View<'_>,
     ) -> Result<Tensor>;
 

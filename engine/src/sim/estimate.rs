@@ -1,4 +1,4 @@
-//! Times an all-reduce by running its schedules on the wires, with sizes in place of payloads.
+//! Times a collective by running its schedules on the wires, with sizes in place of payloads.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -42,11 +42,18 @@ struct Run {
     surplus: HashMap<[usize; 2], i32>,
 }
 
-/// How long all ranks take to sum `elements` values of `f32`, on links that are already open.
-pub fn all_reduce_time(topology: Topology, seed: u64, elements: usize, ring: bool) -> Duration {
+/// How long all ranks take for a call whose whole buffer has `elements` values of `f32`, on links that are
+/// already open.
+pub fn collective_time(
+    topology: Topology,
+    seed: u64,
+    kind: CallKind,
+    elements: usize,
+    ring: bool,
+) -> Duration {
     let ranks = topology.ranks;
     let shape = Shape {
-        kind: CallKind::AllReduce,
+        kind,
         rank: 0,
         ranks,
         root: 0,
@@ -55,8 +62,8 @@ pub fn all_reduce_time(topology: Topology, seed: u64, elements: usize, ring: boo
         element_size: size_of::<f32>(),
         accumulator_size: size_of::<f32>(),
         len: elements,
-        input_parts: Parts::Even(0),
-        output_parts: Parts::Even(0),
+        input_parts: Parts::Even(elements / ranks),
+        output_parts: Parts::Even(elements / ranks),
         tuning: NETWORK,
     };
     let mut run = Run {

@@ -17,7 +17,7 @@ mod user_code;
 mod wires;
 mod world;
 
-pub use estimate::all_reduce_time;
+pub use estimate::collective_time;
 pub use executor::{Executor, Halt, Stop};
 pub use fault::{Fault, FaultKind, Fired, Randomness};
 pub use node::{Node, NodeId};

@@ -5,6 +5,7 @@ mod doctor;
 mod export;
 mod generate;
 mod init;
+mod plan;
 mod run;
 mod settings;
 mod signals;
@@ -32,6 +33,8 @@ enum Command {
     Init(init::Arguments),
     /// Train a Llama, Mistral or Qwen model, or a LoRA adapter for one
     Train(train::Arguments),
+    /// List the ways to divide a run among a cluster, by predicted step time and memory
+    Plan(plan::Arguments),
     /// Answer a prompt, or hold a chat, with a model
     Generate(generate::Arguments),
     /// Write a checkpoint's model or adapter
@@ -51,7 +54,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let command = Command::parse();
-    if let Command::Train(_) | Command::Generate(_) = command {
+    if let Command::Train(_) | Command::Plan(_) | Command::Generate(_) = command {
         // SAFETY: this is still the only thread.
         unsafe { tuning::for_training() };
     }
@@ -69,6 +72,7 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Init(arguments) => init::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Train(arguments) => train::main(&arguments),
+        Command::Plan(arguments) => plan::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Generate(arguments) => generate::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Export(arguments) => export::main(&arguments).map(|()| ExitCode::SUCCESS),
         Command::Strategy(action) => strategy::main(&action).map(|()| ExitCode::SUCCESS),

@@ -5,11 +5,15 @@ use std::sync::Arc;
 use candle_core::{D, DType, Error, Module, Result, Tensor, bail};
 
 use super::{ColumnLinear, RowLinear, Shards};
-use crate::Mesh;
 use crate::nn::recompute::recomputed;
 use crate::ops::{self, HeadShare, Heads, Rotary};
+use crate::{Axis, Mesh};
 
 /// Causal attention with its four projections, on inputs of the shape `[batch, tokens, hidden]`.
+///
+/// On a mesh with a context axis, the tokens are this rank's [`context_shard`](Mesh::context_shard), and the
+/// ranks attend to each other's by `context_parallel.method`. That part runs on the CPU in `f32`, so tensors on
+/// a GPU are copied there and back.
 #[derive(Clone, Debug)]
 pub struct SelfAttention {
     query: ColumnLinear,
@@ -76,6 +80,9 @@ impl SelfAttention {
     /// For tokens that follow those in `cache`, which takes them in too. No gradient reaches the
     /// earlier ones.
     pub fn forward_cached(&self, input: &Tensor, cache: &mut KeyValueCache) -> Result<Tensor> {
+        if self.output.mesh().size(Axis::Context) > 1 {
+            bail!("a cache of keys and values needs context_parallel.cp_size = 1");
+        }
         let (rows, rope) = self.project(input, cache.tokens())?;
         self.output.forward(&weigh(self.own, rope.as_deref(), &rows, cache)?)
     }
@@ -87,7 +94,7 @@ impl SelfAttention {
         let layers =
             [(&self.query, false), (&self.key, self.has_copies), (&self.value, self.has_copies)];
         let rows = ColumnLinear::side_by_side(&layers, input)?;
-        let positions = first..first + rows.dim(1)?;
+        let positions = first..first + rows.dim(1)? * self.output.mesh().size(Axis::Context);
         let rope = self.rotary.map(|it| it.table(self.own.width, positions)).transpose();
         Ok((rows, rope.map_err(Error::wrap)?.map(Arc::new)))
     }
@@ -107,6 +114,9 @@ pub(in crate::nn) fn attend(
     rope: Option<Arc<ops::Tensor>>,
     rows: &Tensor,
 ) -> Result<Tensor> {
+    if let Some(group) = mesh.group(Axis::Context) {
+        return super::context::attend((mesh, group), heads, rope, rows);
+    }
     let run =
         move |rows: &Tensor| weigh(heads, rope.as_deref(), rows, &mut KeyValueCache::default());
     if mesh.level() == 0 { run(rows) } else { recomputed(mesh, rows, 1, move |_, rows| run(rows)) }

@@ -6,9 +6,9 @@ use candle_core::shape::Dim;
 use candle_core::{D, ModuleT, Result, Tensor, bail};
 use rankwise_engine::mix::mix;
 
-use crate::Mesh;
 use crate::mesh::{Slice, Window};
 use crate::ops::exchange::{Collective, Exchange};
+use crate::{Axis, Mesh};
 
 /// Stands in for `candle_nn::Dropout`. Ranks draw equal masks for values that they all hold, and
 /// independent ones for their shares and their data. The masks are the same for any `tp_size`.
@@ -65,7 +65,9 @@ impl Dropout {
             whole[axis] = exchange.all();
         }
         let draw = self.mesh.draws().fetch_add(1, Relaxed);
-        let key = [self.seed, self.mesh.data().rank() as u64, draw].into_iter().fold(0, mix);
+        let peers = self.mesh.data_and_context();
+        let place = self.mesh.rank(Axis::Pipeline) * peers.size() + peers.rank();
+        let key = [self.seed, place as u64, draw].into_iter().fold(0, mix);
         let (below, kept) =
             ((f64::from(self.rate) * u64::MAX as f64) as u64, 1.0 / (1.0 - self.rate));
         let window = Window::new(&whole, slice);

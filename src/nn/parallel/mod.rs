@@ -4,8 +4,12 @@
 //! All those ranks must call the same layers with the same inputs, forward and backward. With
 //! `sequence_parallel`, the values between layers are a rank's [`share`](Mesh::share) of the tokens,
 //! which are the last axis but one.
+//!
+//! Under context parallelism, each rank gives the model its [`context_shard`](Mesh::context_shard) of every
+//! sequence, and [`SelfAttention`] attends to the tokens of all.
 
 pub(super) mod attention;
+mod context;
 mod dropout;
 pub(super) mod linear;
 pub mod mappings;

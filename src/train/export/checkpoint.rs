@@ -7,7 +7,7 @@ use crate::checkpoint::{self, Reader};
 use crate::config::ExportDtype;
 use crate::train::bookmark::Bookmark;
 use crate::train::inputs::digest;
-use crate::train::origin::Origin;
+use crate::train::origin::{Download, Origin};
 use crate::train::output::{self, Claim};
 use crate::train::source::{Source, is_small_file};
 use crate::train::{Error, Result, resume};
@@ -52,7 +52,9 @@ impl Export {
         let source = match (Bookmark::of(&progress).filter(|it| !it.files.is_empty()), given_model)
         {
             (Some(bookmark), model) => self.described_by(bookmark, model, &reader)?,
-            (None, Some(model)) => self.with_base(Source::of_model(&model, None)?, model, None)?,
+            (None, Some(model)) => {
+                self.with_base(Source::of_model(&model, None, Download::All)?, model, None)?
+            }
             (None, None) => {
                 let problem = "it does not describe its model; give --model, for the config and the tokenizer";
                 return Err(Error::model(folder, problem));
@@ -89,8 +91,11 @@ impl Export {
         };
         let folder =
             unpack().map_err(|cause: std::io::Error| Error::model(std::env::temp_dir(), cause))?;
-        let mut source =
-            Source::of_model(&Origin { path: folder.path().to_owned(), revision: None }, None)?;
+        let mut source = Source::of_model(
+            &Origin { path: folder.path().to_owned(), revision: None },
+            None,
+            Download::All,
+        )?;
         (source.folder, source.origin, source.lora) =
             (None, bookmark.origin.clone(), bookmark.lora.clone());
         if let Some(lora) = &mut source.lora {
@@ -122,7 +127,8 @@ impl Export {
         let is_needed =
             is_whole && (!source.frozen.is_empty() || self.dtype == ExportDtype::Source);
         let open = || {
-            let (folder, origin) = base.find(is_needed)?;
+            let (folder, origin) =
+                base.find(if is_needed { Download::All } else { Download::Nothing })?;
             let files = source.open_weights(&folder)?;
             let found = digest(Some(files.digest()?.into()));
             // A run that has saved over its source has left the frozen weights as they were.

@@ -22,7 +22,7 @@ use crate::checkpoint::tensors::Writer;
 use crate::config::ExportDtype;
 use crate::nn::Parameters;
 use crate::sync::Variable;
-use crate::{DType, Mesh};
+use crate::{Axis, DType, Group, Mesh};
 
 /// `auto` keeps the source's type if rounding changes the update by less than this share of its norm.
 const MOST_ROUNDING: f64 = 0.1;
@@ -217,22 +217,35 @@ pub(super) fn lead(
     wanted: ExportDtype,
 ) -> Result<()> {
     save(claim, source, wanted, |variable| {
+        let slicing = &parameters.params.slicing;
+        let holder = slicing.stages.elsewhere.iter().find(|(_, it)| it.name == variable.name);
+        if let Some(((rank, _), pipeline)) = holder.zip(patient_pipeline(&slicing.mesh)) {
+            return Ok(pipeline.receive(vec![0.0; variable.size()], *rank, 0).wait()?);
+        }
         let index = parameters.params.get(&variable.name)?.index;
         Ok(parameters.params.store().whole_weights(index)?.ok_or(crate::Error::Closed)?)
     })
 }
 
-/// What the other ranks do meanwhile: they give rank 0 their shards and slices, if they have any.
+/// What the other ranks do meanwhile: they give rank 0 their shards, slices and stages, if they have any.
 pub(super) fn assist(mesh: &Mesh, parameters: &Parameters) -> Result<()> {
     let store = parameters.params.store();
-    let mut trained =
-        (0..store.variables.len()).filter(|&it| store.variables[it].pretrained.is_none());
-    if mesh.data().rank() == 0 {
-        trained.try_for_each(|index| store.whole_weights(index).map(drop))?;
-    } else if store.stage.is_some() {
-        trained.try_for_each(|index| store.master_weights(index).map(drop))?;
+    let is_saved =
+        |&it: &usize| store.variables[it].pretrained.is_none() && !store.slicing.stages.is_copy(it);
+    for index in (0..store.variables.len()).filter(is_saved) {
+        if mesh.data_and_context().rank() == 0 {
+            let whole = store.whole_weights(index)?.zip(patient_pipeline(mesh));
+            whole.map_or(Ok(()), |(whole, pipeline)| pipeline.blocking().send(&whole, 0, 0))?;
+        } else if store.stage.is_some() {
+            store.master_weights(index)?;
+        }
     }
     Ok(())
+}
+
+/// A stage waits while those before it are written.
+fn patient_pipeline(mesh: &Mesh) -> Option<Group> {
+    Some(mesh.group(Axis::Pipeline)?.between_hosts().with_timeout(None).named("the model is saved"))
 }
 
 /// The type in which the weight of this name is written.

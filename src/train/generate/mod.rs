@@ -11,6 +11,7 @@ pub use sampling::Sampling;
 
 use super::llama::Llama;
 use super::source::Source;
+use super::stages::Stages;
 use super::tokenizer::{Start, Tokenizer};
 use super::weights::First;
 use super::{Error, Result, device, export};
@@ -89,6 +90,8 @@ fn check_settings(session: &Session, config: &Config) -> Result<()> {
     }
     let for_training = [
         ("tensor_parallel.sequence_parallel", parallel.sequence_parallel),
+        ("context_parallel.cp_size", config.context_parallel.cp_size > 1),
+        ("pipeline_parallel.pp_size", config.pipeline_parallel.pp_size > 1),
         ("zero", config.is_sharded()),
         ("lora.rank", config.lora.rank.is_some() && config.lora.path.is_none()),
     ];
@@ -171,12 +174,11 @@ impl Generator {
             &config.optimizer,
             compute,
         )?;
-        let store =
-            store.load_patiently(|index, range| first.read(index, &variables[index], range))?;
+        let store = store.load_patiently(|index, range| first.read(&variables[index], range))?;
         world.named("weights are read").blocking().barrier()?;
         let parameters = Parameters::new(Keeper::from(store));
         Ok(Self {
-            model: Llama::new(&source.architecture, source.lora.as_ref(), &parameters.params)?,
+            model: Llama::new(&source, &Stages::single(&source.architecture), &parameters.params)?,
             ends: ends(&source),
             caches: (0..source.architecture.layers).map(|_| KvCache::default()).collect(),
             cached: Vec::new(),

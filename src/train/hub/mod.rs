@@ -21,7 +21,7 @@ use crate::checkpoint::pretrained::{INDEX_FILE, WEIGHTS_FILE, shard_names};
 /// downloaded unless they are in the cache already.
 pub fn download(name: &str) -> Result<PathBuf> {
     match crate::config::is_hub_name(name) {
-        true => fetch(name, None, |_| Ok(())),
+        true => fetch(name, None, true, |_| Ok(())),
         false => Err(Error::model(name, "it is no name on the hub")),
     }
 }
@@ -36,6 +36,7 @@ pub(super) fn cached(name: &str, revision: Option<&str>) -> Option<PathBuf> {
 pub(super) fn fetch(
     name: &str,
     revision: Option<&str>,
+    with_weights: bool,
     check: impl Fn(&Path) -> Result<()>,
 ) -> Result<PathBuf> {
     let cache = settings::cache_folder()
@@ -46,7 +47,7 @@ pub(super) fn fetch(
         return cached
             .ok_or_else(|| Error::model(name, "it is not cached, and HF_HUB_OFFLINE is set"));
     }
-    let download = Download { name, revision, repository, cached: cached.as_deref() };
+    let download = Download { name, revision, repository, cached: cached.as_deref(), with_weights };
     match (download.run(check), cached.clone()) {
         (Err(error), Some(snapshot)) => {
             tracing::warn!("using the cached copy of {name}: {error}");
@@ -62,6 +63,7 @@ struct Download<'a> {
     repository: Repository,
     /// A snapshot of the revision that can be used as it is.
     cached: Option<&'a Path>,
+    with_weights: bool,
 }
 
 impl Download<'_> {
@@ -76,7 +78,7 @@ impl Download<'_> {
     }
 
     fn run(&self, check: impl Fn(&Path) -> Result<()>) -> Result<PathBuf> {
-        let Self { name, revision, repository, cached } = self;
+        let Self { name, revision, repository, cached, with_weights } = self;
         let failed = |error: io::Error| Error::model(name, error);
         let whole = cached.filter(|snapshot| repository.knows_tokenizer(snapshot));
         let mut client = Client::new(name, whole.is_none());
@@ -101,6 +103,9 @@ impl Download<'_> {
         // The weights come last, so a snapshot that has them is whole.
         for file in [TOKENIZER_FILE, GENERATION_FILE].iter().chain(&TOKENIZER_COMPANIONS) {
             try_get(file)?;
+        }
+        if !with_weights {
+            return Ok(snapshot);
         }
         if !try_get(WEIGHTS_FILE)? {
             get(INDEX_FILE)?;

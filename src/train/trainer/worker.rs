@@ -101,10 +101,9 @@ impl Worker {
     }
 
     fn build_model(&mut self) -> Result<()> {
-        let Setup { config, inputs: Inputs { source, .. }, .. } = &self.setup;
+        let Setup { config, inputs, stages, .. } = &self.setup;
         self.stream = Stream::new(order_seed(config), self.past.position);
-        let model = Llama::new(&source.architecture, source.lora.as_ref(), &self.parameters.params);
-        self.model = Some(model?);
+        self.model = Some(Llama::new(&inputs.source, stages, &self.parameters.params)?);
         Ok(())
     }
 

@@ -10,7 +10,7 @@ use rankwise::sim::{Fault, FaultKind};
 use super::trainer::{STEPS, Undisturbed, config, simulate};
 
 /// The split of the model, the rest of the layout, and its ranks.
-const LAYOUTS: [(&str, &str, usize); 10] = [
+const LAYOUTS: [(&str, &str, usize); 12] = [
     ("", "", 4),
     ("", "zero.stage=3", 4),
     ("", "train.checkpoint_every=2 train.async_save=true", 5),
@@ -21,6 +21,8 @@ const LAYOUTS: [(&str, &str, usize); 10] = [
     ("data.eval_fraction=0.05 train.eval_every=2", "zero.stage=3 train.checkpoint_every=2", 4),
     ("ranks=2 tp=2", "", 5),
     ("ranks=2 tp=2", "zero.stage=3 train.checkpoint_every=2", 4),
+    ("ranks=2 pp=2", "zero.stage=1 train.checkpoint_every=2", 5),
+    ("ranks=2 cp=2", "", 5),
 ];
 
 /// Losses at any of a rank's `calls`, half of the later ones soon after the one before, and newcomers.

@@ -186,6 +186,19 @@ fn ranks_beyond_the_most_and_the_peers_of_a_lost_one_wait_as_spares() {
 }
 
 #[test]
+fn stages_and_context_ranks_heal_too() {
+    let split = "pp=2 cp=2 schedule=interleaved";
+    let undisturbed = Undisturbed::of(&format!("{split} ranks=4"));
+    for layout in ["ranks=8", "ranks=8 zero.stage=3"] {
+        let ends =
+            healed(&undisturbed, &format!("{split} {layout}"), vec![crash(6, 0.5), join(2.5)]);
+        assert_eq!(sizes(end(&ends, 0)), [8, 4, 4, 8, 8]);
+    }
+    // Each stage has no replica, so its backup is with a stage of other variables.
+    healed(&Undisturbed::of("pp=3 ranks=3"), "pp=3 ranks=4", vec![crash(1, 1.5)]);
+}
+
+#[test]
 fn replicas_of_the_shards_take_the_place_of_backups_in_the_plan_too() {
     let ends =
         healed(&Undisturbed::of(""), "ranks=4 zero.stage=3 zero.shard_size=2", vec![crash(1, 1.5)]);

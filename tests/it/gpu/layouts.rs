@@ -2,6 +2,7 @@
 
 use super::on_gpus;
 use super::training::{figures, train};
+use crate::parallel::family;
 use crate::support::training::{assert_close, assert_close_in_bf16, expected};
 use crate::tensor::spelled;
 
@@ -80,6 +81,24 @@ fn meshes_match_pytorch() {
     {
         check(layout, PRECISIONS[number % 2], "clipped");
     }
+}
+
+#[test]
+fn context_and_pipeline_parallelism_match_pytorch() {
+    let sharded = format!("zero.stage=3 zero.keep_whole=0 {}", TIERS[1]);
+    for (layout, precision) in [
+        ("ranks=3 cp=3 method=ring", "f32"),
+        ("ranks=2 cp=2 method=ulysses level=2", "f32"),
+        ("ranks=3 pp=3 train.micro_batch=4", "f32"),
+        (&format!("ranks=4 pp=2 schedule=interleaved train.micro_batch=2 {sharded}"), "f32"),
+        ("ranks=4 pp=2 cp=2 method=ring train.micro_batch=6 zero.stage=1", "bf16"),
+        ("ranks=4 pp=2 tp=2 sp=true train.micro_batch=4 schedule=interleaved", "f32"),
+    ] {
+        check(layout, precision, "clipped");
+    }
+    let windowed =
+        run(&format!("{} train.steps={STEPS} ranks=2 cp=2 method=ring", family("mistral")));
+    assert_close(&windowed, &expected("../families/expected.json", "mistral")[..STEPS], 2e-5);
 }
 
 #[test]

@@ -2,12 +2,15 @@
 
 use std::ops::Range;
 
-use super::math::{dot, softmax};
+use super::math::{dot, exp, partial_softmax, softmax};
 use super::matmul::{Matrix, Product};
 use super::widen::{Wide, store};
 use super::{Cpu, Threads};
 use crate::Result;
-use crate::compute::{Attention, Kernels, Probabilities, Tensor, View};
+use crate::compute::{
+    Attended, Attention, Kernels, KeyBlock, Probabilities, Tensor, View, ViewMut,
+};
+use crate::element::DType;
 
 /// Queries scored at a time. Keys that none of them sees are skipped, and scores stay in the cache.
 const BLOCK: usize = 64;
@@ -15,32 +18,51 @@ const BLOCK: usize = 64;
 /// One key and value head of one sequence, with the query heads that share it.
 struct Task<'a> {
     attention: Attention<'a>,
-    rope: &'a [f32],
+    query_rope: &'a [f32],
+    key_rope: &'a [f32],
     tokens: Range<usize>,
     key_head: usize,
     queries: Matrix<'a>,
     /// The key heads and then the value heads, of `past` earlier tokens too.
     key_values: Matrix<'a>,
     past: usize,
+    /// As [`KeyBlock::is_later`].
+    are_keys_later: bool,
     /// The probabilities of each of its heads and blocks, if they are kept.
     kept: Vec<Vec<f32>>,
 }
 
-/// The place of a head among a row's heads, and its values over a task's tokens.
-type Head = (usize, Vec<f32>);
+/// One head's values over a task's tokens.
+struct Head {
+    first_token: usize,
+    /// Among a row's heads.
+    place: usize,
+    values: Vec<f32>,
+    /// Of an output, each query's log-sum-exp.
+    log_sums: Vec<f32>,
+}
 
 struct Inputs<'a> {
     queries: View<'a>,
-    key_values: View<'a>,
-    /// The rows of `key_values` before that of the first query.
+    keys: KeyBlock<'a>,
+    /// The rows of the keys before that of the first query.
     past: usize,
 }
 
 impl<'a> Inputs<'a> {
-    fn of_rows(attention: Attention<'_>, rows: View<'a>) -> Self {
+    fn of_rows(attention: Attention<'a>, rows: View<'a>) -> Self {
         let edge = attention.queries * attention.width;
-        Self { queries: rows.columns(0..edge), key_values: rows.columns(edge..usize::MAX), past: 0 }
+        let key_values = rows.columns(edge..usize::MAX);
+        let keys = KeyBlock { key_values, rope: attention.rope, is_later: false };
+        Self { queries: rows.columns(0..edge), keys, past: 0 }
     }
+}
+
+/// An [`Attended`] in `f32`.
+#[derive(Clone, Copy)]
+struct Whole<'a> {
+    output: &'a Wide<'a>,
+    log_sums: &'a Wide<'a>,
 }
 
 pub(super) fn forward(
@@ -49,10 +71,10 @@ pub(super) fn forward(
     input: View<'_>,
     keeps: bool,
 ) -> Result<(Tensor, Probabilities)> {
-    let inputs = Inputs::of_rows(attention, input);
-    run(cpu, attention, inputs, attention.queries, Probabilities::default(), |task| {
-        task.forward(keeps)
-    })
+    let (inputs, work) = (Inputs::of_rows(attention, input), |it: &mut Task<'_>| it.forward(keeps));
+    let (heads, kept) = run(cpu, attention, inputs, Probabilities::default(), work)?;
+    let shape = [input.shape()[0], attention.queries * attention.width];
+    Ok((into_rows(cpu.empty(input.dtype(), shape)?, attention.width, heads)?, kept))
 }
 
 pub(super) fn cached(
@@ -61,11 +83,12 @@ pub(super) fn cached(
     queries: View<'_>,
     cache: View<'_>,
 ) -> Result<Tensor> {
-    let inputs = Inputs { queries, key_values: cache, past: attention.past(queries, cache)? };
+    let keys = KeyBlock { key_values: cache, rope: attention.rope, is_later: false };
+    let inputs = Inputs { queries, keys, past: attention.past(queries, cache)? };
     let tokens = 0..queries.shape()[0];
     let attention = Attention { sequences: std::slice::from_ref(&tokens), ..attention };
-    let work = |task: &mut Task<'_>| task.forward(false);
-    Ok(run(cpu, attention, inputs, attention.queries, Probabilities::default(), work)?.0)
+    let (heads, _) = run(cpu, attention, inputs, Probabilities::default(), |it| it.forward(false))?;
+    into_rows(cpu.empty(queries.dtype(), queries.shape())?, attention.width, heads)
 }
 
 pub(super) fn backward(
@@ -75,53 +98,100 @@ pub(super) fn backward(
     kept: Probabilities,
     upstream: View<'_>,
 ) -> Result<Tensor> {
-    let upstream = Wide::of(upstream)?;
-    let heads = attention.queries + 2 * attention.key_values;
-    let work = |task: &mut Task<'_>| task.backward(upstream.matrix().rows(task.tokens.clone()));
-    Ok(run(cpu, attention, Inputs::of_rows(attention, input), heads, kept, work)?.0)
+    let (inputs, upstream) = (Inputs::of_rows(attention, input), Wide::of(upstream)?);
+    let (heads, _) = run(cpu, attention, inputs, kept, |it| it.backward(upstream.matrix(), None))?;
+    into_rows(cpu.empty(input.dtype(), input.shape())?, attention.width, heads)
 }
 
-/// Runs `work` on every task, and puts the heads that it gives into rows of `heads` heads.
+pub(super) fn forward_block(
+    cpu: &Cpu,
+    attention: Attention<'_>,
+    input: View<'_>,
+    keys: KeyBlock<'_>,
+    output: ViewMut<'_>,
+    log_sums: ViewMut<'_>,
+) -> Result<()> {
+    let so_far = Attended { output: output.view(), log_sums: log_sums.view() };
+    attention.check_block(input, keys, DType::F32, so_far)?;
+    let inputs = Inputs { keys, ..Inputs::of_rows(attention, input) };
+    let (heads, _) = run(cpu, attention, inputs, Probabilities::default(), |it| it.forward(false))?;
+    let (width, strides) = (attention.width, [so_far.output.stride(), so_far.log_sums.stride()]);
+    let (output, log_sums) = (output.host::<f32>()?, log_sums.host::<f32>()?);
+    for head in heads {
+        let tokens = head.values.chunks(width).zip(head.log_sums).zip(head.first_token..);
+        for ((values, own), token) in tokens {
+            let log_sum = &mut log_sums[token * strides[1] + head.place];
+            let peak = log_sum.max(own);
+            let (old, new) = (exp(*log_sum - peak), exp(own - peak));
+            let total = old + new;
+            *log_sum = peak + total.ln();
+            let merged = &mut output[token * strides[0] + head.place * width..][..width];
+            merged.iter_mut().zip(values).for_each(|(x, y)| *x = (*x * old + y * new) / total);
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn backward_block(
+    cpu: &Cpu,
+    attention: Attention<'_>,
+    input: View<'_>,
+    keys: KeyBlock<'_>,
+    result: Attended<'_>,
+    upstream: View<'_>,
+) -> Result<Tensor> {
+    attention.check_block(input, keys, input.dtype(), result)?;
+    let inputs = Inputs { keys, ..Inputs::of_rows(attention, input) };
+    let whole = Whole { output: &Wide::of(result.output)?, log_sums: &Wide::of(result.log_sums)? };
+    let upstream = Wide::of(upstream)?;
+    let work = |task: &mut Task<'_>| task.backward(upstream.matrix(), Some(whole));
+    let (heads, _) = run(cpu, attention, inputs, Probabilities::default(), work)?;
+    into_rows(cpu.empty(DType::F32, input.shape())?, attention.width, heads)
+}
+
+/// Runs `work` on every task.
 fn run(
     cpu: &Cpu,
     attention: Attention<'_>,
-    inputs: Inputs<'_>,
-    heads: usize,
+    Inputs { queries, keys, past }: Inputs<'_>,
     Probabilities(kept): Probabilities,
     work: impl Fn(&mut Task<'_>) -> Result<Vec<Head>> + Sync,
-) -> Result<(Tensor, Probabilities)> {
-    let Attention { key_values, width, sequences, .. } = attention;
-    let mut output =
-        cpu.empty(inputs.queries.dtype(), [inputs.queries.shape()[0], heads * width])?;
-    let (queries, keys_and_values) = (Wide::of(inputs.queries)?, Wide::of(inputs.key_values)?);
-    let (rope, mut kept) = (attention.rope.host()?, kept.into_iter());
+) -> Result<(Vec<Head>, Probabilities)> {
+    let Attention { key_values, sequences, .. } = attention;
+    let (queries, keys_and_values) = (Wide::of(queries)?, Wide::of(keys.key_values)?);
+    let (query_rope, key_rope) = (attention.rope.host()?, keys.rope.host()?);
+    let mut kept = kept.into_iter();
     let tasks = (0..sequences.len() * key_values).map(|number| {
         let tokens = sequences[number / key_values].clone();
         Task {
             attention,
-            rope,
+            query_rope,
+            key_rope,
             key_head: number % key_values,
             queries: queries.matrix().rows(tokens.clone()),
-            key_values: keys_and_values.matrix().rows(tokens.start..tokens.end + inputs.past),
-            past: inputs.past,
+            key_values: keys_and_values.matrix().rows(tokens.start..tokens.end + past),
+            past,
+            are_keys_later: keys.is_later,
             kept: kept.next().unwrap_or_default(),
             tokens,
         }
     });
-    let done = cpu.threads.map(tasks, |mut task| work(&mut task).map(|heads| (task, heads)));
-    let done = done.into_iter().collect::<Result<Vec<_>>>()?;
-    store(output.view_mut(), false, |output| {
-        for (task, heads) in &done {
-            for (place, values) in heads {
-                let rows =
-                    output.values[task.tokens.start * output.stride..].chunks_mut(output.stride);
-                for (row, values) in rows.zip(values.chunks(width)) {
-                    row[place * width..][..width].copy_from_slice(values);
-                }
+    let done = cpu.threads.map(tasks, |mut task| work(&mut task).map(|heads| (heads, task.kept)));
+    let (heads, kept): (Vec<_>, _) = done.into_iter().collect::<Result<_>>()?;
+    Ok((heads.into_iter().flatten().collect(), Probabilities(kept)))
+}
+
+/// Puts each head in its place in `rows`.
+fn into_rows(mut rows: Tensor, width: usize, heads: Vec<Head>) -> Result<Tensor> {
+    store(rows.view_mut(), false, |output| {
+        for Head { first_token, place, values, .. } in heads {
+            let rows = output.values[first_token * output.stride..].chunks_mut(output.stride);
+            for (row, values) in rows.zip(values.chunks(width)) {
+                row[place * width..][..width].copy_from_slice(values);
             }
         }
     })?;
-    Ok((output, Probabilities(done.into_iter().map(|(task, _)| task.kept).collect())))
+    Ok(rows)
 }
 
 impl<'a> Task<'a> {
@@ -138,10 +208,14 @@ impl<'a> Task<'a> {
         rows.columns(place * self.attention.width..(place + 1) * self.attention.width)
     }
 
-    /// Rotates the heads of the positions from `first` on forward, or back if `direction` is -1.
-    fn rotate(&self, heads: &mut [f32], first: usize, direction: f32) {
+    fn result(&self, place: usize, values: Vec<f32>) -> Head {
+        Head { first_token: self.tokens.start, place, values, log_sums: Vec::new() }
+    }
+
+    /// Rotates each head forward by its row of `rope`, or back if `direction` is -1.
+    fn rotate(&self, heads: &mut [f32], rope: &[f32], direction: f32) {
         let width = self.attention.width;
-        for (head, angles) in heads.chunks_mut(width).zip(self.rope.chunks(width).skip(first)) {
+        for (head, angles) in heads.chunks_mut(width).zip(rope.chunks(width)) {
             let (firsts, seconds) = head.split_at_mut(width / 2);
             let (cosines, sines) = angles.split_at(width / 2);
             for ((x, y), (cos, sin)) in
@@ -153,19 +227,21 @@ impl<'a> Task<'a> {
         }
     }
 
-    fn rotated(&self, head: Matrix<'_>, positions: Range<usize>) -> Vec<f32> {
+    fn rotated(&self, head: Matrix<'_>, rope: &[f32], positions: Range<usize>) -> Vec<f32> {
         let mut values = Vec::with_capacity(positions.len() * self.attention.width);
         (0..positions.len()).for_each(|row| values.extend_from_slice(head.row(row)));
-        self.rotate(&mut values, positions.start, 1.0);
+        self.rotate(&mut values, &rope[positions.start * self.attention.width..], 1.0);
         values
     }
 
     fn rotated_queries(&self, place: usize) -> Vec<f32> {
-        self.rotated(self.head(self.queries, place), self.past..self.past + self.tokens.len())
+        let positions = self.past..self.past + self.tokens.len();
+        self.rotated(self.head(self.queries, place), self.query_rope, positions)
     }
 
     fn rotated_keys(&self) -> Vec<f32> {
-        self.rotated(self.head(self.key_values, self.key_head), 0..self.past + self.tokens.len())
+        let positions = 0..self.past + self.tokens.len();
+        self.rotated(self.head(self.key_values, self.key_head), self.key_rope, positions)
     }
 
     /// The keys that any of these queries sees.
@@ -182,13 +258,15 @@ impl<'a> Task<'a> {
         (0..len).step_by(BLOCK).map(move |start| start..len.min(start + BLOCK))
     }
 
-    /// Stores the attention of a block of queries to the keys that it sees.
+    /// Stores the attention of a block of queries to the keys that it sees. `normalize` turns the scores of
+    /// the query of this number into probabilities.
     fn weigh(
         &self,
         queries: &[f32],
         keys: &[f32],
         block: &Range<usize>,
         into: &mut Vec<f32>,
+        mut normalize: impl FnMut(usize, &mut [f32]),
     ) -> Result<()> {
         let queries = Matrix::new(queries, self.attention.width).rows(block.clone());
         let seen = self.seen_by(block);
@@ -197,8 +275,9 @@ impl<'a> Task<'a> {
         multiply(set(into, seen.len()), self.attention.scale(), queries, keys.transposed())?;
         for (row, query) in into.chunks_mut(seen.len()).zip(block.clone()) {
             let own = self.seen_by(&(query..query + 1));
-            let (start, end) = (own.start - seen.start, own.end - seen.start);
-            softmax(&mut row[start..end]);
+            let start = own.start - seen.start;
+            let end = own.end - seen.start - usize::from(self.are_keys_later);
+            normalize(query, &mut row[start..end]);
             row[..start].fill(0.0);
             row[end..].fill(0.0);
         }
@@ -211,9 +290,10 @@ impl<'a> Task<'a> {
         let (mut weights, mut outputs) = (Vec::new(), Vec::new());
         for place in self.query_heads() {
             let queries = self.rotated_queries(place);
-            let mut output = self.zeros();
+            let (mut output, mut log_sums) = (self.zeros(), Vec::new());
             for block in self.blocks() {
-                self.weigh(&queries, &keys, &block, &mut weights)?;
+                let normalize = |_, scores: &mut [f32]| log_sums.push(softmax(scores));
+                self.weigh(&queries, &keys, &block, &mut weights, normalize)?;
                 let into = set(&mut output[block.start * width..], width);
                 let seen = self.seen_by(&block);
                 multiply(into, 1.0, Matrix::new(&weights, seen.len()), values.rows(seen))?;
@@ -221,12 +301,14 @@ impl<'a> Task<'a> {
                     self.kept.push(std::mem::take(&mut weights));
                 }
             }
-            outputs.push((place, output));
+            outputs.push(Head { log_sums, ..self.result(place, output) });
         }
         Ok(outputs)
     }
 
-    fn backward(&mut self, upstream: Matrix<'_>) -> Result<Vec<Head>> {
+    /// If the keys are only some of those that the queries have seen, it needs the result of the `whole`.
+    fn backward(&mut self, upstream: Matrix<'_>, whole: Option<Whole<'_>>) -> Result<Vec<Head>> {
+        let (upstream, first_token) = (upstream.rows(self.tokens.clone()), self.tokens.start);
         let (width, scale) = (self.attention.width, self.attention.scale());
         let (keys, values) = (self.rotated_keys(), self.values());
         let (mut of_keys, mut of_values) = (self.zeros(), self.zeros());
@@ -239,9 +321,15 @@ impl<'a> Task<'a> {
                 let seen_keys = self.seen_by(&block);
                 let (first, seen) = (seen_keys.start * width, seen_keys.len());
                 let upstream = self.head(upstream, place).rows(block.clone());
+                let normalize = |query, scores: &mut [f32]| match whole {
+                    Some(it) => {
+                        partial_softmax(scores, it.log_sums.row(first_token + query)[place])
+                    }
+                    None => _ = softmax(scores),
+                };
                 match kept.next() {
                     Some(kept) => weights = kept,
-                    None => self.weigh(&queries, &keys, &block, &mut weights)?,
+                    None => self.weigh(&queries, &keys, &block, &mut weights, normalize)?,
                 }
                 let by_key = Matrix::new(&weights, seen).transposed();
                 multiply(add_to(&mut of_values[first..], width), 1.0, by_key, upstream)?;
@@ -252,8 +340,18 @@ impl<'a> Task<'a> {
                     upstream,
                     values.rows(seen_keys.clone()).transposed(),
                 )?;
-                for (row, weights) in of_scores.chunks_mut(seen).zip(weights.chunks(seen)) {
-                    let mean = dot(row, weights);
+                let rows = of_scores.chunks_mut(seen).zip(weights.chunks(seen));
+                for (number, (row, weights)) in rows.enumerate() {
+                    let mean = match whole {
+                        Some(it) => {
+                            let output = self.head(it.output.matrix(), place);
+                            dot(
+                                upstream.row(number),
+                                output.row(first_token + block.start + number),
+                            )
+                        }
+                        None => dot(row, weights),
+                    };
                     row.iter_mut().zip(weights).for_each(|(x, weight)| *x = (*x - mean) * weight);
                 }
                 let of_scores = Matrix::new(&of_scores, seen);
@@ -267,13 +365,13 @@ impl<'a> Task<'a> {
                     queries,
                 )?;
             }
-            self.rotate(&mut of_queries, 0, -1.0);
-            gradients.push((place, of_queries));
+            self.rotate(&mut of_queries, self.query_rope, -1.0);
+            gradients.push(self.result(place, of_queries));
         }
-        self.rotate(&mut of_keys, 0, -1.0);
+        self.rotate(&mut of_keys, self.key_rope, -1.0);
         let key_place = self.attention.queries + self.key_head;
-        gradients
-            .extend([(key_place, of_keys), (key_place + self.attention.key_values, of_values)]);
+        gradients.push(self.result(key_place, of_keys));
+        gradients.push(self.result(key_place + self.attention.key_values, of_values));
         Ok(gradients)
     }
 }

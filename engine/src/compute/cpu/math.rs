@@ -77,8 +77,8 @@ fn peak(row: &[f32]) -> f32 {
 /// A long row is summed in blocks of this length, since `f32` would lose digits.
 const SUMMED_AT_ONCE: usize = 1024;
 
-/// Turns scores into probabilities.
-pub(super) fn softmax(row: &mut [f32]) {
+/// Turns scores into probabilities, and gives their [`log_sum_exp`].
+pub(super) fn softmax(row: &mut [f32]) -> f32 {
     vectorized(
         #[inline(always)]
         || {
@@ -94,6 +94,19 @@ pub(super) fn softmax(row: &mut [f32]) {
             let share = total.recip() as f32;
             for value in row.iter_mut() {
                 *value *= share;
+            }
+            (f64::from(peak) + total.ln()) as f32
+        },
+    )
+}
+
+/// Turns some of a softmax's scores into their probabilities, given the [`log_sum_exp`] of all.
+pub(super) fn partial_softmax(row: &mut [f32], log_sum: f32) {
+    vectorized(
+        #[inline(always)]
+        || {
+            for score in row.iter_mut() {
+                *score = exp(*score - log_sum);
             }
         },
     );

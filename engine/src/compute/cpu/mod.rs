@@ -16,8 +16,8 @@ pub use threads::Threads;
 use widen::{Wide, store};
 
 use super::{
-    Attention, Kernels, Mask, NO_ROW, Operand, Probabilities, Target, Tensor, Update, View,
-    ViewMut, check_rows,
+    Attended, Attention, Kernels, KeyBlock, Mask, NO_ROW, Operand, Probabilities, Target, Tensor,
+    Update, View, ViewMut, check_rows,
 };
 use crate::Result;
 use crate::device::Device;
@@ -260,6 +260,28 @@ impl Kernels for Cpu {
         upstream: View<'_>,
     ) -> Result<Tensor> {
         attention::backward(self, attention, input, kept, upstream)
+    }
+
+    fn attend_to_block(
+        &self,
+        attention: Attention<'_>,
+        input: View<'_>,
+        block: KeyBlock<'_>,
+        output: ViewMut<'_>,
+        log_sums: ViewMut<'_>,
+    ) -> Result<()> {
+        attention::forward_block(self, attention, input, block, output, log_sums)
+    }
+
+    fn attend_to_block_backward(
+        &self,
+        attention: Attention<'_>,
+        input: View<'_>,
+        block: KeyBlock<'_>,
+        result: Attended<'_>,
+        upstream: View<'_>,
+    ) -> Result<Tensor> {
+        attention::backward_block(self, attention, input, block, result, upstream)
     }
 
     fn log_sum_exp(&self, logits: View<'_>, targets: &[u32]) -> Result<Tensor> {

@@ -5,8 +5,8 @@ use super::module::Grid;
 use super::{Cuda, attention};
 use crate::Result;
 use crate::compute::{
-    Attention, Kernels, Mask, NO_ROW, Operand, Probabilities, Target, Tensor, Update, View,
-    ViewMut, check_rows, misfit,
+    Attended, Attention, Kernels, KeyBlock, Mask, NO_ROW, Operand, Probabilities, Target, Tensor,
+    Update, View, ViewMut, check_rows, misfit,
 };
 use crate::device::Device;
 use crate::element::DType::{self, F32, F64, U32};
@@ -320,6 +320,28 @@ impl Kernels for Cuda {
         upstream: View<'_>,
     ) -> Result<Tensor> {
         attention::backward(self, attention, input, upstream)
+    }
+
+    fn attend_to_block(
+        &self,
+        attention: Attention<'_>,
+        input: View<'_>,
+        block: KeyBlock<'_>,
+        output: ViewMut<'_>,
+        log_sums: ViewMut<'_>,
+    ) -> Result<()> {
+        attention::forward_block(self, attention, input, block, output, log_sums)
+    }
+
+    fn attend_to_block_backward(
+        &self,
+        attention: Attention<'_>,
+        input: View<'_>,
+        block: KeyBlock<'_>,
+        result: Attended<'_>,
+        upstream: View<'_>,
+    ) -> Result<Tensor> {
+        attention::backward_block(self, attention, input, block, result, upstream)
     }
 
     fn log_sum_exp(&self, logits: View<'_>, targets: &[u32]) -> Result<Tensor> {

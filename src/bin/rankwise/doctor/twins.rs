@@ -3,7 +3,9 @@
 use std::fmt;
 
 use rankwise::{DType, Result};
-use rankwise_engine::compute::{Attention, Kernels, Mask, NO_ROW, Target, Tensor, Update, View};
+use rankwise_engine::compute::{
+    Attended, Attention, Kernels, KeyBlock, Mask, NO_ROW, Target, Tensor, Update, View,
+};
 use rankwise_engine::mix::mix;
 use rankwise_engine::update::{Method, Rates};
 
@@ -37,7 +39,7 @@ const fn twin(
     Twin { name, prepare }
 }
 
-pub(super) const ALL: [Twin; 12] = [
+pub(super) const ALL: [Twin; 13] = [
     twin("casts", casts),
     twin("sums", sums),
     twin("matmul", matmul),
@@ -45,8 +47,9 @@ pub(super) const ALL: [Twin; 12] = [
     twin("rms norm", rms_norm),
     twin("swiglu", swiglu),
     twin("dropout", dropout),
-    twin("attention", |kernels, dtype, size| attention(kernels, dtype, size, false)),
-    twin("windows", |kernels, dtype, size| attention(kernels, dtype, size, true)),
+    twin("attention", |kernels, dtype, size| attention(kernels, dtype, size, Keys::All)),
+    twin("windows", |kernels, dtype, size| attention(kernels, dtype, size, Keys::Window)),
+    twin("ring", |kernels, dtype, size| attention(kernels, dtype, size, Keys::Blocks)),
     twin("loss", loss),
     twin("adamw", |kernels, dtype, size| {
         optimizer(kernels, dtype, size, Method::AdamW { betas: [0.9, 0.99], eps: 1e-6 })
@@ -207,12 +210,20 @@ fn dropout(kernels: &dyn Kernels, dtype: DType, Size { tokens, width }: Size) ->
     }))
 }
 
-/// With a window, the last tokens of the first sequence also attend to a cache.
+#[derive(Clone, Copy, PartialEq)]
+enum Keys {
+    All,
+    /// Within a window. The last tokens of the first sequence also attend to a cache.
+    Window,
+    /// One block after another, as under context parallelism.
+    Blocks,
+}
+
 fn attention(
     kernels: &dyn Kernels,
     dtype: DType,
     Size { tokens, width: all }: Size,
-    has_window: bool,
+    keys: Keys,
 ) -> Result<Run<'_>> {
     let (queries, key_values, width) = if all % 2 == 1 {
         (6, 2, (all % 64).next_multiple_of(2))
@@ -228,10 +239,14 @@ fn attention(
         random(kernels, dtype, [tokens, queries * width], 2)?,
         random(kernels, DType::F32, [len, width], 3)?,
     );
+    let has_window = keys == Keys::Window;
     Ok(Box::new(move || {
         let (window, rope) = (if has_window { len.div_ceil(3) } else { usize::MAX }, rope.view());
         let attention =
             Attention { queries, key_values, width, sequences: &sequences, rope, window };
+        if keys == Keys::Blocks {
+            return in_blocks(kernels, attention, input.view(), upstream.view());
+        }
         let (output, kept) = kernels.attention(attention, input.view(), false)?;
         let mut results = vec![
             output,
@@ -248,6 +263,33 @@ fn attention(
         }
         Ok(results)
     }))
+}
+
+/// The second block has other columns of the input as its keys, which come after their queries.
+fn in_blocks(
+    kernels: &dyn Kernels,
+    attention: Attention<'_>,
+    input: View<'_>,
+    upstream: View<'_>,
+) -> Result<Vec<Tensor>> {
+    let (rope, [tokens, edge]) = (attention.rope, upstream.shape());
+    let own = KeyBlock { key_values: input.columns(edge..usize::MAX), rope, is_later: false };
+    let key_values = input.columns(0..own.key_values.shape()[1]);
+    let blocks = [own, KeyBlock { key_values, rope, is_later: true }];
+    let mut merged = kernels.zeros(DType::F32, upstream.shape())?;
+    let mut log_sums = kernels.empty(DType::F32, [tokens, attention.queries])?;
+    kernels.fill(log_sums.view_mut(), f32::MIN)?;
+    for block in blocks {
+        kernels.attend_to_block(attention, input, block, merged.view_mut(), log_sums.view_mut())?;
+    }
+    let output = kernels.cast(merged.view(), input.dtype())?;
+    let result = Attended { output: output.view(), log_sums: log_sums.view() };
+    let backward = |block| {
+        let terms = kernels.attend_to_block_backward(attention, input, block, result, upstream)?;
+        kernels.cast(terms.view(), input.dtype())
+    };
+    let rounded = kernels.cast(log_sums.view(), input.dtype())?;
+    Ok(vec![backward(blocks[0])?, backward(blocks[1])?, output, rounded])
 }
 
 /// Over two parts of a vocabulary, of which the second has no targets.

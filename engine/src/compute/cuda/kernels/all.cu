@@ -5,6 +5,7 @@
 
 #include "fill.cu"
 #include "log_sum_exp.cu"
+#include "merge_softmax.cu"
 #include "reduce.cu"
 #include "sums.cu"
 

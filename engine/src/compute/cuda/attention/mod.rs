@@ -1,13 +1,19 @@
 //! Attention as cuBLAS products over blocks of queries. The backward pass computes the scores again.
 
+mod key_blocks;
+mod scores;
+
 use std::ops::Range;
+
+pub(super) use key_blocks::{backward_block, forward_block};
+use scores::Block;
 
 use super::Cuda;
 use super::cublas::Batch;
 use super::module::Argument::{Count, Dense, Null, Strided};
 use super::module::Grid;
 use crate::Result;
-use crate::compute::{Attention, Kernels, Tensor, View, ViewMut, misfit};
+use crate::compute::{Attention, Kernels, KeyBlock, Tensor, View, ViewMut, misfit};
 use crate::element::DType;
 
 /// The most scores that exist at once, unless a block of the fewest queries has more.
@@ -50,16 +56,18 @@ struct Run<'a> {
     block: usize,
     /// The cached keys before those of its tokens.
     past: usize,
+    /// The keys and values, if they are not those of its input.
+    key_block: Option<KeyBlock<'a>>,
 }
 
 /// One of the three kinds of head within a row.
 #[derive(Clone, Copy)]
-struct Heads {
+struct Heads<'a> {
     /// Its first head.
     first: usize,
     /// Its heads for each key head.
     group: usize,
-    is_rotated: bool,
+    rope: Option<View<'a>>,
 }
 
 fn runs<'a>(cuda: &'a Cuda, attention: Attention<'a>, input: View<'_>) -> Result<Vec<Run<'a>>> {
@@ -82,6 +90,9 @@ fn runs_of_heads<'a>(
         return Err(misfit(format!(
             "{queries} heads of width {width} cannot share {key_values} keys"
         )));
+    }
+    if attention.window == 0 {
+        return Err(misfit("a window has no keys"));
     }
     input.having(input.dtype(), [end.unwrap_or(usize::MAX), heads * width])?;
     rope.rows(0..longest).having(DType::F32, [longest, width])?;
@@ -111,6 +122,7 @@ fn runs_of_heads<'a>(
             len,
             block: block(len),
             past: 0,
+            key_block: None,
         });
         rest = &rest[count..];
     }
@@ -120,9 +132,9 @@ fn runs_of_heads<'a>(
 pub(super) fn forward(cuda: &Cuda, attention: Attention<'_>, input: View<'_>) -> Result<Tensor> {
     let mut output =
         cuda.empty(input.dtype(), [input.shape()[0], attention.queries * attention.width])?;
-    runs(cuda, attention, input)?
-        .iter()
-        .try_for_each(|run| run.forward(input, output.view_mut()))?;
+    for run in runs(cuda, attention, input)? {
+        run.merge(run.outputs(), &run.forward(input, None)?, output.view_mut())?;
+    }
     Ok(output)
 }
 
@@ -139,10 +151,10 @@ pub(super) fn cached(
     let of_cache = runs_of_heads(cuda, all, cache, 2 * all.key_values)?.remove(0);
     let own = runs_of_heads(cuda, new, queries, new.queries)?.remove(0);
     let own = Run { past, block: own.block.min(of_cache.block), ..own };
-    let keys = of_cache.split(Heads { first: 0, ..own.keys() }, cache)?;
-    let values = of_cache.split(Heads { first: all.key_values, ..own.values() }, cache)?;
+    let [keys, values] = of_cache.split_key_values(cache)?;
     let mut output = cuda.empty(queries.dtype(), queries.shape())?;
-    own.attend(&own.split(own.queries(), queries)?, &keys, &values, output.view_mut())?;
+    let outputs = own.attend(&own.split(own.queries(), queries)?, &keys, &values, None)?;
+    own.merge(own.outputs(), &outputs, output.view_mut())?;
     Ok(output)
 }
 
@@ -155,12 +167,12 @@ pub(super) fn backward(
     upstream.having(input.dtype(), [input.shape()[0], attention.queries * attention.width])?;
     let mut gradient = cuda.empty(input.dtype(), input.shape())?;
     for run in runs(cuda, attention, input)? {
-        run.backward(input, upstream, gradient.view_mut())?;
+        run.backward(input, upstream, None, gradient.view_mut())?;
     }
     Ok(gradient)
 }
 
-impl Run<'_> {
+impl<'a> Run<'a> {
     fn group(&self) -> usize {
         self.attention.queries / self.attention.key_values
     }
@@ -174,27 +186,29 @@ impl Run<'_> {
         self.sequences() * self.attention.key_values
     }
 
-    fn queries(&self) -> Heads {
-        Heads { first: 0, group: self.group(), is_rotated: true }
+    fn queries(&self) -> Heads<'a> {
+        Heads { first: 0, group: self.group(), rope: Some(self.attention.rope) }
     }
 
-    fn keys(&self) -> Heads {
-        Heads { first: self.attention.queries, group: 1, is_rotated: true }
+    fn keys(&self) -> Heads<'a> {
+        let rope = self.key_block.map_or(self.attention.rope, |block| block.rope);
+        Heads { first: self.attention.queries, group: 1, rope: Some(rope) }
     }
 
-    fn values(&self) -> Heads {
-        Heads {
-            first: self.attention.queries + self.attention.key_values,
-            group: 1,
-            is_rotated: false,
-        }
+    fn values(&self) -> Heads<'a> {
+        Heads { first: self.attention.queries + self.attention.key_values, group: 1, rope: None }
     }
 
-    fn outputs(&self) -> Heads {
-        Heads { is_rotated: false, ..self.queries() }
+    fn outputs(&self) -> Heads<'a> {
+        Heads { rope: None, ..self.queries() }
     }
 
-    fn shape_of(&self, heads: Heads) -> [usize; 2] {
+    /// The shape of `each` values for every query, with a row for each matrix.
+    fn by_query(&self, each: usize) -> [usize; 2] {
+        [self.count(), self.len * self.group() * each]
+    }
+
+    fn shape_of(&self, heads: Heads<'_>) -> [usize; 2] {
         [self.count() * self.len * heads.group, self.attention.width]
     }
 
@@ -205,19 +219,19 @@ impl Run<'_> {
     unsafe fn permute(
         &self,
         kernel: &str,
-        heads: Heads,
+        heads: Heads<'_>,
         rows: View<'_>,
         split: View<'_>,
     ) -> Result<()> {
-        let Attention { key_values, width, rope, .. } = self.attention;
+        let (Attention { key_values, width, .. }, dtype) = (self.attention, rows.dtype());
         let (tokens, columns) = (self.tokens.len(), key_values * heads.group * width);
         let rows = rows
             .rows(self.tokens.clone())
             .columns(heads.first * width..heads.first * width + columns);
         let arguments = [
-            Strided(rows.having(self.dtype, [tokens, columns])?),
+            Strided(rows.having(dtype, [tokens, columns])?),
             Dense(split.having(split.dtype(), self.shape_of(heads))?),
-            if heads.is_rotated { Dense(rope) } else { Null },
+            heads.rope.map_or(Null, Dense),
             Dense(self.starts.view()),
             Count(self.sequences()),
             Count(self.len),
@@ -225,25 +239,34 @@ impl Run<'_> {
             Count(heads.group),
             Count(width),
         ];
-        // SAFETY: the caller's promise. Both sides have their shapes, and `runs` has made the starts and
-        // checked the rope.
+        // SAFETY: the caller's promise. Both sides have their shapes, `runs` has made the starts, and the
+        // rope has been checked there or with its block.
         unsafe {
-            self.cuda.module.launch(
-                kernel,
-                self.dtype,
-                Grid::Warps(self.count() * self.len),
-                &arguments,
-            )
+            self.cuda.module.launch(kernel, dtype, Grid::Warps(self.count() * self.len), &arguments)
         }
     }
 
-    fn split(&self, heads: Heads, rows: View<'_>) -> Result<Tensor> {
-        let split = self.cuda.empty(self.dtype, self.shape_of(heads))?;
+    fn split(&self, heads: Heads<'_>, rows: View<'_>) -> Result<Tensor> {
+        let split = self.cuda.empty(rows.dtype(), self.shape_of(heads))?;
         // SAFETY: the new tensor is ours, and has the rows' type.
         unsafe { self.permute("split_heads", heads, rows, split.view()) }.map(|()| split)
     }
 
-    fn merge(&self, heads: Heads, split: &Tensor, rows: ViewMut<'_>) -> Result<()> {
+    /// For rows of key heads and then value heads.
+    fn split_key_values(&self, rows: View<'_>) -> Result<[Tensor; 2]> {
+        let keys = self.split(Heads { first: 0, ..self.keys() }, rows)?;
+        Ok([keys, self.split(Heads { first: self.attention.key_values, ..self.values() }, rows)?])
+    }
+
+    /// The queries, the keys and the values.
+    fn split_input(&self, input: View<'_>) -> Result<[Tensor; 3]> {
+        let own = input.columns(self.attention.queries * self.attention.width..usize::MAX);
+        let [keys, values] =
+            self.split_key_values(self.key_block.map_or(own, |it| it.key_values))?;
+        Ok([self.split(self.queries(), input)?, keys, values])
+    }
+
+    fn merge(&self, heads: Heads<'_>, split: &Tensor, rows: ViewMut<'_>) -> Result<()> {
         let split = split.view().having(DType::F32, split.shape())?;
         // SAFETY: the rows are borrowed exclusively, and the heads are `f32`.
         unsafe { self.permute("merge_heads", heads, rows.view(), split) }
@@ -270,41 +293,38 @@ impl Run<'_> {
             .map(move |start| Block { run: self, tokens: tokens(start) })
     }
 
-    fn forward(&self, input: View<'_>, output: ViewMut<'_>) -> Result<()> {
-        let queries = self.split(self.queries(), input)?;
-        let keys = self.split(self.keys(), input)?;
-        let values = self.split(self.values(), input)?;
-        self.attend(&queries, &keys, &values, output)
+    /// The outputs, as split heads in `f32`.
+    fn forward(&self, input: View<'_>, log_sums: Option<&mut Tensor>) -> Result<Tensor> {
+        let [queries, keys, values] = self.split_input(input)?;
+        self.attend(&queries, &keys, &values, log_sums)
     }
 
-    /// Takes heads that have been split.
+    /// Takes heads that have been split, and gives such heads.
     fn attend(
         &self,
         queries: &Tensor,
         keys: &Tensor,
         values: &Tensor,
-        output: ViewMut<'_>,
-    ) -> Result<()> {
+        mut log_sums: Option<&mut Tensor>,
+    ) -> Result<Tensor> {
         let mut outputs = self.cuda.empty(DType::F32, queries.shape())?;
         for block in self.blocks() {
             let scores = block.scores(self.attention.scale(), queries, keys)?;
-            let [probabilities] = block.softmax("softmax", [&scores])?;
+            let probabilities = block.softmax(&scores, log_sums.as_deref_mut())?;
             let factors = [block.by_query(&probabilities), block.seen(values)];
             self.multiply(1.0, factors, &mut outputs, |it| it.rows(block.rows()), false)?;
         }
-        self.merge(self.outputs(), &outputs, output)
+        Ok(outputs)
     }
 
     fn backward(
         &self,
         input: View<'_>,
         upstream: View<'_>,
+        totals: Option<&Tensor>,
         mut gradient: ViewMut<'_>,
     ) -> Result<()> {
-        let scale = self.attention.scale();
-        let queries = self.split(self.queries(), input)?;
-        let keys = self.split(self.keys(), input)?;
-        let values = self.split(self.values(), input)?;
+        let (scale, [queries, keys, values]) = (self.attention.scale(), self.split_input(input)?);
         let upstream = self.split(self.outputs(), upstream)?;
         let mut of_queries = self.cuda.empty(DType::F32, queries.shape())?;
         let mut of_keys = self.cuda.zeros(DType::F32, keys.shape())?;
@@ -313,7 +333,7 @@ impl Run<'_> {
             let scores = block.scores(scale, &queries, &keys)?;
             let of_probabilities = block.scores(1.0, &upstream, &values)?;
             let [probabilities, of_scores] =
-                block.softmax("softmax_backward", [&scores, &of_probabilities])?;
+                block.softmax_backward(&scores, &of_probabilities, totals)?;
             let seen = block.keys();
             let factors = [block.by_query(&probabilities).t(), block.own(&upstream)];
             self.multiply(1.0, factors, &mut of_values, |it| it.rows(seen.clone()), true)?;
@@ -325,76 +345,5 @@ impl Run<'_> {
         self.merge(self.queries(), &of_queries, gradient.reborrow())?;
         self.merge(self.keys(), &of_keys, gradient.reborrow())?;
         self.merge(self.values(), &of_values, gradient)
-    }
-}
-
-/// One range of positions, whose queries are taken from each sequence of a run.
-struct Block<'a> {
-    run: &'a Run<'a>,
-    tokens: Range<usize>,
-}
-
-impl Block<'_> {
-    /// Its rows within a matrix of query heads.
-    fn rows(&self) -> Range<usize> {
-        self.tokens.start * self.run.group()..self.tokens.end * self.run.group()
-    }
-
-    /// The positions of the keys that it is scored against.
-    fn keys(&self) -> Range<usize> {
-        let past = self.run.past;
-        self.run.attention.seen_by(past + self.tokens.start..past + self.tokens.end)
-    }
-
-    /// The shape of all its scores, with padding.
-    fn shape(&self) -> [usize; 2] {
-        [self.run.count() * self.rows().len(), self.keys().len().next_multiple_of(ALIGNMENT)]
-    }
-
-    /// Its part of the query heads.
-    fn own<'t>(&self, heads: &'t Tensor) -> Batch<'t> {
-        Batch::of(heads.view(), self.run.count(), |it| it.rows(self.rows()))
-    }
-
-    /// The keys or values that it sees.
-    fn seen<'t>(&self, heads: &'t Tensor) -> Batch<'t> {
-        Batch::of(heads.view(), self.run.count(), |it| it.rows(self.keys()))
-    }
-
-    /// Its scores or probabilities, less their padding.
-    fn by_query<'t>(&self, scores: &'t Tensor) -> Batch<'t> {
-        Batch::of(scores.view(), self.run.count(), |it| it.columns(0..self.keys().len()))
-    }
-
-    /// The product of each of its queries with each key that it sees, in `f32`.
-    fn scores(&self, scale: f32, queries: &Tensor, keys: &Tensor) -> Result<Tensor> {
-        let mut scores = self.run.cuda.empty(DType::F32, self.shape())?;
-        let factors = [self.own(queries), self.seen(keys).t()];
-        self.run.multiply(
-            scale,
-            factors,
-            &mut scores,
-            |it| it.columns(0..self.keys().len()),
-            false,
-        )?;
-        Ok(scores)
-    }
-
-    /// Runs `softmax` or `softmax_backward`, which give as many arrays as they take.
-    fn softmax<const N: usize>(&self, kernel: &str, inputs: [&Tensor; N]) -> Result<[Tensor; N]> {
-        let (Run { cuda, dtype, .. }, shape @ [rows, stride]) = (self.run, self.shape());
-        let mut outputs = [(); N].map(|()| Tensor::default());
-        for (output, input) in outputs.iter_mut().zip(inputs) {
-            input.view().having(DType::F32, shape)?;
-            *output = cuda.empty(*dtype, shape)?;
-        }
-        let arrays = inputs.into_iter().chain(&outputs).map(|it| Dense(it.view()));
-        let first = self.run.past + self.tokens.start - self.keys().start;
-        let window = self.run.attention.window;
-        let sizes = [rows, self.rows().len(), stride, first, self.run.group(), window];
-        let arguments = Vec::from_iter(arrays.chain(sizes.map(Count)));
-        // SAFETY: all arrays have this block's shape, and the outputs are ours.
-        unsafe { cuda.module.launch(kernel, *dtype, Grid::Warps(rows), &arguments) }?;
-        Ok(outputs)
     }
 }
