@@ -77,6 +77,9 @@ mod manual {
     #[doc = include_str!("../docs/collectives.md")]
     struct Collectives;
 
+    #[doc = include_str!("../docs/context-and-pipeline.md")]
+    struct ContextAndPipeline;
+
     #[doc = include_str!("../docs/equivalents.md")]
     struct Equivalents;
 
