@@ -42,6 +42,9 @@ NCCL_LAYOUTS: list[Json] = [
     {"tensor_parallel.tp_size": 2},
     {"tensor_parallel.tp_size": 2, "tensor_parallel.sequence_parallel": "true"},
     OFFLOADED,
+    *({"context_parallel.cp_size": 2, "context_parallel.method": it} for it in ["ring", "ulysses"]),
+    {"pipeline_parallel.pp_size": 2, "train.micro_batch": 3},
+    {"pipeline_parallel.pp_size": 2, "pipeline_parallel.schedule": "interleaved"},
 ]
 # The share of PyTorch's bandwidth that pinned copies are to reach.
 COPY_TARGET = 0.95

@@ -121,6 +121,13 @@ impl Source<'_> {
     /// The residuals of the old data ranks are dealt out to the new ones. They belong to the sum over
     /// those ranks, so they grow with that number.
     pub(super) fn residuals(&self, variable: &Variable, mesh: &Mesh) -> Result<Residuals> {
+        // A pipeline saves none, and its first ranks know only their own stage's slices.
+        if !self.manifest.record(self.folder, 0)?.files.contains_key(RESIDUALS[0]) {
+            return Ok(Residuals {
+                own: vec![0.0; variable.size()],
+                summed: vec![0.0; variable.size()],
+            });
+        }
         let (saved, data) = (&self.manifest.ranks, mesh.data_and_context());
         let tp_size = self.manifest.tp_size.unwrap_or(1).clamp(1, saved.len());
         let groups = saved.len() / tp_size;

@@ -139,7 +139,7 @@ impl Pass {
 
     /// Ends a pass with no backward pass, as in an evaluation. At stage 3 all ranks must do so.
     pub fn discard(self) -> Result<()> {
-        Ok(self.context.params.store().forget_pass()?)
+        Ok(self.context.discard()?)
     }
 
     /// Adds the step's last gradients. In the fused form, each travels as soon as the backward

@@ -1,5 +1,6 @@
 //! What the ops of one pass share: their device, and the way of their gradients to the store.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -27,17 +28,17 @@ pub(crate) struct Context {
     sums: Mutex<Vec<(Param, Transfer<'static>)>>,
 }
 
+#[derive(Default)]
 struct Uses {
-    /// For each parameter, the ops that have used it and have not yet run backward.
-    open: Vec<usize>,
+    /// For each parameter that has any, the ops that have used it and have not yet run backward.
+    open: BTreeMap<usize, usize>,
     /// Whether a gradient travels after its last use in this pass.
     is_reduced: bool,
 }
 
 impl Context {
     pub(crate) fn new(params: Arc<Params>, tokens: Option<usize>) -> Self {
-        let uses = Uses { open: vec![0; params.variables.len()], is_reduced: false };
-        Self { params, tokens, dropout_key: None, uses: Mutex::new(uses), sums: Mutex::default() }
+        Self { params, tokens, dropout_key: None, uses: Mutex::default(), sums: Mutex::default() }
     }
 
     pub(crate) fn kernels(&self) -> &dyn Kernels {
@@ -149,7 +150,13 @@ impl Context {
     /// Counts a use of each, which the backward pass is to end.
     pub(crate) fn open_uses(&self, parameters: &[Param]) {
         let mut uses = self.uses.lock();
-        parameters.iter().for_each(|parameter| uses.open[parameter.index] += 1);
+        parameters.iter().for_each(|parameter| *uses.open.entry(parameter.index).or_default() += 1);
+    }
+
+    /// Ends a pass that has no backward pass.
+    pub(crate) fn discard(&self) -> crate::Result<()> {
+        self.uses.lock().open.clear();
+        self.params.store().forget_pass()
     }
 
     /// Runs the backward pass of a whole model, and ends its micro-batch unless that is the step's last.
@@ -173,14 +180,15 @@ impl Context {
         let (mut store, mut uses) = (self.params.store(), self.uses.lock());
         uses.is_reduced = is_last || store.reduces_each_pass();
         if store.reduces_each_pass() {
-            let of_other_stages = (0..uses.open.len()).filter(|index| !variables.contains(index));
+            let of_other_stages =
+                (0..self.params.variables.len()).filter(|index| !variables.contains(index));
             store.with_reducer(|reducer| {
                 of_other_stages.for_each(|index| reducer.leave_out(index));
                 Ok(())
             })?;
         }
         // Parameters that the pass does not use must not hold up those behind them.
-        let mut unused = variables.filter(|&it| uses.is_reduced && uses.open[it] == 0);
+        let mut unused = variables.filter(|it| uses.is_reduced && !uses.open.contains_key(it));
         unused.try_for_each(|index| store.grad_ready(index))?;
         drop((store, uses));
         run()?;
@@ -249,8 +257,15 @@ impl Context {
     ) -> crate::Result<()> {
         let (mut store, mut uses) = (self.params.store(), self.uses.lock());
         store.with_reducer(add)?;
-        let open = &mut uses.open[parameter.index];
-        *open = open.saturating_sub(1);
-        if *open == 0 && uses.is_reduced { store.grad_ready(parameter.index) } else { Ok(()) }
+        match uses.open.remove(&parameter.index) {
+            Some(count @ 2..) => _ = uses.open.insert(parameter.index, count - 1),
+            _ if uses.is_reduced => store.grad_ready(parameter.index)?,
+            _ => {}
+        }
+        if uses.open.is_empty() {
+            // An empty map keeps a node, and a step holds a context for each of its passes.
+            uses.open.clear();
+        }
+        Ok(())
     }
 }

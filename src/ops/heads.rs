@@ -75,6 +75,14 @@ impl Heads {
         Ok(HeadShare { heads, queries, key_values })
     }
 
+    /// The first of so many ranks that has the most query heads, and its heads.
+    pub(crate) fn largest_share(self, ranks: usize) -> Result<(usize, Self)> {
+        (1..ranks).try_fold((0, self.share_of(ranks, 0)?.heads), |largest, rank| {
+            let own = self.share_of(ranks, rank)?.heads;
+            Ok(if own.queries > largest.1.queries { (rank, own) } else { largest })
+        })
+    }
+
     pub(crate) fn output_width(self) -> usize {
         self.queries * self.width
     }

@@ -11,7 +11,7 @@ use rankwise_engine::compute::{Tensor, Update};
 use super::shard::{Extent, Shard};
 use super::{ParamStore, StepOf};
 use crate::group::agreement::private_group;
-use crate::{Error, Group, Result};
+use crate::{Axis, Error, Group, ReduceOp, Result};
 
 pub(super) struct Backups {
     /// All ranks of the mesh.
@@ -85,7 +85,13 @@ impl ParamStore {
     }
 
     fn ring(&self, group: &Group) -> Result<Option<Ring>> {
-        if self.params.first().is_none_or(|it| it.sharding.parts < self.group().size()) {
+        let mut is_needed =
+            [self.params.first().is_some_and(|it| it.sharding.parts == self.group().size())];
+        // A stage with no variables is in the ring of the others.
+        if let Some(pipeline) = self.slicing.mesh.group(Axis::Pipeline) {
+            pipeline.between_hosts().blocking().all_reduce(&mut is_needed, ReduceOp::Or)?;
+        }
+        if !is_needed[0] {
             return Ok(None);
         }
         if let Some(sparse) = self.plan.variables.iter().find(|it| it.is_sparse) {

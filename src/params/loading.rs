@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 
 use super::ParamStore;
-use crate::{Error, Group, Result};
+use crate::{Axis, Error, Group, Result};
 
 impl ParamStore {
     /// Gives the variables their first values. `read` gives a range of one, and is asked for a shard only
@@ -55,7 +55,11 @@ impl ParamStore {
                 self.load_one(group, index, values.inspect_err(|error| self.abort(error))?);
             self.or_fail(loaded)?;
         }
-        Ok(())
+        // Another stage may have more to read.
+        let Some(pipeline) = self.slicing.mesh.group(Axis::Pipeline) else { return Ok(()) };
+        let stages =
+            pipeline.between_hosts().with_timeout(group.timeout()).named("weights are read");
+        Ok(self.or_fail(group.blocking().barrier().and_then(|()| stages.blocking().barrier()))?)
     }
 
     fn load_on<E: From<Error> + fmt::Display>(

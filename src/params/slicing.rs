@@ -109,11 +109,15 @@ impl Slicing {
     /// `loss` over the stages.
     pub(crate) fn norm(&self, squares: f64, loss: &mut [f64; 2]) -> Result<f64> {
         let mut sums = [squares, loss[0], loss[1]];
-        for (axis, count) in [(Axis::Tensor, 1), (Axis::Pipeline, 3)] {
-            if let Some(group) = self.mesh.group(axis) {
-                let group = group.between_hosts().named("the gradient's norm");
-                group.blocking().all_reduce(&mut sums[..count], ReduceOp::Sum)?;
-            }
+        let [tensor, pipeline] = [Axis::Tensor, Axis::Pipeline]
+            .map(|axis| Some(self.mesh.group(axis)?.between_hosts().named("the gradient's norm")));
+        tensor
+            .map_or(Ok(()), |group| group.blocking().all_reduce(&mut sums[..1], ReduceOp::Sum))?;
+        if let Some(group) = pipeline {
+            // A library would add them in an order of its own.
+            let mut all = vec![[0.0; 3]; group.size()];
+            group.blocking().all_gather(&sums, all.as_flattened_mut())?;
+            sums = [0, 1, 2].map(|place| all.iter().map(|of_stage| of_stage[place]).sum());
         }
         *loss = [sums[1], sums[2]];
         Ok(sums[0].sqrt())

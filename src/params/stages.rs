@@ -31,8 +31,9 @@ impl Stages {
         settings: Result<String>,
     ) -> Result<Self> {
         let Some(pipeline) = mesh.group(Axis::Pipeline) else { return Ok(Self::default()) };
-        let all = all_gather_object(pipeline, "their stages", Ok(variables.to_vec()))?;
-        agree_on(pipeline, "their stages", "settings", settings)?;
+        let hosts = pipeline.between_hosts();
+        let all = all_gather_object(&hosts, "their stages", Ok(variables.to_vec()))?;
+        agree_on(&hosts, "their stages", "settings", settings)?;
         let mut by_name = BTreeMap::<_, Vec<_>>::new();
         for (rank, own) in all.iter().enumerate() {
             for (index, variable) in own.iter().enumerate() {

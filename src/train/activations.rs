@@ -68,7 +68,7 @@ pub(super) fn of_passes(
     // Ulysses attends with all tokens of some heads.
     let is_ring = cp_size > 1 && takes_ring(&config.context_parallel, own, precision)?;
     let (attending, spread) =
-        if is_ring { (own, 1) } else { (own.share(cp_size, 0)?.heads, cp_size) };
+        if is_ring { (own, 1) } else { (own.largest_share(cp_size)?.1, cp_size) };
     let of_attention = spread * (attending.queries + 2 * attending.key_values) * own.width;
     let mut width = of_attention + own.output_width() + 3 * model.intermediate.div_ceil(tp_size);
     // Each adapter keeps its input's product with `A`.

@@ -105,8 +105,12 @@ impl Inputs {
         let adapter = self.source.first_adapter.as_ref().map(|files| files.digest()).transpose()?;
         let TrainConfig { steps, epochs, global_batch, seed, checkpoint_every, eval_every, .. } =
             train;
-        let shares_passes =
-            zero.stage >= 2 || train.reproducible || config.ranks_of_a_replica() > 1;
+        let axes = [
+            config.tensor_parallel.tp_size,
+            config.context_parallel.cp_size,
+            config.pipeline_parallel.pp_size,
+        ];
+        let shares_passes = zero.stage >= 2 || train.reproducible || axes != [1; 3];
         let settings: [(&str, &dyn Debug); 24] = [
             ("train.reproducible", &train.reproducible),
             ("train.precision", &train.precision),

@@ -18,8 +18,21 @@ use crate::sync::{RankBytes, Strategy, Variable};
 use crate::zero::Footprint;
 use crate::{Axis, Config, DType};
 
-/// What NCCL's buffers and cuBLAS's kernels may take of a GPU once training has begun.
-pub(super) const LIBRARY_BYTES: u64 = 2 << 30;
+/// What cuBLAS's kernels and NCCL's buffers may take of a GPU once training has begun. Each further
+/// communicator, and each peer of an all-to-all, takes about half a gibibyte.
+pub(super) fn library_bytes(Config { context_parallel, pipeline_parallel, .. }: &Config) -> u64 {
+    let of_context = match context_parallel.cp_size {
+        1 => 0,
+        size => size.min(8),
+    };
+    // A pair for each neighbour and direction, and at the two ends one for tied weights.
+    let of_pipeline = match (pipeline_parallel.pp_size, pipeline_parallel.stages_per_rank()) {
+        (1, _) => 0,
+        (_, 1) => 4,
+        _ => 5,
+    };
+    (4 + of_context + of_pipeline) as u64 * (512 << 20)
+}
 
 /// The bytes that each rank is expected to need. It prints as a table.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -95,7 +108,7 @@ impl MemoryPlan {
                 stages.by_rank(&model.trained_variables((sizes.tensor, place), &config.sync)?);
             for (stage, first) in sizes.along(Axis::Pipeline).through(place).enumerate() {
                 let synchronized = strategies.next().map(|strategy| (strategy, pass.tokens));
-                let states = of_state(&by_rank[stage], config, peers.size, synchronized, device)?;
+                let states = of_state((&by_rank, stage), config, peers.size, synchronized, device)?;
                 let has_gpu = device.gpu_free.is_some();
                 let passes =
                     of_passes((model, stages), config, (&schedule, pass), [place, stage], has_gpu)?;
@@ -172,7 +185,7 @@ impl MemoryPlan {
         self.check_gpu(config, ranks)?;
         // Freed ranges do not always fit what comes next.
         let with_slack = |bytes: u64| bytes.saturating_add(bytes / 32);
-        let spare = self.gpu_free.unwrap_or(0).saturating_sub(LIBRARY_BYTES);
+        let spare = self.gpu_free.unwrap_or(0).saturating_sub(library_bytes(config));
         let fits = with_slack(most.on_device(ranks)) <= spare;
         Ok(if fits { with_slack(most.ranks[own].on_device()) } else { self.ranks[own].on_device() })
     }
@@ -222,15 +235,16 @@ impl MemoryPlan {
     }
 }
 
-/// The state of each of the `ranks` that hold these variables. Replicas have a strategy, and the tokens of a pass.
+/// The state of each of the `ranks` at one place of a pipeline, given the variables at every place. Replicas have a strategy, and the tokens of a pass.
 pub(super) fn of_state(
-    variables: &[Variable],
+    (by_place, place): (&[Vec<Variable>], usize),
     config: &Config,
     ranks: usize,
     synchronized: Option<(&Strategy, usize)>,
     Device { gpu_free, has_streams }: Device,
 ) -> Result<Vec<RankMemory>> {
-    let (has_gpu, is_ordered) = (gpu_free.is_some(), config.train.reproducible);
+    let (variables, has_gpu, is_ordered) =
+        (&by_place[place], gpu_free.is_some(), config.train.reproducible);
     let (precision, moments) = (config.train.precision, config.optimizer.method().moments());
     let states = if let Some((strategy, tokens)) = synchronized {
         let overview = strategy.overview(variables, ranks, &config.optimizer, tokens)?;
@@ -260,7 +274,10 @@ pub(super) fn of_state(
         vec![RankMemory { device, cpu, disk, ..RankMemory::default() }; ranks]
     };
     let saving = bytes_of_a_save(variables, config, ranks)?;
-    let [backups, largest_backup] = bytes_of_backups(variables, config, ranks)?;
+    // A rank's backup may be of any stage.
+    let [backups, largest_backup] = by_place.iter().try_fold([0; 2], |most, variables| {
+        bytes_of_backups(variables, config, ranks).map(|own| [0, 1].map(|it| most[it].max(own[it])))
+    })?;
     let whole = |state: RankMemory| RankMemory {
         device: state.device.saturating_add(if has_gpu { largest_backup } else { 0 }),
         cpu: state.cpu.saturating_add(backups).saturating_add(saving),

@@ -117,7 +117,7 @@ impl Passes<'_> {
         drop(span);
         match self.upstream {
             Some(_) => _ = self.tapes.insert(work, tape),
-            None => self.model.params.store().forget_pass()?,
+            None => tape.context.discard()?,
         }
         if work.stage < self.setup.stages.last() {
             return Ok(Some(output));

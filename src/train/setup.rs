@@ -149,8 +149,8 @@ impl Setup {
             gpu_free: gpu.as_ref().map(Gpu::free_memory).transpose()?,
             has_streams: gpu.is_some() || Simulated::is_wanted(session, config),
         };
-        let plan = |source: &Source, row_lens: [usize; 2]| -> Result<_> {
-            let stages = Stages::new(&source.architecture, &config.pipeline_parallel, row_lens[0])?;
+        let plan = |source: &Source, mean_len, row_lens| -> Result<_> {
+            let stages = Stages::new(&source.architecture, &config.pipeline_parallel, mean_len)?;
             let checked = layouts.iter().map(|(hosts, own)| {
                 let ranks = (hosts.len(), &strategies((source, &stages), config, hosts)?[..]);
                 let plan = MemoryPlan::new((source, &stages), config, ranks, row_lens, device)?;
@@ -161,14 +161,15 @@ impl Setup {
         };
         let read = || {
             let source = open_source(config)?;
-            // The data may take long to read.
-            plan(&source, [0; 2]).and_then(|_| Inputs::read(source, config))
+            // The data may take long to read. Until then, the stages may be those of any length of row.
+            let fits = plan(&source, train.seq_len, [0; 2]).or_else(|_| plan(&source, 0, [0; 2]));
+            fits.and_then(|_| Inputs::read(source, config))
         };
         let inputs = inputs.map_or_else(read, Ok)?;
         if session.rank() == 0 {
             inputs.log_warnings(config);
         }
-        let (plan, stages) = plan(&inputs.source, row_lens(&inputs))?;
+        let (plan, stages) = plan(&inputs.source, row_lens(&inputs)[0], row_lens(&inputs))?;
         Ok(Self {
             session: session.clone(),
             is_leader: world.rank() == 0,

@@ -11,10 +11,10 @@ use super::lora::{ADAPTER_CONFIG_FILE, Lora, SavedAdapter};
 use super::origin::{Download, Origin};
 use super::tokenizer::{self, Tokenizer};
 use super::{Error, Result, freeze};
-use crate::Config;
 use crate::checkpoint::pretrained::TensorFiles;
 use crate::config::{ModelConfig, SyncConfig, read_at_most};
 use crate::sync::Variable;
+use crate::{Config, DType};
 
 pub(super) const CONFIG_FILE: &str = "config.json";
 pub(super) const TOKENIZER_FILE: &str = "tokenizer.json";
@@ -211,7 +211,8 @@ impl Source {
         for mut own in parameters {
             own.is_frozen = self.lora.is_some() || self.frozen.contains(&own.name);
             own.is_sparse &= !own.is_frozen;
-            let dtype = self.weights.as_ref().map_or(crate::DType::F32, |it| it.dtype(&own.name));
+            let dtype =
+                self.weights.as_ref().map_or_else(|| self.stated_dtype(), |it| it.dtype(&own.name));
             own.pretrained = (own.is_frozen && self.origin.is_some()).then_some(dtype);
             let factors = self.lora.as_ref().and_then(|lora| lora.factors(&own));
             all.push(own);
@@ -221,6 +222,18 @@ impl Source {
             }
         }
         all
+    }
+
+    /// The type that its `config.json` gives its weights.
+    fn stated_dtype(&self) -> DType {
+        match ["dtype", "torch_dtype"]
+            .into_iter()
+            .find_map(|key| self.config_json.get(key)?.as_str())
+        {
+            Some("bfloat16") => DType::BF16,
+            Some("float16") => DType::F16,
+            _ => DType::F32,
+        }
     }
 
     /// That of the values in `files` which a checkpoint leaves out, in words. It does not depend on their type.

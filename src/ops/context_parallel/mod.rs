@@ -29,7 +29,7 @@ pub(crate) fn takes_ring(
     match config.method {
         ContextParallelMethod::Auto if can_divide => {
             // Both count the bytes of a column of one rank's tokens, forward and backward.
-            let own = heads.share_of(size, 0)?.heads;
+            let own = heads.largest_share(size)?.1;
             let by_all_to_all = 4 * (size - 1) * (own.queries + own.key_values) * dtype.size();
             let hops = (2 * size).saturating_sub(3) * dtype.size() + (size - 1) * size_of::<f32>();
             Ok(2 * heads.key_values * hops <= by_all_to_all)

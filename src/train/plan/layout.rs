@@ -33,7 +33,8 @@ pub struct Layout {
     pub step_seconds: f64,
     /// The tokens of a step over that time.
     pub tokens_per_s: f64,
-    /// The bytes on the device of the rank that needs the most.
+    /// The bytes on the device of the rank that needs the most. On a GPU they include an allowance for NCCL and
+    /// cuBLAS.
     pub memory: u64,
     /// All that makes a run take this layout, as `KEY=VALUE` overrides. Each value is TOML.
     pub settings: Vec<String>,

@@ -38,6 +38,7 @@ impl std::ops::Mul<f64> for Traffic {
 }
 
 pub(super) struct Links {
+    ranks: usize,
     ranks_per_host: usize,
     /// The slowest between hosts, since every step waits for it.
     network: sim::Line,
@@ -52,7 +53,7 @@ impl Links {
             crate::sim::topology(config, config.cluster.world_size)?;
         let network = hosts.into_iter().chain(links.into_values()).reduce(sim::Line::through);
         let (ranks_per_host, played) = (ranks_per_host.min(ranks), RefCell::default());
-        Ok(Self { ranks_per_host, network: network.unwrap_or(local), local, played })
+        Ok(Self { ranks, ranks_per_host, network: network.unwrap_or(local), local, played })
     }
 
     /// So many `calls` of a group, on whole buffers of `bytes` in all, while all groups like it make theirs.
@@ -76,9 +77,15 @@ impl Links {
         Traffic { seconds: calls * each_call + bytes * each_byte, bytes: sent }
     }
 
-    fn play(&self, kind: CallKind, Line { size, stride }: Line) -> [f64; 2] {
+    /// Whether any group of this shape has ranks on several hosts.
+    pub(super) fn crosses_hosts(&self, Line { size, stride }: Line) -> bool {
+        self.ranks > self.ranks_per_host && !self.ranks_per_host.is_multiple_of(size * stride)
+    }
+
+    fn play(&self, kind: CallKind, group @ Line { size, stride }: Line) -> [f64; 2] {
+        let most_together = if self.crosses_hosts(group) { size - 1 } else { size };
         let (ranks, ranks_per_host) =
-            (size.min(PLAYED_RANKS), (self.ranks_per_host / stride).clamp(1, size));
+            (size.min(PLAYED_RANKS), (self.ranks_per_host / stride).clamp(1, most_together));
         let host = self.shared_by(self.ranks_per_host / ranks_per_host);
         let hosts = vec![host; ranks.div_ceil(ranks_per_host)];
         let topology =
@@ -90,21 +97,34 @@ impl Links {
         [least * size as f64 / ranks as f64, (most - least).max(0.0) / bytes as f64]
     }
 
-    /// One message between two ranks, while all ranks send one as far.
-    pub(super) fn message(&self, [from, to]: [usize; 2], bytes: f64) -> Traffic {
-        let line = match from / self.ranks_per_host == to / self.ranks_per_host {
-            true => self.local,
-            false => self.shared_by(from.abs_diff(to).min(self.ranks_per_host)),
+    /// The slowest of the messages that all ranks of one stage send to those of another.
+    pub(super) fn between_stages(
+        &self,
+        pipeline: Line,
+        [one, other]: [usize; 2],
+        bytes: f64,
+    ) -> Traffic {
+        let ranks = [one.min(other) * pipeline.stride, (one.max(other) + 1) * pipeline.stride - 1];
+        self.message(
+            ranks[0] / self.ranks_per_host != ranks[1] / self.ranks_per_host,
+            pipeline,
+            bytes,
+        )
+    }
+
+    /// One step of all rings, which takes as long as its slowest message.
+    pub(super) fn hop(&self, ring: Line, bytes: f64) -> Traffic {
+        self.message(self.crosses_hosts(ring), ring, bytes)
+    }
+
+    fn message(&self, crosses_hosts: bool, Line { stride, .. }: Line, bytes: f64) -> Traffic {
+        let line = if crosses_hosts {
+            self.shared_by(stride.min(self.ranks_per_host))
+        } else {
+            self.local
         };
         let latency = (line.latency + line.jitter / 2).as_secs_f64();
         Traffic { seconds: latency + 8.0 * bytes / line.bits_per_second as f64, bytes }
-    }
-
-    /// One step of a ring, which takes as long as its slowest message.
-    pub(super) fn hop(&self, Line { size, stride }: Line, bytes: f64) -> Traffic {
-        let crosses = size * stride > self.ranks_per_host;
-        let last_of_a_host = if crosses { self.ranks_per_host - 1 } else { 0 };
-        self.message([last_of_a_host, last_of_a_host + stride], bytes)
     }
 
     fn shared_by(&self, users: usize) -> sim::Line {

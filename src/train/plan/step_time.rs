@@ -5,6 +5,7 @@ use super::links::{Links, Traffic};
 use crate::CallKind::{AllGather, AllReduce, AllToAll, ReduceScatter};
 use crate::mesh::{Line, Sizes};
 use crate::offload::Tier;
+use crate::ops::Heads;
 use crate::ops::context_parallel::takes_ring;
 use crate::pipeline::schedule::{Action, Schedule};
 use crate::sync::Variable;
@@ -51,7 +52,9 @@ pub(super) struct Step<'a> {
     pub(super) model: &'a Architecture,
     pub(super) sizes: Sizes,
     pub(super) stages: &'a Stages,
-    /// Each stage's, on the first tensor-parallel rank, which has the most.
+    /// Those of the tensor-parallel rank that has the most.
+    pub(super) heads: Heads,
+    /// Each stage's, on that rank.
     pub(super) weights: &'a [Weights],
     pub(super) pass: Pass,
     pub(super) row_len: usize,
@@ -66,9 +69,8 @@ impl Step<'_> {
             (0..self.weights.len()).map(|it| self.passes(it)).collect::<Result<Vec<_>>>()?;
         let ranks = self.sizes.along(Axis::Pipeline);
         let activations = self.tokens_between_layers() * (self.model.hidden as f64) * self.narrow();
-        let transfer = |ends: [usize; 2]| {
-            self.links.message(ends.map(|it| it * ranks.stride), activations).seconds
-        };
+        let transfer =
+            |ends: [usize; 2]| self.links.between_stages(ranks, ends, activations).seconds;
         let duration = |action| match action {
             Action::Forward(work) => passes[work.stage][0],
             Action::Backward(work) => passes[work.stage][1],
@@ -193,6 +195,12 @@ impl Step<'_> {
         if settings.memory_optimization_level >= 2 {
             backward += forward;
         }
+        if settings.memory_optimization_level == 3 {
+            let tier = self.config.offload.activations_tier(self.has_gpu);
+            let inputs =
+                self.offloading(tier, layers.len() as f64 * between * hidden * self.narrow());
+            [forward, backward] = [forward, backward].map(|pass| self.beside(pass, inputs));
+        }
         let of_one_sum = sums * (0.5 / layers.len().max(1) as f64);
         if is_first {
             forward += self.beside(0.0, of_one_sum);
@@ -217,9 +225,8 @@ impl Step<'_> {
 
     /// One layer's, forward and backward.
     fn attention(&self, layer: usize) -> Result<[f64; 2]> {
-        let (Self { config, model, sizes, links, .. }, ranks) =
-            (self, self.sizes.along(Axis::Context));
-        let (heads, size) = (model.heads.share_of(sizes.tensor, 0)?.heads, ranks.size as f64);
+        let (Self { config, model, links, .. }, ranks) = (self, self.sizes.along(Axis::Context));
+        let (heads, size) = (self.heads, ranks.size as f64);
         let time = |queries: f64| {
             let scores = self.pass.tokens as f64 * model.keys_seen(layer, self.row_len) * queries;
             [2, 5].map(|products| {
@@ -237,7 +244,7 @@ impl Step<'_> {
             return Ok(time(heads.queries as f64));
         }
         if !takes_ring(&config.context_parallel, heads, config.train.precision)? {
-            let own = heads.share_of(ranks.size, 0)?.heads;
+            let own = heads.largest_share(ranks.size)?.1;
             let moved = size * bytes(2 * own.queries + 2 * own.key_values);
             let exchange = self.beside(0.0, links.collective(AllToAll, ranks, 2.0, moved))
                 + self.moving(4.0 * moved);
@@ -313,7 +320,7 @@ impl Step<'_> {
             return 0.0;
         }
         let bytes = self.weights[0].trained_embedding * WIDE / self.shards().size as f64;
-        let both = self.links.message([0, (ranks.size - 1) * ranks.stride], bytes);
+        let both = self.links.between_stages(ranks, [0, ranks.size - 1], bytes);
         self.beside(0.0, both) + self.moving(4.0 * bytes)
     }
 

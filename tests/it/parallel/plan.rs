@@ -2,14 +2,14 @@
 
 use rankwise::Config;
 use rankwise::config::Loader;
-use rankwise::train::Plan;
+use rankwise::train::{Plan, Setup};
 
 use super::timing::{on_text, second_step};
 use crate::support::{assert_says, data};
 
 const SMALL: &str = "model.hidden_size=32 model.num_hidden_layers=6 model.num_attention_heads=4 train.seq_len=49 \
                      train.global_batch=8 ranks=4 sim.ranks_per_host=2 sim.bandwidth=20Mbit/s \
-                     sim.local_bandwidth=100Mbit/s sim.device_memory=4GB";
+                     sim.local_bandwidth=100Mbit/s sim.device_memory=40GB";
 
 fn large(overrides: &str) -> Config {
     let loader = Loader::new().file(data("../../config/plan-70b.toml")).unwrap();
@@ -63,6 +63,35 @@ fn each_listed_layout_fits_and_its_settings_give_it_again() {
         (from_file.zero.stage, from_file.train.micro_batch),
         (best.zero_stage, Some(best.micro_batch))
     );
+}
+
+#[test]
+fn its_memory_is_that_of_the_trainers_plan() {
+    let folder = tempfile::tempdir().unwrap();
+    for layout in
+        ["", "pp=2 cp=2 zero.stage=1", "tp=2 pp=2 schedule=interleaved zero.stage=3 level=2"]
+    {
+        let config = on_text(&folder, &format!("{SMALL} cluster.device=host {layout}"));
+        let of_trainer = |session| Setup::new(&session, &config).map(|it| it.plan().clone());
+        let ranks = rankwise::run(&config, of_trainer).unwrap().remove(0).ranks;
+        let most = ranks.iter().map(|it| it.device + it.activations + it.logits + it.cpu).max();
+        assert_eq!(Some(Plan::new(&config).unwrap().configured.unwrap().memory), most, "{layout}");
+    }
+}
+
+#[test]
+fn offloading_and_groups_that_straddle_hosts_count() {
+    let one_gpu = "cluster.world_size=1 model.num_hidden_layers=8 sim.device_memory=40GB train.global_batch=1 \
+                   offload.params=cpu offload.grads=cpu offload.optimizer=cpu";
+    assert!(Plan::new(&large(one_gpu)).unwrap().layouts.iter().all(|it| it.zero_stage >= 2));
+    let time = |ranks_per_host| {
+        let layout = format!(
+            "cluster.world_size=12 tensor_parallel.tp_size=4 model.num_hidden_layers=8 train.global_batch=192 \
+             train.micro_batch=1 sim.bandwidth=100Gbit/s sim.ranks_per_host={ranks_per_host}"
+        );
+        Plan::new(&large(&layout)).unwrap().configured.unwrap().step_seconds
+    };
+    assert!(time(6) > 1.5 * time(4));
 }
 
 #[test]

@@ -184,18 +184,21 @@ fn a_checkpoint_moves_between_meshes_and_the_export_is_whole() {
     let whole = export("ranks=1", &tempfile::tempdir().unwrap()).1;
     for [saver, loader] in [
         [FOUR_AXES, "ranks=1"],
+        ["ranks=4 tp=2 pp=2", "ranks=1 sync.compressor=horovod-ef"],
         ["ranks=1", &format!("{FOUR_AXES} schedule=interleaved zero.stage=3")],
         ["ranks=4 pp=2 schedule=interleaved zero.stage=1", "ranks=3 pp=3"],
     ] {
         let folder = tempfile::tempdir().unwrap();
         export(&format!("{saver} train.steps=2"), &folder);
         let (steps, weights) = export(loader, &folder);
-        assert_close(&steps, &expected[2..], 2e-5);
+        // Compression rounds the gradients.
+        let slack = if loader.contains("compressor") { 100.0 } else { 1.0 };
+        assert_close(&steps, &expected[2..], 2e-5 * slack);
         assert_eq!(weights.len(), whole.len());
         for (name, weight) in weights {
             let error =
                 (weight - &whole[&name]).and_then(|it| it.abs()?.mean_all()?.to_scalar::<f32>());
-            assert!(error.unwrap() < 1e-5, "{name} from {loader}");
+            assert!(f64::from(error.unwrap()) < 1e-5 * slack, "{name} from {loader}");
         }
     }
 }
