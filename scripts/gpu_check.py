@@ -322,7 +322,7 @@ def main() -> None:
     if left_out:
         print(f"no time was left for some parts; run them with --only {' '.join(left_out)}")
     if failures or left_out:
-        sys.exit(f"{failures} checks failed")
+        sys.exit(f"{failures} checks failed, and {len(left_out)} parts were left out")
     print(f"passed on {gpus}")
 
 

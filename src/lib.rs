@@ -92,6 +92,9 @@ mod manual {
     #[doc = include_str!("../docs/simulation.md")]
     struct Simulation;
 
+    #[doc = include_str!("../docs/start-service.md")]
+    struct StartService;
+
     #[doc = include_str!("../docs/synchronizers.md")]
     struct Synchronizers;
 

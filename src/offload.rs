@@ -1,4 +1,4 @@
-//! Moves `f32` buffers between a device, the host's memory and a disk, while you compute.
+//! CPU and disk offloading: moves `f32` buffers between a device, host memory and a disk while you compute.
 //!
 //! ```
 //! use rankwise::offload::{Offload, Tier};
@@ -26,10 +26,11 @@ use rankwise_engine::wait;
 use crate::config::{OffloadConfig, SimConfig};
 use crate::{Device, Group, Pending, Result, Session};
 
-/// A handle to an offload actor. It can be cloned and used from any thread.
+/// Moves `f32` buffers between a device, host memory and a disk in the background. It can be cloned and used from any
+/// thread.
 ///
-/// Each call is one message, queued when it is made. Those for one [`Stored`] take effect in that
-/// order. Each direction of the device, and the disk, runs one transfer at a time.
+/// Each transfer is queued when its method is called, and those of one [`Stored`] take effect in that order. The disk,
+/// and each direction between host and device, runs one transfer at a time.
 ///
 /// ```
 /// use rankwise::offload::{Offload, Tier};
@@ -71,8 +72,8 @@ pub(crate) fn start(
 }
 
 impl Offload {
-    /// Starts an actor with the `dir` and the `device_budget` of `config`. Its device is the
-    /// session's GPU, or with none an arena in the host's memory.
+    /// Starts an offloader that keeps its file in the `dir` of `config`, and holds at most `device_budget` bytes on the
+    /// device. The device is the session's GPU, or without one, host memory that stands in for it.
     pub fn new(session: &Session, config: &OffloadConfig) -> Result<Self> {
         let rank = session.world().runtime().clone();
         let gpu = rank.gpu().map(|_| session.device()).transpose()?;
@@ -82,40 +83,43 @@ impl Offload {
         })
     }
 
-    /// A place for `len` values on the host or the disk. It takes up room once it is written.
+    /// Reserves storage for `len` values in host memory or on the disk, which takes up space only once it is written.
+    /// It fails for [`Tier::Device`], or if the disk's file cannot be created.
     pub fn reserve(&self, len: usize, tier: Tier) -> Result<Stored> {
         self.handle.reserve(len, tier)
     }
 
-    /// Zeros on the device, if the budget has room for them.
+    /// Allocates `len` zeros on the device. It fails if the device's budget or its memory has no room for them now.
     pub fn allocate(&self, len: usize) -> Result<OnDevice> {
         self.handle.allocate(len)
     }
 
-    /// Copies a place to the device, ahead of any prefetch. If the budget has no room, it waits for
-    /// the earlier [`store`](Self::store)s, and then fails.
+    /// Starts copying the values of `place` to the device, ahead of any prefetch. If the device's budget has no room,
+    /// the copy waits for earlier [`store`](Self::store)s, and fails if they do not free enough.
     pub fn fetch(&self, place: &Stored) -> Fetch {
         Fetch { pending: self.handle.fetch(place), urgency: None, rank: self.rank.clone() }
     }
 
-    /// Copies a place to the device for later. It is refused if the budget has no room now.
+    /// Starts copying the values of `place` to the device for later use, at a low priority until you wait for them. It
+    /// fails if the device's budget has no room now, or if another `Offload` reserved `place`.
     pub fn prefetch(&self, place: &Stored) -> Result<Fetch> {
         let urgency = Urgency::default();
         let pending = self.handle.prefetch(place, urgency.clone())?;
         Ok(Fetch { pending, urgency: Some(urgency), rank: self.rank.clone() })
     }
 
-    /// Moves values from the device to a place, which frees their room.
+    /// Moves `values` from the device into `place`, which frees their share of the device's budget. It fails if the
+    /// lengths differ, or if the disk cannot be written.
     pub fn store(&self, place: &Stored, values: OnDevice) -> Pending<()> {
         self.handle.store(place, values).pending
     }
 
-    /// A copy of a place on the host.
+    /// Copies the values of `place` into a new buffer in host memory. It fails if the disk cannot be read.
     pub fn read(&self, place: &Stored) -> Pending<HostBuffer> {
         self.handle.read(place, false)
     }
 
-    /// Copies values from the host to a place.
+    /// Copies `values` from host memory into `place`. It fails if the lengths differ, or if the disk cannot be written.
     pub fn write(&self, place: &Stored, values: &[f32]) -> Pending<()> {
         match self.handle.host_buffer(values.len()) {
             Ok(mut buffer) => {
@@ -137,7 +141,8 @@ impl fmt::Debug for Offload {
     }
 }
 
-/// Values on their way to the device. Waiting for them makes them needed, and counts in the stats.
+/// A copy to the device that [`Offload::fetch`] or [`Offload::prefetch`] has started. Waiting for it gives a prefetch
+/// full priority, and the wait counts as stall time in the stats.
 #[must_use = "the values are only here"]
 pub struct Fetch {
     pending: Pending<OnDevice>,
@@ -147,7 +152,8 @@ pub struct Fetch {
 }
 
 impl Fetch {
-    /// Resolves when they are there.
+    /// Waits until the values are on the device, and returns them. It fails if the copy failed or found no room in the
+    /// device's budget.
     pub async fn arrival(self) -> Result<OnDevice> {
         self.urgency.iter().for_each(Urgency::raise);
         let start = self.rank.machine().now();
@@ -157,7 +163,8 @@ impl Fetch {
         values
     }
 
-    /// Blocks until they are there.
+    /// Blocks until the values are on the device, and returns them. It fails if the copy failed or found no room in the
+    /// device's budget, and in code that must not block, as under `Session::spawn`.
     pub fn wait(self) -> Result<OnDevice> {
         self.rank.waiting().may_block()?;
         wait::block_on(self.arrival(), std::time::Duration::ZERO)

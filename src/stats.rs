@@ -1,5 +1,5 @@
-//! What ranks have done and are doing: counts, recent calls and a timeline. `docs/stats.md` says how
-//! each figure is measured.
+//! Statistics and profiling: counts of what each rank has done, its recent calls, and a timeline. `docs/stats.md` says
+//! how each figure is measured.
 //!
 //! ```
 //! use rankwise::{CallKind, Config, ReduceOp};
@@ -24,15 +24,16 @@ pub use rankwise_actors::stats::{
 
 use crate::{Pending, Session};
 
-/// None of these is a collective: one rank asks, and the others answer even while their groups are
-/// stuck. A rank that is lost, or silent for `cluster.heartbeat_timeout`, is left out.
+/// Statistics and profiling. None of these is a collective: one rank asks, and the others answer even while their
+/// groups are stuck.
 impl Session {
-    /// What this rank has done so far.
+    /// Gives a snapshot of this rank's stats: its calls, bytes, latencies, compute and transfers so far.
     pub fn stats(&self) -> Pending<Stats> {
         self.runtime().survey(Topic::Stats, false, Answers::into_stats)
     }
 
-    /// What every rank has done so far.
+    /// Gives a snapshot of every rank's stats. It is not a collective, and works while groups are stuck. A rank that is
+    /// lost, or silent for `cluster.heartbeat_timeout`, is listed in the snapshot's `missing`.
     ///
     /// ```
     /// use rankwise::{CallKind, Config, Session};
@@ -50,27 +51,34 @@ impl Session {
         self.runtime().survey(Topic::Stats, true, Answers::into_stats)
     }
 
-    /// This rank's last calls that have ended, then those that run, and then those that are queued.
+    /// Returns this rank's recent calls, like PyTorch's flight recorder: the last that have finished, then those that
+    /// are running, and then those that are queued. It has at most `stats.recent_calls` of each.
+    #[doc(alias = "flight_recorder")]
     pub fn recent_calls(&self) -> Vec<CallRecord> {
         self.runtime().ledger().recent_calls()
     }
 
-    /// The [`recent_calls`](Self::recent_calls) of every rank.
+    /// Gives the [`recent_calls`](Self::recent_calls) of every rank, by global rank, which shows where a job hangs. It
+    /// is not a collective, and leaves out a rank that is lost or silent for `cluster.heartbeat_timeout`.
     pub fn all_recent_calls(&self) -> Pending<BTreeMap<usize, Vec<CallRecord>>> {
         self.runtime().survey(Topic::Calls, true, Answers::into_calls)
     }
 
-    /// Every rank's last compute, calls and transfers, on this rank's clock.
+    /// Gives a timeline of every rank's recent compute, calls and transfers, aligned to this rank's clock. It is not a
+    /// collective, and leaves out a rank that is lost or silent for `cluster.heartbeat_timeout`.
     pub fn trace(&self) -> Pending<Trace> {
         self.runtime().survey(Topic::Trace, true, Answers::into_trace)
     }
 
-    /// Counts the time until the span is dropped as compute of this name.
+    /// Starts timing a piece of compute called `name`, like `torch.profiler.record_function`. The time until the
+    /// [`Span`] is dropped counts in this rank's stats and trace.
+    #[doc(alias = "record_function")]
     pub fn span(&self, name: impl Into<String>) -> Span {
         self.runtime().ledger().span(Activity::Compute(name.into()))
     }
 
-    /// Counts the time until the span is dropped as a transfer of `bytes` between host and device.
+    /// Starts timing a copy of `bytes` between host and device that your own code makes. The time until the [`Span`] is
+    /// dropped counts as a transfer in this rank's stats and trace.
     pub fn transfer(&self, direction: TransferDirection, bytes: usize) -> Span {
         self.runtime().ledger().span(Activity::Transfer(direction, bytes))
     }

@@ -4,7 +4,7 @@ import json
 from statistics import median
 
 from harness import Contender, Ratio, alternate, over, run
-from training import COLUMNS, LAUNCH, ONE_CORE, our_command, trainer
+from training import COLUMNS, LAUNCH, ONE_CORE, SEQ_LEN, our_command, train_ours, trainer
 
 ALONE = "one rank on one core"
 # SmolLM2-135M's sizes.
@@ -52,7 +52,7 @@ def pipeline_parallel(rounds: int) -> list[Ratio]:
 
 
 def plan(rounds: int) -> list[Ratio]:
-    rows, seq_len = 4, 256
+    rows, seq_len = 4, SEQ_LEN
     layouts = {
         "data-parallel": "zero.stage=0",
         "stage 3": "zero.stage=3",
@@ -67,7 +67,7 @@ def plan(rounds: int) -> list[Ratio]:
 
         def contend() -> list[float]:
             predicted = json.loads(run(command))["configured"]["step_seconds"]
-            measured = rows * seq_len / train(seq_len, *changes)()[0]
+            measured = rows * seq_len / train_ours(*changes)()[0]
             return [predicted, measured, predicted / measured]
 
         return contend

@@ -8,20 +8,22 @@ use serde::{Deserialize, Serialize};
 
 use crate::element::{DType, ReduceOp};
 
-/// Which algorithms carry a group's collectives.
+/// The family of algorithms that a group's collectives use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum CollectiveCommunication {
-    /// Chooses by size and rank count, and always reduces in the same fixed order.
+    /// Chooses an algorithm by the size of the data and the number of ranks, and reduces in one fixed order. MPI, Gloo
+    /// and NCCL add `f32` and `f64` in orders of their own, unless `collective.reproducible` is set.
     #[default]
     AUTO,
-    /// Uses rings for all-reduce and all-gather. A ring has its own order of reduction.
+    /// Uses ring algorithms for all-reduce and all-gather. A ring reduces in another order than `AUTO`, so
+    /// floating-point results may differ in their last bits.
     RING,
-    /// As `AUTO` on the NCCL back end, but NCCL also adds halves itself, as halves. On other back
-    /// ends it is `AUTO`, with one warning.
+    /// Works as `AUTO`, except that the NCCL back end also lets NCCL add `f16` and `bf16` values in their own
+    /// precision, which takes fewer steps and is less exact. Other back ends use `AUTO`, and warn once.
     NCCL,
 }
 
-/// The kinds of call.
+/// The kind of a collective or point-to-point call, as stats and records of recent calls name it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
@@ -42,16 +44,16 @@ pub enum CallKind {
     Gather,
     /// Each rank gets its part of the root's buffer.
     Scatter,
-    /// Every rank waits for all.
+    /// Every rank waits until all ranks have made the call.
     Barrier,
-    /// A tagged send to one rank.
+    /// One rank sends a tagged message to one peer.
     Send,
-    /// A tagged receive from one rank.
+    /// One rank receives a tagged message from one peer.
     Receive,
 }
 
 impl CallKind {
-    /// Every kind, in declaration order.
+    /// All kinds of call, in declaration order.
     pub const ALL: &[Self] = &[
         Self::AllReduce,
         Self::Reduce,
@@ -66,7 +68,7 @@ impl CallKind {
         Self::Receive,
     ];
 
-    /// The kind's name in lower case, with hyphens.
+    /// Returns the kind's name in lower case with hyphens, such as `"all-reduce"`.
     pub const fn name(self) -> &'static str {
         match self {
             Self::AllReduce => "all-reduce",

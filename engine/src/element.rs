@@ -12,25 +12,25 @@ mod sealed {
 /// A type that collectives can carry: `f16`, `bf16`, `f32`, `f64`, `i8`, `u8`, `i16`, `u16`,
 /// `i32`, `u32`, `i64`, `u64` or `bool`.
 pub trait Element: sealed::Sealed + Copy + Default + Send + Sync + 'static {
-    /// This type's name at run time.
+    /// The [`DType`] that stands for this type at run time.
     const DTYPE: DType;
 }
 
 macro_rules! element_types {
     ($($variant:ident: $type:ident),*) => {
-        /// An [`Element`] type, named at run time.
+        /// The element type of a buffer as a run-time value, like `torch.dtype`. There is one for each [`Element`].
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
         #[serde(rename_all = "lowercase")]
         #[non_exhaustive]
         pub enum DType {
-            $(#[doc = concat!("`", stringify!($type), "`")] $variant),*
+            $(#[doc = concat!("The element type `", stringify!($type), "`.")] $variant),*
         }
 
         impl DType {
-            /// Every type.
+            /// All element types.
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
-            /// The size of one element in bytes.
+            /// Returns the size of one element in bytes.
             pub const fn size(self) -> usize {
                 match self { $(Self::$variant => size_of::<$type>()),* }
             }
@@ -41,7 +41,7 @@ macro_rules! element_types {
                 bytes >> self.size().trailing_zeros()
             }
 
-            /// The Rust name of the type.
+            /// Returns the type's name in Rust, such as `"f32"`.
             pub const fn name(self) -> &'static str {
                 match self { $(Self::$variant => stringify!($type)),* }
             }
@@ -68,32 +68,36 @@ impl fmt::Display for DType {
     }
 }
 
-/// How a reduction combines the ranks' values.
+/// How a reduction combines the ranks' values element by element, like `torch.distributed.ReduceOp`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum ReduceOp {
-    /// The sum. Integers wrap; for bools it is "or".
+    /// Adds the values. Integers wrap on overflow, and for bools it is logical "or".
     Sum,
-    /// The sum over the number of ranks. Integers never overflow and round toward zero. Bools are
-    /// refused.
+    /// Adds the values and divides by the number of ranks. Integers never overflow, and are rounded toward zero. A call
+    /// on bools is refused.
+    #[doc(alias = "AVG")]
     Average,
-    /// The product. Integers wrap; for bools it is "and".
+    /// Multiplies the values. Integers wrap on overflow, and for bools it is logical "and".
     Product,
-    /// The least value, or NaN if any rank has NaN.
+    /// Takes the least value, or NaN if any rank has NaN.
     Min,
-    /// The greatest value, or NaN if any rank has NaN.
+    /// Takes the greatest value, or NaN if any rank has NaN.
     Max,
-    /// Bitwise "and". Floats are refused.
+    /// Takes the bitwise "and" of integers or bools. A call on floats is refused.
+    #[doc(alias = "BAND")]
     And,
-    /// Bitwise "or". Floats are refused.
+    /// Takes the bitwise "or" of integers or bools. A call on floats is refused.
+    #[doc(alias = "BOR")]
     Or,
-    /// Bitwise "exclusive or". Floats are refused.
+    /// Takes the bitwise "exclusive or" of integers or bools. A call on floats is refused.
+    #[doc(alias = "BXOR")]
     Xor,
 }
 
 impl ReduceOp {
-    /// Every operator.
+    /// All reduction operators.
     pub const ALL: &[Self] = &[
         Self::Sum,
         Self::Average,
@@ -105,7 +109,7 @@ impl ReduceOp {
         Self::Xor,
     ];
 
-    /// The operator's name in lower case.
+    /// Returns the operator's name in lower case, such as `"sum"`.
     pub const fn name(self) -> &'static str {
         match self {
             Self::Sum => "sum",

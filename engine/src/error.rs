@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 /// The result of a rankwise call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a session could not start or a call failed. Every rank in it is a rank of the whole job,
-/// not of a sub-group.
+/// The error of a session that could not start or a call that failed, like PyTorch's `DistError`. Every rank in it is a
+/// global rank, not a rank within a subgroup.
+#[doc(alias = "DistError")]
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -20,13 +21,14 @@ pub enum Error {
     Config {
         /// The setting, such as `cluster.timeout`.
         key: String,
-        /// The file, variable or flag that gave it.
+        /// The file, environment variable or flag that gave the setting.
         origin: String,
-        /// What is wrong, and what is allowed.
+        /// What is wrong with the setting, and what is allowed.
         problem: String,
     },
 
-    /// A strategy cannot be read or written, or does not fit the model or the job.
+    /// A strategy, which says how a model's variables are synchronized, cannot be read or written, or does not fit the
+    /// model or the job.
     #[error(
         "strategy{}: {}{problem}",
         file.as_ref().map(|file| format!(" {file}")).unwrap_or_default(),
@@ -34,11 +36,11 @@ pub enum Error {
     )]
     #[non_exhaustive]
     Strategy {
-        /// Its file, if one is known.
+        /// The strategy's file, if one is known.
         file: Option<String>,
-        /// The variable or the part of one, if one is at fault.
+        /// The model's variable, or part of a variable, that is at fault, if there is one.
         variable: Option<String>,
-        /// What is wrong.
+        /// What is wrong with the strategy.
         problem: String,
     },
 
@@ -46,65 +48,68 @@ pub enum Error {
     #[error("checkpoint {file}: {problem}")]
     #[non_exhaustive]
     Checkpoint {
-        /// Its folder, or the file at fault.
+        /// The checkpoint's folder, or the file in it that is at fault.
         file: String,
-        /// What is wrong.
+        /// What is wrong with the checkpoint.
         problem: String,
     },
 
-    /// The ranks of a job could not find each other.
+    /// The ranks could not find each other to form the job, or a running job did not admit this process.
     #[error("could not join the job: {reason}")]
     #[non_exhaustive]
     Join {
-        /// What stood in the way.
+        /// Why joining failed.
         reason: String,
     },
 
-    /// A call's arguments make no sense, such as an average of bools.
+    /// A call was refused because its arguments are invalid, such as an average of bools, or because it is not possible
+    /// in this session.
     #[error("rank {rank} refused {call}: {reason}")]
     #[non_exhaustive]
     Refused {
         /// The rank that made the call.
         rank: usize,
-        /// The call.
+        /// A description of the refused call.
         call: String,
-        /// What is wrong with it.
+        /// Why the call was refused.
         reason: String,
     },
 
-    /// An async call found its group's queue full.
+    /// An async call found its group's queue full, or a request found its sequencer's queue full. For a call, await
+    /// `Group::room` first or use the blocking form.
     #[error(
         "rank {rank} refused {call}: its group's queue is at the limit of {limit} bytes; \
-         await `Group::room` first, or raise collective.max_queued_bytes"
+         wait for earlier ones, as `Group::room` does, or raise collective.max_queued_bytes"
     )]
     #[non_exhaustive]
     QueueFull {
         /// The rank that made the call.
         rank: usize,
-        /// The call.
+        /// A description of the call that found no room.
         call: String,
-        /// The limit in bytes.
+        /// The queue's limit in bytes, which is `collective.max_queued_bytes`.
         limit: usize,
     },
 
-    /// Two ranks made different calls at the same place in a group's order.
+    /// Two ranks made different calls at the same position in a group's sequence of calls, or a send and its receive
+    /// differ.
     #[error(
         "ranks differ in the {field} of {call}: rank {} has {}, rank {} has {}",
         ranks[0], values[0], ranks[1], values[1]
     )]
     #[non_exhaustive]
     Mismatch {
-        /// The call.
+        /// A description of the call on which the ranks differ.
         call: String,
-        /// What differs, such as `length` or `operator`.
+        /// The property of the call that differs, such as `length` or `operator`.
         field: String,
         /// Two ranks that disagree, the lower first.
         ranks: [usize; 2],
-        /// What each of them gave.
+        /// The value that each of the two ranks gave, in the order of `ranks`.
         values: Box<[String; 2]>,
     },
 
-    /// A call did not finish in time.
+    /// A call did not finish within `cluster.timeout`, or the time-out of `Group::with_timeout`.
     #[error(
         "{call} timed out on rank {rank} after {after:?}, waiting for {}{}",
         Ranks(waiting_for),
@@ -114,91 +119,94 @@ pub enum Error {
     Timeout {
         /// The rank whose deadline passed first.
         rank: usize,
-        /// The call.
+        /// A description of the call that timed out.
         call: String,
-        /// Its time-out.
+        /// The time-out that the call exceeded.
         after: Duration,
-        /// The ranks that never made the call, or else those that it was waiting for.
+        /// The ranks that never made the call, or if all made it, the ranks that it was waiting for.
         waiting_for: Vec<usize>,
-        /// For each rank that never made the call, what it did last in this group.
+        /// Each rank that never made the call, with a description of what it did last in this group.
         last_calls: Vec<(usize, String)>,
     },
 
-    /// The survivors of a group could not go on together, or went on without this rank.
+    /// The survivors of a group could not form a new group, or formed it without this rank.
     #[error("could not regroup: {reason}")]
     #[non_exhaustive]
     Regroup {
-        /// What stood in the way.
+        /// Why regrouping failed.
         reason: String,
     },
 
-    /// A rank that the call needs is no longer there.
+    /// A rank that the call needs has left, died, stopped answering, panicked or aborted.
     #[error("rank {rank} {cause}")]
     #[non_exhaustive]
     RankLost {
-        /// The rank.
+        /// The rank that was lost.
         rank: usize,
-        /// What is known of its end.
+        /// How the rank was lost, as far as that is known.
         cause: Departure,
     },
 
-    /// A blocking call was made on the thread that would have to serve it.
+    /// A blocking call was made on a thread that must not block: a rank's own event-loop thread, its *arbiter*, where
+    /// `Session::spawn` runs code, or the thread of `Simulation::run`. Await the call's async form instead.
     #[error(
         "a blocking call was made on a rank's own arbiter or in `Simulation::run`; await its async form \
          if it has one, or else make it on a thread that may block, as under `Simulation::run_blocking`"
     )]
     BlockingOnArbiter,
 
-    /// The session was shut down before the call finished.
+    /// This rank's session was shut down before the call was made or had finished.
     #[error("the session is closed")]
     Closed,
 
-    /// A rank's code panicked in a simulation, or was still waiting at its time limit.
+    /// A simulation failed because a rank's code panicked, awaited something outside the simulation, or was still
+    /// waiting at `sim.time_limit`.
     #[error("the simulation failed, and seed {seed} replays it: {reason}")]
     #[non_exhaustive]
     Simulation {
-        /// The seed.
+        /// The seed that replays the failed run.
         seed: u64,
-        /// What happened, and the faults before it.
+        /// What went wrong, and the faults that happened before it.
         reason: String,
     },
 
-    /// The operating system refused something, or a peer broke the protocol.
+    /// The operating system, a device or a back end's library reported a failure, or a peer broke the protocol.
     #[error("could not {action}: {reason}")]
     #[non_exhaustive]
     System {
-        /// What was being done.
+        /// The action that failed, such as `start a thread`.
         action: String,
-        /// Why it failed.
+        /// Why the action failed.
         reason: String,
     },
 
-    /// A sequencer's request got no answer.
+    /// A request to an `ElasticSequencer` got no response, because its view failed or this rank stopped serving.
     #[error("the request {}: {cause}", if *may_have_run { "may have run" } else { "has not run" })]
     #[non_exhaustive]
     Interrupted {
-        /// Whether any rank may have begun it. If not, it is safe to submit it again elsewhere.
+        /// Whether any rank may have begun to run the request. If not, it is safe to submit it again elsewhere.
         may_have_run: bool,
-        /// What interrupted it.
+        /// The error that interrupted the request.
         cause: Box<Error>,
     },
 }
 
-/// How a lost rank went.
+/// The way in which a rank was lost, as [`Error::RankLost`] reports it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Departure {
-    /// It dropped the group or closed its session.
+    /// The rank dropped the group or shut its session down.
     Left,
-    /// Its process ended, or it closed its session before it could be asked.
+    /// The rank's connections closed without notice: its process ended, or its session had closed before it was
+    /// contacted.
     Disconnected,
-    /// It could never be reached, for this reason. It may have ended, or have a wrong address.
+    /// The rank could not be reached, for the given reason. It may have ended, or have a wrong address.
     Unreachable(String),
-    /// It has answered no heartbeat for this long.
+    /// The rank has answered no heartbeat for the given time, so it is stopped or cut off.
     Silent(Duration),
-    /// Its code, or one of its actors, panicked with this message.
+    /// The rank's code, or one of its actors, panicked with the given message.
     Panicked(String),
-    /// It gave up for this reason.
+    /// The rank aborted the group or its session, for the given reason.
     Aborted(String),
 }
 

@@ -20,8 +20,9 @@ pub trait Driver: Send + Sync {
     fn drive(&self);
 }
 
-/// A call that is already queued. Await it, or [`wait`](Self::wait) for it, to get its buffers
-/// back. Dropping it does not withdraw the call.
+/// The future of a call that is already queued, like the `Work` that PyTorch returns with `async_op=True`. Await it, or
+/// [`wait`](Self::wait) for it, to get the call's result and its buffers back. Dropping it does not withdraw the call.
+#[doc(alias = "Work")]
 #[must_use = "the call happens either way, but its result and buffers are only here"]
 pub struct Pending<T> {
     reply: oneshot::Receiver<Reply<T>>,
@@ -33,10 +34,10 @@ pub struct Pending<T> {
 /// A call's error together with its buffers, from [`Pending::recover`].
 #[non_exhaustive]
 pub struct Failed<T> {
-    /// Why the call failed.
+    /// The reason why the call failed.
     pub error: Error,
-    /// The call's buffers, unless a library or a device was using them when it failed. Those
-    /// that it was to write hold unspecified values.
+    /// The call's buffers, or `None` if they cannot be given back, as when MPI, Gloo, NCCL or a device was still using
+    /// them. Those that the call was to write hold unspecified values.
     pub buffers: Option<T>,
 }
 
@@ -53,7 +54,8 @@ impl<T> fmt::Debug for Pending<T> {
 }
 
 impl<T> Pending<T> {
-    /// Blocks this thread until the call ends.
+    /// Blocks this thread until the call has finished, and returns its result. In code that must not block, under
+    /// `Session::spawn` or `Simulation::run`, it fails with [`Error::BlockingOnArbiter`]: use `.await` there.
     pub fn wait(mut self) -> Result<T> {
         wait::may_block()?;
         let waiting = self.waiting;
@@ -67,7 +69,8 @@ impl<T> Pending<T> {
         }
     }
 
-    /// Awaits the call, and hands its buffers back even if it fails.
+    /// Awaits the call as `.await` does, but on failure returns a [`Failed`], which has the error and, where possible,
+    /// the call's buffers.
     pub async fn recover(mut self) -> Result<T, Failed<T>> {
         std::future::poll_fn(|context| self.poll_reply(context)).await.map_err(|failed| *failed)
     }

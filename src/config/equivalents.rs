@@ -40,19 +40,27 @@ const KEYS: [(&str, &str); 38] = [
     ("tensor_parallel_size tensor_model_parallel_size", "tensor_parallel.tp_size"),
     ("context_parallel_size sequence_parallel_size", "context_parallel.cp_size"),
     ("pipeline_parallel_size pipeline_model_parallel_size", "pipeline_parallel.pp_size"),
-    ("virtual_pipeline_model_parallel_size", "pipeline_parallel.virtual_stages"),
-    ("reduce_bucket_size ddp_bucket_cap_mb", "collective.bytes_per_pack"),
+    ("global_batch_size", "train.global_batch"),
+    ("use_distributed_optimizer", "zero.stage"),
 ];
 
 /// Those that take more than another name.
-const ADVICE: [(&str, &str); 9] = [
+const ADVICE: [(&str, &str); 11] = [
+    (
+        "reduce_bucket_size ddp_bucket_cap_mb",
+        "set collective.bytes_per_pack, in bytes or with a unit, as in \"25MiB\"",
+    ),
+    (
+        "virtual_pipeline_model_parallel_size",
+        "set pipeline_parallel.schedule = \"interleaved\" and pipeline_parallel.virtual_stages",
+    ),
     (
         "gradient_accumulation_steps per_device_train_batch_size train_micro_batch_size_per_gpu micro_batch_size",
         "set train.global_batch to the rows of a step on all ranks, and train.micro_batch to those that a rank \
          computes at once; gradients are accumulated as needed",
     ),
     (
-        "gradient_checkpointing activation_checkpointing",
+        "gradient_checkpointing activation_checkpointing recompute_granularity",
         "set tensor_parallel.memory_optimization_level = 2, which works on one rank too",
     ),
     (

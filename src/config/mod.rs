@@ -15,6 +15,8 @@ mod sim;
 pub(crate) mod sync;
 mod tensor_parallel;
 mod training;
+#[cfg(feature = "train")]
+mod unused;
 mod zero;
 
 use std::path::{Path, PathBuf};

@@ -54,7 +54,7 @@ pub struct Snapshot {
     /// The last step that this rank has applied, with its number.
     #[cfg_attr(
         not(feature = "train"),
-        allow(dead_code, reason = "only the trainer reports steps")
+        expect(dead_code, reason = "only the trainer reports steps")
     )]
     pub(crate) last_step: Option<(u64, Update)>,
 }

@@ -13,11 +13,12 @@ use crate::CallKind::{
 };
 use crate::{Element, ReduceOp, Result};
 
-/// A group's calls on borrowed slices, with no copy except under MPI, Gloo and NCCL.
-/// Each blocks until it has ended, and waits
-/// for room if the group's queue is full.
+/// The blocking forms of a [`Group`]'s calls, from [`Group::blocking`]. They work on borrowed slices, which are not
+/// copied except on the MPI, Gloo and NCCL back ends.
 ///
-/// On the rank's own arbiter, they fail with [`BlockingOnArbiter`](crate::Error::BlockingOnArbiter).
+/// Each call blocks until it has finished, and waits for room if the group's queue is full. It fails for the same
+/// reasons as its async form. In code under `Session::spawn` or `Simulation::run`, which must not block, it fails with
+/// [`BlockingOnArbiter`](crate::Error::BlockingOnArbiter).
 ///
 /// ```
 /// let all = rankwise::run(&rankwise::Config::with_ranks(2), |session| {
@@ -41,8 +42,9 @@ impl fmt::Debug for Blocking<'_> {
 }
 
 impl<'a> Blocking<'a> {
-    /// Has the calling thread run `check` every 20 ms while a call that has been queued waits, as an interpreter
-    /// needs for its signals. To end the call, `check` can [abort](Group::abort) the group. A split runs none.
+    /// Makes the calling thread run `check` every 20 ms while it waits for a queued call, for example to handle an
+    /// interpreter's signals. To end the call, `check` can [abort](Group::abort) the group. It is not run during a
+    /// split, or while a call waits for room in the queue.
     ///
     /// ```
     /// let sessions = rankwise::Session::start_all(&rankwise::Config::with_ranks(2))?;
@@ -76,33 +78,36 @@ impl<'a> Blocking<'a> {
         lend(input, outputs, waiting, |loan| group.handle.run(&call, loan, &group.settings.options))
     }
 
-    /// See [`Group::all_reduce`].
+    /// Replaces `buffer` with the element-wise reduction of all ranks' buffers. This is the blocking form of
+    /// [`Group::all_reduce`].
     pub fn all_reduce<T: Element>(self, buffer: &mut [T], op: ReduceOp) -> Result<()> {
         self.run(collective(AllReduce, Some(op), None, Even), &[], buffer)
     }
 
-    /// See [`Group::all_reduce_many`].
+    /// All-reduces each of `buffers` in place, in one call. This is the blocking form of [`Group::all_reduce_many`].
     pub fn all_reduce_many<T: Element>(self, buffers: &mut [&mut [T]], op: ReduceOp) -> Result<()> {
         let packs = List(self.group.config().bytes_per_pack);
         self.run_many(collective(AllReduce, Some(op), None, packs), &[], buffers)
     }
 
-    /// See [`Group::reduce`].
+    /// Replaces the root's `buffer` with the element-wise reduction of all ranks' buffers. This is the blocking form of
+    /// [`Group::reduce`].
     pub fn reduce<T: Element>(self, buffer: &mut [T], op: ReduceOp, root: usize) -> Result<()> {
         self.run(collective(Reduce, Some(op), Some(root), Even), &[], buffer)
     }
 
-    /// See [`Group::broadcast`].
+    /// Replaces `buffer` on every rank with the root's. This is the blocking form of [`Group::broadcast`].
     pub fn broadcast<T: Element>(self, buffer: &mut [T], root: usize) -> Result<()> {
         self.run(collective(Broadcast, None, Some(root), Even), &[], buffer)
     }
 
-    /// See [`Group::all_gather`].
+    /// Fills `output` with every rank's `input`, in rank order. This is the blocking form of [`Group::all_gather`].
     pub fn all_gather<T: Element>(self, input: &[T], output: &mut [T]) -> Result<()> {
         self.run(collective(AllGather, None, None, Even), input, output)
     }
 
-    /// See [`Group::all_gather_uneven`].
+    /// Fills `output` with every rank's `input`, where that of rank `r` has `counts[r]` elements. This is the blocking
+    /// form of [`Group::all_gather_uneven`].
     pub fn all_gather_uneven<T: Element>(
         self,
         input: &[T],
@@ -112,7 +117,8 @@ impl<'a> Blocking<'a> {
         self.run(collective(AllGather, None, None, Uneven(counts)), input, output)
     }
 
-    /// See [`Group::reduce_scatter`].
+    /// Reduces all ranks' `input`, and fills `output` with this rank's equal part of the result. This is the blocking
+    /// form of [`Group::reduce_scatter`].
     pub fn reduce_scatter<T: Element>(
         self,
         input: &[T],
@@ -122,7 +128,8 @@ impl<'a> Blocking<'a> {
         self.run(collective(ReduceScatter, Some(op), None, Even), input, output)
     }
 
-    /// See [`Group::reduce_scatter_uneven`].
+    /// Reduces all ranks' `input`, and fills the `output` of rank `r` with its `counts[r]` elements of the result. This
+    /// is the blocking form of [`Group::reduce_scatter_uneven`].
     pub fn reduce_scatter_uneven<T: Element>(
         self,
         input: &[T],
@@ -133,12 +140,14 @@ impl<'a> Blocking<'a> {
         self.run(collective(ReduceScatter, Some(op), None, Uneven(counts)), input, output)
     }
 
-    /// See [`Group::all_to_all`].
+    /// Sends part `r` of `input` to rank `r`, and fills part `r` of `output` from rank `r`. This is the blocking form
+    /// of [`Group::all_to_all`].
     pub fn all_to_all<T: Element>(self, input: &[T], output: &mut [T]) -> Result<()> {
         self.run(collective(AllToAll, None, None, Even), input, output)
     }
 
-    /// See [`Group::all_to_all_uneven`].
+    /// Sends `input_counts[r]` elements to each rank `r`, and receives `output_counts[r]` from it. This is the blocking
+    /// form of [`Group::all_to_all_uneven`].
     pub fn all_to_all_uneven<T: Element>(
         self,
         input: &[T],
@@ -150,12 +159,14 @@ impl<'a> Blocking<'a> {
         self.run(call, input, output)
     }
 
-    /// See [`Group::gather`].
+    /// Fills the root's `output` with every rank's `input`, in rank order. This is the blocking form of
+    /// [`Group::gather`].
     pub fn gather<T: Element>(self, input: &[T], output: &mut [T], root: usize) -> Result<()> {
         self.run(collective(Gather, None, Some(root), Even), input, output)
     }
 
-    /// See [`Group::gather_uneven`].
+    /// Fills the root's `output` with every rank's `input`, where that of rank `r` has `counts[r]` elements. This is
+    /// the blocking form of [`Group::gather_uneven`].
     pub fn gather_uneven<T: Element>(
         self,
         input: &[T],
@@ -166,12 +177,14 @@ impl<'a> Blocking<'a> {
         self.run(collective(Gather, None, Some(root), Uneven(counts)), input, output)
     }
 
-    /// See [`Group::scatter`].
+    /// Fills `output` with this rank's equal part of the root's `input`. This is the blocking form of
+    /// [`Group::scatter`].
     pub fn scatter<T: Element>(self, input: &[T], output: &mut [T], root: usize) -> Result<()> {
         self.run(collective(Scatter, None, Some(root), Even), input, output)
     }
 
-    /// See [`Group::scatter_uneven`].
+    /// Fills the `output` of rank `r` with its `counts[r]` elements of the root's `input`. This is the blocking form of
+    /// [`Group::scatter_uneven`].
     pub fn scatter_uneven<T: Element>(
         self,
         input: &[T],
@@ -182,22 +195,26 @@ impl<'a> Blocking<'a> {
         self.run(collective(Scatter, None, Some(root), Uneven(counts)), input, output)
     }
 
-    /// See [`Group::barrier`].
+    /// Blocks until every rank of the group has called it. This is the blocking form of [`Group::barrier`].
     pub fn barrier(self) -> Result<()> {
         self.run::<u8>(collective(Barrier, None, None, Even), &[], &mut [])
     }
 
-    /// See [`Group::send`].
+    /// Sends `buffer` to `peer`, and blocks at least until `peer` has called the matching receive. This is the blocking
+    /// form of [`Group::send`].
     pub fn send<T: Element>(self, buffer: &[T], peer: usize, tag: u64) -> Result<()> {
         self.run(Call::Tagged(Direction::Send, peer, tag), buffer, &mut [])
     }
 
-    /// See [`Group::receive`].
+    /// Blocks until `buffer` is filled with the next message from `peer` that has this `tag`. This is the blocking form
+    /// of [`Group::receive`].
+    #[doc(alias = "recv")]
     pub fn receive<T: Element>(self, buffer: &mut [T], peer: usize, tag: u64) -> Result<()> {
         self.run(Call::Tagged(Direction::Receive, peer, tag), &[], buffer)
     }
 
-    /// See [`Group::split`].
+    /// Splits the group into a subgroup for each `color`, ordered by `key`, and returns this rank's, or `None` if it
+    /// gave no color. This is the blocking form of [`Group::split`].
     pub fn split(self, color: impl Into<Option<u64>>, key: i64) -> Result<Option<Group>> {
         self.group.split_with(color.into(), key, Admission::Blocking).wait()
     }

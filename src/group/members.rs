@@ -84,6 +84,11 @@ impl Group {
             .built_on(self)
     }
 
+    /// The group of a later view of the membership, with the settings and the label of this one.
+    pub(crate) fn of_view(&self, epoch: u64, members: Arc<[usize]>) -> Result<Self> {
+        self.successor(digest(&("view", epoch)), members)
+    }
+
     /// A group that takes this one's place, with its settings and label.
     pub(crate) fn successor(&self, family: u64, members: Arc<[usize]>) -> Result<Self> {
         let position =
@@ -99,8 +104,11 @@ impl Group {
         Ok(group)
     }
 
-    /// Divides the group. Ranks that give the same `color` form a new group, ordered by `key` and
-    /// then by their rank here. A rank that gives `None` joins none. This is a collective.
+    /// Splits the group into subgroups, like `MPI_Comm_split`, and gives this rank's. Ranks that pass the same `color`
+    /// form one subgroup, ordered by `key` and then by their rank here, and a rank that passes `None` gets `None`. This
+    /// is a collective, so every member must call it.
+    #[doc(alias = "split_group")]
+    #[doc(alias = "new_subgroups")]
     pub fn split(&self, color: impl Into<Option<u64>>, key: i64) -> Pending<Option<Self>> {
         self.split_with(color.into(), key, Admission::Now(None))
     }

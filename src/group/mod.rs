@@ -29,19 +29,23 @@ use crate::{
     CallKind, CollectiveCommunication, Config, Departure, Error, Pending, ReduceOp, Result, Route,
 };
 
-/// One rank's handle to a group. It can be cloned and used from any thread or async runtime.
+/// One rank's handle to a group of ranks that make collective calls together, like PyTorch's `ProcessGroup`. It can be
+/// cloned and used from any thread or async runtime.
 ///
-/// All members must make the same collectives in the same order. A call is queued when it is made,
-/// not when it is awaited, so program order is call order. Concurrent callers can agree on an order
-/// through a [`Sequencer`](crate::Sequencer).
+/// All members must make the same collectives in the same order. A call is queued when it is made, not when it is
+/// awaited, so calls run in program order. Concurrent tasks can agree on an order through a
+/// [`Sequencer`](crate::Sequencer).
 ///
-/// The methods here take owned buffers and give them back. [`blocking`](Self::blocking) has the
-/// same calls on borrowed slices. Roots and peers are ranks of the group.
+/// The methods here are asynchronous, as with `async_op=True`: they take owned buffers and return a [`Pending`].
+/// [`blocking`](Self::blocking) has the same calls on borrowed slices. A `root` or `peer` argument is a rank within the
+/// group, not a global rank.
 ///
-/// A collective that is refused, mismatched or late on one member fails the group on all. Other
-/// groups go on, unless they belong to a mesh or a model that was built on this one, and [`Session::group`](crate::Session::group) makes this one again.
+/// A collective that has invalid arguments, differs between members, times out or loses a member fails the group on all
+/// members, and every later call on it fails too. A mesh or a model that was built on the group fails with it, and
+/// other groups go on. [`Session::group`](crate::Session::group) makes the group again, and [`regroup`](Self::regroup)
+/// goes on without the lost members.
 ///
-/// Each call gives a [`Pending`], which gives the buffers back:
+/// Awaiting a call's [`Pending`], or waiting for it, gives the buffers back:
 ///
 /// ```
 /// use rankwise::{Config, ReduceOp};
@@ -57,6 +61,7 @@ use crate::{
 /// })?;
 /// # Ok::<_, rankwise::Error>(())
 /// ```
+#[doc(alias = "ProcessGroup")]
 #[derive(Clone)]
 pub struct Group {
     handle: Arc<GroupHandle>,
@@ -76,34 +81,37 @@ struct Settings {
 }
 
 impl Group {
-    /// This rank's number within the group.
+    /// Returns this rank's number within the group, from 0, like `dist.get_rank(group)`.
     pub fn rank(&self) -> usize {
         self.handle.membership().rank
     }
 
-    /// The number of members.
+    /// Returns the number of ranks in the group, like `dist.get_world_size(group)`.
     pub fn size(&self) -> usize {
         self.members().len()
     }
 
-    /// The job's rank of each member, in the group's order.
+    /// Returns the global rank of each member, indexed by its rank in the group.
+    #[doc(alias = "get_process_group_ranks")]
     pub fn members(&self) -> &[usize] {
         &self.handle.membership().members
     }
 
-    /// What carries the data between this rank and `peer`, if that is another member.
+    /// Returns the transport or library that carries data between this rank and the group's rank `peer`. It is `None`
+    /// if `peer` is this rank or is out of range.
     pub fn route_to(&self, peer: usize) -> Option<Route> {
         let peer = self.members().get(peer).filter(|_| peer != self.rank())?;
         Some(self.runtime().route(self.settings.carrier, *peer))
     }
 
-    /// This group's calls in forms that take borrowed slices and block this thread.
+    /// Returns the blocking forms of this group's calls, which work on borrowed slices, like PyTorch's calls without
+    /// `async_op=True`.
     pub fn blocking(&self) -> Blocking<'_> {
         Blocking { group: self, check: None }
     }
 
-    /// A handle to the same group whose calls have this time-out, counted from when each is made.
-    /// With `None` they have no deadline, but still fail when a peer is lost.
+    /// Returns a handle to the same group whose calls use `timeout` instead of `cluster.timeout`, counted from when
+    /// each call is made. With `None` they have no deadline, but still fail when a peer is lost.
     #[must_use]
     pub fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Self {
         let mut group = self.clone();
@@ -111,8 +119,9 @@ impl Group {
         group
     }
 
-    /// A handle to the same group whose collectives carry `name`. Ranks that give different names
-    /// get an error, which catches calls that pair wrongly although their shapes are equal.
+    /// Returns a handle to the same group whose collectives carry `name`. Ranks that give different names get
+    /// [`Error::Mismatch`], which catches calls that pair up wrongly although their shapes are equal. Splits and
+    /// collectives on objects keep names of their own.
     #[must_use]
     pub fn named(&self, name: impl Into<Arc<str>>) -> Self {
         let mut group = self.clone();
@@ -120,7 +129,8 @@ impl Group {
         group
     }
 
-    /// A handle to the same group whose collectives use another family of algorithms.
+    /// Returns a handle to the same group whose collectives use the algorithms of `communication` instead of those of
+    /// `collective.communication`. All members must choose the same for a call.
     #[must_use]
     pub fn with_communication(&self, communication: CollectiveCommunication) -> Self {
         let mut group = self.clone();
@@ -128,34 +138,37 @@ impl Group {
         group
     }
 
-    /// Has this rank's stats count the group's later calls under `label`, through any handle. Until
-    /// then its members are its label. Groups with the same label are counted together.
+    /// Sets the label under which this rank's stats count the group's later calls, made through any handle. By default
+    /// the label is the list of members, or `world`. Groups with the same label are counted together.
     pub fn set_label(&self, label: &str) {
         self.handle.set_account(self.runtime().ledger().account(label));
     }
 
-    /// Waits until the queue has room for buffers of `bytes` in all, and returns a handle that
-    /// keeps the room for its next call. Without that, an async call fails on a full queue.
+    /// Waits until the group's queue has room for a call whose buffers total `bytes`, and returns a handle that
+    /// reserves the room for its next call. Without a reservation, an async call fails with [`Error::QueueFull`] when
+    /// the queue is at `collective.max_queued_bytes`.
     pub async fn room(&self, bytes: usize) -> Self {
         let permit = self.handle.room(bytes).await;
         Self { reserved: Some(Arc::new(Mutex::new(Some(permit)))), ..self.clone() }
     }
 
-    /// The error that ended this group, if this rank knows of one. While a member is known to be dead or silent,
-    /// it gives that loss even if no call has met it.
+    /// Returns the error that failed this group, or `None` if this rank knows of none. It also reports a member that is
+    /// known to be dead or silent before any call has failed, and gives [`Error::Closed`] after a shutdown.
     pub fn failure(&self) -> Option<Error> {
         self.handle.failure().or_else(|| self.handle.lost_member())
     }
 
-    /// Waits until this rank learns that the group has failed, or its session is shut down.
+    /// Waits until this rank learns that the group has failed or its session is shut down, and returns the error.
     ///
-    /// While this waits, the group fails as soon as any member dies, falls silent, shuts down or drops it, even if
-    /// no call needs that member.
+    /// While this waits, the group fails as soon as any member dies, falls silent, shuts down or drops the group, even
+    /// if no call needs that member. In a group of over 32, a shutdown or a drop is noticed only if the member before
+    /// that one waits here too.
     pub async fn failed(&self) -> Error {
         self.handle.watch().await
     }
 
-    /// Fails this group on all its members, with an error that gives `reason`.
+    /// Fails this group on all its members. Their open and later calls get [`Error::RankLost`], which names this rank
+    /// and gives `reason`.
     pub fn abort(&self, reason: impl fmt::Display) {
         self.fail(error::rank_lost(self.job_rank(), Departure::Aborted(reason.to_string())));
     }

@@ -22,7 +22,8 @@ use serde::de::DeserializeOwned;
 use super::{Group, collective};
 use crate::{CallKind, Error, Pending, Result};
 
-/// A value that can be received: any that serde can make, a vector of any length included.
+/// A value that the object calls, such as [`Group::broadcast_object`], can receive. It is implemented for every owned
+/// type that serde can deserialize, including a vector whose length the receiver does not know.
 pub trait Object: DeserializeOwned + Send + 'static {}
 
 impl<T: DeserializeOwned + Send + 'static> Object for T {}
@@ -67,9 +68,10 @@ impl Codec {
 }
 
 impl Group {
-    /// Gives every rank the root's `value`. The other ranks' is not used, and may be `None`.
+    /// Gives every rank the root's `value`, like `dist.broadcast_object_list`. The other ranks may pass `None`.
     ///
-    /// Values travel as MessagePack, and each may take at most `collective.max_object_bytes`.
+    /// Values travel as MessagePack. The group fails if the root passes `None`, or a value that takes more than
+    /// `collective.max_object_bytes`.
     ///
     /// ```
     /// rankwise::run(&rankwise::Config::with_ranks(2), |session| {
@@ -80,6 +82,7 @@ impl Group {
     /// })?;
     /// # Ok::<_, rankwise::Error>(())
     /// ```
+    #[doc(alias = "broadcast_object_list")]
     pub fn broadcast_object<T: Serialize + Object>(
         &self,
         value: Option<&T>,
@@ -95,17 +98,22 @@ impl Group {
         })
     }
 
-    /// Gives the root every rank's `value`, in rank order. The other ranks get an empty list.
+    /// Gives the root every rank's `value`, in rank order, like `dist.gather_object`. The other ranks get an empty
+    /// list. The group fails if a serialized value exceeds `collective.max_object_bytes`.
     pub fn gather_object<T: Serialize + Object>(&self, value: &T, root: usize) -> Pending<Vec<T>> {
         self.exchange((CallKind::Gather, Some(root)), self.codec().encode(value), Ok)
     }
 
-    /// Gives every rank each rank's `value`, in rank order.
+    /// Gives every rank the list of all ranks' values, in rank order, like `dist.all_gather_object`. The group fails if
+    /// a serialized value exceeds `collective.max_object_bytes`.
     pub fn all_gather_object<T: Serialize + Object>(&self, value: &T) -> Pending<Vec<T>> {
         self.exchange((CallKind::AllGather, None), self.codec().encode(value), Ok)
     }
 
-    /// Sends `value` to `peer`, and ends once that has received it. Objects and buffers have separate tags.
+    /// Sends a serializable `value` to `peer`, and finishes once `peer` has received it. It fails if the serialized
+    /// value exceeds `collective.max_object_bytes`. The tags of objects are separate from those of
+    /// [`send`](Self::send).
+    #[doc(alias = "send_object_list")]
     pub fn send_object<T: Serialize + ?Sized>(
         &self,
         value: &T,
@@ -139,14 +147,17 @@ impl Group {
         pending
     }
 
-    /// Receives the next object that `peer` sends with this tag.
+    /// Receives the next object that `peer` sends with this `tag`. It fails if `peer` is lost, at the group's time-out,
+    /// or if the object does not deserialize as a `T`.
+    #[doc(alias = "recv_object_list")]
     pub fn receive_object<T: Object>(&self, peer: usize, tag: u64) -> Pending<T> {
         self.receive_offered(Some(peer), tag, |_, value| value)
     }
 
-    /// Receives the next object with this tag from whichever rank has sent one first, and says which rank of the
-    /// group that was. Ranks that have gone are passed over, so it fails only if all have, if its sender
-    /// dies before the object has come, or at the time-out.
+    /// Receives the next object with this `tag` from any rank, and gives the sender's rank in the group with it.
+    ///
+    /// Losing some of the other members does not fail it. It fails if all have gone, if the sender dies before its
+    /// object has arrived, if the group fails or times out, or if the object does not deserialize as a `T`.
     pub fn receive_object_from_any<T: Object>(&self, tag: u64) -> Pending<(usize, T)> {
         self.receive_offered(None, tag, |peer, value| (peer, value))
     }

@@ -14,7 +14,7 @@ use crate::{Error, Pending, Result, Route};
 /// The wait of a group whose calls have no deadline.
 const DEFAULT_WAIT: Duration = Duration::from_secs(600);
 
-/// The terms of a [`Group::regroup`]. All members should give the same.
+/// The options of [`Group::regroup`]. All members should pass the same.
 #[derive(Clone, Debug, Default)]
 pub struct Regroup {
     min_ranks: Option<usize>,
@@ -22,28 +22,29 @@ pub struct Regroup {
 }
 
 impl Regroup {
-    /// The fewest ranks that may go on. It is a strict majority by default. With fewer, two halves
-    /// of a cut network may both go on, each unaware of the other.
+    /// Sets the fewest survivors that may form the new group, from 1 to the old group's size. The default is a strict
+    /// majority. With fewer, both sides of a network partition may go on, each unaware of the other.
     #[must_use]
     pub fn min_ranks(self, ranks: usize) -> Self {
         Self { min_ranks: Some(ranks), ..self }
     }
 
-    /// How long to wait for a member that is alive but has not asked to regroup, before going on
-    /// without it. It is the group's time-out by default. Lost members are not waited for.
+    /// Sets how long to wait for a member that is alive but has not called [`Group::regroup`], before going on without
+    /// it. The default is the group's time-out, or 10 minutes if it has none. Members that are known to be lost are not
+    /// waited for.
     #[must_use]
     pub fn max_wait(self, wait: Duration) -> Self {
         Self { wait: Some(wait), ..self }
     }
 }
 
-/// What all ranks whose regroup succeeded agree on.
+/// The result of [`Group::regroup`]. All ranks whose regroup succeeded agree on it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Regrouped {
-    /// The survivors, in the old group's order and with its settings and label.
+    /// The new group. It has the survivors in their old order, and the old group's settings and label.
     pub group: Group,
-    /// The job's ranks that were left behind.
+    /// The global ranks of the old group's members that are not in the new group.
     pub lost: Vec<usize>,
     /// How many of the old group's collectives every survivor completed. Some survivors may have
     /// completed the next one too, and should discard its result.
@@ -51,11 +52,14 @@ pub struct Regrouped {
 }
 
 impl Group {
-    /// Forms a new group of this one's surviving members, whichever were lost. Each survivor calls
-    /// it, usually after a call has failed. If the group has not failed yet, this fails it.
+    /// Forms a new group of this group's surviving members, like `dist.shrink_group`, but it finds out by itself which
+    /// were lost. Each survivor calls it, usually after a call has failed. If the old group has not failed yet, this
+    /// fails it.
     ///
-    /// It gives [`Error::Regroup`] if too few remain, or if the others went on without this rank.
-    /// A rank that dies meanwhile may still be a member: then the new group fails, and can regroup.
+    /// It gives [`Error::Regroup`] if too few remain, if they do not agree in time, if the others went on without this
+    /// rank, or on the MPI back end. A rank that dies meanwhile may still be a member: then the new group fails, and
+    /// can regroup in turn.
+    #[doc(alias = "shrink_group")]
     pub fn regroup(&self, terms: Regroup) -> Pending<Regrouped> {
         let (promise, pending) = self.runtime().promise();
         let quorum = terms.min_ranks.unwrap_or(self.size() / 2 + 1);

@@ -10,13 +10,13 @@ use super::Group;
 use crate::{Pending, Route};
 
 impl Group {
-    /// A handle to the same group whose collectives on device buffers give those back as soon as the
-    /// ranks have compared the call and NCCL has queued it. A buffer's stream waits for the call from
-    /// when the buffer is next used or dropped, and another call that takes the buffer runs behind it.
+    /// Returns a handle to the same group whose collectives on device buffers finish as soon as NCCL has queued them,
+    /// as PyTorch's do, so that the host runs ahead of the GPU. A buffer's stream waits for the call from when the
+    /// buffer is next used or dropped, and another call that takes the buffer runs after it.
     ///
-    /// A time-out or a lost rank still fails the group and aborts its kernels. A call that has been
-    /// answered may then have left wrong values, so [`confirm`](Self::confirm) before you rely on them.
-    /// All members must make a call in the same mode. On other back ends, calls end on the host as ever.
+    /// A time-out or a lost rank still fails the group and aborts its kernels. A call that has already returned may
+    /// then have left wrong values, so [`confirm`](Self::confirm) before you rely on them. All members must make a
+    /// given call through the same kind of handle. On back ends other than NCCL, it works as a plain handle does.
     ///
     /// ```
     /// use rankwise::{Config, ReduceOp};
@@ -39,18 +39,19 @@ impl Group {
         self.with_mode(Mode { is_stream_ordered: true, ..self.settings.options.mode })
     }
 
-    /// A handle to the same group that declares a program order: any two collectives that are made through
-    /// such handles, of whichever groups, are made in the same order by all ranks that make both.
+    /// Returns a handle to the same group with which you promise an order across groups: all ranks make any two
+    /// collectives through such handles in the same order, even if those are on different groups.
     ///
-    /// NCCL then launches them in that order, and runs those of different groups side by side. The ranks
-    /// vote on the turn of any other call, which runs alone, at a moment when none of these does.
+    /// NCCL then launches them in that order, and may run those of different groups side by side. Without the promise,
+    /// the ranks first vote on which call goes next, and that call runs alone. On back ends other than NCCL, it works
+    /// as a plain handle does.
     #[must_use]
     pub fn in_program_order(&self) -> Self {
         self.with_mode(Mode { is_in_program_order: true, ..self.settings.options.mode })
     }
 
-    /// Ends once all members' earlier [`stream_ordered`](Self::stream_ordered) calls have ended well on
-    /// their devices. This is a collective.
+    /// Finishes once all members' earlier [`stream_ordered`](Self::stream_ordered) calls on this group have succeeded
+    /// on their devices, and fails if one has not. This is a collective, so every member must call it.
     pub fn confirm(&self) -> Pending<()> {
         let skips_library = self.library() == Some(Route::Nccl);
         self.with_mode(Mode { skips_library, ..Mode::PLAIN }).named("confirm").barrier()

@@ -12,11 +12,12 @@ use futures_util::StreamExt;
 use super::View;
 use crate::{Buffer, Group, Pending, ReduceOp, Result};
 
-/// Makes each [`Call`] that it is sent on a view's group, in the order of its mailbox. Unlike other actors, it
-/// handles a message even if the sender has stopped waiting, since the other ranks count on that call.
+/// An actix actor that makes each [`Call`] that it receives on the group of its current [`View`], in the order of its
+/// mailbox. Unlike other actors, it handles a message even if the sender has stopped waiting, since the other ranks
+/// count on that call.
 ///
-/// It runs on the rank's own arbiter. It stops when its addresses are dropped, or when [`Advance`] finds that the
-/// rank is no longer a member.
+/// It runs on the rank's own event-loop thread. It stops when all its addresses are dropped, or when [`Advance`] finds
+/// that the rank is no longer a member.
 ///
 /// ```
 /// use rankwise::ReduceOp;
@@ -33,16 +34,17 @@ use crate::{Buffer, Group, Pending, ReduceOp, Result};
 #[derive(Debug)]
 pub struct CallActor(View);
 
-/// A message that makes any one call of a [`Group`], and is answered with its result.
+/// A message that asks a [`CallActor`] to make one call on its [`Group`]. The reply is the call's result.
 pub struct Call<T>(Box<Make<T>>);
 
 type Make<T> = dyn FnOnce(&Group) -> Pending<T> + Send;
 
-/// A message that makes [`View::advance`]. Later calls use the view that it gives.
+/// A message that asks a [`CallActor`] to call [`View::advance`], and to make later calls on the resulting view. That
+/// is a collective, so every member must send it at the same point among its calls.
 #[derive(Clone, Copy, Debug)]
 pub struct Advance;
 
-/// The context of a [`CallActor`].
+/// The actix context in which a [`CallActor`] runs. The `Actor` trait requires it, and you need not use it.
 #[derive(Debug)]
 pub struct CallContext {
     group: Group,
@@ -52,19 +54,20 @@ pub struct CallContext {
 }
 
 impl<T> Call<T> {
-    /// The call that `make` makes, as in `Call::new(move |group| group.all_gather_object(&name))`.
+    /// Makes a message for any call of a [`Group`], as in `Call::new(move |group| group.all_gather_object(&name))`.
     pub fn new(make: impl FnOnce(&Group) -> Pending<T> + Send + 'static) -> Self {
         Self(Box::new(make))
     }
 }
 
 impl<B: Buffer> Call<B> {
-    /// See [`Group::all_reduce`].
+    /// Makes a message that all-reduces `buffer` with [`Group::all_reduce`]. The reply gives the buffer back.
     pub fn all_reduce(buffer: B, op: ReduceOp) -> Self {
         Self::new(move |group| group.all_reduce(buffer, op))
     }
 
-    /// See [`Group::broadcast`].
+    /// Makes a message that replaces `buffer` with the root's, by [`Group::broadcast`]. The reply gives the buffer
+    /// back.
     pub fn broadcast(buffer: B, root: usize) -> Self {
         Self::new(move |group| group.broadcast(buffer, root))
     }
@@ -77,7 +80,8 @@ impl<T> fmt::Debug for Call<T> {
 }
 
 impl CallActor {
-    /// Starts one at `view`. It needs no actix system.
+    /// Starts an actor that makes its calls on the group of `view`, and returns its address. It needs no actix
+    /// `System`.
     pub fn start(view: View) -> Addr<Self> {
         // With a bound, `send` would hold a message back until it is polled. The group's queue has its own.
         let (sender, mailbox) = channel(0);
@@ -130,9 +134,9 @@ impl ActorContext for CallContext {
 }
 
 /// Actix's own envelope drops a message whose reply is no longer awaited.
-struct Letter<M: Message>(Option<(M, Option<OneshotSender<M::Result>>)>);
+struct Delivery<M: Message>(Option<(M, Option<OneshotSender<M::Result>>)>);
 
-impl<M: Message> EnvelopeProxy<CallActor> for Letter<M>
+impl<M: Message> EnvelopeProxy<CallActor> for Delivery<M>
 where
     CallActor: Handler<M> + Actor<Context = CallContext>,
 {
@@ -149,7 +153,7 @@ where
     M: Message<Result: Send> + Send + 'static,
 {
     fn pack(message: M, reply: Option<OneshotSender<M::Result>>) -> Envelope<CallActor> {
-        Envelope::with_proxy(Box::new(Letter(Some((message, reply)))))
+        Envelope::with_proxy(Box::new(Delivery(Some((message, reply)))))
     }
 }
 

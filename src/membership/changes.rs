@@ -9,13 +9,12 @@ use futures_channel::oneshot;
 use futures_util::future::{Either, select};
 use futures_util::{FutureExt, StreamExt};
 use rankwise_actors::rank::Change;
-use rankwise_actors::rank::regroup::{Survivors, Wishes};
+use rankwise_actors::rank::regroup::{ChangeRequest, Survivors};
 use rankwise_engine::error;
 use rankwise_engine::transport::mesh::{Invitation, Joiners};
 
 use super::events::{Event, Subscribers};
-use super::group_of;
-use super::view::{Link, Next};
+use super::view::{Next, ViewState};
 use crate::{Departure, Error, Group, Result};
 
 /// A rank that finds too few others tries again for this many heartbeat time-outs, in case a cut heals.
@@ -30,7 +29,7 @@ pub(super) enum Wish {
 }
 
 pub(super) struct Changes {
-    view: Arc<Link>,
+    view: Arc<ViewState>,
     /// Until this rank's part has ended.
     next: Option<oneshot::Sender<Next>>,
     subscribers: Arc<Subscribers>,
@@ -41,22 +40,14 @@ pub(super) struct Changes {
     pub(super) roll_call: Option<&'static str>,
 }
 
-/// A joiner's part in the change that makes it a member. `provisional` only gives it its settings.
-pub(crate) async fn become_member(provisional: &Group, invitation: Invitation) -> Result<Group> {
-    let Invitation { epoch, ranks, voters } = invitation;
-    let change = Change::open(provisional.runtime(), epoch).ok_or(Error::Closed)?;
-    let decided = change.vote((ranks, voters), Wishes::default(), provisional.regroup_wait()).await;
-    group_of(provisional, epoch, decided.map_err(error::join)?.members)
-}
-
 impl Changes {
     pub(super) fn new(
         epoch: u64,
         group: Group,
         subscribers: Arc<Subscribers>,
         wished: UnboundedReceiver<Wish>,
-    ) -> (Self, Arc<Link>) {
-        let (view, next) = Link::new(epoch, group);
+    ) -> (Self, Arc<ViewState>) {
+        let (view, next) = ViewState::new(epoch, group);
         let (next, wish, roll_call) = (Some(next), None, None);
         (Self { view: view.clone(), next, subscribers, wished, wish, roll_call }, view)
     }
@@ -170,7 +161,7 @@ impl Changes {
         }
         let group = &self.view.group;
         let (rank, heartbeat) = (group.runtime(), group.session_config().cluster.heartbeat_timeout);
-        let wishes = Wishes {
+        let wishes = ChangeRequest {
             is_leaving: self.wish.is_some(),
             joiners: self.joiners().map(|joiners| joiners.waiting()).unwrap_or_default(),
             next_rank: rank.fabric().known_ranks(),
@@ -206,7 +197,7 @@ impl Changes {
     }
 
     fn move_on(&mut self, epoch: u64, members: Arc<[usize]>) -> Result<()> {
-        let (view, next) = Link::new(epoch, group_of(&self.view.group, epoch, members.clone())?);
+        let (view, next) = ViewState::new(epoch, self.view.group.of_view(epoch, members.clone())?);
         tracing::info!(
             rank = view.group.job_rank(),
             epoch,

@@ -10,32 +10,33 @@ use rankwise_engine::pending::Promise;
 
 use crate::Error;
 
-/// Something that the members have agreed on. All that stay get the same events in the same order.
+/// A change of membership that the members have agreed on. All ranks that stay get the same events in the same order.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
-    /// A process asks to join, and has been given this rank. It is a member from the next `Changed` on, unless it
-    /// is lost first.
+    /// A process has asked to join, and has been given a rank. It is a member from the next `Changed` on, unless it is
+    /// lost first.
     #[non_exhaustive]
     JoinRequested {
-        /// Its rank, which no other process of the job has had.
+        /// The new process's global rank, which no other process of the job has had.
         rank: usize,
-        /// Where it listens.
+        /// The address at which the new process listens.
         address: String,
     },
-    /// This rank has left as planned.
+    /// The member with the given global rank has left as planned.
     Left(usize),
-    /// This rank has died, been cut off or shut down, and the others go on without it.
+    /// The process with the given global rank has died, been cut off or shut down, and the others go on without it.
     Lost(usize),
     /// There is a new [`View`](super::View). After a failed call it may have the same members as the last.
     #[non_exhaustive]
     Changed {
-        /// Its number.
+        /// The new view's number.
         epoch: u64,
-        /// Its members' ranks, in the order in which they joined.
+        /// The global ranks of the new view's members, in the order in which they joined.
         members: Vec<usize>,
     },
-    /// The last event: this rank is no longer a member. There is no error if it has left as planned.
+    /// The rank that gets this event is no longer a member, and gets no more events. It holds the error that ended the
+    /// membership, or `None` if the rank has left as planned.
     Ended(Option<Error>),
 }
 
@@ -48,7 +49,7 @@ impl actix::Message for Event {
 pub struct Events(pub(super) UnboundedReceiver<Event>);
 
 impl Events {
-    /// The next event, for code that has no stream library.
+    /// Waits for the next event, and returns `None` after [`Event::Ended`]. It is for code that uses no stream library.
     pub async fn recv(&mut self) -> Option<Event> {
         self.0.next().await
     }

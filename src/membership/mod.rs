@@ -1,8 +1,9 @@
-//! A job whose ranks join, leave and fail while it runs.
+//! Elastic membership: a job whose ranks join, leave and fail while it runs.
 //!
-//! A [`Membership`] agrees on each change in the background, and each gives a new [`View`] with a group of its
-//! members. The old view's group serves until its users move on together, which an
-//! [`ElasticSequencer`](crate::ElasticSequencer) does by itself. `docs/membership.md` has the rules.
+//! Each rank starts a [`Membership`], which agrees with the others on every change in the background. Each change gives
+//! a new [`View`], which has a group of the current members. After a planned change, the old view's group keeps working
+//! until all members move on together, with [`View::advance`] or through an
+//! [`ElasticSequencer`](crate::ElasticSequencer). `docs/membership.md` has the rules.
 //!
 //! ```
 //! use rankwise::ReduceOp;
@@ -34,7 +35,6 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use actor::{Advance, Call, CallActor, CallContext};
-pub(crate) use changes::become_member;
 use changes::{Changes, Wish};
 use events::Subscribers;
 pub use events::{Event, Events};
@@ -43,11 +43,13 @@ use rankwise_actors::rank::Change;
 use rankwise_engine::error;
 pub use view::View;
 
-use crate::{Group, Pending, Result, Route, Session};
+use crate::{Pending, Result, Route, Session};
 
-/// One rank's part in deciding who belongs to the job. It can be cloned and used from any thread.
+/// One rank's handle to the job's elastic membership, which tracks the ranks that join, leave and fail, with no restart
+/// of the others. It can be cloned and used from any thread.
 ///
-/// The rank takes part until it leaves, is left out or shuts down, or until this and all its views are dropped.
+/// The rank takes part until it leaves, is left out by the others or shuts down, or until all clones of this handle and
+/// all its [`View`]s are dropped.
 #[derive(Clone)]
 pub struct Membership {
     session: Session,
@@ -56,8 +58,9 @@ pub struct Membership {
 }
 
 impl Membership {
-    /// Starts it, and gives the first view, whose group is [`Session::world`]. Each rank of the job calls this
-    /// once, and none waits for another.
+    /// Starts this rank's membership, and returns it with the first view, whose group is [`Session::world`]. Each rank
+    /// of the job calls this once, and it does not wait for the others. It fails on the MPI back end, and on a second
+    /// call for one session.
     pub fn start(session: &Session) -> Result<(Self, View)> {
         Self::with_roll_call(session, None)
     }
@@ -85,17 +88,19 @@ impl Membership {
         Ok((Self { session: session.clone(), wishes, subscribers }, view))
     }
 
-    /// The ranks of the latest view, or `None` once this rank's part has ended.
+    /// Returns the global ranks of the latest view's members, or `None` once this rank is no longer a member.
     pub fn members(&self) -> Option<Vec<usize>> {
         self.subscribers.members()
     }
 
-    /// Where a new process can dial this rank, for its `cluster.join`. Ranks without TCP have no address.
+    /// Returns this rank's `host:port`, which a new process can put in its `cluster.join`. It is `None` if this rank
+    /// does not listen on TCP.
     pub fn address(&self) -> Option<String> {
         self.session.runtime().fabric().joiners.as_ref()?.address()
     }
 
-    /// A stream of what happens from now on. It starts with the latest [`Event::Changed`].
+    /// Returns a stream of the membership's events from now on. The first is the latest [`Event::Changed`], or
+    /// [`Event::Ended`] if this rank is no longer a member.
     pub fn events(&self) -> Events {
         let (sender, events) = unbounded();
         self.subscribers.add(Box::new(move |event| {
@@ -105,8 +110,8 @@ impl Membership {
         Events(events)
     }
 
-    /// Sends an actix actor what [`events`](Self::events) would give. It holds the address until the last event,
-    /// so the actor does not stop for want of others.
+    /// Sends an actix actor the membership's events, starting with the latest [`Event::Changed`]. It holds `recipient`
+    /// until [`Event::Ended`], which keeps the actor alive even if it has no other address.
     pub fn subscribe(&self, recipient: actix::Recipient<Event>) {
         self.subscribers.add(Box::new(move |event| {
             event.into_iter().for_each(|event| recipient.do_send(event));
@@ -114,10 +119,12 @@ impl Membership {
         }));
     }
 
-    /// Leaves the job, which is no failure and shrinks its quorum. It resolves once the members have agreed.
+    /// Asks for this rank to leave the job as planned, which fails no call and lowers the majority that later changes
+    /// need. The result finishes once the members have agreed, and fails if this rank's membership ends in an error
+    /// first.
     ///
-    /// The others may still use the last view that this rank was in. So go on making its calls until
-    /// [`View::advance`] gives `None` or the sequencer returns, and shut the session down then.
+    /// The others may still be using the last view that this rank was in. So go on making that view's calls until
+    /// [`View::advance`] gives `None` or the sequencer returns, and only then shut the session down.
     pub fn leave(&self) -> Pending<()> {
         let (promise, pending) = self.session.runtime().promise();
         self.subscribers.at_end(promise);
@@ -130,9 +137,4 @@ impl fmt::Debug for Membership {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Membership(rank {} of {:?})", self.session.rank(), self.members())
     }
-}
-
-/// The group of a later view, with the settings and the label of an `earlier` one.
-fn group_of(earlier: &Group, epoch: u64, members: Arc<[usize]>) -> Result<Group> {
-    earlier.successor(rankwise_engine::call::digest(&("view", epoch)), members)
 }

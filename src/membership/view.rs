@@ -12,16 +12,16 @@ use super::changes::Wish;
 use crate::{Error, Group, ReduceOp, Result};
 
 /// What follows a view: another, or nothing for a rank that has left.
-pub(super) type Next = Result<Option<Arc<Link>>>;
+pub(super) type Next = Result<Option<Arc<ViewState>>>;
 
 /// A view without its hold on the membership, which itself keeps the latest.
-pub(super) struct Link {
+pub(super) struct ViewState {
     pub(super) epoch: u64,
     pub(super) group: Group,
     next: Shared<oneshot::Receiver<Next>>,
 }
 
-impl Link {
+impl ViewState {
     pub(super) fn new(epoch: u64, group: Group) -> (Arc<Self>, oneshot::Sender<Next>) {
         let (sender, next) = oneshot::channel();
         (Arc::new(Self { epoch, group, next: next.shared() }), sender)
@@ -32,38 +32,41 @@ impl Link {
     }
 }
 
-/// The members of the job between two changes. Every member goes through the same views, one after another.
+/// The job's members between two changes of membership, with a [`Group`] of them. Every member goes through the same
+/// views in the same order.
 ///
-/// A view keeps all later ones open, so drop it once you have moved on.
+/// A view keeps all later views' groups open, so drop it once you have moved on.
 #[derive(Clone)]
 pub struct View {
-    link: Arc<Link>,
+    link: Arc<ViewState>,
     wishes: UnboundedSender<Wish>,
 }
 
 impl View {
-    pub(super) fn new(link: Arc<Link>, wishes: UnboundedSender<Wish>) -> Self {
+    pub(super) fn new(link: Arc<ViewState>, wishes: UnboundedSender<Wish>) -> Self {
         Self { link, wishes }
     }
 
-    /// Its number, which is the same on all members and grows with each change.
+    /// Returns the view's number, which is the same on all members and grows with each change. It may skip values.
     pub fn epoch(&self) -> u64 {
         self.link.epoch
     }
 
-    /// Its members, in the order in which they joined. If this group fails, the members make a new view.
+    /// Returns the group of this view's members, in the order in which they joined. If the group fails, the members
+    /// agree on a new view.
     pub fn group(&self) -> &Group {
         &self.link.group
     }
 
-    /// Moves on to the next view if there is one, and otherwise gives this one again. It gives `None` to a rank
-    /// that has left.
+    /// Gives the next view if the membership has changed, and otherwise this view again. It gives `None` to a rank that
+    /// has left.
     ///
-    /// This is a collective on the view's group, so all members move on at the same point among their calls. Make
-    /// it between steps, and after any failed call, when it waits for the next view.
+    /// This is a collective on the view's group, so all members move on at the same point among their calls. Call it
+    /// between steps, and after any failed call, in which case it waits for the next view.
     ///
     /// # Errors
-    /// This rank is no longer a member: too few were left, the others went on without it, or it has shut down.
+    /// It fails if this rank is no longer a member: too few ranks were left, the others went on without it, or it has
+    /// shut down.
     pub fn advance(&self) -> impl Future<Output = Result<Option<Self>>> + Send + use<> {
         let is_over = vec![self.is_over()];
         let (is_over, view) =
@@ -97,7 +100,7 @@ impl View {
     /// Has this rank leave, and fails each view from this one on that it is still in.
     pub(crate) fn abandon(&self) {
         let _ = self.wishes.unbounded_send(Wish::Abandon);
-        let next = |link: &Arc<Link>| link.next.clone().now_or_never()?.ok()?.ok()?;
+        let next = |link: &Arc<ViewState>| link.next.clone().now_or_never()?.ok()?.ok()?;
         std::iter::successors(Some(self.link.clone()), next).for_each(|link| link.abandon());
     }
 }

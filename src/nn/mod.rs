@@ -10,7 +10,6 @@ mod autograd;
 mod block;
 mod data_parallel;
 mod interop;
-mod keeper;
 mod ops;
 pub mod parallel;
 mod parameters;
@@ -19,16 +18,20 @@ mod plain;
 mod recompute;
 mod resident;
 mod sharded;
+mod store;
 mod synchronized;
 mod tensors;
 
 pub use data_parallel::DataParallel;
-pub use keeper::{Keeper, Weights};
 pub use ops::Attention;
 pub use parameters::{Form, Parameter, Parameters};
 pub use pass::Pass;
 pub use resident::Resident;
 pub use sharded::ShardedOptimizer;
+/// The name of [`Store`] in version 0.1.
+#[doc(no_inline)]
+pub use store::Store as Keeper;
+pub use store::{Store, Weights};
 pub use synchronized::{Synchronized, variables};
 #[cfg(feature = "candle-cuda")]
 pub use tensors::device_buffer;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use candle_core::{Device, Tensor, Var};
 use parking_lot::Mutex;
 
-use super::{Keeper, Pass, Result, Weights};
+use super::{Pass, Result, Store, Weights};
 use crate::ops::{Param, Params};
 use crate::sync::Variable;
 
@@ -15,7 +15,7 @@ use crate::sync::Variable;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Form {
-    /// Fused kernels with hand-written backward passes, on the keeper's device.
+    /// Fused kernels with hand-written backward passes, on the store's device.
     Fused,
     /// candle's own tensor ops and autograd, on any device. It is slower, and is what the fused
     /// form is tested against.
@@ -25,7 +25,7 @@ pub enum Form {
 /// A [`Replica`](crate::sync::Replica) or a [`Sharded`](crate::zero::Sharded) as the parameters of a
 /// model of our ops.
 ///
-/// A step is one or more [`pass`](Self::pass)es, and then a step of the [`keeper`](Self::keeper).
+/// A step is one or more [`pass`](Self::pass)es, and then a step of the [`store`](Self::store).
 ///
 /// ```
 /// use rankwise::nn::{Form, Parameters, Result};
@@ -42,29 +42,34 @@ pub enum Form {
 ///         let loss = pass.cross_entropy(&pass.embed(&table, &[0], None)?, &table, &[1])?;
 ///         losses.push(loss.to_scalar::<f32>()?);
 ///         pass.backward(&loss)?;
-///         parameters.keeper().step(0.1)?;
+///         parameters.store().step(0.1)?;
 ///     }
 ///     assert!(losses[1] < losses[0]);
-///     Ok(parameters.keeper().replica().unwrap().leave()?)
+///     Ok(parameters.store().replica().unwrap().leave()?)
 /// })?;
 /// # Ok::<_, rankwise::nn::Error>(())
 /// ```
 #[derive(Clone)]
 pub struct Parameters {
-    keeper: Arc<Mutex<Keeper>>,
+    store: Arc<Mutex<Store>>,
     pub(crate) params: Arc<Params>,
 }
 
 impl Parameters {
-    /// Fused ops will run on the keeper's threads.
-    pub fn new(keeper: impl Into<Keeper>) -> Self {
-        let keeper = Arc::new(Mutex::new(keeper.into()));
-        Self { params: Params::new(keeper.clone()), keeper }
+    /// Fused ops will run on the store's threads.
+    pub fn new(store: impl Into<Store>) -> Self {
+        let store = Arc::new(Mutex::new(store.into()));
+        Self { params: Params::new(store.clone()), store }
     }
 
-    /// The keeper, to take a step or a checkpoint. Ops and parameters wait while this is held.
-    pub fn keeper(&self) -> impl DerefMut<Target = Keeper> {
-        self.keeper.lock()
+    /// The store, to take a step or a checkpoint. Ops and parameters wait while this is held.
+    pub fn store(&self) -> impl DerefMut<Target = Store> {
+        self.store.lock()
+    }
+
+    /// The name of [`store`](Self::store) in version 0.1.
+    pub fn keeper(&self) -> impl DerefMut<Target = Store> {
+        self.store()
     }
 
     /// The parameter of this name.
@@ -89,7 +94,7 @@ impl Parameters {
 pub struct Parameter(pub(super) Param);
 
 impl Parameter {
-    /// What its keeper was told of it.
+    /// What its store was told of it.
     pub fn variable(&self) -> &Variable {
         self.0.variable()
     }

@@ -69,7 +69,7 @@ impl Pass {
         }
     }
 
-    /// The mesh of its parameters' keeper.
+    /// The mesh of its parameters' store.
     pub fn mesh(&self) -> &Mesh {
         self.context.mesh()
     }

@@ -34,7 +34,7 @@ impl Resident {
     ) -> Result<Self> {
         Config { optimizer: config.clone(), ..Config::default() }.validate()?;
         let params = &parameters.params;
-        if parameters.keeper().replica().is_none_or(|replica| replica.0.has_servers()) {
+        if parameters.store().replica().is_none_or(|replica| replica.0.has_servers()) {
             let problem = "parameters that are sharded or on servers cannot stay on a device";
             return Err(rankwise_engine::error::strategy(problem).into());
         }

@@ -54,7 +54,7 @@ impl Variable {
     }
 
     /// This rank's slice of a variable that the ranks of a [`Mesh`](crate::Mesh) divide. Their slices
-    /// must be equal or apart, and make up the whole; a keeper refuses any others.
+    /// must be equal or apart, and make up the whole; a store refuses any others.
     #[must_use]
     pub fn sliced(mut self, axis: usize, range: Range<usize>) -> Self {
         self.shape = self.whole_shape();

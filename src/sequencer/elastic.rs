@@ -20,10 +20,11 @@ use crate::{Error, Group, Pending, Result};
 /// Each lane is a group, with links of its own.
 const MAX_LANES: usize = 256;
 
-/// Runs the requests of any rank on all members of a job, while members come and go.
+/// Runs the requests that any rank submits on all members of a job, while ranks join, leave and fail.
 ///
-/// The requests of one lane run one at a time, in the same order on every rank. Lanes run side by side, each with
-/// a group of its own. The answer is what the handler gives on the rank that submitted the request.
+/// Requests are queued in *lanes*. Those of one lane run one at a time, in the same order on every rank, and lanes run
+/// concurrently, each with a group of its own. A request's response is the handler's result on the rank that submitted
+/// it.
 ///
 /// ```
 /// use rankwise::membership::Membership;
@@ -53,7 +54,7 @@ pub struct ElasticSequencer<Request, Response> {
     ending: Option<Error>,
 }
 
-/// Hands requests to an [`ElasticSequencer`]. It can be cloned and used from any thread.
+/// The handle that submits requests to an [`ElasticSequencer`]. It can be cloned and used from any thread.
 pub struct ElasticSubmitter<Request, Response>(Arc<Queues<Request, Response>>);
 
 struct Queues<Request, Response> {
@@ -64,8 +65,9 @@ struct Queues<Request, Response> {
 }
 
 impl<Request: Serialize + DeserializeOwned, Response> ElasticSequencer<Request, Response> {
-    /// Makes this rank's ends. Every member gives its first view, the same `name`, which tells sequencers apart and
-    /// labels their stats, and the same number of `lanes`, from 1 to 256.
+    /// Makes this rank's submitter and sequencer. Every member passes its first view, the same `name`, which tells
+    /// sequencers apart and labels their stats, and the same number of `lanes`. It fails if there are no lanes, or more
+    /// than 256 of them.
     pub fn new(
         view: View,
         name: &str,
@@ -88,15 +90,16 @@ impl<Request: Serialize + DeserializeOwned, Response> ElasticSequencer<Request, 
         Ok((submitter, Self { view, name: name.to_owned(), lanes, ending: None }))
     }
 
-    /// Serves until this rank has left the job, and otherwise gives the error that ended its membership. Dropping it
-    /// earlier fails the view and has the rank leave.
+    /// Runs `handler` on all members' requests, from view to view. It returns `Ok` once this rank has left the job as
+    /// planned, and otherwise the error that ended its membership. Dropping the future earlier fails the current view
+    /// and makes the rank leave.
     ///
-    /// `prepare` runs at the start of each view, while no request does. It can move state to a new member, or share
-    /// out that of a lost one. Each lane has its own clone of `handler`, which makes its calls on the group that it
-    /// is given.
+    /// `prepare` runs at the start of each view, while no request is running. It can send state to a new member, or
+    /// redistribute that of a lost one. Each lane has its own clone of `handler`, which must make its calls on the
+    /// group that it is given.
     ///
-    /// An error of either closure fails the view on all members, who go on in the next. So put an error that only
-    /// concerns the request into its `Response`.
+    /// An error from either closure fails the view on all members, who go on in the next view. So put an error that
+    /// concerns only one request into its `Response`.
     pub async fn serve(
         mut self,
         mut prepare: impl AsyncFnMut(&View) -> Result<()>,
@@ -143,17 +146,18 @@ impl<Request, Response> Drop for ElasticSequencer<Request, Response> {
 }
 
 impl<Request: Serialize + DeserializeOwned, Response> ElasticSubmitter<Request, Response> {
-    /// Queues a request that is independent of all others. The lanes take such requests in turn.
+    /// Queues a request whose order among the others does not matter, taking the lanes round-robin, and gives its
+    /// response. It fails as [`submit_in`](Self::submit_in) does.
     pub fn submit(&self, request: Request) -> Pending<Response> {
         self.submit_in(self.0.turn.fetch_add(1, Ordering::Relaxed), request)
     }
 
-    /// Queues a request in lane `key % lanes`, after all that this rank has queued there.
-    ///
-    /// A request that no other rank has seen waits through a change of membership. Otherwise it gets its answer, or
-    /// [`Error::Interrupted`], which says whether it may have run. It is refused at once when those that wait
-    /// already exceed `collective.max_queued_bytes`, or when it exceeds `collective.max_object_bytes`.
+    /// Queues a request in lane `key % lanes`, after all that this rank has queued there, and gives its response.
     /// Dropping the future does not withdraw it.
+    ///
+    /// If the view fails, a request that no other rank has seen yet runs in the next view. One that gets no response
+    /// fails with [`Error::Interrupted`], which says whether it may have run. A request is refused at once if it
+    /// exceeds `collective.max_object_bytes`, or if the waiting requests have reached `collective.max_queued_bytes`.
     pub fn submit_in(&self, key: usize, request: Request) -> Pending<Response> {
         let Queues { lanes, backlog, waiting, .. } = &*self.0;
         let (promise, pending) = Promise::new(*waiting);

@@ -27,12 +27,12 @@ struct Submission<Request, Response> {
     reply: Promise<Response>,
 }
 
-/// Runs a leader's requests on every rank of a group, one at a time and in the same order.
+/// Runs the requests that one leader rank submits on every rank of a group, one at a time and in the same order.
 ///
-/// Two request handlers that use one group at once can reach it in different orders on different
-/// ranks. Instead, they [`submit`](Submitter::submit) to the leader's sequencer, and every rank
-/// [`serve`](Self::serve)s. While it does, only its handler may use the group. An [`ElasticSequencer`] takes
-/// requests on any rank, and outlives a group.
+/// Two request handlers of a service that use one group at once can make their collectives in different orders on
+/// different ranks. To avoid that, they [`submit`](Submitter::submit) requests on the leader, and every rank calls
+/// [`serve`](Self::serve). While it serves, only its handler may use the group. An [`ElasticSequencer`] takes requests
+/// on any rank, and survives changes of membership.
 ///
 /// ```
 /// use rankwise::{Config, ReduceOp, Sequencer};
@@ -60,7 +60,7 @@ pub struct Sequencer<Request, Response> {
     has_ended: bool,
 }
 
-/// Hands requests to a [`Sequencer`]. It works on the leader only.
+/// The handle that submits requests to a [`Sequencer`]. It can be cloned, and only the leader's accepts requests.
 pub struct Submitter<Request, Response> {
     group: Group,
     leader: usize,
@@ -69,7 +69,8 @@ pub struct Submitter<Request, Response> {
 }
 
 impl<Request: Serialize + DeserializeOwned, Response> Sequencer<Request, Response> {
-    /// Makes this rank's ends. `leader` is a rank of the group.
+    /// Makes this rank's submitter and sequencer. Every member of `group` calls it with the same `leader`, which is a
+    /// rank within the group.
     pub fn new(group: &Group, leader: usize) -> (Submitter<Request, Response>, Self) {
         let (sender, submissions) = unbounded();
         let (group, backlog) =
@@ -83,11 +84,11 @@ impl<Request: Serialize + DeserializeOwned, Response> Sequencer<Request, Respons
         (submitter, Self { group, leader, submissions, backlog, has_ended: false })
     }
 
-    /// Runs `handler` on each request to its end, even if the submitter has stopped waiting. The
-    /// leader's result is the response.
+    /// Runs `handler` on each of the leader's requests, in order and to completion, even if the submitter has stopped
+    /// waiting. The handler's result on the leader is the response.
     ///
-    /// It returns once the leader has dropped all its submitters, or when the group fails. It may
-    /// idle for longer than the group's time-out. Dropping it before its end fails the group.
+    /// It returns `Ok` once the leader has dropped all its submitters, and an error when the group fails. The group's
+    /// time-out does not limit the wait for the next request. Dropping the future before it ends fails the group.
     pub async fn serve<F>(mut self, mut handler: impl FnMut(Request) -> F) -> Result<()>
     where
         F: Future<Output = Response>,
@@ -101,7 +102,8 @@ impl<Request: Serialize + DeserializeOwned, Response> Sequencer<Request, Respons
         Ok(())
     }
 
-    /// Like [`serve`](Self::serve), for a handler that blocks or computes on this thread.
+    /// Runs `handler` on each of the leader's requests, and blocks until the leader has dropped all its submitters or
+    /// the group fails. It is the form of [`serve`](Self::serve) for a handler that blocks or computes.
     pub fn serve_blocking(self, mut handler: impl FnMut(Request) -> Response) -> Result<()> {
         self.group.runtime().waiting().may_block()?;
         wait::block_on(self.serve(|request| std::future::ready(handler(request))), Duration::ZERO)
@@ -148,8 +150,10 @@ impl<Request, Response> Drop for Sequencer<Request, Response> {
 }
 
 impl<Request: Serialize + DeserializeOwned, Response> Submitter<Request, Response> {
-    /// Queues a request. It is refused, with no harm to the group, when those that wait already
-    /// exceed `collective.max_queued_bytes`.
+    /// Queues a request for every rank to run, and gives the result of the leader's handler.
+    ///
+    /// It is refused, with no harm to the group, on a rank that is not the leader, if the request cannot be serialized,
+    /// or if the waiting requests have reached `collective.max_queued_bytes`. It also fails if the group has failed.
     pub fn submit(&self, request: Request) -> Pending<Response> {
         let (reply, pending) = self.group.runtime().promise();
         match self.admit(&request) {

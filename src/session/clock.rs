@@ -8,8 +8,8 @@ use super::Session;
 use crate::Pending;
 
 impl Session {
-    /// The time since this session began to start. In a simulation it is the virtual time, which all
-    /// ranks share.
+    /// Returns the time since this session began to start. In a simulation it is the virtual time since the job formed,
+    /// which all ranks share.
     pub fn elapsed(&self) -> Duration {
         match &self.origin.machine {
             Machine::Simulated(node) => node.world().elapsed(),
@@ -17,14 +17,15 @@ impl Session {
         }
     }
 
-    /// Resolves after `time`, which is virtual in a simulation. It needs no async runtime.
+    /// Returns a [`Pending`] that finishes after `time`, which is virtual time in a simulation. It needs no async
+    /// runtime.
     pub fn sleep(&self, time: Duration) -> Pending<()> {
         self.runtime().sleep(time, ())
     }
 
-    /// Says that this rank's compute takes `time`. Code takes no virtual time by itself, so in a
-    /// simulation this resolves after that time, or later on a slow rank, and counts as a span named
-    /// `charged`. On a real machine the compute has taken its own time, and it resolves at once.
+    /// Tells the simulator that this rank computes for `time`, since code takes no virtual time by itself. In a
+    /// simulation the result finishes after that time, or later on a slow rank, and counts as a span named `charged`.
+    /// In a real job it finishes at once.
     pub fn charge(&self, time: Duration) -> Pending<()> {
         if let Machine::Simulated(node) = &self.origin.machine {
             return self.runtime().sleep(node.compute_time(time), self.span("charged"));

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use rankwise_actors::rank::Equipment;
+use rankwise_actors::rank::Resources;
 use rankwise_actors::stats::Ledger;
-use rankwise_engine::library::{Backend, Board, Loaded};
+use rankwise_engine::library::{Backend, KeyValueStore, Loaded};
 use rankwise_engine::transport::Fabric;
 
 use crate::config::{DeviceChoice, refuse};
@@ -41,9 +41,9 @@ pub(super) fn equip(
     config: &Config,
     fabric: &Fabric,
     ledger: Arc<Ledger>,
-    board: Arc<Board>,
+    store: Arc<KeyValueStore>,
     started: Option<Loaded>,
-) -> Result<Equipment> {
+) -> Result<Resources> {
     let device = match config.device() {
         DeviceChoice::Cuda(Some(ordinal)) => Some(Device::cuda(ordinal)?),
         // A launcher may show each rank only its own GPU.
@@ -68,8 +68,8 @@ pub(super) fn equip(
             }
             _ => started,
         };
-        Ok(library.map(|library| Backend::new(library, board.clone(), checks, is_reproducible)))
+        Ok(library.map(|library| Backend::new(library, store.clone(), checks, is_reproducible)))
     };
     let backend = open(Some(config.cluster.backend), started)?;
-    Ok(Equipment { second_backend: open(config.second_backend(), None)?, ledger, backend, device })
+    Ok(Resources { second_backend: open(config.second_backend(), None)?, ledger, backend, device })
 }

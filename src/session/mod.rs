@@ -2,6 +2,7 @@
 
 mod clock;
 mod equipment;
+mod joining;
 mod launchers;
 #[cfg(feature = "mpi")]
 mod mpi;
@@ -14,7 +15,7 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use placement::Plan;
-use rankwise_actors::rank::{Carrier, Equipment, Limits, Rank};
+use rankwise_actors::rank::{Carrier, Limits, Rank, Resources};
 use rankwise_actors::stats::{Ledger, Retention};
 use rankwise_engine::library::Loaded;
 use rankwise_engine::machine::Machine;
@@ -25,14 +26,13 @@ pub(crate) use run::rank_thread;
 pub use run::run;
 
 use crate::config::{Launcher, StatsConfig, refuse};
-use crate::membership::become_member;
 use crate::{Config, Departure, Device, Group, Pending, Result, Route};
 
-/// One rank of a job. It runs its own actors on its own threads, and can be cloned and used from
-/// any thread or async runtime.
+/// One rank of a job: what `dist.init_process_group` sets up in PyTorch, but as a value and not as global state. It
+/// runs its own threads, and can be cloned and used from any thread or async runtime.
 ///
-/// The rank shuts down when [`shutdown`](Self::shutdown) is called, or when its last `Session` and
-/// [`Group`] are dropped.
+/// The rank shuts down when [`shutdown`](Self::shutdown) is called, or when its last `Session` and [`Group`] are
+/// dropped.
 ///
 /// ```
 /// use rankwise::{Config, ReduceOp, Session};
@@ -63,16 +63,19 @@ struct Origin {
 }
 
 impl Session {
-    /// Starts this process's one rank, and blocks until the job's other processes have joined. With `cluster.join`,
-    /// it blocks until the members of a running job have [admitted](crate::membership) it.
+    /// Starts this process's one rank, like `dist.init_process_group`, and blocks until the job's other processes have
+    /// joined. With `cluster.join`, it blocks until the members of a running job have [admitted](crate::membership) it.
     ///
-    /// Without a launcher, `cluster.world_size` must be 1. Use [`start_all`](Self::start_all) or
-    /// [`run`] for code that should also work with ranks as threads.
+    /// It fails if a setting is invalid, if the back end or the device is not available, or if the job has not formed
+    /// within `cluster.join_timeout`. Without a launcher or `cluster.rank`, `cluster.world_size` must be 1: use
+    /// [`start_all`](Self::start_all) or [`run`] for code that should also work with ranks as threads.
+    #[doc(alias = "init_process_group")]
     pub fn start(config: &Config) -> Result<Self> {
         Self::only(Self::start_all(config)?)
     }
 
-    /// The async form of [`start`](Self::start), for any runtime. Dropping it gives up, and frees its ports.
+    /// Starts this process's one rank without blocking: the async form of [`start`](Self::start), for any runtime.
+    /// Dropping the future gives up and frees its ports.
     pub async fn start_async(config: &Config) -> Result<Self> {
         Self::only(Self::start_all_async(config).await?)
     }
@@ -85,15 +88,17 @@ impl Session {
         })
     }
 
-    /// Starts all ranks of this process: the one that a launcher has made it, or else
-    /// `cluster.world_size` ranks in memory.
+    /// Starts all ranks of this process, and returns their sessions in rank order. Under a launcher that is one rank,
+    /// and otherwise `cluster.world_size` ranks. It blocks until the job has formed, and fails if a setting is invalid,
+    /// the back end or the device is not available, or `cluster.join_timeout` passes.
     pub fn start_all(config: &Config) -> Result<Vec<Self>> {
         config.validate()?;
         wait::may_block()?;
         wait::block_on(Self::start_all_async(config), Duration::ZERO)
     }
 
-    /// The async form of [`start_all`](Self::start_all). Loading a library and starting MPI still block.
+    /// Starts all ranks of this process: the async form of [`start_all`](Self::start_all). Loading a back end's library
+    /// and initializing MPI still block the thread.
     pub async fn start_all_async(config: &Config) -> Result<Vec<Self>> {
         config.validate()?;
         equipment::probe(config)?;
@@ -118,7 +123,9 @@ impl Session {
         Self::connect(Arc::new(origin), None, None).await?.pop().ok_or(crate::Error::Closed)
     }
 
-    /// Whether a launcher or `cluster.rank` makes this process one rank of a job. It starts nothing.
+    /// Returns whether a launcher, such as `torchrun`, or `cluster.rank` makes this process one rank of a job. It
+    /// starts nothing, and fails if the launcher's environment variables are invalid.
+    #[doc(alias = "is_torchelastic_launched")]
     pub fn is_launched(config: &Config) -> Result<bool> {
         let variables = launchers::Variables::PROCESS;
         Ok(launchers::detect(&variables, &config.cluster)?.is_some()
@@ -134,13 +141,13 @@ impl Session {
         let Origin { config, plan, machine, .. } = &*origin;
         let StatsConfig { recent_calls, trace_events, failure_dir } = config.stats.clone();
         let retention = Retention { recent_calls, trace_events, failure_dir };
-        let equip = |fabric: &Fabric, board| {
+        let equip = |fabric: &Fabric, store| {
             let new = || Ledger::new(fabric.rank, machine.clone(), retention.clone());
             let ledger = earlier.clone().unwrap_or_else(new);
             match machine {
-                Machine::Real => equipment::equip(config, fabric, ledger, board, started.take()),
+                Machine::Real => equipment::equip(config, fabric, ledger, store, started.take()),
                 Machine::Simulated(_) => {
-                    Ok(Equipment { ledger, backend: None, second_backend: None, device: None })
+                    Ok(Resources { ledger, backend: None, second_backend: None, device: None })
                 }
             }
         };
@@ -164,19 +171,20 @@ impl Session {
             let (mut world, mut epoch) = (Group::world(Arc::new(rank), config.clone()), 0);
             if let Some(invitation) = invitation {
                 epoch = invitation.epoch;
-                world = become_member(&world, invitation).await?;
+                world = joining::become_member(&world, invitation).await?;
             }
             sessions.push(Self { world, epoch, origin: origin.clone() });
         }
         Ok(sessions)
     }
 
-    /// Closes this session, and forms the job again at its full size with the same ranks.
+    /// Closes this session, and returns a new one once the job has formed again at its full size, with the same rank
+    /// numbers. The old groups stay failed.
     ///
-    /// When a rank is lost, each survivor calls this, and a new process that takes the lost rank's
-    /// number calls [`start`](Self::start). That may be rank 0 too. It blocks until all are there,
-    /// for at most `cluster.join_timeout`, and may be called again if that passes. The old groups
-    /// stay failed.
+    /// When a rank is lost, each survivor calls this, and a new process that takes the lost rank's number, which may be
+    /// 0, calls [`start`](Self::start). It blocks until all are there, fails after `cluster.join_timeout`, and may then
+    /// be called again. It is refused on the MPI back end, for ranks that are threads of one process, and for a rank
+    /// that joined a running job.
     pub fn rejoin(&self) -> Result<Self> {
         self.runtime().waiting().may_block()?;
         if self.world.library() == Some(Route::Mpi) {
@@ -200,18 +208,20 @@ impl Session {
         wait::block_on(joined, Duration::ZERO)?.pop().ok_or(crate::Error::Closed)
     }
 
-    /// The launcher that gave this process its rank, if one did.
+    /// Returns the launcher that gave this process its rank, or `None` if there was none.
     pub fn launcher(&self) -> Option<Launcher> {
         self.origin.launcher
     }
 
-    /// What carries the data between this rank and `peer`, if that is another rank of the job.
+    /// Returns the transport or library that carries data between this rank and the global rank `peer`. It is `None` if
+    /// `peer` is this rank or is not a rank of the job.
     pub fn route_to(&self, peer: usize) -> Option<Route> {
         let is_peer = peer != self.rank() && peer < self.runtime().fabric().known_ranks();
         is_peer.then(|| self.runtime().route(Carrier::Session, peer))
     }
 
-    /// This rank's device, as `cluster.device` chooses it. Its transfers count in this rank's stats.
+    /// Returns the device that `cluster.device` chooses for this rank: a GPU, or else the host. Copies to and from it
+    /// count in this rank's stats. It fails in a simulation.
     pub fn device(&self) -> Result<Device> {
         if self.origin.machine.is_simulated() {
             let reason = "a device has a thread of its own, which the simulator cannot run";
@@ -220,16 +230,17 @@ impl Session {
         self.runtime().device()
     }
 
-    /// The fast paths that this job does without, each with the reason.
+    /// Returns a message for each fast path, such as shared memory, that this job cannot use, with the reason.
     pub fn fallbacks(&self) -> &[String] {
         &self.runtime().fabric().fallbacks
     }
 
-    /// Allocates `len` zeros that the other ranks of this machine read in place, which spares a large call a copy.
-    /// Each rank may choose freely between these and other buffers. Where no other process can read this one's
-    /// memory, they are ordinary memory.
+    /// Allocates a buffer of `len` zeros in shared memory, which the other ranks on this machine read in place, so a
+    /// large call saves a copy. Each rank may choose freely between such buffers and others. Where no other process can
+    /// read this one's memory, it is ordinary memory.
     ///
-    /// Allocating is slow, so keep the buffer for many calls. A forked child shares it, and must not touch it.
+    /// Allocating is slow, so keep the buffer for many calls. It fails if there is not enough memory. A forked child
+    /// shares the buffer, and must not touch it.
     ///
     /// ```
     /// use rankwise::{Config, ReduceOp};
@@ -248,45 +259,54 @@ impl Session {
         self.runtime().fabric().shared_zeros(len)
     }
 
-    /// The number of the job's ranks that are on this machine.
+    /// Returns the number of the job's ranks on this machine, like `torchrun`'s `LOCAL_WORLD_SIZE`.
+    #[doc(alias = "LOCAL_WORLD_SIZE")]
     pub fn local_ranks(&self) -> usize {
         self.runtime().fabric().local_ranks
     }
 
-    /// This rank's place among those, from 0.
+    /// Returns this rank's index among the job's ranks on this machine, from 0, like `torchrun`'s `LOCAL_RANK`.
+    #[doc(alias = "get_node_local_rank")]
     pub fn local_rank(&self) -> usize {
         self.runtime().fabric().local_rank
     }
 
-    /// This rank's number, from 0. One that joins a running job gets the next that no process has had.
+    /// Returns this rank's global rank, from 0, like `dist.get_rank()`. A rank that joins a running job gets the next
+    /// number that no process has had, which need not be below the world size.
+    #[doc(alias = "get_rank")]
     pub fn rank(&self) -> usize {
         self.world.job_rank()
     }
 
-    /// The number of ranks in the job when this one started.
+    /// Returns the number of ranks that the job had when this session started, like `dist.get_world_size()`. It does
+    /// not change when ranks join or leave.
+    #[doc(alias = "get_world_size")]
     pub fn world_size(&self) -> usize {
         self.world.size()
     }
 
-    /// This rank's share of its machine's cores, at least 1.
+    /// Returns this rank's share of its machine's CPU cores, which is at least 1.
     pub fn cores(&self) -> usize {
         self.runtime().fabric().cores
     }
 
-    /// The group of all ranks that were in the job when this one started.
+    /// Returns the group of all ranks that were in the job when this session started, like `dist.group.WORLD`.
     pub fn world(&self) -> &Group {
         &self.world
     }
 
-    /// Makes a group of `ranks`, numbered in that order. Only its members call this, and they need
-    /// not wait for each other. Each call makes a new group, so this also replaces one that failed.
+    /// Makes a group of the global `ranks`, numbered in that order, like `dist.new_group`. Only its members call this,
+    /// and it does not wait for them. Each call makes a new group, so this also replaces one that has failed.
+    ///
+    /// It fails if a rank is not in the job or is listed twice, or if this rank is not listed.
+    #[doc(alias = "new_group")]
     pub fn group(&self, ranks: &[usize]) -> Result<Group> {
         self.world.of_job_ranks(ranks, Carrier::Session)
     }
 
-    /// Runs the future that `task` makes on this rank's own arbiter, where calls have the lowest
-    /// latency. The future need not be `Send`, but it must not block or compute for long: this
-    /// rank's calls stand still meanwhile. If it panics, the rank aborts.
+    /// Runs the future that `task` makes on this rank's own event-loop thread, its *arbiter*, where calls have the
+    /// lowest latency. The future need not be `Send`, but it must not block or compute for long, since this rank's
+    /// calls make no progress meanwhile. If it panics, the rank aborts.
     pub fn spawn<F>(&self, task: impl FnOnce() -> F + Send + 'static) -> Pending<F::Output>
     where
         F: Future<Output: Send> + 'static,
@@ -294,13 +314,16 @@ impl Session {
         self.runtime().spawn(task)
     }
 
-    /// Fails all of this rank's groups on all their members, with an error that gives `reason`.
+    /// Fails all of this rank's groups on all their members. Their calls get [`RankLost`](crate::Error::RankLost),
+    /// which names this rank and gives `reason`.
     pub fn abort(&self, reason: impl fmt::Display) {
         self.runtime().abort(Departure::Aborted(reason.to_string()));
     }
 
-    /// Takes no more calls, gives queued ones `cluster.shutdown_timeout` to finish, and leaves the
-    /// job. It does not wait for other ranks to shut down.
+    /// Shuts this rank down, like `dist.destroy_process_group`: it refuses new calls, gives queued ones
+    /// `cluster.shutdown_timeout` to finish, and leaves the job. It does not wait for other ranks to shut down, and
+    /// gives [`Closed`](crate::Error::Closed) if the rank is closed already.
+    #[doc(alias = "destroy_process_group")]
     pub fn shutdown(&self) -> Pending<()> {
         self.runtime().shutdown()
     }

@@ -12,13 +12,14 @@ use crate::{Config, Departure, Error};
 /// Deep autograd graphs are walked and dropped by recursion.
 const STACK_BYTES: usize = 64 << 20;
 
-/// Starts this process's ranks, calls `body` for each on a thread of its own, and returns their
-/// results in rank order.
+/// Starts this process's ranks, calls `body` for each on a thread of its own, and blocks until it can return their
+/// results in rank order. It does the work of PyTorch's `mp.spawn` and `init_process_group`, with threads.
 ///
-/// Those are `cluster.world_size` ranks, or the one rank that a launcher has made this process.
-/// When `body` returns, its rank is shut down, so ranks that still wait for it get an error. The
-/// error returned is the first one that happened, which is usually the cause of the others. A
-/// panic becomes [`Error::RankLost`].
+/// Under a launcher the process has one rank, and otherwise `cluster.world_size` ranks. When `body` returns, its rank
+/// is shut down, so ranks that still wait for it get an error.
+///
+/// It fails if the job cannot start or any `body` fails. The error is the first one that happened, which is usually the
+/// cause of the others. A panic becomes [`Error::RankLost`].
 pub fn run<T: Send, E: From<Error> + Send>(
     config: &Config,
     body: impl Fn(Session) -> Result<T, E> + Sync,

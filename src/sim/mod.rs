@@ -45,7 +45,8 @@ const MAX_RANKS: usize = 2048;
 /// An estimate plays every message, and those grow with the bytes.
 const MAX_ESTIMATED_BYTES: usize = 64 << 30;
 
-/// A cluster, its faults and a seed. Each run of it starts afresh, and does the same.
+/// A simulated cluster with its faults and a seed, on which a test can run a distributed program. Each run starts
+/// afresh, and the same seed and program give the same run.
 ///
 /// ```
 /// use std::time::Duration;
@@ -69,50 +70,52 @@ pub struct Simulation {
 }
 
 impl Simulation {
-    /// `ranks` ranks with the default settings.
+    /// Makes a simulation of `ranks` ranks with the default settings and no faults. The `seed` decides everything that
+    /// is random in a run.
     pub fn new(ranks: usize, seed: u64) -> Self {
         Self::from_config(&Config::with_ranks(ranks)).seed(seed)
     }
 
-    /// `cluster.world_size` ranks with these settings, on the cluster that `[sim]` describes. The
-    /// back end, the addresses and any launcher are those of real runs, and play no part.
+    /// Makes a simulation of `cluster.world_size` ranks with the settings of `config`, on the cluster that its `[sim]`
+    /// section describes. Every link is simulated TCP, whatever the back end, the addresses and the launcher.
     pub fn from_config(config: &Config) -> Self {
         Self { config: config.clone() }
     }
 
-    /// Sets `sim.seed`.
+    /// Sets the seed, `sim.seed`, which decides the order of tasks, the network's jitter and the random faults.
     pub fn seed(mut self, seed: u64) -> Self {
         self.config.sim.seed = seed;
         self
     }
 
-    /// Adds to `sim.faults`.
+    /// Adds a fault to inject in each run, as an entry of `sim.faults` does.
     pub fn fault(mut self, fault: Fault) -> Self {
         self.config.sim.faults.push(fault);
         self
     }
 
-    /// Sets `sim.random_faults`.
+    /// Sets `sim.random_faults`: how many crashes, pauses, slowdowns and partitions are drawn from the seed.
     pub fn random_faults(mut self, count: usize) -> Self {
         self.config.sim.random_faults = count;
         self
     }
 
-    /// Sets `sim.random_joins`.
+    /// Sets `sim.random_joins`: how many joins and restarts of processes are drawn from the seed.
     pub fn random_joins(mut self, count: usize) -> Self {
         self.config.sim.random_joins = count;
         self
     }
 
-    /// Forms the job, and runs `body` on each rank until it has returned, crashed or stopped. A process that a fault
-    /// starts runs it too, once the members have [admitted](crate::membership) it.
+    /// Runs the async `body` on each simulated rank, and blocks until each has returned, crashed or been paused for
+    /// good. A process that a fault starts runs `body` too, once the members have [admitted](crate::membership) it.
     ///
-    /// It may await the calls of its session, and other ranks' tasks. It must not await anything
-    /// outside the simulation, such as tokio's timers: use [`Session::sleep`].
+    /// `body` may await the calls of its session, and other ranks' tasks. It must not block, or await anything outside
+    /// the simulation, such as tokio's timers: use [`Session::sleep`].
     ///
     /// # Errors
-    /// [`Error::Simulation`](crate::Error::Simulation), which gives the seed, if a rank panics, is woken
-    /// from outside, or is still waiting at `sim.time_limit`.
+    /// It gives [`Error::Simulation`](crate::Error::Simulation), with the seed, if a rank panics, is woken from outside
+    /// the simulation, or is still waiting at `sim.time_limit`. It gives [`Error::Config`](crate::Error::Config) if a
+    /// setting or a fault is invalid.
     pub fn run<T: Send>(&self, body: impl AsyncFn(Session) -> T + Sync) -> Result<Report<T>> {
         let results = runner::Results::default();
         runner::run(&self.config, &results, |_, session, node| {
@@ -121,12 +124,13 @@ impl Simulation {
         })
     }
 
-    /// Like [`run`](Self::run), for a `body` that blocks. Each rank gets a thread, and one thread
-    /// runs at a time, until it waits for its session. Only that thread may block on the session,
-    /// and it must not wait for another rank in any other way, as by a lock or a channel.
+    /// Runs a `body` that blocks, such as a training loop, on each simulated rank, and otherwise works and fails as
+    /// [`run`](Self::run) does. Each rank gets a thread, and one thread runs at a time, until it waits for its session.
+    /// Only that thread may block on the session, and it must not wait for another rank in any other way, such as on a
+    /// lock or a channel.
     ///
-    /// A crash unwinds the rank's thread from the call that it is in, so this needs
-    /// `panic = "unwind"`. The destructors that then run must not panic, though their calls fail.
+    /// A crash unwinds the rank's thread from the call that it is in, so this needs `panic = "unwind"`. The destructors
+    /// that then run must not panic, though their calls fail.
     pub fn run_blocking<T: Send>(&self, body: impl Fn(Session) -> T + Sync) -> Result<Report<T>> {
         if cfg!(not(panic = "unwind")) {
             return Err(error::system("simulate blocking ranks", "this build cannot unwind"));
@@ -141,9 +145,9 @@ impl Simulation {
         })
     }
 
-    /// How long this cluster takes for an all-reduce of `bytes` of `f32`, with open links and no
-    /// faults. It plays the real schedules with sizes in place of payloads, and counts no time for
-    /// the arithmetic.
+    /// Estimates how long this cluster takes to all-reduce `bytes` of `f32` values, with its connections already open
+    /// and no faults. It simulates the real algorithm's messages by their sizes, and counts no time for arithmetic. It
+    /// fails for invalid settings, for more than 64 GiB, and for `CollectiveCommunication::NCCL`.
     pub fn all_reduce_time(
         &self,
         bytes: usize,

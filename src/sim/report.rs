@@ -8,62 +8,66 @@ use super::{Fault, Fired};
 use crate::Error;
 use crate::stats::{CallRecord, Stats, Trace};
 
-/// How one rank's code ended.
+/// How one rank's code ended in a simulation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Outcome<T> {
-    /// It returned this.
+    /// The rank's code returned this value.
     Returned(T),
-    /// A fault crashed it first.
+    /// A fault crashed the rank before its code returned.
     Crashed,
-    /// A fault paused it for good.
+    /// A fault paused the rank, and it never resumed.
     Paused,
-    /// It was started by a fault, and the job did not admit it.
+    /// A fault started this process, and its attempt to join the job failed with this error.
     NotAdmitted(Error),
 }
 
 impl<T> Outcome<T> {
-    /// What it returned, if it did.
+    /// Returns the value that the rank's code returned, or `None` if it did not return.
     pub fn returned(&self) -> Option<&T> {
         if let Self::Returned(result) = self { Some(result) } else { None }
     }
 }
 
-/// What happened in a simulation. If a panic drops it, as a failed assertion in a test does, it
-/// writes its seed to standard error.
+/// The results of one run of a simulation. If it is dropped during a panic, as after a failed assertion in a test, it
+/// prints its seed to standard error.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Report<T> {
-    /// In rank order, and then for each process that a fault has started, in that order.
+    /// How each process ended: the initial ranks in rank order, and then the processes that faults started, in the
+    /// order in which they started.
     pub outcomes: Vec<Outcome<T>>,
     /// The virtual time from when the job was formed until the last rank returned.
     pub time: Duration,
-    /// A digest of every event: when each task ran, and each packet's way and size.
+    /// A hash of the run's events: when each task ran, and each packet's route and size. Two runs with the same seed
+    /// have the same digest unless the program is not deterministic.
     pub digest: u64,
     /// The faults that happened, in order.
     pub faults: Vec<Fired>,
-    /// Those whose time or call never came.
+    /// The faults that did not happen, because the run ended before their time or call came.
     pub missed_faults: Vec<Fault>,
-    /// All ranks' stats. Those of a crashed rank are from the moment of its crash.
+    /// The final stats of all ranks. Those of a crashed rank are from the moment of its crash.
     pub stats: Stats,
-    /// All ranks' last calls.
+    /// The most recent calls of each rank at the end of the run, by rank.
     pub recent_calls: BTreeMap<usize, Vec<CallRecord>>,
-    /// All ranks' timeline.
+    /// The timeline of all ranks' calls, compute and transfers, in virtual time.
     pub trace: Trace,
-    /// What each rank put on the network, with headers, handshakes and heartbeats.
+    /// The bytes that each process sent after the job had formed, including headers, handshakes and heartbeats. It is
+    /// indexed as `outcomes` is.
     pub network_bytes: Vec<u64>,
-    /// How many connections each rank has had for heartbeats and news, in both directions.
+    /// How many control connections, which carry heartbeats and notices of failure, each process has opened or
+    /// accepted. It is indexed as `outcomes` is.
     pub control_links: Vec<usize>,
     pub(super) seed: Seed,
 }
 
 impl<T> Report<T> {
-    /// The seed that replays it.
+    /// Returns the seed with which this run can be replayed.
     pub fn seed(&self) -> u64 {
         self.seed.0
     }
 
-    /// The ranks that returned, each with its result.
+    /// Iterates over the ranks whose code returned, each with its return value.
     pub fn results(&self) -> impl Iterator<Item = (usize, &T)> {
         (0..).zip(&self.outcomes).filter_map(|(rank, outcome)| Some((rank, outcome.returned()?)))
     }

@@ -5,7 +5,7 @@ use std::fmt::Debug;
 
 use super::Result;
 use super::data::Data;
-use super::lora::ADAPTER_CONFIG_FILE;
+use super::models::lora::ADAPTER_CONFIG_FILE;
 use super::origin::Origin;
 use super::source::Source;
 use super::tokenizer::Tokenizer;
@@ -56,6 +56,9 @@ impl Inputs {
     }
 
     pub(super) fn log_warnings(&self, config: &Config) {
+        for (key, need) in config.unused_keys() {
+            tracing::warn!("{key} has no effect without {need}");
+        }
         let adapter = self.source.folder.as_ref().map(|it| it.join(ADAPTER_CONFIG_FILE));
         if config.lora.path.is_none() && adapter.is_some_and(|it| it.exists()) {
             tracing::warn!(

@@ -16,5 +16,5 @@ pub(super) fn is_restart() -> bool {
 
 /// Whether it replaces lost ranks by joiners.
 pub(super) fn is_elastic() -> bool {
-    std::env::var_os(crate::membership::report::VARIABLE).is_some_and(|it| !it.is_empty())
+    crate::membership::report::path().is_some()
 }

@@ -6,9 +6,9 @@ use bytesize::ByteSize;
 use rankwise_engine::host;
 use serde::Serialize;
 
-use super::activations::{Pass, of_passes};
+use super::models::activations::{Pass, of_passes};
+use super::models::stages::Stages;
 use super::source::Source;
-use super::stages::Stages;
 use super::{Error, Result};
 use crate::config::SyncConfig;
 use crate::mesh::Sizes;

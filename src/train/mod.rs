@@ -1,25 +1,20 @@
 //! Training of a Llama, Mistral or Qwen model, as `rankwise train` does it. Start from [`Trainer`].
 //! [`Export`] makes a model of a checkpoint, and [`Generator`] tries one out.
 
-mod activations;
-mod architecture;
 mod batch;
 mod best;
-mod bookmark;
 mod data;
 mod decoder;
 mod device;
 mod elastic;
 mod export;
-mod freeze;
 mod generate;
 mod hub;
 mod inputs;
 mod launcher;
-mod llama;
-mod lora;
 mod memory;
 mod metrics;
+mod models;
 mod origin;
 mod output;
 mod passes;
@@ -29,14 +24,13 @@ mod resume;
 mod setup;
 mod simulated;
 mod source;
-mod stages;
 mod start;
 mod stop;
 mod template;
 mod tensorboard;
 mod tokenizer;
 mod trainer;
-mod weights;
+mod trainer_state;
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};

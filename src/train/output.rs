@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use rankwise_engine::error;
 use tempfile::TempDir;
 
-use super::lora::{ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE};
+use super::models::lora::{ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE};
 use super::source::{
     CONFIG_FILE, GENERATION_FILE, TOKENIZER_COMPANIONS, TOKENIZER_FILE, TOOL_USE_FILE,
 };
@@ -19,7 +19,7 @@ use crate::checkpoint::pretrained::{INDEX_FILE, WEIGHTS_FILE, shard_names};
 use crate::checkpoint::was_removed;
 
 /// NFS locks files for all hosts, but folders only for one. It holds the name of the last run that was let in,
-/// and on a second line an elastic job's [`Tenure`].
+/// and on a second line an elastic job's [`Leadership`].
 const LOCK: &str = ".rankwise.lock";
 /// What the names of unfinished folders begin with.
 pub(super) const STAGING: &str = ".saving-";
@@ -33,14 +33,14 @@ const WEIGHTS: [&str; 2] = [WEIGHTS_FILE, ADAPTER_WEIGHTS_FILE];
 pub(super) struct Claim {
     folder: PathBuf,
     lock: Mutex<File>,
-    tenure: Option<Tenure>,
+    leadership: Option<Leadership>,
     /// The [`stamp`] of the last checkpoint that this run has saved.
     latest: Mutex<Option<(u64, SystemTime)>>,
 }
 
 /// Who leads an elastic job. The leader of a later view may take the claim over.
 #[derive(Clone, Copy)]
-pub(super) struct Tenure {
+pub(super) struct Leadership {
     pub(super) job: u64,
     pub(super) epoch: u64,
 }
@@ -62,9 +62,9 @@ impl Drop for Claim {
     }
 }
 
-fn signature(tenure: Option<Tenure>) -> String {
+fn signature(leadership: Option<Leadership>) -> String {
     launcher::run_name()
-        + &tenure.map(|it| format!("\n{} {}", it.job, it.epoch)).unwrap_or_default()
+        + &leadership.map(|it| format!("\n{} {}", it.job, it.epoch)).unwrap_or_default()
 }
 
 fn read_signature(lock: &File) -> io::Result<String> {
@@ -94,14 +94,14 @@ pub(super) fn check_not_taken(folder: &Path, job: u64) -> Result<()> {
 }
 
 /// Makes the folder and locks it. A file system that has no locks gives no protection.
-fn lock(folder: &Path, tenure: Option<Tenure>) -> Result<File> {
+fn lock(folder: &Path, leadership: Option<Leadership>) -> Result<File> {
     let open = || {
         File::options().read(true).write(true).create(true).truncate(false).open(folder.join(LOCK))
     };
     let failed = |cause| Error::output(folder, cause);
     let file = fs::create_dir_all(folder).and_then(|()| open()).map_err(failed)?;
     let locked = file.try_lock();
-    if let Some((own, epoch)) = tenure.and_then(|own| Some((own, epoch_of(&file, own.job)?))) {
+    if let Some((own, epoch)) = leadership.and_then(|own| Some((own, epoch_of(&file, own.job)?))) {
         // A lock that nobody holds may be that of an earlier simulation with the same seed.
         return match epoch <= own.epoch || locked.is_ok() {
             true => take_over(folder, own).map_err(failed),
@@ -122,15 +122,15 @@ fn lock(folder: &Path, tenure: Option<Tenure>) -> Result<File> {
 
 /// Replaces the lock of an earlier leader, which may only be stopped and still hold it. That rank then finds
 /// another file there, and what it was writing gone.
-fn take_over(folder: &Path, tenure: Tenure) -> io::Result<File> {
-    let draft = folder.join(LOCK).with_extension(format!("{}.partial", tenure.epoch));
+fn take_over(folder: &Path, leadership: Leadership) -> io::Result<File> {
+    let draft = folder.join(LOCK).with_extension(format!("{}.partial", leadership.epoch));
     let file = File::options().read(true).write(true).create(true).truncate(true).open(&draft)?;
     // The first leader has warned if there are no locks.
     let _ = file.try_lock();
-    file.write_all_at(signature(Some(tenure)).as_bytes(), 0)?;
+    file.write_all_at(signature(Some(leadership)).as_bytes(), 0)?;
     fs::rename(draft, folder.join(LOCK))?;
     remove_staging(folder)?;
-    let removed = resume::checkpoints(folder).in_view(Some(tenure.epoch)).remove_drafts();
+    let removed = resume::checkpoints(folder).in_view(Some(leadership.epoch)).remove_drafts();
     removed.map_err(io::Error::other).map(|()| file)
 }
 
@@ -143,16 +143,16 @@ fn remove_staging(folder: &Path) -> io::Result<()> {
 
 impl Claim {
     /// It also finishes a save that a kill has interrupted. An elastic job's leader takes over from an earlier one.
-    pub(super) fn new(folder: &Path, tenure: Option<Tenure>) -> Result<Self> {
-        let lock = Mutex::new(lock(folder, tenure)?);
-        let claim = Self { folder: folder.to_owned(), lock, tenure, latest: Mutex::default() };
+    pub(super) fn new(folder: &Path, leadership: Option<Leadership>) -> Result<Self> {
+        let lock = Mutex::new(lock(folder, leadership)?);
+        let claim = Self { folder: folder.to_owned(), lock, leadership, latest: Mutex::default() };
         move_into_place(folder).map_err(|cause| Error::output(folder, cause)).map(|()| claim)
     }
 
     /// Whether a later leader of its job has taken it over.
     pub(super) fn is_superseded(&self) -> bool {
         let is_other = |there| !is_same_file(&self.lock.lock(), &there);
-        self.tenure.is_some() && fs::metadata(self.folder.join(LOCK)).is_ok_and(is_other)
+        self.leadership.is_some() && fs::metadata(self.folder.join(LOCK)).is_ok_and(is_other)
     }
 
     pub(super) fn folder(&self) -> &Path {
@@ -170,11 +170,12 @@ impl Claim {
     pub(super) fn sign(&self) -> Result<()> {
         let file = self.lock.lock();
         // A joiner may be reading it.
-        if self.tenure.is_some_and(|own| epoch_of(&file, own.job).is_some()) {
+        if self.leadership.is_some_and(|own| epoch_of(&file, own.job).is_some()) {
             return Ok(());
         }
-        let signed =
-            file.set_len(0).and_then(|()| file.write_all_at(signature(self.tenure).as_bytes(), 0));
+        let signed = file
+            .set_len(0)
+            .and_then(|()| file.write_all_at(signature(self.leadership).as_bytes(), 0));
         signed.map_err(|cause| Error::output(&self.folder, cause))
     }
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use rankwise_engine::mix::mix;
 
 use super::batch::Batch;
-use super::llama::{Llama, MicroBatch};
+use super::models::llama::{Llama, MicroBatch};
 use super::{Error, Result, Row, Setup};
 use crate::mesh::Pair;
 use crate::ops::{self, Context, Tape, Tensor};

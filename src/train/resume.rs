@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use super::bookmark::Bookmark;
 use super::output::{self, Claim};
+use super::trainer_state::TrainerState;
 use super::{Error, Result, launcher};
 use crate::Group;
 use crate::checkpoint::{self, Checkpoints};
@@ -30,7 +30,7 @@ pub(super) fn find(train: &TrainConfig) -> Result<Option<PathBuf>> {
     let own =
         train.output.as_deref().map(|output| checkpoints(output).latest()).transpose()?.flatten();
     if let Some(own) = own.as_ref().filter(|_| launcher::is_restart())
-        && Bookmark::is_of_this_run(&checkpoint::progress(own)?[0])
+        && TrainerState::is_of_this_run(&checkpoint::progress(own)?[0])
     {
         return Ok(Some(own.clone()));
     }

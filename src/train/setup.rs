@@ -10,10 +10,10 @@ use super::data::{Position, Stream};
 use super::device::{self, Gpu};
 use super::elastic::{Elastic, layout};
 use super::inputs::{Inputs, order_seed};
-use super::output::{Claim, Tenure};
+use super::models::stages::Stages;
+use super::output::{Claim, Leadership};
 use super::simulated::Simulated;
 use super::source::Source;
-use super::stages::Stages;
 use super::{Error, MemoryPlan, Result, Row, Trainer, launcher, memory};
 use crate::config::{Resume, TrainConfig};
 use crate::group::agreement::agree_on_each;
@@ -297,8 +297,8 @@ impl Setup {
     }
 
     /// What this rank would lead under, if the run is elastic.
-    pub(super) fn tenure(&self) -> Option<Tenure> {
-        self.epoch.map(|epoch| Tenure { job: self.session.job(), epoch })
+    pub(super) fn leadership(&self) -> Option<Leadership> {
+        self.epoch.map(|epoch| Leadership { job: self.session.job(), epoch })
     }
 
     /// Gives the ranks of the world and of the mesh the cause of a failure that only this one may have met.

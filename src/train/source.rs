@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value, json};
 
-use super::architecture::{Architecture, EMBEDDING, HEAD, Place};
 use super::inputs::digest;
-use super::lora::{ADAPTER_CONFIG_FILE, Lora, SavedAdapter};
+use super::models::architecture::{Architecture, EMBEDDING, HEAD, Place};
+use super::models::freeze;
+use super::models::lora::{ADAPTER_CONFIG_FILE, Lora, SavedAdapter};
 use super::origin::{Download, Origin};
 use super::tokenizer::{self, Tokenizer};
-use super::{Error, Result, freeze};
+use super::{Error, Result};
 use crate::checkpoint::pretrained::TensorFiles;
 use crate::config::{ModelConfig, SyncConfig, read_at_most};
 use crate::sync::Variable;

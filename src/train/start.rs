@@ -6,18 +6,18 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::best::{self, Best};
-use super::bookmark::Bookmark;
 use super::data::Position;
 use super::metrics::Metrics;
+use super::models::weights::First;
 use super::origin::Origin;
 use super::output::Claim;
 use super::setup::STEPS;
-use super::weights::First;
+use super::trainer_state::TrainerState;
 use super::{Error, Result, Setup, Step, device, resume};
 use crate::Axis;
 use crate::checkpoint::{self, Progress};
 use crate::group::agreement::all_gather_object;
-use crate::nn::Keeper;
+use crate::nn::Store;
 use crate::params::ParamStore;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -46,12 +46,12 @@ type FirstModel = Option<(String, Option<Origin>)>;
 
 impl Setup {
     /// Checks that the run can be saved, and loads the model or the checkpoint. This is a collective.
-    pub(super) fn load(&mut self, start: &Start) -> Result<(Keeper, Past, Option<Metrics>)> {
+    pub(super) fn load(&mut self, start: &Start) -> Result<(Store, Past, Option<Metrics>)> {
         let (resumed, is_own) = (start.resumed.as_ref().map(PathBuf::from), start.is_own);
         let saved = resumed.as_deref().map(checkpoint::progress).transpose();
         let saved = self.tell_others(saved.map_err(Error::from))?.map(|mut it| it.swap_remove(0));
-        let bookmark = saved.as_ref().and_then(Bookmark::of);
-        if bookmark.as_ref().is_some_and(Bookmark::began_fresh) {
+        let trainer_state = saved.as_ref().and_then(TrainerState::of);
+        if trainer_state.as_ref().is_some_and(TrainerState::began_fresh) {
             self.inputs.count_as_fresh();
         }
         let (Self { world, inputs, .. }, train) = (&*self, &self.config.train);
@@ -60,16 +60,16 @@ impl Setup {
         )?;
         let Some((folder, progress)) = resumed.zip(saved) else {
             let first = First::open(&inputs.source, train.seed, world.rank() == 0);
-            let keeper = self.tell_others(first.and_then(|first| self.keeper(&first)))?;
+            let store = self.tell_others(first.and_then(|first| self.store(&first)))?;
             let metrics = self.tell_others(self.metrics(None))?;
-            return Ok((keeper, Past::default(), metrics));
+            return Ok((store, Past::default(), metrics));
         };
 
         let (mut past, first_model) =
-            self.tell_others(self.past_at(&folder, &progress, bookmark))?;
+            self.tell_others(self.past_at(&folder, &progress, trainer_state))?;
         past.best = past.best.filter(|best| self.keeps(best, is_own));
-        let mut keeper = self.tell_others(self.keeper(&First::before_resume(&inputs.source)))?;
-        checkpoint::load(&folder, &mut keeper)?;
+        let mut store = self.tell_others(self.store(&First::before_resume(&inputs.source)))?;
+        checkpoint::load(&folder, &mut store)?;
         if let Some(claim) = &self.claim {
             best::link(&claim.folder().join(resume::FOLDER), past.best.as_ref());
         }
@@ -85,7 +85,7 @@ impl Setup {
         let metrics = self.tell_others(self.metrics(earlier.map(|output| (output, past.step))))?;
         // A run that goes on from its own export is still of the model that it began with.
         self.inputs.first_model = first_model;
-        Ok((keeper, past, metrics))
+        Ok((store, past, metrics))
     }
 
     /// Starts the run's record, on the rank that has claimed its output.
@@ -133,34 +133,35 @@ impl Setup {
         &self,
         folder: &Path,
         progress: &Progress,
-        bookmark: Option<Bookmark>,
+        trainer_state: Option<TrainerState>,
     ) -> Result<(Past, FirstModel)> {
         let config = &self.config;
-        if let Some(bookmark) = &bookmark {
-            bookmark.check_model(folder, &self.inputs, config)?;
+        if let Some(trainer_state) = &trainer_state {
+            trainer_state.check_model(folder, &self.inputs, config)?;
         }
         let (position, warning) =
-            Bookmark::position((folder, bookmark.as_ref()), &self.inputs, config)?;
-        if let Some(bookmark) = bookmark.as_ref().filter(|_| self.is_leader) {
+            TrainerState::position((folder, trainer_state.as_ref()), &self.inputs, config)?;
+        if let Some(trainer_state) = trainer_state.as_ref().filter(|_| self.is_leader) {
             warning.iter().for_each(|warning| tracing::warn!("{warning}"));
-            bookmark.log_changed_settings(config);
+            trainer_state.log_changed_settings(config);
         }
         if progress.step > self.steps(progress.step, position) as u64 {
             let problem =
                 format!("{} is from step {}, past the last", folder.display(), progress.step);
             return Err(Error::setting("train.steps", problem));
         }
-        let first_model =
-            bookmark.as_ref().and_then(|it| Some((it.weights()?.to_owned(), it.origin.clone())));
+        let first_model = trainer_state
+            .as_ref()
+            .and_then(|it| Some((it.weights()?.to_owned(), it.origin.clone())));
         let first_model = first_model.filter(|(weights, _)| *weights != self.inputs.weights);
-        let best = bookmark.and_then(|it| it.best).map(|best| best.found_in(folder));
+        let best = trainer_state.and_then(|it| it.best).map(|best| best.found_in(folder));
         let (step, rows) = (progress.step, progress.data_position);
         Ok((Past { step, rows, position, best, last: None }, first_model))
     }
 
     /// Takes the output, if there is one. An elastic run's leader does so anew in each view.
     pub(super) fn claim_output(&mut self) -> Result<()> {
-        let claim = self.config.train.output.as_deref().map(|it| Claim::new(it, self.tenure()));
+        let claim = self.config.train.output.as_deref().map(|it| Claim::new(it, self.leadership()));
         self.claim = claim.transpose()?;
         Ok(())
     }
@@ -198,7 +199,7 @@ impl Setup {
         }?)
     }
 
-    fn keeper(&self, first: &First<'_>) -> Result<Keeper> {
+    fn store(&self, first: &First<'_>) -> Result<Store> {
         let store = self.new_store()?;
         let variables = store.variables.clone();
         let store = store.load_patiently(|index, range| first.read(&variables[index], range))?;

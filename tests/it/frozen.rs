@@ -1,7 +1,7 @@
 //! A frozen parameter is never updated and never travels, whatever trains the others.
 
 use candle_core::Device;
-use rankwise::nn::{Form, Keeper, Parameters, Pass, Resident};
+use rankwise::nn::{Form, Parameters, Pass, Resident, Store};
 use rankwise::sync::{PSSynchronizer, Replica, Strategy, Variable};
 use rankwise::zero::{Footprint, Sharded};
 use rankwise::{Config, Error, Session};
@@ -15,7 +15,7 @@ fn variables() -> [Variable; 2] {
     [Variable::dense("table", TABLE).frozen(), Variable::dense("norm", [TABLE[1]])]
 }
 
-fn keeper(session: &Session, config: &Config, strategy: &Strategy) -> Keeper {
+fn store(session: &Session, config: &Config, strategy: &Strategy) -> Store {
     let first = |index: usize| wave(index, variables()[index].size());
     if config.zero.stage == 0 {
         let named = variables().into_iter().zip([0, 1].map(first));
@@ -45,7 +45,7 @@ fn step(overrides: &str, strategy: Strategy, form: Option<Form>) -> Vec<f32> {
     let config = settings(&format!("cluster.world_size=2 optimizer.weight_decay=0.5 {overrides}"));
     let mut by_rank = with_config(over_tcp(config.clone()), move |session| {
         let (model, token) =
-            (Parameters::new(keeper(&session, &config, &strategy)), session.rank() as u32);
+            (Parameters::new(store(&session, &config, &strategy)), session.rank() as u32);
         let resident = form
             .is_none()
             .then(|| Resident::new(session.world(), &model, &Device::Cpu, &config.optimizer));
@@ -59,14 +59,14 @@ fn step(overrides: &str, strategy: Strategy, form: Option<Form>) -> Vec<f32> {
             let pass = model.pass(form.clone().unwrap()).unwrap();
             let loss = loss(&pass, &model, token);
             pass.backward(&loss).unwrap();
-            model.keeper().step(0.1).unwrap();
+            model.store().step(0.1).unwrap();
         }
         let bytes = traffic(&session) - before;
         assert!((1..4000).contains(&bytes), "{bytes} bytes have travelled");
         let [table, norm] =
             [0, 1].map(|index| model.iter().nth(index).unwrap().values().unwrap().to_vec());
         assert!(table == wave(0, table.len()) && norm != wave(1, norm.len()));
-        model.keeper().replica().map_or(Ok(()), Replica::leave).unwrap();
+        model.store().replica().map_or(Ok(()), Replica::leave).unwrap();
         norm
     });
     by_rank.swap_remove(0)

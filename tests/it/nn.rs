@@ -97,12 +97,11 @@ fn run_op(group: &rankwise::Group, op: Op, form: &Form, threads: usize) -> Vec<O
         if is_last { pass.backward(&loss) } else { pass.accumulate(&loss) }.unwrap();
         results.push(Some(values(&output)));
     }
-    model.keeper().replica().unwrap().finish_gradients().unwrap();
-    results.extend(
-        (0..SHAPES.len()).map(|index| {
-            model.keeper().replica().unwrap().gradient_sum(index).map(<[f32]>::to_vec)
-        }),
-    );
+    model.store().replica().unwrap().finish_gradients().unwrap();
+    results
+        .extend((0..SHAPES.len()).map(|index| {
+            model.store().replica().unwrap().gradient_sum(index).map(<[f32]>::to_vec)
+        }));
     results
 }
 
@@ -158,7 +157,7 @@ fn a_resident_copy_takes_the_steps_of_the_fused_optimizer() {
                 assert_near(
                     "norm",
                     &[resident.step(0.1).unwrap() as f32],
-                    &[fused.keeper().step(0.1).unwrap().grad_norm as f32],
+                    &[fused.store().step(0.1).unwrap().grad_norm as f32],
                 );
             }
             resident.store().unwrap();
@@ -214,7 +213,7 @@ impl CustomOp1 for AwaitsBucket {
         gradient: &Tensor,
     ) -> candle_core::Result<Option<Tensor>> {
         eventually("the last layer's bucket is reduced", || {
-            self.0.keeper().replica().unwrap().finished_buckets() == 1
+            self.0.store().replica().unwrap().finished_buckets() == 1
         });
         Ok(Some(gradient.clone()))
     }
@@ -231,8 +230,8 @@ fn the_first_bucket_finishes_before_the_backward_pass_ends() {
         let hidden = hidden.apply_op1(AwaitsBucket(model.clone())).unwrap();
         let loss = pass.cross_entropy(&hidden, &model.get("last").unwrap(), &[0, 3]).unwrap();
         pass.backward(&loss).unwrap();
-        model.keeper().replica().unwrap().finish_gradients().unwrap();
-        assert_eq!(model.keeper().replica().unwrap().finished_buckets(), 2);
+        model.store().replica().unwrap().finish_gradients().unwrap();
+        assert_eq!(model.store().replica().unwrap().finished_buckets(), 2);
     });
 }
 
@@ -251,7 +250,7 @@ fn the_optimizer_clips_and_leaves_unused_parameters_alone() {
             Tensor::new(&[[[6_f32, 0.0], [0.0, 8.0]][session.rank()]], &Device::Cpu).unwrap();
         let loss = pass.linear(&input, &[model.get("used").unwrap()]).unwrap();
         pass.backward(&loss).unwrap();
-        assert_eq!(model.keeper().step(1.0).unwrap().grad_norm, 5.0);
+        assert_eq!(model.store().step(1.0).unwrap().grad_norm, 5.0);
         assert_near("used", &model.get("used").unwrap().values().unwrap(), &[-0.1, -0.3]);
         assert_eq!(model.get("unused").unwrap().values().unwrap()[..], [1.0; 2]);
     });

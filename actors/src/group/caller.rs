@@ -140,7 +140,7 @@ impl GroupState {
                 own.meter.show(services, entry, started);
                 let taken = services.machine.now().saturating_sub(info.made);
                 if info.options.timeout.is_some_and(|it| it <= taken)
-                    || shared.mailbox.has_letters()
+                    || shared.mailbox.has_commands()
                 {
                     return;
                 }

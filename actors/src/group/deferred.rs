@@ -6,7 +6,7 @@ use rankwise_engine::call::CallKind;
 use rankwise_engine::executor::{Collective, Counts, Request};
 use rankwise_engine::{Result, error};
 
-use super::mailbox::{Letter, Posted};
+use super::mailbox::{Command, Posted};
 use super::{Admission, Call, CallOptions, GroupHandle, GroupState, Ticket};
 
 /// What a deferred call lacks until its turn.
@@ -51,7 +51,7 @@ impl GroupHandle {
             let counts = counts.as_deref().map_or(Counts::Even, Counts::Uneven);
             Ok((check(Request { counts, ..request }, &job)?, job))
         }))));
-        self.post(slot, Letter::Collective(Posted { call, job: stand_in, ticket }), false);
+        self.post(slot, Command::Collective(Posted { call, job: stand_in, ticket }), false);
     }
 }
 

@@ -14,7 +14,7 @@ use rankwise_engine::pending::{Pending, set_driver};
 use rankwise_engine::{Error, Result, error, wait};
 
 use super::budget::{Permit, Room};
-use super::mailbox::{Letter, Mailbox, Posted, Recipient, Slot};
+use super::mailbox::{Command, Mailbox, Posted, Recipient, Slot};
 use super::{GroupActor, GroupMessage, Shared, Ticket};
 use crate::rank::{Carrier, Rank, RankMessage, RegroupRequest};
 use crate::stats::{Account, NewCall, OpenCall, Place};
@@ -170,14 +170,14 @@ impl GroupHandle {
     /// Fails the group in place of a collective that cannot be made, once the earlier ones have ended.
     pub fn fail_in_turn(&self, error: Error) {
         if self.rank.waiting().check_process().is_ok() {
-            self.shared.mailbox.post(Letter::Refused(error.clone()));
+            self.shared.mailbox.post(Command::Refused(error.clone()));
             self.shared.set_failure(error);
         }
     }
 
     /// Fails the group if it has not failed, and agrees with its other survivors on who they are.
     pub fn regroup(&self, request: RegroupRequest) {
-        self.shared.mailbox.post(Letter::Regroup(request));
+        self.shared.mailbox.post(Command::Regroup(request));
     }
 
     /// Waits until the queue has room for a call of `bytes`.
@@ -271,7 +271,7 @@ impl GroupHandle {
                 };
                 match self.admit(info, admission, None) {
                     Ok((slot, ticket)) => {
-                        self.post(slot, Letter::Collective(Posted { call, job, ticket }), drives)
+                        self.post(slot, Command::Collective(Posted { call, job, ticket }), drives)
                     }
                     Err(error) => self.refuse_collective(info, job, error),
                 }
@@ -289,7 +289,7 @@ impl GroupHandle {
                 match admitted {
                     Ok((slot, ticket)) => self.post(
                         slot,
-                        Letter::Tagged { direction, peer, tag, job, ticket },
+                        Command::Tagged { direction, peer, tag, job, ticket },
                         drives,
                     ),
                     Err(error) => self.refuse(info, job, error),
@@ -299,10 +299,10 @@ impl GroupHandle {
     }
 
     #[inline(always)]
-    pub(super) fn post(&self, slot: Slot<'_>, letter: Letter, drives: bool) {
+    pub(super) fn post(&self, slot: Slot<'_>, command: Command, drives: bool) {
         if !drives {
-            slot.post(letter);
-        } else if let Some(state) = slot.post_and_take(letter) {
+            slot.post(command);
+        } else if let Some(state) = slot.post_and_take(command) {
             self.shared.drive_queued(state, true);
         }
     }

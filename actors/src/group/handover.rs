@@ -1,13 +1,13 @@
 //! Who has a group's state, and when its actor must be woken. All of this is under the mailbox's lock.
 //!
-//! Whoever takes the state drives the group, and gives it back soon. No letter and no unfinished call may be
+//! Whoever takes the state drives the group, and gives it back soon. No command and no unfinished call may be
 //! left with the state unless the actor is woken.
 
 use std::collections::VecDeque;
 use std::task::Waker;
 
 pub(super) struct Handover<L, S> {
-    pub(super) letters: VecDeque<L>,
+    pub(super) commands: VecDeque<L>,
     /// `None` while it is taken.
     state: Option<S>,
     /// `None` from when it is woken until the actor's task runs.
@@ -18,7 +18,7 @@ pub(super) struct Handover<L, S> {
 impl<L, S> Handover<L, S> {
     /// The state counts as taken until the actor has made it.
     pub(super) fn new() -> Self {
-        Self { letters: VecDeque::new(), state: None, actor: None, is_closed: false }
+        Self { commands: VecDeque::new(), state: None, actor: None, is_closed: false }
     }
 
     pub(super) fn is_closed(&self) -> bool {
@@ -28,15 +28,15 @@ impl<L, S> Handover<L, S> {
     /// Gives the actor to wake. If the state is taken, that is left to whoever gives it back.
     #[must_use]
     #[inline(always)]
-    pub(super) fn post(&mut self, letter: L) -> Option<Waker> {
-        self.letters.push_back(letter);
+    pub(super) fn post(&mut self, command: L) -> Option<Waker> {
+        self.commands.push_back(command);
         self.actor.take_if(|_| self.state.is_some())
     }
 
-    /// Posts a letter that its sender will read itself if it gets the state.
+    /// Posts a command that its sender will read itself if it gets the state.
     #[inline(always)]
-    pub(super) fn post_and_take(&mut self, letter: L) -> Option<S> {
-        self.letters.push_back(letter);
+    pub(super) fn post_and_take(&mut self, command: L) -> Option<S> {
+        self.commands.push_back(command);
         self.state.take()
     }
 
@@ -45,10 +45,10 @@ impl<L, S> Handover<L, S> {
         self.state.take_if(wants)
     }
 
-    /// Takes the state for a call that skips the letters, so there must be none.
+    /// Takes the state for a call that skips the commands, so there must be none.
     #[inline]
     pub(super) fn take_if_idle(&mut self, is_idle: impl FnOnce(&S) -> bool) -> Option<S> {
-        self.state.take_if(|state| self.letters.is_empty() && is_idle(state))
+        self.state.take_if(|state| self.commands.is_empty() && is_idle(state))
     }
 
     #[inline]
@@ -64,7 +64,7 @@ impl<L, S> Handover<L, S> {
             return Err(state);
         }
         self.state = Some(state);
-        Ok(self.actor.take_if(|_| needs_actor || !self.letters.is_empty()))
+        Ok(self.actor.take_if(|_| needs_actor || !self.commands.is_empty()))
     }
 
     /// Gives the actor to wake, and the state to drop unless it is taken.
@@ -104,7 +104,7 @@ mod tests {
         ) -> Option<Calls> {
             self.with(|it| {
                 let mut calls = how(it)?;
-                calls.unfinished.extend(it.letters.drain(..));
+                calls.unfinished.extend(it.commands.drain(..));
                 Some(calls)
             })
         }

@@ -36,7 +36,7 @@ pub(super) struct Posted {
     pub(super) ticket: Ticket,
 }
 
-pub(super) enum Letter {
+pub(super) enum Command {
     Collective(Posted),
     Tagged {
         direction: Direction,
@@ -58,7 +58,7 @@ pub(super) struct Mailbox(Mutex<Contents>, Process);
 type State = Box<GroupState>;
 
 struct Contents {
-    handover: Handover<Letter, State>,
+    handover: Handover<Command, State>,
     budget: Budget,
     /// The number and kind of the last collective that was made.
     last_call: Option<(u64, CallKind)>,
@@ -72,15 +72,15 @@ impl Contents {
         number
     }
 
-    /// Gives it all letters. It has read its last ones.
+    /// Gives it all commands. It has read its last ones.
     #[inline]
-    fn with_letters(&mut self, mut state: State) -> State {
-        std::mem::swap(&mut self.handover.letters, &mut state.recipient.letters);
+    fn with_commands(&mut self, mut state: State) -> State {
+        std::mem::swap(&mut self.handover.commands, &mut state.recipient.commands);
         state
     }
 }
 
-/// The right to post one letter. It holds the lock.
+/// The right to post one command. It holds the lock.
 pub(super) struct Slot<'a>(MutexGuard<'a, Contents>);
 
 impl Mailbox {
@@ -97,22 +97,22 @@ impl Mailbox {
             .filter(|slot| !slot.0.handover.is_closed())
     }
 
-    /// The state with all letters, unless a caller has it. It is ready with none once the state is gone.
+    /// The state with all commands, unless a caller has it. It is ready with none once the state is gone.
     #[inline]
     pub(super) fn take_for_actor(&self, waker: &Waker) -> Poll<Option<State>> {
         let mut contents = self.0.lock();
         match contents.handover.take_for_actor(waker) {
-            Some(state) => Poll::Ready(Some(contents.with_letters(state))),
+            Some(state) => Poll::Ready(Some(contents.with_commands(state))),
             None if contents.handover.is_closed() => Poll::Ready(None),
             None => Poll::Pending,
         }
     }
 
-    /// The state with all letters, if it is here and `wants` says so.
+    /// The state with all commands, if it is here and `wants` says so.
     #[inline]
     pub(super) fn take_if(&self, wants: impl FnOnce(&mut State) -> bool) -> Option<State> {
         let mut contents = self.0.lock();
-        contents.handover.take_if(wants).map(|state| contents.with_letters(state))
+        contents.handover.take_if(wants).map(|state| contents.with_commands(state))
     }
 
     /// The state of a group that has nothing else to do, and the number of the collective that it now runs.
@@ -131,20 +131,20 @@ impl Mailbox {
         }
     }
 
-    pub(super) fn has_letters(&self) -> bool {
-        !self.0.lock().handover.letters.is_empty()
+    pub(super) fn has_commands(&self) -> bool {
+        !self.0.lock().handover.commands.is_empty()
     }
 
-    /// Takes no more letters, and drops the state now or when it is given back.
+    /// Takes no more commands, and drops the state now or when it is given back.
     pub(super) fn close(&self) {
         let (actor, _state) = self.0.lock().handover.close();
         actor.into_iter().for_each(Waker::wake);
     }
 
-    /// Posts a letter that is no call. It is dropped if the actor is gone.
-    pub(super) fn post(&self, letter: Letter) {
+    /// Posts a command that is no call. It is dropped if the actor is gone.
+    pub(super) fn post(&self, command: Command) {
         if let Some(slot) = self.slot() {
-            slot.post(letter);
+            slot.post(command);
         }
     }
 
@@ -186,16 +186,16 @@ impl Slot<'_> {
     }
 
     #[inline(always)]
-    pub(super) fn post(mut self, letter: Letter) {
-        let actor = self.0.handover.post(letter);
+    pub(super) fn post(mut self, command: Command) {
+        let actor = self.0.handover.post(command);
         drop(self);
         actor.into_iter().for_each(Waker::wake);
     }
 
-    /// Wakes nobody, and gives the state with all letters unless another thread has it.
+    /// Wakes nobody, and gives the state with all commands unless another thread has it.
     #[inline(always)]
-    pub(super) fn post_and_take(mut self, letter: Letter) -> Option<State> {
-        self.0.handover.post_and_take(letter).map(|state| self.0.with_letters(state))
+    pub(super) fn post_and_take(mut self, command: Command) -> Option<State> {
+        self.0.handover.post_and_take(command).map(|state| self.0.with_commands(state))
     }
 }
 
@@ -203,17 +203,17 @@ impl Slot<'_> {
 pub(super) struct Recipient {
     pub(super) shared: Arc<Shared>,
     /// Those that have been collected.
-    pub(super) letters: VecDeque<Letter>,
+    pub(super) commands: VecDeque<Command>,
 }
 
 impl Recipient {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, letters: VecDeque::new() }
+        Self { shared, commands: VecDeque::new() }
     }
 
-    /// Takes the letters that have come since the state was taken.
+    /// Takes the commands that have come since the state was taken.
     pub(super) fn collect(&mut self) {
-        self.letters.append(&mut self.shared.mailbox.0.lock().handover.letters);
+        self.commands.append(&mut self.shared.mailbox.0.lock().handover.commands);
     }
 }
 
@@ -223,9 +223,9 @@ impl Drop for Recipient {
         self.collect();
         let waiters = self.shared.mailbox.0.lock().budget.lift();
         waiters.into_iter().for_each(Waker::wake);
-        for letter in self.letters.drain(..) {
-            if let Letter::Collective(Posted { job, ticket, .. })
-            | Letter::Tagged { job, ticket, .. } = letter
+        for command in self.commands.drain(..) {
+            if let Command::Collective(Posted { job, ticket, .. })
+            | Command::Tagged { job, ticket, .. } = command
             {
                 self.shared.ledger.refuse(ticket.entry, &Error::Closed);
                 job.finish(Err(Error::Closed));

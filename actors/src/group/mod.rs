@@ -36,7 +36,7 @@ use tokio::sync::Notify;
 use self::budget::Room;
 use self::deferred::Deferred;
 use self::dependents::Dependent;
-use self::mailbox::{Letter, Mailbox};
+use self::mailbox::{Command, Mailbox};
 use self::news::News;
 use crate::rank::protocol::Notice;
 use crate::stats::{Ledger, OpenCall};
@@ -82,7 +82,7 @@ impl Shared {
 
     /// Posts `message` to the group's actor, if that is still there.
     pub(crate) fn tell(&self, message: GroupMessage) {
-        self.mailbox.post(Letter::Message(message));
+        self.mailbox.post(Command::Message(message));
     }
 
     /// The number and kind of the last collective that was made.

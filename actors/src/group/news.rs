@@ -12,7 +12,7 @@ use rankwise_engine::error::{self, Departure};
 use rankwise_engine::executor::Membership;
 use tokio::sync::Notify;
 
-use super::mailbox::Letter;
+use super::mailbox::Command;
 use super::watch::DEPARTURE_GRACE;
 use super::{GroupHandle, GroupMessage};
 use crate::rank::RankMessage;
@@ -120,7 +120,7 @@ impl GroupHandle {
         if let Either::Right((error, _)) =
             select(pin!(self.failed()), pin!(self.departure(any))).await
         {
-            self.shared.mailbox.post(Letter::Refused(error));
+            self.shared.mailbox.post(Command::Refused(error));
         }
         self.failed().await
     }

@@ -13,7 +13,7 @@ use rankwise_engine::{Error, Result};
 
 use super::dead_links::Starved;
 use super::deadlines::Deadlines;
-use super::mailbox::{Letter, Posted, Recipient, trim};
+use super::mailbox::{Command, Posted, Recipient, trim};
 use super::meter::Meter;
 use super::spin::YieldBackoff;
 use super::watch::Watch;
@@ -287,11 +287,11 @@ impl GroupState {
         }
     }
 
-    /// Takes note of the letters that came with the state.
+    /// Takes note of the commands that came with the state.
     pub(super) fn read_mail(&mut self) {
-        while let Some(letter) = self.recipient.letters.pop_front() {
-            match letter {
-                Letter::Collective(posted) if self.failed.is_none() => {
+        while let Some(command) = self.recipient.commands.pop_front() {
+            match command {
+                Command::Collective(posted) if self.failed.is_none() => {
                     self.note_new_call(&posted.ticket);
                     if self.running.is_none()
                         && self.queue.is_empty()
@@ -302,21 +302,21 @@ impl GroupState {
                         self.queue.push_back(Turn::Call(posted));
                     }
                 }
-                other => self.on_letter(other),
+                other => self.on_command(other),
             }
         }
-        trim(&mut self.recipient.letters);
+        trim(&mut self.recipient.commands);
     }
 
-    /// Handles any letter but a collective that can run.
+    /// Handles any command but a collective that can run.
     #[inline(never)]
-    fn on_letter(&mut self, letter: Letter) {
-        match (letter, self.failed.clone()) {
-            (Letter::Regroup(request), _) => self.regroup(request),
-            (Letter::Message(message), _) => self.on_message(message),
-            (Letter::Refused(error), None) => self.queue.push_back(Turn::Refused(error)),
-            (Letter::Refused(_), Some(_)) => {}
-            (Letter::Tagged { direction, peer, tag, job, mut ticket }, None) => {
+    fn on_command(&mut self, command: Command) {
+        match (command, self.failed.clone()) {
+            (Command::Regroup(request), _) => self.regroup(request),
+            (Command::Message(message), _) => self.on_message(message),
+            (Command::Refused(error), None) => self.queue.push_back(Turn::Refused(error)),
+            (Command::Refused(_), Some(_)) => {}
+            (Command::Tagged { direction, peer, tag, job, mut ticket }, None) => {
                 self.mark_start(&mut ticket);
                 self.note_new_call(&ticket);
                 if let Err(fault) =
@@ -326,7 +326,8 @@ impl GroupState {
                 }
             }
             (
-                Letter::Collective(Posted { job, ticket, .. }) | Letter::Tagged { job, ticket, .. },
+                Command::Collective(Posted { job, ticket, .. })
+                | Command::Tagged { job, ticket, .. },
                 error,
             ) => self.answer(job, ticket, Err(error.unwrap_or(Error::Closed))),
         }

@@ -158,11 +158,11 @@ impl GroupState {
             Cause::Link(LinkError::Broken(reason)) => {
                 self.fail(self.link_error(peer, &reason), true)
             }
-            Cause::Trouble(trouble) if trouble.may_be_remote => self.await_cause(trouble.error),
-            Cause::Trouble(trouble) => {
-                let cause = Departure::Aborted(trouble.error.to_string());
+            Cause::WorkError(failure) if failure.may_be_remote => self.await_cause(failure.error),
+            Cause::WorkError(failure) => {
+                let cause = Departure::Aborted(failure.error.to_string());
                 self.fail_telling(
-                    trouble.error,
+                    failure.error,
                     error::rank_lost(self.services.fabric.rank, cause),
                     true,
                 );

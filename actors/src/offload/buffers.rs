@@ -9,34 +9,35 @@ use rankwise_engine::device::{DeviceBuffer, PinnedBuffer};
 
 use super::usage::Lease;
 
-/// `f32` values on the device. They count against its budget until they are dropped.
+/// A buffer of `f32` values on an `Offload`'s device. It counts against the device's budget until it is dropped or
+/// stored.
 pub struct OnDevice {
     pub(super) tensor: Tensor,
     pub(super) lease: Lease,
 }
 
 impl OnDevice {
-    /// The number of values.
+    /// Returns the number of values in the buffer.
     pub fn len(&self) -> usize {
         self.lease.len
     }
 
-    /// Whether there are none.
+    /// Returns whether the buffer has no values.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
 
-    /// The values, unless they are on a GPU.
+    /// Returns the values as a slice, or `None` if they are on a GPU.
     pub fn as_slice(&self) -> Option<&[f32]> {
         self.tensor.view().host().ok()
     }
 
-    /// The values to change, unless they are on a GPU.
+    /// Returns the values as a mutable slice, or `None` if they are on a GPU.
     pub fn as_mut_slice(&mut self) -> Option<&mut [f32]> {
         self.tensor.view_mut().host().ok()
     }
 
-    /// The memory on a GPU, for your own kernels, if that is where they are.
+    /// Returns the GPU buffer that holds the values, for your own kernels, or `None` if they are not on a GPU.
     pub fn on_gpu(&self) -> Option<&DeviceBuffer<f32>> {
         self.tensor.gpu_buffer()
     }
@@ -77,7 +78,8 @@ impl SourceSender {
     }
 }
 
-/// `f32` values in the host's memory, which is pinned if there is a GPU.
+/// A buffer of `f32` values in host memory, from `Offload::read`. It dereferences to a slice, and is pinned if there is
+/// a GPU.
 pub struct HostBuffer {
     /// Empty if they are pinned.
     pub(super) plain: Vec<f32>,

@@ -32,21 +32,21 @@ use usage::{Lease, Usage};
 use crate::rank::Rank;
 use crate::worker::mailbox;
 
-/// Where a buffer lives.
+/// The kind of storage that holds an offloaded buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Tier {
-    /// A GPU, or with none an arena in the host's memory. It has a budget.
+    /// The GPU's memory, or without a GPU, host memory that stands in for it. `offload.device_budget` limits it.
     Device,
-    /// The host's memory, which is pinned if there is a GPU.
+    /// Host memory, which is pinned if there is a GPU.
     Cpu,
-    /// A file.
+    /// A file in the folder `offload.dir`.
     Disk,
 }
 
 impl Tier {
-    /// Its name in lower case.
+    /// Returns the tier's name: `"device"`, `"cpu"` or `"disk"`.
     pub const fn name(self) -> &'static str {
         match self {
             Self::Device => "device",
@@ -70,7 +70,8 @@ pub struct Settings {
     pub simulated_rates: [u64; 2],
 }
 
-/// A place for one buffer, off the device. It holds zeros at first, and is freed when dropped.
+/// Storage for one buffer of `f32` values in host memory or on the disk, from `Offload::reserve`. It holds zeros at
+/// first, and is freed when dropped.
 pub struct Stored {
     id: u64,
     len: usize,
@@ -79,17 +80,17 @@ pub struct Stored {
 }
 
 impl Stored {
-    /// The number of its values.
+    /// Returns the number of values that this storage holds.
     pub fn len(&self) -> usize {
         self.len
     }
 
-    /// Whether there are none.
+    /// Returns whether this storage has a length of zero.
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }
 
-    /// Where it is.
+    /// Returns whether this storage is in host memory or on the disk, as a [`Tier`].
     pub fn tier(&self) -> Tier {
         self.tier
     }

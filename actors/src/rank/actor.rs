@@ -15,7 +15,7 @@ use futures_util::future::{join_all, select};
 use rankwise_engine::Error;
 use rankwise_engine::error::{self, Departure};
 use rankwise_engine::executor::Membership;
-use rankwise_engine::library::{Backend, Board, Outbox, Post};
+use rankwise_engine::library::{Backend, KeyValueStore, Outbox, StoreEntry};
 use rankwise_engine::machine::Machine;
 use rankwise_engine::pending::Promise;
 use rankwise_engine::transport::mesh::frame;
@@ -96,7 +96,7 @@ pub(crate) struct RankActor {
     control: Option<Box<dyn Control>>,
     /// Until the actor has started.
     streams: Option<(UnboundedReceiver<ControlEvent>, Outbox)>,
-    board: Arc<Board>,
+    store: Arc<KeyValueStore>,
     pub(super) backends: Vec<Arc<Backend>>,
     groups: BTreeMap<GroupId, GroupEntry>,
     /// For each large group whose failure this rank has passed on, the first collective that fails.
@@ -109,7 +109,7 @@ impl RankActor {
     pub(super) fn new(
         services: Services,
         control: Box<dyn Control>,
-        board: Arc<Board>,
+        store: Arc<KeyValueStore>,
         streams: (UnboundedReceiver<ControlEvent>, Outbox),
     ) -> Self {
         let backends = services.backend.into_iter().chain(services.second_backend).collect();
@@ -130,7 +130,7 @@ impl RankActor {
             closing: None,
             fabric,
             streams: Some(streams),
-            board,
+            store,
             backends,
             machine,
             stats,
@@ -242,7 +242,7 @@ impl RankActor {
             }
             ControlMessage::Relay(envelope) => self.on_envelope(envelope),
             ControlMessage::Group(group, notice) => self.receive_notice(peer, group, notice),
-            ControlMessage::Post(post) => self.board.pin(post),
+            ControlMessage::StoreEntry(entry) => self.store.insert(entry),
             ControlMessage::Survey(survey, note) => {
                 self.stats.do_send(StatsMessage::Heard {
                     rank: self.fabric.rank,
@@ -390,12 +390,12 @@ impl StreamHandler<ControlEvent> for RankActor {
     fn finished(&mut self, _: &mut Context<Self>) {}
 }
 
-impl StreamHandler<(Arc<[usize]>, Post)> for RankActor {
-    fn handle(&mut self, (peers, post): (Arc<[usize]>, Post), _: &mut Context<Self>) {
-        self.send(peers.iter().copied(), &ControlMessage::Post(post));
+impl StreamHandler<(Arc<[usize]>, StoreEntry)> for RankActor {
+    fn handle(&mut self, (peers, post): (Arc<[usize]>, StoreEntry), _: &mut Context<Self>) {
+        self.send(peers.iter().copied(), &ControlMessage::StoreEntry(post));
     }
 
-    /// This actor holds the board, so they never end.
+    /// This actor holds the store, so they never end.
     fn finished(&mut self, _: &mut Context<Self>) {}
 }
 

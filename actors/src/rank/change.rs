@@ -7,7 +7,7 @@ use rankwise_engine::call::digest;
 use rankwise_engine::pending::Pending;
 use rankwise_engine::transport::GroupId;
 
-use super::regroup::{Survivors, Wishes};
+use super::regroup::{ChangeRequest, Survivors};
 use super::{Rank, RankMessage, RegroupRequest};
 
 /// This rank's part in the change of one number. Once it is dropped undecided, the others go on without this rank.
@@ -42,14 +42,14 @@ impl Change {
     pub fn vote(
         &self,
         (ranks, voters): (Arc<[usize]>, usize),
-        wishes: Wishes,
+        request: ChangeRequest,
         wait: Duration,
     ) -> Pending<Survivors> {
         let (promise, pending) = self.rank.promise();
         let request = RegroupRequest {
             quorum: voters / 2 + 1,
             wait,
-            change: Some(Box::new((voters, wishes))),
+            change: Some(Box::new((voters, request))),
             reply: Box::new(|outcome| promise.resolve(outcome)),
         };
         let message =

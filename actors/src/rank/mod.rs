@@ -25,7 +25,7 @@ use futures_util::FutureExt;
 use futures_util::future::select;
 use rankwise_engine::device::Device;
 use rankwise_engine::error::{self, Departure};
-use rankwise_engine::library::{Backend, Board};
+use rankwise_engine::library::{Backend, KeyValueStore};
 use rankwise_engine::machine::Machine;
 use rankwise_engine::pending::{Pending, Promise};
 use rankwise_engine::transport::{Endpoint, Fabric, Patience, SPIN};
@@ -61,7 +61,7 @@ pub(crate) struct Services {
 }
 
 /// What a rank has beside its links.
-pub struct Equipment {
+pub struct Resources {
     /// Where it counts its calls.
     pub ledger: Arc<Ledger>,
     /// The library that carries its data, if one does.
@@ -88,7 +88,7 @@ impl Rank {
     pub async fn start_all<F>(
         machine: Machine,
         limits: Limits,
-        mut equip: impl FnMut(&Fabric, Arc<Board>) -> Result<Equipment>,
+        mut equip: impl FnMut(&Fabric, Arc<KeyValueStore>) -> Result<Resources>,
         connect: impl FnOnce() -> F + Send + 'static,
     ) -> Result<Vec<Self>>
     where
@@ -112,9 +112,9 @@ impl Rank {
                 // A caller that shares its core with the arbiter would only hold that up.
                 Machine::Real => Waiting::real(Duration::ZERO),
             };
-            let (board, posts) = Board::new();
-            let Equipment { ledger, backend, second_backend, device } =
-                equip(&fabric, board.clone())?;
+            let (store, posts) = KeyValueStore::new();
+            let Resources { ledger, backend, second_backend, device } =
+                equip(&fabric, store.clone())?;
             let (machine, stats, backend) = (machine.clone(), stats.clone(), backend.map(Arc::new));
             let services = Services {
                 fabric,
@@ -128,7 +128,7 @@ impl Rank {
             };
             let own = services.clone();
             control_thread
-                .start_actor(mailbox, || RankActor::new(own, control, board, (events, posts)));
+                .start_actor(mailbox, || RankActor::new(own, control, store, (events, posts)));
             let (control_thread, is_closing) = (control_thread.clone(), AtomicBool::new(false));
             ranks.push(Self {
                 services,

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rankwise_engine::Error;
 use rankwise_engine::call::{CallKind, Signature};
 use rankwise_engine::error::Departure;
-use rankwise_engine::library::Post;
+use rankwise_engine::library::StoreEntry;
 use rankwise_engine::transport::{GroupId, Lane};
 use serde::{Deserialize, Serialize};
 
@@ -144,5 +144,5 @@ pub enum ControlMessage {
     /// A step in the survey of this number.
     Survey(u64, Note),
     /// What a library needs to connect some ranks.
-    Post(Post),
+    StoreEntry(StoreEntry),
 }

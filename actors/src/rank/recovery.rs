@@ -12,7 +12,7 @@ use rankwise_engine::{Error, Result};
 use super::RankActor;
 use super::overlay::DIRECT_UP_TO;
 use super::protocol::{Notice, Relayed};
-use super::regroup::{Agreement, Ending, Survivors, Terms, Vote, Wishes};
+use super::regroup::{Agreement, ChangeRequest, Ending, Survivors, Terms, Vote};
 
 /// A caller's wish to go on with the survivors of a group.
 pub struct RegroupRequest {
@@ -20,8 +20,8 @@ pub struct RegroupRequest {
     pub quorum: usize,
     /// How long to wait for members that are alive but have not asked to regroup.
     pub wait: Duration,
-    /// For a change of the job's membership, how many of the ranks vote, and this one's wishes.
-    pub change: Option<Box<(usize, Wishes)>>,
+    /// For a change of the job's membership, how many of the ranks vote, and this one's request.
+    pub change: Option<Box<(usize, ChangeRequest)>>,
     /// Gets the outcome, on the control thread.
     pub reply: Box<dyn FnOnce(Result<Survivors>) + Send>,
 }
@@ -100,8 +100,8 @@ impl RankActor {
         if let Some(error) = self.aborted.clone().filter(|_| request.change.is_some()) {
             return (request.reply)(Err(error));
         }
-        let (voters, wishes) =
-            request.change.as_deref().cloned().unwrap_or((members.len(), Wishes::default()));
+        let (voters, change) =
+            request.change.as_deref().cloned().unwrap_or((members.len(), ChangeRequest::default()));
         let gather_until = now.saturating_add(request.wait);
         let terms = Terms {
             quorum: request.quorum,
@@ -116,7 +116,7 @@ impl RankActor {
         let agreement = attempt.agreement.get_or_insert(Agreement::new(
             (members, voters),
             rank,
-            (completed, wishes),
+            (completed, change),
             terms,
         ));
         agreement.start(terms, &self.liveness.lost, now);

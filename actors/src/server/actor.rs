@@ -1,4 +1,4 @@
-//! The parameter-server actor: it takes letters, keeps deadlines, and answers when it may.
+//! The parameter-server actor: it takes messages, keeps deadlines, and answers when it may.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use rankwise_engine::pending::Promise;
 use rankwise_engine::{Error, Result, error};
 
 use super::link::Link;
-use super::protocol::{Letter, Reply, Request};
+use super::protocol::{Incoming, Reply, Request};
 use super::state::{State, Wish};
 
 /// The senders that an actor still serves.
@@ -24,8 +24,8 @@ impl Senders {
         Self { is_served: vec![true; count], finished: Some(finished) }
     }
 
-    /// Whether a letter is to be read. A goodbye or a loss is its sender's last.
-    pub(super) fn admit(&mut self, Letter { sender, requests, .. }: &Letter) -> bool {
+    /// Whether a message is to be read. A goodbye or a loss is its sender's last.
+    pub(super) fn admit(&mut self, Incoming { sender, requests, .. }: &Incoming) -> bool {
         let is_last = |requests: &Vec<_>| matches!(requests.last(), Some(Request::Goodbye));
         let is_last = requests.as_ref().map_or(true, is_last);
         let was_served = self.is_served[*sender];
@@ -57,7 +57,7 @@ pub(super) struct ServerActor {
     waiters: Vec<Waiter>,
     machine: Machine,
     timeout: Option<Duration>,
-    last_letter: Duration,
+    last_incoming: Duration,
     has_timer: bool,
     failure: Option<Error>,
 }
@@ -78,7 +78,7 @@ impl ServerActor {
             waiters,
             machine,
             timeout,
-            last_letter: Duration::ZERO,
+            last_incoming: Duration::ZERO,
             has_timer: false,
             failure: None,
         }
@@ -109,7 +109,7 @@ impl ServerActor {
         // The others may train for as long as they like after one has left, but not stand still. That
         // deadline comes last, since a worker that waits in a step knows better whom to blame.
         let wait = |waiter: &Waiter| match waiter.wish {
-            Wish::AllLeft => (self.last_letter, timeout.saturating_mul(2)),
+            Wish::AllLeft => (self.last_incoming, timeout.saturating_mul(2)),
             _ => (waiter.since, timeout),
         };
         let due = |waiter: &Waiter| wait(waiter).0.saturating_add(wait(waiter).1);
@@ -143,23 +143,26 @@ impl Actor for ServerActor {
     type Context = Context<Self>;
 }
 
-impl Handler<Letter> for ServerActor {
+impl Handler<Incoming> for ServerActor {
     type Result = ();
 
-    fn handle(&mut self, letter: Letter, context: &mut Context<Self>) {
+    fn handle(&mut self, incoming: Incoming, context: &mut Context<Self>) {
         if let Some(failure) = &self.failure {
-            return letter.reply.into_iter().for_each(|reply| reply.resolve(Err(failure.clone())));
+            return incoming
+                .reply
+                .into_iter()
+                .for_each(|reply| reply.resolve(Err(failure.clone())));
         }
-        if !self.senders.admit(&letter) {
+        if !self.senders.admit(&incoming) {
             return;
         }
-        let (wish, outcome) = match self.read(letter.sender, letter.requests) {
+        let (wish, outcome) = match self.read(incoming.sender, incoming.requests) {
             Ok(wish) => (wish, Ok(())),
             Err(error) => (Wish::Nothing, Err(error)),
         };
         let since = self.machine.now();
-        self.last_letter = since;
-        self.waiters.extend(letter.reply.map(|reply| Waiter { wish, reply, since }));
+        self.last_incoming = since;
+        self.waiters.extend(incoming.reply.map(|reply| Waiter { wish, reply, since }));
         match outcome.and_then(|()| self.answer_waiters()) {
             Ok(()) => self.keep_deadline(context),
             Err(error) => self.fail(error),

@@ -5,7 +5,7 @@ use rankwise_engine::Result;
 
 use super::Client;
 use super::actor::Senders;
-use super::protocol::{Letter, Payload, Reply, Request, Selection, Stamp, violation};
+use super::protocol::{Incoming, Payload, Reply, Request, Selection, Stamp, violation};
 
 /// It answers pulls, and fetches a new copy when its own is older than a worker wants.
 pub(super) struct CacheActor {
@@ -33,15 +33,15 @@ impl Actor for CacheActor {
     type Context = Context<Self>;
 }
 
-impl Handler<Letter> for CacheActor {
+impl Handler<Incoming> for CacheActor {
     type Result = ();
 
-    fn handle(&mut self, letter: Letter, context: &mut Context<Self>) {
-        if !self.senders.admit(&letter) {
+    fn handle(&mut self, incoming: Incoming, context: &mut Context<Self>) {
+        if !self.senders.admit(&incoming) {
             return;
         }
-        let last = letter.requests.ok().and_then(|mut requests| requests.pop());
-        let (Some(Request::Pull(selections, wanted)), Some(reply)) = (last, letter.reply) else {
+        let last = incoming.requests.ok().and_then(|mut requests| requests.pop());
+        let (Some(Request::Pull(selections, wanted)), Some(reply)) = (last, incoming.reply) else {
             return;
         };
         if self.copy.as_ref().is_some_and(|(_, stamp)| stamp.satisfies(wanted)) {

@@ -10,7 +10,7 @@ use rankwise_engine::wait::Waiting;
 use rankwise_engine::{Error, Result};
 
 use super::link::Link;
-use super::protocol::{Letter, Reply, Request};
+use super::protocol::{Incoming, Reply, Request};
 use crate::lane::Lane;
 
 /// The asking end of a connection.
@@ -19,19 +19,19 @@ pub struct Client(Way);
 
 #[derive(Clone)]
 enum Way {
-    Local(Postbox),
+    Local(LocalSender),
     Remote(Lane, Arc<Link>),
 }
 
-/// Where one sender's letters go in, on the actor's own rank.
+/// Where one sender's messages go in, on the actor's own rank.
 #[derive(Clone)]
-pub(super) struct Postbox {
-    pub(super) actor: Recipient<Letter>,
+pub(super) struct LocalSender {
+    pub(super) actor: Recipient<Incoming>,
     pub(super) sender: usize,
     pub(super) waiting: Waiting,
 }
 
-impl Postbox {
+impl LocalSender {
     fn post(&self, requests: Vec<Request>) -> Pending<Reply> {
         let (promise, pending) = Promise::new(self.waiting);
         let reply = match requests.last().is_some_and(Request::has_reply) {
@@ -41,12 +41,12 @@ impl Postbox {
                 None
             }
         };
-        self.actor.do_send(Letter { sender: self.sender, requests: Ok(requests), reply });
+        self.actor.do_send(Incoming { sender: self.sender, requests: Ok(requests), reply });
         pending
     }
 
     fn report_loss(&self, error: Error) {
-        self.actor.do_send(Letter { sender: self.sender, requests: Err(error), reply: None });
+        self.actor.do_send(Incoming { sender: self.sender, requests: Err(error), reply: None });
     }
 
     /// Passes on what comes over `link`, until the sender says goodbye or is lost.
@@ -80,8 +80,8 @@ impl Postbox {
 }
 
 impl Client {
-    pub(super) fn local(postbox: Postbox) -> Self {
-        Self(Way::Local(postbox))
+    pub(super) fn local(local_sender: LocalSender) -> Self {
+        Self(Way::Local(local_sender))
     }
 
     pub(super) fn remote(lane: Lane, link: Arc<Link>) -> Self {
@@ -91,7 +91,7 @@ impl Client {
     /// Queues a batch of requests. If one that needs no reply fails, so does the next.
     pub fn ask(&self, requests: Vec<Request>) -> Pending<Reply> {
         match &self.0 {
-            Way::Local(postbox) => postbox.post(requests),
+            Way::Local(local_sender) => local_sender.post(requests),
             Way::Remote(lane, link) => {
                 let link = link.clone();
                 lane.run(async move || {
@@ -104,7 +104,7 @@ impl Client {
     /// Tells the other end that this one is lost, and why.
     pub fn abort(&self, error: Error) {
         match &self.0 {
-            Way::Local(postbox) => postbox.report_loss(error),
+            Way::Local(local_sender) => local_sender.report_loss(error),
             Way::Remote(_, link) => link.fail(error),
         }
     }

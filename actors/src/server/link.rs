@@ -11,7 +11,7 @@ use rankwise_engine::pending::Pending;
 use rankwise_engine::transport::mesh::frame;
 use rankwise_engine::{Error, Result};
 
-use super::protocol::{Parcel, violation};
+use super::protocol::{WithPayloads, violation};
 use crate::group::{Admission, Call, CallOptions, GroupHandle};
 use crate::rank::Carrier;
 
@@ -63,7 +63,7 @@ impl Link {
         self.group.failed().await
     }
 
-    pub(super) async fn send(&self, mut message: impl Parcel) -> Result<()> {
+    pub(super) async fn send(&self, mut message: impl WithPayloads) -> Result<()> {
         let mut text = vec![0; LENGTH_BYTES];
         rmp_serde::encode::write(&mut text, &message).map_err(|e| violation(&e.to_string()))?;
         let len =
@@ -95,7 +95,7 @@ impl Link {
         self.post(Direction::Receive, ENVELOPE_TAG, vec![0; ENVELOPE], timeout).await
     }
 
-    pub(super) async fn receive<M: Parcel>(&self, expected: Expected) -> Result<M> {
+    pub(super) async fn receive<M: WithPayloads>(&self, expected: Expected) -> Result<M> {
         let mut text = expected.await?;
         let len = text.first_chunk().map_or(0, |&len| u32::from_le_bytes(len)) as usize;
         if len > ENVELOPE {

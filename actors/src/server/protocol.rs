@@ -158,11 +158,11 @@ pub enum Reply {
 }
 
 /// A message whose payloads are sent apart from it.
-pub(super) trait Parcel: Serialize + DeserializeOwned {
+pub(super) trait WithPayloads: Serialize + DeserializeOwned {
     fn payloads(&mut self) -> Vec<&mut Payload>;
 }
 
-impl Parcel for Vec<Request> {
+impl WithPayloads for Vec<Request> {
     fn payloads(&mut self) -> Vec<&mut Payload> {
         let payloads = self.iter_mut().flat_map(|request| match request {
             Request::Load(_, payload) | Request::Push(_, payload) => std::slice::from_mut(payload),
@@ -173,7 +173,7 @@ impl Parcel for Vec<Request> {
     }
 }
 
-impl Parcel for Reply {
+impl WithPayloads for Reply {
     fn payloads(&mut self) -> Vec<&mut Payload> {
         if let Self::Values(payloads, _) | Self::State(_, payloads) = self {
             payloads.iter_mut().collect()
@@ -184,7 +184,7 @@ impl Parcel for Reply {
 }
 
 /// What reaches the mailbox of a server or a cache.
-pub(super) struct Letter {
+pub(super) struct Incoming {
     /// A worker's rank in the group, or past those the number of a cache.
     pub(super) sender: usize,
     /// A batch, or why no more will come.
@@ -192,7 +192,7 @@ pub(super) struct Letter {
     pub(super) reply: Option<Promise<Reply>>,
 }
 
-impl Message for Letter {
+impl Message for Incoming {
     type Result = ();
 }
 

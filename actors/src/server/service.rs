@@ -9,9 +9,9 @@ use rankwise_engine::{Error, Result};
 
 use super::actor::{Senders, ServerActor};
 use super::cache::CacheActor;
-use super::client::Postbox;
+use super::client::LocalSender;
 use super::link::Link;
-use super::protocol::{Letter, Request};
+use super::protocol::{Incoming, Request};
 use super::state::State;
 use super::{Client, ServerSpec};
 use crate::group::GroupHandle;
@@ -69,21 +69,21 @@ impl Wiring<'_> {
         Client::remote(Lane::new(self.group.rank()), self.link([self.own(), peer], is_for_cache))
     }
 
-    fn postbox(self, actor: &Recipient<Letter>, sender: usize) -> Postbox {
-        Postbox { actor: actor.clone(), sender, waiting: self.group.rank().waiting() }
+    fn local_sender(self, actor: &Recipient<Incoming>, sender: usize) -> LocalSender {
+        LocalSender { actor: actor.clone(), sender, waiting: self.group.rank().waiting() }
     }
 
     /// Links every other rank of `senders` to `actor`.
     fn listen(
         self,
-        actor: &Recipient<Letter>,
+        actor: &Recipient<Incoming>,
         senders: impl Iterator<Item = (usize, bool)>,
     ) -> Vec<Arc<Link>> {
         let others = senders.enumerate().filter(|(_, (rank, _))| *rank != self.own());
         let listen = |(sender, (rank, is_for_cache))| {
             let link = self.link([rank, self.own()], is_for_cache);
-            let (postbox, relayed) = (self.postbox(actor, sender), link.clone());
-            drop(self.group.rank().spawn(|| postbox.relay(relayed)));
+            let (local_sender, relayed) = (self.local_sender(actor, sender), link.clone());
+            drop(self.group.rank().spawn(|| local_sender.relay(relayed)));
             link
         };
         others.map(listen).collect()
@@ -141,7 +141,7 @@ impl Service {
         if let Some(thread) = &self.thread {
             thread.start_actor(mailbox, || server);
         }
-        Client::local(wiring.postbox(&actor, wiring.own()))
+        Client::local(wiring.local_sender(&actor, wiring.own()))
     }
 
     fn start_cache(&mut self, wiring: Wiring<'_>, readers: &[usize]) -> Client {
@@ -166,7 +166,7 @@ impl Service {
         if let Some(thread) = &self.thread {
             thread.start_actor(mailbox, || cache);
         }
-        Client::local(wiring.postbox(&actor, 0))
+        Client::local(wiring.local_sender(&actor, 0))
     }
 
     /// Waits until no worker needs this rank any more. Its own must have said goodbye.

@@ -7,52 +7,54 @@ use rankwise_engine::call::CallKind;
 use rankwise_engine::error::Ranks;
 use serde::{Deserialize, Serialize};
 
-/// How far a call has come.
+/// The progress of a call in a [`CallRecord`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum CallState {
-    /// It waits behind the group's earlier calls, or for the rank's arbiter.
+    /// The call has not started: it waits behind its group's earlier calls, or for the rank's thread to take it up.
     Queued,
-    /// It has started.
+    /// The call has started and has not finished.
     Running,
-    /// It has succeeded.
+    /// The call has succeeded.
     Done,
-    /// It has failed or was refused.
+    /// The call has failed or was refused.
     Failed,
 }
 
-/// One of a rank's recent calls. It prints as one line. Ranks are those of the job.
+/// The record of one of a rank's recent calls, like an entry of PyTorch's flight recorder. It prints as one line, and
+/// the ranks in it are global ranks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct CallRecord {
-    /// The rank that made it.
+    /// The rank that made the call.
     pub rank: usize,
-    /// Its group's label.
+    /// The label of the call's group.
     pub group: String,
-    /// What it is.
+    /// The kind of call, such as an all-reduce.
     pub kind: CallKind,
-    /// A collective's place in its group's order, from 0.
+    /// A collective's sequence number in its group, from 0. It is `None` for a send, a receive or a call that was
+    /// refused.
     pub number: Option<u64>,
-    /// The other end of a send or receive.
+    /// The rank at the other end of a send or receive.
     pub peer: Option<usize>,
     /// The tag of a send or receive.
     pub tag: Option<u64>,
-    /// The name that the caller gave it.
+    /// The name that `Group::named` gave the call, if any.
     pub name: Option<String>,
-    /// The bytes of its buffers.
+    /// The total size of the call's input and output buffers, in bytes.
     pub bytes: usize,
-    /// How far it has come.
+    /// Whether the call is queued, running, done or failed.
     pub state: CallState,
-    /// How long ago it was made.
+    /// How long before this record was taken the call was made.
     #[serde(with = "super::seconds")]
     pub age: Duration,
-    /// How long it took, or has taken so far.
+    /// The time from when the call was made until it finished, or until this record was taken.
     #[serde(with = "super::seconds")]
     pub latency: Duration,
-    /// The ranks that it is waiting for, or was when it failed.
+    /// The ranks that the call is waiting for, or was waiting for when it failed.
     pub waiting_for: Vec<usize>,
-    /// Why it failed.
+    /// The error's message, if the call has failed.
     pub error: Option<String>,
 }
 

@@ -4,17 +4,18 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// The counts of a whole run, which each of its ranks has.
+/// The changes of membership in an elastic training run. Each rank has the counts of the whole run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ElasticStats {
-    /// The ranks that it has lost.
+    /// The number of ranks that the run has lost to failures.
     pub losses: u64,
-    /// Those that have left as planned.
+    /// The number of ranks that have left the run as planned.
     pub leaves: u64,
-    /// Those that have joined.
+    /// The number of ranks that have joined the run after its start.
     pub joins: u64,
-    /// The time from the last step before each change until training could go on.
+    /// The total time that changes of membership have cost, each from the last step before it until training could go
+    /// on.
     #[serde(with = "super::seconds")]
     pub lost_time: Duration,
 }

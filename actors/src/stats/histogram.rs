@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 const KEPT_BITS: u32 = 5;
 const PER_DOUBLING: usize = 1 << (KEPT_BITS - 1);
 
-/// A distribution of times.
+/// A histogram of durations, such as the latencies of calls.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Histogram {
     buckets: Buckets,
@@ -64,23 +64,23 @@ impl From<Buckets> for BTreeMap<u64, u64> {
 }
 
 impl Histogram {
-    /// How many times it holds.
+    /// Returns the number of recorded durations.
     pub fn count(&self) -> u64 {
         self.count_up_to(u64::MAX)
     }
 
-    /// Their sum.
+    /// Returns the sum of the recorded durations.
     pub fn total(&self) -> Duration {
         self.total
     }
 
-    /// The longest.
+    /// Returns the longest recorded duration, or zero if there is none.
     pub fn max(&self) -> Duration {
         self.max
     }
 
-    /// The time that `percent` of them do not exceed, rounded up by at most 1/16. It is zero if
-    /// there are none.
+    /// Returns the duration that `percent` of the recorded ones do not exceed, where `percent` is from 0 to 100. The
+    /// result is up to 1/16 too high, and is zero if the histogram is empty.
     pub fn percentile(&self, percent: f64) -> Duration {
         let mut left = (percent * self.count() as f64 / 100.0).ceil() as u64;
         let bucket = self.buckets.iter().find(|&(_, count)| {

@@ -35,7 +35,7 @@ pub struct Retention {
 }
 
 #[derive(Default)]
-struct Book {
+struct Counters {
     labels: Vec<String>,
     /// By account, and then by kind.
     counts: Vec<[Option<Box<CallStats>>; CallKind::ALL.len()]>,
@@ -57,7 +57,7 @@ pub struct Ledger {
     pub(super) machine: Machine,
     pub(super) retention: Retention,
     pub(super) writes: Writes,
-    book: Mutex<Book>,
+    counters: Mutex<Counters>,
 }
 
 impl Ledger {
@@ -68,13 +68,13 @@ impl Ledger {
             machine,
             retention,
             writes: Writes::default(),
-            book: Mutex::default(),
+            counters: Mutex::default(),
         })
     }
 
     /// The account of the groups with this label.
     pub fn account(&self, label: &str) -> Account {
-        let Book { labels, counts, .. } = &mut *self.book.lock();
+        let Counters { labels, counts, .. } = &mut *self.counters.lock();
         let find = |label| labels.iter().position(|known| known == label);
         let label = if labels.len() < MAX_NAMES || find(label).is_some() { label } else { OTHER };
         Account(find(label).unwrap_or_else(|| {
@@ -87,15 +87,15 @@ impl Ledger {
     /// Enters a call.
     #[inline(always)]
     pub fn open(&self, call: NewCall) -> OpenCall {
-        self.book.lock().open(call)
+        self.counters.lock().open(call)
     }
 
     /// Enters and counts a call that has ended.
     #[inline(always)]
     pub(crate) fn record(&self, call: NewCall, ending: Ending<'_>) {
-        if let Some(mut book) = self.writable() {
-            let call = book.open(call);
-            self.close_in(&mut book, call, ending);
+        if let Some(mut counters) = self.writable() {
+            let call = counters.open(call);
+            self.close_in(&mut counters, call, ending);
         }
     }
 
@@ -109,19 +109,19 @@ impl Ledger {
     /// Counts a call.
     #[inline(always)]
     pub fn close(&self, call: OpenCall, ending: Ending<'_>) {
-        if let Some(mut book) = self.writable() {
-            self.close_in(&mut book, call, ending);
+        if let Some(mut counters) = self.writable() {
+            self.close_in(&mut counters, call, ending);
         }
     }
 
     #[inline(always)]
     fn close_in(
         &self,
-        book: &mut Book,
+        counters: &mut Counters,
         OpenCall(key): OpenCall,
         Ending { started, ended, waited, traffic, error }: Ending<'_>,
     ) {
-        let Book { entries, counts, ended: keys, forgotten, .. } = book;
+        let Counters { entries, counts, ended: keys, forgotten, .. } = counters;
         // A long queue that fails must not push the cause out of the record.
         let never_ran = |last: &Entry| last.started.is_none() && last.error.as_deref() == error;
         let is_repeat = started.is_none() && keys.back().is_some_and(|&it| never_ran(&entries[it]));
@@ -163,7 +163,8 @@ impl Ledger {
         started: Option<Duration>,
         awaited: &[usize],
     ) {
-        if let Some(entry) = self.writable().as_mut().and_then(|book| book.entries.get_mut(call.0))
+        if let Some(entry) =
+            self.writable().as_mut().and_then(|counters| counters.entries.get_mut(call.0))
         {
             entry.started = started;
             awaited.clone_into(&mut entry.waiting_for);
@@ -171,23 +172,23 @@ impl Ledger {
     }
 
     pub(crate) fn count_wait(&self, peers: &[usize], time: Duration) {
-        let Some(mut book) = self.writable() else { return };
+        let Some(mut counters) = self.writable() else { return };
         for &peer in peers {
-            let total = book.rest.waited_for.entry(peer).or_default();
+            let total = counters.rest.waited_for.entry(peer).or_default();
             *total = total.saturating_add(time / peers.len() as u32);
         }
     }
 
     pub(crate) fn count_groups(&self, change: isize) {
-        let open = &mut self.book.lock().rest.open_groups;
+        let open = &mut self.counters.lock().rest.open_groups;
         *open = open.saturating_add_signed(change);
     }
 
     pub(super) fn count_span(&self, activity: &Activity, start: Duration, time: Duration) {
-        let Some(mut book) = self.writable() else { return };
+        let Some(mut counters) = self.writable() else { return };
         let (track, name, bytes) = match activity {
             Activity::Compute(name) => {
-                let compute = &mut book.rest.compute;
+                let compute = &mut counters.rest.compute;
                 let is_kept = compute.len() < MAX_NAMES || compute.contains_key(name);
                 let key = if is_kept { name } else { OTHER };
                 compute.entry(key.to_owned()).or_default().add(&ComputeStats { spans: 1, time });
@@ -195,26 +196,26 @@ impl Ledger {
             }
             &Activity::Transfer(direction, bytes) => {
                 let one = TransferStats { transfers: 1, bytes: bytes as u64, time };
-                book.rest.transfers.entry(direction).or_default().add(&one);
+                counters.rest.transfers.entry(direction).or_default().add(&one);
                 (Track::Transfers, direction.name(), Some(bytes))
             }
             &Activity::DiskRead(bytes) | &Activity::DiskWrite(bytes) => {
                 let (name, moved) = match activity {
-                    Activity::DiskRead(_) => ("disk-read", &mut book.rest.offload.disk_reads),
-                    _ => ("disk-write", &mut book.rest.offload.disk_writes),
+                    Activity::DiskRead(_) => ("disk-read", &mut counters.rest.offload.disk_reads),
+                    _ => ("disk-write", &mut counters.rest.offload.disk_writes),
                 };
                 moved.add(&TransferStats { transfers: 1, bytes: bytes as u64, time });
                 (Track::Transfers, name, Some(bytes))
             }
         };
         let event = Event { bytes, ..Event::new(track, name.to_owned(), start, time) };
-        keep(&mut book.spans, event, self.retention.trace_events);
+        keep(&mut counters.spans, event, self.retention.trace_events);
     }
 
     /// Counts a wait for weights, which may have been asked for ahead of their use.
     pub fn count_fetch(&self, was_prefetched: bool, stall: Duration) {
-        let Some(mut book) = self.writable() else { return };
-        let offload = &mut book.rest.offload;
+        let Some(mut counters) = self.writable() else { return };
+        let offload = &mut counters.rest.offload;
         *if was_prefetched { &mut offload.prefetch_hits } else { &mut offload.prefetch_misses } +=
             1;
         offload.stall_time += stall;
@@ -222,26 +223,28 @@ impl Ledger {
 
     /// Counts a wait for any other transfer.
     pub fn count_stall(&self, stall: Duration) {
-        self.writable().into_iter().for_each(|mut book| book.rest.offload.stall_time += stall);
+        self.writable()
+            .into_iter()
+            .for_each(|mut counters| counters.rest.offload.stall_time += stall);
     }
 
     /// Replaces the counts of an elastic run.
     pub fn set_elastic(&self, stats: super::ElasticStats) {
-        self.writable().into_iter().for_each(|mut book| book.rest.elastic = stats);
+        self.writable().into_iter().for_each(|mut counters| counters.rest.elastic = stats);
     }
 
     pub(crate) fn raise_peak(&self, tier: crate::offload::Tier, bytes: usize) {
-        let Some(mut book) = self.writable() else { return };
-        let peak = book.rest.offload.peak_bytes.entry(tier).or_default();
+        let Some(mut counters) = self.writable() else { return };
+        let peak = counters.rest.offload.peak_bytes.entry(tier).or_default();
         *peak = (*peak).max(bytes as u64);
     }
 
     /// The counts so far.
     pub fn stats(&self) -> RankStats {
-        let book = self.book.lock();
-        let open_calls = book.entries.len() - book.ended.len() - book.forgotten.len();
-        let mut stats = RankStats { open_calls, ..book.rest.clone() };
-        for (label, counts) in book.labels.iter().zip(&book.counts) {
+        let counters = self.counters.lock();
+        let open_calls = counters.entries.len() - counters.ended.len() - counters.forgotten.len();
+        let mut stats = RankStats { open_calls, ..counters.rest.clone() };
+        for (label, counts) in counters.labels.iter().zip(&counters.counts) {
             for (&kind, calls) in CallKind::ALL.iter().zip(counts) {
                 if let Some(calls) = calls {
                     stats.groups.entry(label.clone()).or_default().insert(kind, (**calls).clone());
@@ -253,36 +256,37 @@ impl Ledger {
 
     /// The last calls that have ended, and then the oldest of those that have not.
     pub fn recent_calls(&self) -> Vec<CallRecord> {
-        let (book, limit) = (self.book.lock(), self.retention.recent_calls);
+        let (counters, limit) = (self.counters.lock(), self.retention.recent_calls);
         let now = self.machine.now();
-        let ended = book.last_ended(limit);
+        let ended = counters.last_ended(limit);
         // One group's long queue must not hide what another is stuck in.
         let (running, queued) =
             (|e: &&Entry| e.started.is_some(), |e: &&Entry| e.started.is_none());
-        let open = [running, queued].map(|is| book.open_calls().filter(is).take(limit));
-        let record = |entry: &Entry| entry.record(self.rank, &book.labels, now);
+        let open = [running, queued].map(|is| counters.open_calls().filter(is).take(limit));
+        let record = |entry: &Entry| entry.record(self.rank, &counters.labels, now);
         ended.chain(open.into_iter().flatten()).map(record).collect()
     }
 
     pub(super) fn events(&self) -> Vec<Event> {
-        let (book, limit) = (self.book.lock(), self.retention.trace_events);
+        let (counters, limit) = (self.counters.lock(), self.retention.trace_events);
         let now = self.machine.now();
-        let ended = book.last_ended(limit);
-        let calls = ended.chain(book.open_calls().take(limit)).filter_map(|entry| {
-            let (record, started) = (entry.record(self.rank, &book.labels, now), entry.started?);
+        let ended = counters.last_ended(limit);
+        let calls = ended.chain(counters.open_calls().take(limit)).filter_map(|entry| {
+            let (record, started) =
+                (entry.record(self.rank, &counters.labels, now), entry.started?);
             Some(Event::of_call(record, started, started.saturating_sub(entry.call.made)))
         });
-        calls.chain(book.spans.iter().cloned()).collect()
+        calls.chain(counters.spans.iter().cloned()).collect()
     }
 
     /// A simulated crash still runs destructors, which a real one would not.
     #[inline]
-    fn writable(&self) -> Option<MutexGuard<'_, Book>> {
-        (!self.machine.has_crashed()).then(|| self.book.lock())
+    fn writable(&self) -> Option<MutexGuard<'_, Counters>> {
+        (!self.machine.has_crashed()).then(|| self.counters.lock())
     }
 }
 
-impl Book {
+impl Counters {
     #[inline(always)]
     fn open(&mut self, call: NewCall) -> OpenCall {
         // Sends and receives have no turn to wait for.

@@ -8,22 +8,24 @@ use serde::{Deserialize, Serialize};
 use super::TransferStats;
 use crate::offload::Tier;
 
-/// The disk's transfers, the waits for weights, and the peaks of memory.
+/// The stats of offloading: disk transfers, waits for weights, and peak memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct OffloadStats {
-    /// From the disk.
+    /// The reads from the disk.
     pub disk_reads: TransferStats,
-    /// To it.
+    /// The writes to the disk.
     pub disk_writes: TransferStats,
-    /// The fetches and gathers that had been started before they were needed.
+    /// The number of fetches and all-gathers of weights that were started ahead of their use, whether or not they had
+    /// finished by then.
     pub prefetch_hits: u64,
-    /// Those that had not.
+    /// The number of fetches and all-gathers of weights that were started only when the weights were needed.
     pub prefetch_misses: u64,
-    /// How long those, and the transfers of gradients and optimizer state, were waited for.
+    /// The total time that the host waited for weights, and for transfers of gradients and optimizer state.
     #[serde(with = "super::seconds")]
     pub stall_time: Duration,
-    /// The most that one offload actor has held in each tier.
+    /// The most bytes that any one offloader of the rank has held in each tier. The device's figure leaves out
+    /// activations, and a total over ranks adds up their peaks.
     pub peak_bytes: BTreeMap<Tier, u64>,
 }
 

@@ -25,10 +25,10 @@ const CALL_COUNTERS: [CallCounter; 7] = [
 ];
 
 impl Stats {
-    /// The media type to serve [`to_prometheus`](Self::to_prometheus) with.
+    /// The HTTP `Content-Type` with which to serve the text of [`to_prometheus`](Self::to_prometheus).
     pub const PROMETHEUS_CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-    /// The text that Prometheus scrapes. Every metric has the label `rank`.
+    /// Formats the snapshot in Prometheus's text format, for a `/metrics` endpoint. Every metric has the label `rank`.
     pub fn to_prometheus(&self) -> String {
         let mut page = Page { stats: self, text: String::new() };
         page.calls();

@@ -8,27 +8,27 @@ use serde::{Deserialize, Serialize};
 
 use super::{ElasticStats, Histogram, OffloadStats, TransferDirection};
 
-/// The calls of one kind that have ended.
+/// The counts and times of the finished calls of one kind, such as all-reduces.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct CallStats {
-    /// The calls that succeeded.
+    /// The number of calls that succeeded.
     pub calls: u64,
-    /// Those that failed or were refused.
+    /// The number of calls that failed or were refused.
     pub failures: u64,
-    /// The bytes of the successful calls' buffers.
+    /// The total size of the successful calls' input and output buffers, in bytes.
     pub bytes: u64,
-    /// The payload that the transport took for other ranks.
+    /// The bytes of payload that the calls sent to other ranks, without headers.
     pub sent_bytes: u64,
-    /// The payload that it delivered from them.
+    /// The bytes of payload that the calls received from other ranks, without headers.
     pub received_bytes: u64,
-    /// How long the calls waited for their turn.
+    /// The total time that the calls spent in their group's queue before they started.
     #[serde(with = "super::seconds")]
     pub queue_time: Duration,
-    /// How long they then stood still, waiting for other ranks or the network.
+    /// The total time that the calls, once started, spent waiting for other ranks or the network.
     #[serde(with = "super::seconds")]
     pub wait_time: Duration,
-    /// How long each successful call took, from being made to being answered.
+    /// The latencies of the successful calls, each from when the call was made until it finished.
     pub latency: Histogram,
 }
 
@@ -45,21 +45,21 @@ impl CallStats {
     }
 }
 
-/// The transfers in one direction.
+/// The totals of the transfers in one direction between host and device, or between host and disk.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct TransferStats {
-    /// How many there were.
+    /// The number of transfers.
     pub transfers: u64,
-    /// Their bytes.
+    /// The total bytes transferred.
     pub bytes: u64,
-    /// How long they took.
+    /// The total time that the transfers took.
     #[serde(with = "super::seconds")]
     pub time: Duration,
 }
 
 impl TransferStats {
-    /// Bytes a second while they ran, or 0 if they took no time.
+    /// Returns the transfers' average bandwidth in bytes per second, or 0 if they took no time.
     pub fn bandwidth(&self) -> f64 {
         if self.time.is_zero() { 0.0 } else { self.bytes as f64 / self.time.as_secs_f64() }
     }
@@ -71,13 +71,13 @@ impl TransferStats {
     }
 }
 
-/// The spans of compute that have one name.
+/// The totals of the compute spans that have one name, as `Session::span` times them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ComputeStats {
-    /// How many there were.
+    /// The number of spans that have ended.
     pub spans: u64,
-    /// How long they took.
+    /// The total time that the spans took.
     #[serde(with = "super::seconds")]
     pub time: Duration,
 }
@@ -89,39 +89,40 @@ impl ComputeStats {
     }
 }
 
-/// What one rank has done, or the sum over several.
+/// The stats of one rank, or their sum over several ranks.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct RankStats {
-    /// By the group's label, and then by kind.
+    /// The stats of finished calls, by the label of their group and then by their kind.
     pub groups: BTreeMap<String, BTreeMap<CallKind, CallStats>>,
-    /// By direction.
+    /// The stats of copies between host and device, by direction.
     pub transfers: BTreeMap<TransferDirection, TransferStats>,
-    /// What its offload actors have done beside those transfers.
+    /// The stats of offloading: disk transfers, prefetches, stalls and peak memory.
     pub offload: OffloadStats,
-    /// By the span's name.
+    /// The stats of compute spans, by the spans' name.
     pub compute: BTreeMap<String, ComputeStats>,
-    /// How long it has waited for each rank of the job. A wait for several is divided among them.
+    /// How long this rank's calls have waited for each peer, by global rank. A wait for several peers is divided evenly
+    /// among them.
     #[serde(with = "super::seconds::by_rank")]
     pub waited_for: BTreeMap<usize, Duration>,
-    /// How many groups are open, the world included.
+    /// The number of groups that are open, including the world group.
     pub open_groups: usize,
-    /// How many calls are queued or running.
+    /// The number of calls that are queued or running.
     pub open_calls: usize,
-    /// The changes of ranks in its training run. A total counts each once.
+    /// The changes of membership in the rank's elastic training run. A total over ranks counts each change once.
     #[serde(default)]
     pub elastic: ElasticStats,
 }
 
 impl RankStats {
-    /// The sum over all groups for one kind of call.
+    /// Returns the stats of one kind of call, summed over all groups.
     pub fn calls(&self, kind: CallKind) -> CallStats {
         let mut sum = CallStats::default();
         self.groups.values().filter_map(|kinds| kinds.get(&kind)).for_each(|calls| sum.add(calls));
         sum
     }
 
-    /// The stats of each group and kind.
+    /// Iterates over the stats of calls, giving the group's label, the kind of call and the stats for each.
     pub fn rows(&self) -> impl Iterator<Item = (&str, CallKind, &CallStats)> {
         self.groups.iter().flat_map(|(group, kinds)| {
             kinds.iter().map(|(&kind, calls)| (group.as_str(), kind, calls))
@@ -153,34 +154,36 @@ impl RankStats {
     }
 }
 
-/// A snapshot of one rank or of many. It prints as a table, and serializes with times in seconds.
+/// A snapshot of the stats of one rank or of many, from `Session::stats` or `Session::all_stats`. It prints as a table,
+/// and serializes with times in seconds.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Stats {
-    /// By rank of the job.
+    /// The stats of each rank that answered, by global rank.
     pub ranks: BTreeMap<usize, RankStats>,
-    /// The ranks that were asked and did not answer.
+    /// The ranks that were asked for their stats and did not answer.
     pub missing: BTreeSet<usize>,
 }
 
 impl Stats {
-    /// Takes in another snapshot. For a rank that is in both, the other's counts replace these.
+    /// Adds the ranks of another snapshot to this one. For a rank that is in both, the stats of `other` replace these,
+    /// and a rank that has stats in either is no longer missing.
     pub fn merge(&mut self, other: Self) {
         self.ranks.extend(other.ranks);
         self.missing.extend(other.missing);
         self.missing.retain(|rank| !self.ranks.contains_key(rank));
     }
 
-    /// The sum over its ranks.
+    /// Returns the sum of the stats of all ranks in the snapshot.
     pub fn total(&self) -> RankStats {
         let mut total = RankStats::default();
         self.ranks.values().for_each(|rank| total.add(rank));
         total
     }
 
-    /// The rank that the others wait for most. A rank's own waiting counts in its favour, since
-    /// one that waits for a slow rank holds up its own peers in turn. There is none if that makes up for
-    /// nine tenths, as when all wait for the network.
+    /// Returns the rank that holds the others up most: the one with the most time that others waited for it, less the
+    /// time that it waited itself. It is `None` if that rank's own waiting explains nine tenths of the wait for it, as
+    /// when all wait for the network. Use it on a snapshot of all ranks.
     pub fn straggler(&self) -> Option<usize> {
         let own = |rank| self.ranks.get(&rank).map_or(Duration::ZERO, RankStats::waiting);
         let waited_for = self.total().waited_for.into_iter();

@@ -21,7 +21,8 @@ pub enum Activity {
     DiskWrite(usize),
 }
 
-/// Counts the time until it is dropped, in the stats and in the trace.
+/// A timer from `Session::span` or `Session::transfer`. When it is dropped, it records the time since it was made in
+/// the rank's stats and trace.
 #[must_use = "it times the code that runs until it is dropped"]
 pub struct Span {
     ledger: Arc<Ledger>,

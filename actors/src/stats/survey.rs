@@ -112,7 +112,7 @@ pub(crate) struct Request {
 }
 
 #[derive(Default)]
-struct Interview {
+struct PendingSurvey {
     asked_at: Duration,
     soundings: u32,
     /// The quickest round trip, and how far it showed the peer's clock to be ahead.
@@ -125,7 +125,7 @@ pub(super) struct Survey {
     /// When a peer last said anything.
     pub(super) last_news: Duration,
     answers: Answers,
-    open: BTreeMap<usize, Interview>,
+    open: BTreeMap<usize, PendingSurvey>,
 }
 
 impl Survey {
@@ -142,7 +142,8 @@ impl Survey {
 
     /// The first note for `peer`.
     pub(super) fn begin(&mut self, peer: usize) -> Note {
-        self.open.insert(peer, Interview { asked_at: self.last_news, ..Interview::default() });
+        self.open
+            .insert(peer, PendingSurvey { asked_at: self.last_news, ..PendingSurvey::default() });
         match self.request.topic {
             Topic::Trace => Note::Sound,
             topic => Note::Ask(topic),
@@ -151,17 +152,17 @@ impl Survey {
 
     /// Takes in a peer's note, and gives the next one for it.
     pub(super) fn hear(&mut self, peer: usize, note: Note, now: Duration) -> Option<Note> {
-        let interview = self.open.get_mut(&peer)?;
+        let survey = self.open.get_mut(&peer)?;
         self.last_news = now;
         match note {
             Note::Reading(reading) => {
-                interview.sound(reading, now);
-                let is_enough = interview.soundings >= SOUNDINGS;
+                survey.sound(reading, now);
+                let is_enough = survey.soundings >= SOUNDINGS;
                 return Some(if is_enough { Note::Ask(self.request.topic) } else { Note::Sound });
             }
-            Note::Part(part) if !part.is_empty() => interview.received.extend(part),
+            Note::Part(part) if !part.is_empty() => survey.received.extend(part),
             Note::Part(_) => {
-                let Interview { received, clock, .. } = self.open.remove(&peer)?;
+                let PendingSurvey { received, clock, .. } = self.open.remove(&peer)?;
                 let mut answer = frame::decode(&received)
                     .inspect_err(|error| tracing::warn!(peer, %error, "ignored a rank's stats"))
                     .ok()?;
@@ -191,7 +192,7 @@ impl Survey {
     }
 }
 
-impl Interview {
+impl PendingSurvey {
     fn sound(&mut self, reading: Duration, now: Duration) {
         let trip = now.saturating_sub(self.asked_at);
         // Ranks of one machine share a clock, and a guess could only spoil that.
@@ -211,11 +212,11 @@ mod tests {
     #[test]
     fn a_clock_is_judged_by_the_middle_of_the_quickest_round_trip() {
         let millis = Duration::from_millis;
-        let mut interview = Interview { asked_at: millis(1000), ..Interview::default() };
+        let mut survey = PendingSurvey { asked_at: millis(1000), ..PendingSurvey::default() };
         // The peer is 900 ms behind, and only the second trip is as long both ways.
         for (reading, now) in [(190, 1100), (205, 1110), (211, 1200)] {
-            interview.sound(millis(reading), millis(now));
+            survey.sound(millis(reading), millis(now));
         }
-        assert_eq!(interview.clock, Some((millis(10), -900_000_000)));
+        assert_eq!(survey.clock, Some((millis(10), -900_000_000)));
     }
 }

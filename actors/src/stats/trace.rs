@@ -60,7 +60,8 @@ impl Event {
     }
 }
 
-/// The last `stats.trace_events` calls and spans of each rank, on one clock.
+/// A timeline of each rank's last `stats.trace_events` calls and as many spans, aligned to one clock. It comes from
+/// `Session::trace`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Trace {
     pub(super) ranks: BTreeMap<usize, Vec<Event>>,
@@ -68,13 +69,15 @@ pub struct Trace {
 }
 
 impl Trace {
-    /// The ranks that were asked and did not answer.
+    /// Returns the ranks that were asked for their events and did not answer.
     pub fn missing(&self) -> &BTreeSet<usize> {
         &self.missing
     }
 
-    /// Writes the JSON that Perfetto and `chrome://tracing` open. Each rank is a process, and time
-    /// starts with the first event.
+    /// Writes the timeline as JSON that Perfetto and `chrome://tracing` open, like the PyTorch profiler's
+    /// `export_chrome_trace`. Each rank is shown as a process, and time starts at the first event. It fails only if
+    /// writing does.
+    #[doc(alias = "export_chrome_trace")]
     pub fn write_chrome(&self, to: impl Write) -> io::Result<()> {
         let mut to = BufWriter::new(to);
         to.write_all(br#"{"traceEvents":["#)?;

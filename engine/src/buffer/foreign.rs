@@ -19,14 +19,14 @@ macro_rules! foreign_owner {
         }
 
         impl<O: $access<[T]>, T: Element> $name<O, T> {
-            /// Takes `owner`, and copies no element.
+            /// Wraps `owner` so that an async call can take it, without copying its elements.
             pub fn new(owner: O) -> Self {
                 let mut owner = vec![owner];
                 let locate: fn(&mut O) -> Region = $locate;
                 Self { region: locate(&mut owner[0]), owner, elements: PhantomData }
             }
 
-            /// Gives the owner back.
+            /// Unwraps the value that was passed to `new`.
             pub fn into_inner(mut self) -> O {
                 self.owner.swap_remove(0)
             }
@@ -41,12 +41,13 @@ macro_rules! foreign_owner {
 }
 
 foreign_owner! {
-    /// Any owner of elements as a [`Buffer`], such as an array, a `BytesMut` or a mapped file.
+    /// A wrapper that makes any `AsMut<[T]>` a [`Buffer`] for async calls, such as an array, a `BytesMut` or a
+    /// memory-mapped file.
     ForeignBuffer, AsMut, |owner| Region::of_mut::<T>(owner.as_mut())
 }
 
 foreign_owner! {
-    /// Any owner of read-only elements as an [`Input`], such as a `Bytes` or a `String`.
+    /// A wrapper that makes any `AsRef<[T]>` a read-only [`Input`] for async calls, such as a `Bytes` or a `String`.
     ForeignInput, AsRef, |owner| Region::of::<T>((*owner).as_ref())
 }
 

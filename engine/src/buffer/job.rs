@@ -10,7 +10,7 @@ use super::{Buffers, Region};
 use crate::device::Placed;
 use crate::element::DType;
 use crate::library::Turn;
-use crate::work::{Owner, Trouble, Work, WorkState};
+use crate::work::{Owner, Work, WorkError, WorkState};
 use crate::{Error, Result, error};
 
 /// Where a call's bytes are.
@@ -181,7 +181,7 @@ impl Job {
     pub(crate) fn send_work<T: Send + 'static>(
         &mut self,
         owner: &Owner,
-        body: impl AsyncFnOnce(&Regions, Option<&Placed>, &WorkState) -> Result<T, Trouble>
+        body: impl AsyncFnOnce(&Regions, Option<&Placed>, &WorkState) -> Result<T, WorkError>
         + Send
         + 'static,
     ) -> Result<Work<T>> {
@@ -198,7 +198,7 @@ impl Job {
     }
 
     /// The outcome of the work that [`send_work`](Self::send_work) gave last, once it has one.
-    pub(crate) fn collect<T>(&mut self, work: &Work<T>) -> Result<Option<T>, Trouble> {
+    pub(crate) fn collect<T>(&mut self, work: &Work<T>) -> Result<Option<T>, WorkError> {
         let result = work.take().transpose()?;
         self.holder.take_if(|holder| result.is_some() && Arc::ptr_eq(holder, &work.work_state));
         Ok(result)

@@ -45,17 +45,18 @@ pub(crate) mod sealed {
     }
 }
 
-/// Owned memory that an async call takes and gives back: a `Vec`, a boxed slice, an
-/// [`OwnedSlice`], a device's buffer or pinned buffer, or a [`ForeignBuffer`].
+/// Owned memory that an async call can read and write, and gives back when it finishes: a `Vec`, a boxed slice, an
+/// [`OwnedSlice`], a `DeviceBuffer` or a `PinnedBuffer`. The trait is sealed, so wrap a type of your own in a
+/// [`ForeignBuffer`].
 pub trait Buffer: sealed::Stable + Send + 'static {
-    /// The type of its elements.
+    /// The type of the buffer's elements.
     type Element: Element;
 }
 
 /// Memory that an async call only reads: any [`Buffer`], an `Arc<[T]>`, which many calls can read at once, or a
 /// [`ForeignInput`].
 pub trait Input: sealed::Readable + Send + 'static {
-    /// The type of its elements.
+    /// The type of the input's elements.
     type Value: Element;
 }
 

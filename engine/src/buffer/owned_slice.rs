@@ -8,8 +8,8 @@ use super::shared::{Allocation, SharedMemory};
 use crate::element::Element;
 use crate::{error, host};
 
-/// An owned range of a `Vec`, or of a session's shared buffer. Ranges of one vector never overlap, so each can go into a call of
-/// its own with no copy. The vector is freed with its last range.
+/// An owned range of a `Vec`, or of a buffer from `Session::shared_buffer`. Ranges of one allocation never overlap, so
+/// each can go into a call of its own with no copy. The memory is freed when its last range is dropped.
 ///
 /// ```
 /// # use rankwise_engine::buffer::OwnedSlice;
@@ -64,15 +64,16 @@ impl<T: Element> OwnedSlice<T> {
         })
     }
 
-    /// Keeps the elements before `at` and returns the rest, or `None` if `at` is past the end.
+    /// Splits the slice in two with no copy: it keeps the elements before `at`, and returns the rest. It returns `None`
+    /// if `at` is past the end.
     pub fn split_off(&mut self, at: usize) -> Option<Self> {
         let len = self.len.checked_sub(at)?;
         self.len = at;
         Some(Self { owner: self.owner.clone(), start: self.start.wrapping_add(at), len })
     }
 
-    /// Undoes [`split_off`](Self::split_off). Gives `next` back unless it is the range that
-    /// follows this one in the same vector.
+    /// Appends `next` with no copy, which undoes [`split_off`](Self::split_off). It gives `next` back as the error
+    /// unless that directly follows this range in the same allocation.
     pub fn join(&mut self, next: Self) -> Result<(), Self> {
         let follows = self.start.wrapping_add(self.len) == next.start;
         if !follows || self.owner.as_ref().map(Arc::as_ptr) != next.owner.as_ref().map(Arc::as_ptr)
@@ -83,7 +84,8 @@ impl<T: Element> OwnedSlice<T> {
         Ok(())
     }
 
-    /// The vector itself if this range is all of it, and otherwise a copy of the range.
+    /// Converts the slice into a `Vec`. It copies the elements unless this is the only range of a `Vec` and covers all
+    /// of it.
     pub fn into_vec(mut self) -> Vec<T> {
         match self.owner.as_mut().and_then(Arc::get_mut) {
             Some(Owner::Heap(whole)) if whole.len() == self.len => std::mem::take(whole),
@@ -93,7 +95,7 @@ impl<T: Element> OwnedSlice<T> {
 }
 
 impl<T: Element> Default for OwnedSlice<T> {
-    /// An empty one, which allocates nothing.
+    /// Returns an empty slice, which allocates nothing.
     fn default() -> Self {
         Self { owner: None, start: std::ptr::dangling_mut(), len: 0 }
     }

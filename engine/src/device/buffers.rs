@@ -16,11 +16,11 @@ use crate::{Result, error};
 /// How often the host looks whether a copy has let go of pinned memory.
 const COPY_POLL: std::time::Duration = std::time::Duration::from_micros(50);
 
-/// Elements in a device's memory. Any async call of a group takes it.
+/// A flat buffer in a device's memory, which any async call of a group can take.
 ///
-/// A call waits for the work that was queued on the buffer's [`stream`](Self::stream) when it was
-/// made, and ends when the device has finished with the buffer. A stream-ordered call ends earlier.
-/// The buffer's stream then waits for it from when the buffer is next used or dropped.
+/// A call first waits for the work that was queued on the buffer's [`stream`](Self::stream) before it, and finishes
+/// when the device is done with the buffer. A call through `Group::stream_ordered` finishes earlier, and the buffer's
+/// stream then waits for it from when the buffer is next used or dropped.
 pub struct DeviceBuffer<T> {
     device: Device,
     region: Region,
@@ -41,7 +41,7 @@ fn bytes_of<T>(len: usize) -> Result<usize> {
 }
 
 impl Device {
-    /// A buffer of zeros on this device.
+    /// Allocates a buffer of `len` zeros on this device. It fails if the device is out of memory.
     pub fn zeros<T: Element>(&self, len: usize) -> Result<DeviceBuffer<T>> {
         let buffer = self.empty(len)?;
         if len > 0 {
@@ -65,7 +65,9 @@ impl Device {
         })
     }
 
-    /// A buffer of zeros in host memory that this device copies to and from directly.
+    /// Allocates a buffer of `len` zeros in pinned (page-locked) host memory, which this device copies to and from
+    /// directly. It fails if the memory cannot be allocated.
+    #[doc(alias = "pin_memory")]
     pub fn pinned<T: Element>(&self, len: usize) -> Result<PinnedBuffer<T>> {
         let block = self.core.pinned.take(bytes_of::<T>(len)?)?;
         // SAFETY: the block is ours, and zero is a value of every element.
@@ -80,13 +82,13 @@ pub fn pinned_as_left(device: &Device, len: usize) -> Result<PinnedBuffer<f32>> 
 }
 
 impl<T: Element> DeviceBuffer<T> {
-    /// A buffer over memory that another library has allocated, and works with on `stream`, a
-    /// `CUstream`. It keeps `owner` for as long as the memory is used.
+    /// Wraps device memory that another library has allocated and uses on `stream`, a `CUstream`, without copying it.
+    /// The buffer keeps `owner` alive for as long as the memory is used.
     ///
     /// # Safety
-    /// `start` must point to `len` valid elements on `device`, in its primary context. They and
-    /// `stream` must stay alive until `owner` is dropped. Work that uses them must be on `stream`,
-    /// and none may be queued while a call has the buffer.
+    /// `start` must point to `len` valid elements on `device`, in its primary context. They and `stream` must stay
+    /// alive until `owner` is dropped. Work that uses them must be on `stream`, and none may be queued while a call has
+    /// the buffer.
     pub unsafe fn from_raw(
         device: &Device,
         start: *mut T,
@@ -121,35 +123,38 @@ impl<T: Element> DeviceBuffer<T> {
         Residence { device: &self.device, stream: self.stream, last_use: &self.last_use }
     }
 
-    /// The number of elements.
+    /// Returns the number of elements in the buffer.
     pub fn len(&self) -> usize {
         self.region.len() / size_of::<T>()
     }
 
-    /// Whether there are none.
+    /// Returns whether the buffer has no elements.
     pub fn is_empty(&self) -> bool {
         self.region.is_empty()
     }
 
-    /// The device that it is on.
+    /// Returns the device that holds the buffer.
     pub fn device(&self) -> &Device {
         &self.device
     }
 
-    /// Its address on the device, for your own kernels. After a stream-ordered call, ask for this or for
-    /// the [`stream`](Self::stream) again, since that is what has the stream wait for the call.
+    /// Returns the buffer's address on the device, for your own kernels. After a stream-ordered call, call this or
+    /// [`stream`](Self::stream) again before you launch one, since that is what makes the stream wait for the call.
+    #[doc(alias = "data_ptr")]
     pub fn as_ptr(&self) -> *mut T {
         self.place().join();
         self.region.start().cast()
     }
 
-    /// The `CUstream` that those kernels must run on.
+    /// Returns the `CUstream` on which your own kernels must use this buffer. It also makes that stream wait for any
+    /// stream-ordered call that has used the buffer.
     pub fn stream(&self) -> *mut c_void {
         self.place().join();
         self.stream.0 as _
     }
 
-    /// Keeps the elements before `at` and returns the rest, or `None` if `at` is past the end.
+    /// Splits the buffer in two with no copy: it keeps the elements before `at`, and returns the rest. It returns
+    /// `None` if `at` is past the end.
     pub fn split_off(&mut self, at: usize) -> Option<Self> {
         let at = (at <= self.len()).then(|| at * size_of::<T>())?;
         let region = self.region.part(at, usize::MAX);
@@ -189,7 +194,8 @@ impl<T: Element> fmt::Debug for DeviceBuffer<T> {
     }
 }
 
-/// A slice in pinned host memory, from a device's pool. Any async call of a group takes it.
+/// A slice in pinned (page-locked) host memory, from [`Device::pinned`]. A device copies to and from it directly, and
+/// any async call of a group can take it.
 pub struct PinnedBuffer<T> {
     /// A queued copy keeps it from its pool.
     pub(super) block: Arc<Block>,

@@ -12,8 +12,9 @@ use crate::{Result, error};
 const PIECE_BYTES: usize = 2 << 20;
 
 impl Device {
-    /// Copies between two buffers of one length, of which one or both are on this device. It is
-    /// fastest with a [`PinnedBuffer`](super::PinnedBuffer) on the host's side.
+    /// Starts copying `from` into `to`, and gives both back when it is done. It fails unless they have the same length,
+    /// at least one is on this device, and neither is on another. It is fastest with a
+    /// [`PinnedBuffer`](super::PinnedBuffer) on the host's side.
     pub fn copy<I: Buffer, O: Buffer<Element = I::Element>>(
         &self,
         from: I,
@@ -22,7 +23,8 @@ impl Device {
         self.copy_then(from, to, |buffers| buffers)
     }
 
-    /// A new buffer on this device with these elements.
+    /// Starts copying `values` into a new buffer on this device, like `tensor.to(device)`. It fails if the device is
+    /// out of memory.
     pub fn upload<T: Element>(&self, values: Vec<T>) -> Pending<DeviceBuffer<T>> {
         match self.zeros(values.len()) {
             Ok(buffer) => self.copy_then(values, buffer, |(_, buffer)| buffer),
@@ -160,7 +162,8 @@ impl Device {
 }
 
 impl<T: Element> DeviceBuffer<T> {
-    /// Copies the elements to the host, and gives the buffer back with them.
+    /// Starts copying the elements to a new `Vec` on the host, like `tensor.cpu()`, and gives the buffer back together
+    /// with that `Vec`.
     pub fn download(self) -> Pending<(Self, Vec<T>)> {
         let (device, values) = (self.device().clone(), vec![T::default(); self.len()]);
         device.copy(self, values)

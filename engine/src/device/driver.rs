@@ -1,7 +1,5 @@
 //! What a kind of device must be able to do.
 
-#![cfg_attr(not(feature = "cuda"), allow(unused, reason = "only NCCL and CUDA need some of this"))]
-
 use std::fmt;
 use std::sync::Arc;
 
@@ -27,6 +25,7 @@ pub(crate) trait Driver: fmt::Display + Send + Sync {
     fn ordinal(&self) -> Option<usize>;
 
     /// Runs `body` with this as the thread's current device.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only NCCL calls it"))]
     fn enter(&self, body: &mut dyn FnMut()) -> Result<()>;
 
     /// At least one byte, aligned for any element.
@@ -41,6 +40,7 @@ pub(crate) trait Driver: fmt::Display + Send + Sync {
 
     /// # Safety
     /// `stream` must have come from `new_stream`, and must not be used again.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only NCCL calls it"))]
     unsafe fn drop_stream(&self, stream: Stream);
 
     /// Queues a copy. With no direction, both sides are on the device.
@@ -74,6 +74,7 @@ pub(crate) trait Driver: fmt::Display + Send + Sync {
 /// A point in a stream's work.
 pub(crate) struct Event {
     driver: Arc<dyn Driver>,
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only CUDA reads it"))]
     pub(super) handle: usize,
 }
 

@@ -37,17 +37,17 @@ use crate::work::{Owner, Pace};
 /// Most copies and kernels end within this time, and a nap would add to it.
 const PACE: Pace = Pace { spin: Duration::from_micros(200), idle: None };
 
-/// Which way data moves between a host's memory and a device's.
+/// The direction of a copy between host memory and a device's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum TransferDirection {
-    /// From the host to the device.
+    /// A copy from the host to the device.
     CpuToGpu,
-    /// From the device to the host.
+    /// A copy from the device to the host.
     GpuToCpu,
 }
 
 impl TransferDirection {
-    /// Its name in lower case, with hyphens.
+    /// Returns the direction's name: `"cpu-to-gpu"` or `"gpu-to-cpu"`.
     pub const fn name(self) -> &'static str {
         match self {
             Self::CpuToGpu => "cpu-to-gpu",
@@ -59,9 +59,10 @@ impl TransferDirection {
 /// Is told of a transfer and its bytes, and gives what is dropped at its end.
 pub type Observer = Arc<dyn Fn(TransferDirection, usize) -> Box<dyn Send> + Send + Sync>;
 
-/// A GPU, or the host in the role of one. It can be cloned and used from any thread.
+/// A CUDA GPU, or the host standing in for one, like `torch.device`. It allocates buffers and copies them, and can be
+/// cloned and used from any thread.
 ///
-/// A device is opened once in a process, and keeps its thread and its streams from then on.
+/// A process opens each device once, and keeps that device's thread and streams until it exits.
 ///
 /// ```
 /// # use rankwise_engine::device::Device;
@@ -107,12 +108,14 @@ fn not_built<T>() -> Result<T> {
 }
 
 impl Device {
-    /// The host as a device. Its buffers are ordinary memory, but take the same paths as a GPU's.
+    /// Opens the host as a device. Its buffers are ordinary memory but take the same code paths as a GPU's, so device
+    /// code can run without a GPU.
     pub fn host() -> Result<Self> {
         Self::open(None, || Ok(Arc::new(host::Host)))
     }
 
-    /// The GPU that CUDA gives this number. The error says what is missing.
+    /// Opens the GPU with this CUDA device index, like `torch.device("cuda", ordinal)`. It fails if there is no such
+    /// GPU, no driver, or no `cuda` feature in this build, and the error says which.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         #[cfg(feature = "cuda")]
         return Self::open(Some(ordinal), || Ok(Arc::new(cuda::Cuda::open(ordinal)?)));
@@ -120,7 +123,9 @@ impl Device {
         Self::open(Some(ordinal), not_built)
     }
 
-    /// How many GPUs this process sees, or why it sees none.
+    /// Returns the number of GPUs that this process sees, like `torch.cuda.device_count()`. If it can use none, it
+    /// fails with the reason instead of returning 0.
+    #[doc(alias = "device_count")]
     pub fn cuda_count() -> Result<usize> {
         #[cfg(feature = "cuda")]
         return cuda::count();
@@ -128,12 +133,14 @@ impl Device {
         not_built()
     }
 
-    /// CUDA's number for it, or `None` for the host.
+    /// Returns the device's CUDA index, or `None` for the host.
     pub fn ordinal(&self) -> Option<usize> {
         self.core.driver.ordinal()
     }
 
-    /// Gives back the memory that dropped buffers have left for reuse. It may wait for the device.
+    /// Frees the device memory and pinned memory that dropped buffers have left cached for reuse, like
+    /// `torch.cuda.empty_cache()`. It may block until the device has finished its queued work.
+    #[doc(alias = "empty_cache")]
     pub fn free_spare_memory(&self) {
         let Core { pinned, buffers, scratch, .. } = self.core;
         [pinned, buffers, scratch].into_iter().for_each(|pool| pool.free_spare());

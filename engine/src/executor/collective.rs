@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::task::Context;
 
-use super::external::{ExternalCall, Means};
+use super::external::{ExternalCall, GroupResources};
 use super::in_flight::InFlight;
 use super::rounds::Rounds;
 use super::{Borrowed, Collective, Fault, Membership, Wait};
@@ -15,7 +15,7 @@ use crate::transport::{Fabric, Links, Traffic};
 
 /// The executor of a group's collectives.
 pub struct Collectives {
-    means: Means,
+    resources: GroupResources,
     external_call: Option<Box<ExternalCall>>,
     /// Whether the last call has gone over the group's own links although it has a library.
     skips_library: bool,
@@ -26,7 +26,7 @@ impl Collectives {
     pub fn new(fabric: &Arc<Fabric>, backend: Option<Arc<Backend>>, group: &Membership) -> Self {
         let (rounds, traffic) = (Rounds::new(fabric, group), Traffic::default());
         Self {
-            means: Means {
+            resources: GroupResources {
                 rounds,
                 backend,
                 communicator: None,
@@ -44,33 +44,33 @@ impl Collectives {
         self.external_call
             .as_ref()
             .map(|external_call| &external_call.call.signature)
-            .or(self.means.rounds.signature())
+            .or(self.resources.rounds.signature())
     }
 
     /// A digest of the group's members in their order.
     pub fn members_digest(&self) -> u64 {
-        self.means.rounds.members_digest
+        self.resources.rounds.members_digest
     }
 
     /// Whether `call` may start now, or else must wait for stream-ordered calls to end on the device.
     #[inline]
     pub fn admits(&self, call: &Collective) -> bool {
-        self.means.in_flight.admits(call.signature.mode)
+        self.resources.in_flight.admits(call.signature.mode)
     }
 
     /// How many stream-ordered calls have ended on the device since this was last asked.
     #[inline]
     pub fn take_ended_flights(&mut self) -> usize {
-        std::mem::take(&mut self.means.in_flight.ended)
+        std::mem::take(&mut self.resources.in_flight.ended)
     }
 
     /// Starts the group's call number `sequence`. No other may be running.
     #[inline(always)]
     pub fn start(&mut self, call: Collective, job: Job, sequence: u64) {
-        let label = self.means.rounds.label(&call.signature, sequence);
+        let label = self.resources.rounds.label(&call.signature, sequence);
         self.skips_library = call.signature.mode.skips_library;
-        if (self.means.backend.is_none() || self.skips_library) && !job.is_on_device() {
-            return self.means.rounds.start(call, job, label);
+        if (self.resources.backend.is_none() || self.skips_library) && !job.is_on_device() {
+            return self.resources.rounds.start(call, job, label);
         }
         self.start_external_call(call, job, label);
     }
@@ -84,12 +84,12 @@ impl Collectives {
         loan: Loan<'_>,
         drive: impl FnOnce(&mut Borrowed<'_>),
     ) -> bool {
-        Borrowed::run(&mut self.means.rounds, (call, sequence), loan, drive)
+        Borrowed::run(&mut self.resources.rounds, (call, sequence), loan, drive)
     }
 
     /// The group's own links for collectives.
     pub fn links(&mut self) -> &mut Links {
-        self.means.rounds.links()
+        self.resources.rounds.links()
     }
 
     #[inline(never)]
@@ -101,26 +101,27 @@ impl Collectives {
     #[inline]
     pub fn step(&mut self) -> Result<bool, Fault> {
         let moved = match &mut self.external_call {
-            None => self.means.rounds.step(),
-            Some(external_call) => external_call.step(&mut self.means),
+            None => self.resources.rounds.step(),
+            Some(external_call) => external_call.step(&mut self.resources),
         };
-        if self.means.in_flight.is_empty() { moved } else { Ok(moved? | self.watch_flights()?) }
+        if self.resources.in_flight.is_empty() { moved } else { Ok(moved? | self.watch_flights()?) }
     }
 
     #[inline(never)]
     fn watch_flights(&mut self) -> Result<bool, Fault> {
-        let Means { in_flight, communicator: Some(communicator), group, .. } = &mut self.means
+        let GroupResources { in_flight, communicator: Some(communicator), group, .. } =
+            &mut self.resources
         else {
             return Ok(false);
         };
-        in_flight.step(communicator).map_err(Fault::trouble(group.rank))
+        in_flight.step(communicator).map_err(Fault::failure(group.rank))
     }
 
     /// Whether the running call is complete.
     #[inline]
     pub fn is_finished(&self) -> bool {
         self.external_call.as_ref().map_or_else(
-            || self.means.rounds.is_finished(),
+            || self.resources.rounds.is_finished(),
             |external_call| external_call.is_done(),
         )
     }
@@ -128,15 +129,15 @@ impl Collectives {
     /// Whether another thread has the running call, and may need this one's core.
     #[inline]
     pub fn is_away(&self) -> bool {
-        (self.external_call.is_some() || !self.means.in_flight.is_empty())
-            && self.means.rounds.signature().is_none()
+        (self.external_call.is_some() || !self.resources.in_flight.is_empty())
+            && self.resources.rounds.signature().is_none()
     }
 
     /// Takes the running call's job if the call is complete.
     #[inline(always)]
     pub fn take_finished(&mut self) -> Option<Job> {
         if self.external_call.is_none() {
-            return self.means.rounds.take_finished();
+            return self.resources.rounds.take_finished();
         }
         self.external_call
             .take_if(|external_call| external_call.is_done())
@@ -145,12 +146,13 @@ impl Collectives {
 
     /// Closes the links for good, and takes the running call's job.
     pub fn abandon(&mut self, has_failed: bool) -> Option<Job> {
-        let (direct, communicator) = (self.means.rounds.abandon(), self.means.communicator.take());
+        let (direct, communicator) =
+            (self.resources.rounds.abandon(), self.resources.communicator.take());
         communicator
             .iter()
             .filter(|_| has_failed)
             .for_each(|communicator| communicator.on_failure());
-        communicator.iter().for_each(|communicator| self.means.in_flight.abandon(communicator));
+        communicator.iter().for_each(|communicator| self.resources.in_flight.abandon(communicator));
         self.external_call
             .take()
             .map(|external_call| external_call.abandon(communicator))
@@ -160,41 +162,41 @@ impl Collectives {
     /// Whether all members are known to be in the library's call, so that one who leaves has done its part.
     pub fn is_past_check(&self) -> bool {
         self.is_in_library()
-            && self.means.backend.as_ref().is_some_and(|backend| backend.checks_signatures)
+            && self.resources.backend.as_ref().is_some_and(|backend| backend.checks_signatures)
     }
 
     /// Takes what the links have carried, or the library was given, since it was last taken.
     #[inline]
     pub fn take_traffic(&mut self) -> Traffic {
-        let own = self.means.rounds.take_traffic();
-        let has_used_library = self.means.backend.is_some() && !self.skips_library;
-        if has_used_library { std::mem::take(&mut self.means.traffic) } else { own }
+        let own = self.resources.rounds.take_traffic();
+        let has_used_library = self.resources.backend.is_some() && !self.skips_library;
+        if has_used_library { std::mem::take(&mut self.resources.traffic) } else { own }
     }
 
     /// Whether a peer has had to be woken since this was last asked.
     pub fn take_has_woken_peer(&mut self) -> bool {
-        self.means.rounds.take_has_woken_peer()
+        self.resources.rounds.take_has_woken_peer()
     }
 
     /// What the running call is waiting for. A library does not say, so the neighbours stand for all.
     pub fn waits(&self) -> impl Iterator<Item = Wait> {
-        let (rank, ranks) = (self.means.group.rank, self.means.group.members.len());
+        let (rank, ranks) = (self.resources.group.rank, self.resources.group.members.len());
         let count = if self.is_in_library() { (ranks - 1).min(2) } else { 0 };
         let neighbours =
             [1, ranks - 1].into_iter().take(count).map(move |step| (rank + step) % ranks);
-        self.means.rounds.waits().chain(neighbours.map(Wait::Receiving))
+        self.resources.rounds.waits().chain(neighbours.map(Wait::Receiving))
     }
 
     /// Whether `wait` is for data that may still come after its sender has gone.
     pub fn is_on_the_wire(&self, wait: Wait) -> bool {
-        self.is_in_library() || self.means.rounds.is_on_the_wire(wait)
+        self.is_in_library() || self.resources.rounds.is_on_the_wire(wait)
     }
 
     /// Asks to be woken when the call can go on. The caller must step once more before it sleeps.
     pub fn wake_on_progress(&mut self, context: &mut Context<'_>) -> Result<(), Fault> {
         self.external_call.iter().for_each(|external_call| external_call.wake_on_progress(context));
-        self.means.in_flight.wake_on_progress(context);
-        self.means.rounds.wake_on_progress(context)
+        self.resources.in_flight.wake_on_progress(context);
+        self.resources.rounds.wake_on_progress(context)
     }
 
     fn is_in_library(&self) -> bool {
@@ -202,8 +204,8 @@ impl Collectives {
             self.external_call.as_ref().is_some_and(|external_call| external_call.has_work());
         // A call that waits for its peers on the links says better whom the group waits for.
         let is_only_in_flight =
-            !self.means.in_flight.is_empty() && self.means.rounds.signature().is_none();
-        self.means.backend.is_some() && has_work || is_only_in_flight
+            !self.resources.in_flight.is_empty() && self.resources.rounds.signature().is_none();
+        self.resources.backend.is_some() && has_work || is_only_in_flight
     }
 }
 

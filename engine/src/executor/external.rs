@@ -28,7 +28,7 @@ use crate::work::Work;
 use crate::{Result, error};
 
 /// What a group has for running its collectives.
-pub(super) struct Means {
+pub(super) struct GroupResources {
     pub(super) rounds: Rounds,
     pub(super) backend: Option<Arc<Backend>>,
     /// Made by the first call.
@@ -114,8 +114,8 @@ impl ExternalCall {
         self.job
     }
 
-    pub(super) fn step(&mut self, means: &mut Means) -> Result<bool, Fault> {
-        let rank = means.group.rank;
+    pub(super) fn step(&mut self, resources: &mut GroupResources) -> Result<bool, Fault> {
+        let rank = resources.group.rank;
         if matches!(
             self.phase,
             Phase::Staged(_)
@@ -124,25 +124,25 @@ impl ExternalCall {
                 | Phase::Voting
                 | Phase::Confirming
         ) {
-            let moved = means.rounds.step()?;
-            let Some(finished) = means.rounds.take_finished() else { return Ok(moved) };
+            let moved = resources.rounds.step()?;
+            let Some(finished) = resources.rounds.take_finished() else { return Ok(moved) };
             finished.finish(Ok(()));
         }
         let access = Access::of(&self.call.signature, rank);
         let next = match &self.phase {
-            Phase::New if self.changes_nothing(means) => Ok(Phase::Done),
+            Phase::New if self.changes_nothing(resources) => Ok(Phase::Done),
             // Once the ranks have met, none may be behind another call, or one that waits for a vote could
             // keep the others' kernels waiting for ever.
             Phase::New if self.turn.as_ref().is_some_and(|turn| !turn.is_next()) => {
                 return Ok(false);
             }
-            Phase::New if means.backend.is_some() => self.begin(means),
+            Phase::New if resources.backend.is_some() => self.begin(resources),
             Phase::New => staged::fetch(&mut self.job, access).map(Phase::Fetching),
             Phase::Fetching(work) => {
-                let Some(staged) = self.job.collect(work).map_err(Fault::trouble(rank))? else {
+                let Some(staged) = self.job.collect(work).map_err(Fault::failure(rank))? else {
                     return Ok(false);
                 };
-                means.rounds.start(self.call.clone(), staged::twin(&staged), self.label);
+                resources.rounds.start(self.call.clone(), staged::twin(&staged), self.label);
                 Ok(Phase::Staged(staged))
             }
             Phase::Staged(staged) => {
@@ -150,7 +150,7 @@ impl ExternalCall {
             }
             Phase::Counting => {
                 self.compare_counts()?;
-                self.barrier(means, Phase::Checking)
+                self.barrier(resources, Phase::Checking)
             }
             Phase::Checking => {
                 let claim = self
@@ -164,58 +164,58 @@ impl ExternalCall {
                 return Ok(false);
             }
             Phase::Offering => match self.claim.as_ref().map(Claim::offer) {
-                None => self.enter(means),
+                None => self.enter(resources),
                 Some(None) => return Ok(false),
-                Some(Some(vote)) => {
-                    self.ask(means, CallKind::AllReduce, vec![vote.into()]).map(|()| Phase::Voting)
-                }
+                Some(Some(vote)) => self
+                    .ask(resources, CallKind::AllReduce, vec![vote.into()])
+                    .map(|()| Phase::Voting),
             },
-            Phase::Voting if self.answers.lock()[..] == [1] => self.enter(means),
+            Phase::Voting if self.answers.lock()[..] == [1] => self.enter(resources),
             Phase::Voting => {
                 self.claim.iter().for_each(Claim::let_go);
                 Ok(Phase::Resting)
             }
             Phase::Resting if self.claim.as_ref().is_none_or(Claim::is_first) => {
-                self.barrier(means, Phase::Checking)
+                self.barrier(resources, Phase::Checking)
             }
             Phase::Resting => return Ok(false),
             Phase::Away(work) => {
-                let Some(launched) = self.job.collect(work).map_err(Fault::trouble(rank))? else {
+                let Some(launched) = self.job.collect(work).map_err(Fault::failure(rank))? else {
                     return Ok(false);
                 };
-                means.traffic = launched.traffic;
+                resources.traffic = launched.traffic;
                 self.turn.iter().for_each(Turn::pass);
                 match launched.end {
-                    Some(end) => self.leave_running(means, end),
+                    Some(end) => self.leave_running(resources, end),
                     None => {
                         self.job.placed().iter().for_each(|buffers| buffers.release());
-                        self.confirm(means)
+                        self.confirm(resources)
                     }
                 }
             }
             Phase::Confirming => Ok(Phase::Done),
             Phase::Done => return Ok(false),
         };
-        self.phase = next.map_err(Fault::trouble(rank))?;
+        self.phase = next.map_err(Fault::failure(rank))?;
         Ok(true)
     }
 
     /// Whether the call is in place on a rank that is alone, and nobody needs to see the device end it.
-    fn changes_nothing(&self, means: &Means) -> bool {
+    fn changes_nothing(&self, resources: &GroupResources) -> bool {
         let Signature { kind, mode, .. } = self.call.signature;
-        means.group.members.len() == 1 && mode.is_stream_ordered && kind == CallKind::AllReduce
+        resources.group.members.len() == 1 && mode.is_stream_ordered && kind == CallKind::AllReduce
     }
 
     /// Goes on with a call that is on the library's stream, up to `end`.
-    fn leave_running(&mut self, means: &mut Means, end: Arc<Event>) -> Result<Phase> {
+    fn leave_running(&mut self, resources: &mut GroupResources, end: Arc<Event>) -> Result<Phase> {
         let buffers = self.job.placed().ok_or(crate::Error::Closed)?.clone();
         if self.call.signature.mode.is_stream_ordered && buffers.can_be_stream_ordered() {
             let _order = (self.claim.take(), self.turn.take());
-            means.in_flight.push(Flight { end, buffers, _order });
+            resources.in_flight.push(Flight { end, buffers, _order });
             self.job.is_in_flight = true;
             return Ok(Phase::Done);
         }
-        let (communicator, traffic) = (means.library(false)?.1, means.traffic);
+        let (communicator, traffic) = (resources.library(false)?.1, resources.traffic);
         let held = communicator.clone();
         let work = self.job.send_work(communicator.owner(), async move |_, _, work_state| {
             held.finish(Ok(end), work_state).await.map(|()| Launched { traffic, end: None })
@@ -224,18 +224,19 @@ impl ExternalCall {
     }
 
     /// Where an abort can spoil a call in silence, the ranks tell each other that theirs has ended well.
-    fn confirm(&mut self, means: &mut Means) -> Result<Phase> {
-        let is_checked = means.backend.as_ref().is_some_and(|backend| backend.checks_signatures);
+    fn confirm(&mut self, resources: &mut GroupResources) -> Result<Phase> {
+        let is_checked =
+            resources.backend.as_ref().is_some_and(|backend| backend.checks_signatures);
         let has_met = self.claim.take().is_some() | (self.turn.take().is_some() && is_checked);
-        let may_be_wrong = means.communicator.as_ref().is_some_and(|it| it.hides_aborts());
+        let may_be_wrong = resources.communicator.as_ref().is_some_and(|it| it.hides_aborts());
         match has_met && may_be_wrong && !self.call.signature.mode.is_stream_ordered {
-            true => self.barrier(means, Phase::Confirming),
+            true => self.barrier(resources, Phase::Confirming),
             false => Ok(Phase::Done),
         }
     }
 
-    fn begin(&mut self, means: &mut Means) -> Result<Phase> {
-        let (backend, communicator) = means.library(self.is_message())?;
+    fn begin(&mut self, resources: &mut GroupResources) -> Result<Phase> {
+        let (backend, communicator) = resources.library(self.is_message())?;
         let (signature, is_checked) = (&self.call.signature, backend.checks_signatures);
         let is_native = is_native(&*communicator, &self.call, backend.is_reproducible);
         let launch_order = communicator.launch_order(signature, is_checked, is_native);
@@ -243,10 +244,10 @@ impl ExternalCall {
         match (&signature.layout, &self.call.offsets) {
             // These lengths differ from rank to rank, so no signature has them.
             (Layout::Pairwise, Some(offsets)) => self
-                .ask(means, CallKind::AllToAll, lengths(&offsets[0]).collect())
+                .ask(resources, CallKind::AllToAll, lengths(&offsets[0]).collect())
                 .map(|()| Phase::Counting),
             _ if self.launch_order.is_some() || (is_checked && !self.is_message()) => {
-                self.barrier(means, Phase::Checking)
+                self.barrier(resources, Phase::Checking)
             }
             _ => Ok(Phase::Offering),
         }
@@ -257,13 +258,13 @@ impl ExternalCall {
         self.call.signature.kind == CallKind::Send
     }
 
-    fn barrier(&self, means: &mut Means, phase: Phase) -> Result<Phase> {
-        self.ask(means, CallKind::Barrier, Vec::new()).map(|()| phase)
+    fn barrier(&self, resources: &mut GroupResources, phase: Phase) -> Result<Phase> {
+        self.ask(resources, CallKind::Barrier, Vec::new()).map(|()| phase)
     }
 
     /// Starts a small collective over the group's own links. It has this call's label, so it ends only
     /// if all members have made the same call.
-    fn ask(&self, means: &mut Means, kind: CallKind, values: Vec<u64>) -> Result<()> {
+    fn ask(&self, resources: &mut GroupResources, kind: CallKind, values: Vec<u64>) -> Result<()> {
         let (input, output) = if kind == CallKind::AllToAll {
             (values.clone(), values)
         } else {
@@ -276,10 +277,10 @@ impl ExternalCall {
         let op = (kind == CallKind::AllReduce).then_some(ReduceOp::And);
         let (request, place) = (
             Request { kind, op, root: None, counts: Counts::Even },
-            (means.group.rank, means.group.members.len()),
+            (resources.group.rank, resources.group.members.len()),
         );
         let call = request.check(job.regions(), place, CollectiveCommunication::AUTO, None);
-        means.rounds.start(
+        resources.rounds.start(
             call.map_err(|reason| error::system("check a call", reason))?,
             job,
             self.label,
@@ -305,8 +306,8 @@ impl ExternalCall {
         })
     }
 
-    fn enter(&mut self, means: &mut Means) -> Result<Phase> {
-        let (backend, communicator) = means.library(self.is_message())?;
+    fn enter(&mut self, resources: &mut GroupResources) -> Result<Phase> {
+        let (backend, communicator) = resources.library(self.is_message())?;
         self.claim.iter().for_each(Claim::win);
         let (call, has_turn, held) =
             (self.call.clone(), self.claim.is_some(), communicator.clone());
@@ -325,7 +326,7 @@ impl ExternalCall {
     }
 }
 
-impl Means {
+impl GroupResources {
     fn library(&mut self, is_pair: bool) -> Result<(Arc<Backend>, Arc<dyn Communicator>)> {
         let backend = self.backend.clone().ok_or(crate::Error::Closed)?;
         let Membership { id, members, rank } = &self.group;

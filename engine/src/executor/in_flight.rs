@@ -7,7 +7,7 @@ use std::task::Context;
 use crate::call::Mode;
 use crate::device::{Event, Placed};
 use crate::library::{Claim, Communicator, Turn};
-use crate::work::{Trouble, Work};
+use crate::work::{Work, WorkError};
 
 /// A host that is this many calls of a group ahead of its device waits.
 const MAX_CALLS: usize = 1024;
@@ -48,7 +48,7 @@ impl InFlight {
     }
 
     /// Says whether a call has ended.
-    pub(super) fn step(&mut self, communicator: &Arc<dyn Communicator>) -> Result<bool, Trouble> {
+    pub(super) fn step(&mut self, communicator: &Arc<dyn Communicator>) -> Result<bool, WorkError> {
         let has_ended = self.watch.as_ref().and_then(Work::take).transpose()?.is_some();
         if has_ended {
             self.watch = None;

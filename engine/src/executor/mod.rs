@@ -25,7 +25,7 @@ pub use transfers::Transfers;
 
 use crate::call::Difference;
 use crate::transport::{Fabric, GroupId, Lane, LinkError, Links};
-use crate::work::Trouble;
+use crate::work::WorkError;
 
 /// A group as one of its members sees it.
 #[derive(Clone, Debug)]
@@ -63,12 +63,12 @@ pub enum Cause {
     /// It disagrees with us about the named call.
     Differs(String, Box<Difference>),
     /// A library or a device failed. The peer may be this rank itself.
-    Trouble(Box<Trouble>),
+    WorkError(Box<WorkError>),
 }
 
 impl Fault {
-    fn trouble<T: Into<Trouble>>(peer: usize) -> impl Fn(T) -> Self {
-        move |trouble| Self { peer, cause: Cause::Trouble(Box::new(trouble.into())) }
+    fn failure<T: Into<WorkError>>(peer: usize) -> impl Fn(T) -> Self {
+        move |failure| Self { peer, cause: Cause::WorkError(Box::new(failure.into())) }
     }
 
     fn link(peer: usize) -> impl Fn(LinkError) -> Self {

@@ -93,7 +93,7 @@ impl<T> Transfers<T> {
             Ok(fetch) => self.held.push_back(Held(address, transfer, fetch)),
             Err(error) => {
                 self.stranded.push(transfer);
-                return Err(Fault::trouble(peer)(error));
+                return Err(Fault::failure(peer)(error));
             }
         }
         self.release().map(drop)
@@ -127,7 +127,7 @@ impl<T> Transfers<T> {
         }
         for index in (0..self.storing.len()).rev() {
             let (transfer, work) = &mut self.storing[index];
-            if transfer.job.collect(work).map_err(Fault::trouble(self.group.rank))?.is_some() {
+            if transfer.job.collect(work).map_err(Fault::failure(self.group.rank))?.is_some() {
                 self.finished.push(self.storing.swap_remove(index).0);
                 moved = true;
             }
@@ -145,7 +145,7 @@ impl<T> Transfers<T> {
         let mut moved = false;
         while let Some(Held(_, transfer, fetch)) = self.held.front_mut() {
             let staged = fetch.as_ref().map(|fetch| transfer.job.collect(fetch)).transpose();
-            let staged = staged.map_err(Fault::trouble(self.group.rank))?;
+            let staged = staged.map_err(Fault::failure(self.group.rank))?;
             let Some(Held(address, transfer, _)) =
                 self.held.pop_front_if(|_| !matches!(staged, Some(None)))
             else {
@@ -174,7 +174,7 @@ impl<T> Transfers<T> {
                     Ok(work) => self.storing.push((transfer, work)),
                     Err(error) => {
                         self.stranded.push(transfer);
-                        return Err(Fault::trouble(self.group.rank)(error));
+                        return Err(Fault::failure(self.group.rank)(error));
                     }
                 }
             }

@@ -4,12 +4,6 @@
 //! sees it. A library runs the collectives that it computes as we do. For all others it moves the
 //! messages of our own schedules, and our kernels reduce them.
 
-#![cfg_attr(
-    not(all(feature = "cuda", feature = "gloo", feature = "mpi")),
-    allow(unused, reason = "each library needs its own part of this")
-)]
-
-mod board;
 #[cfg(feature = "gloo")]
 pub mod gloo;
 mod launch_order;
@@ -19,10 +13,10 @@ pub mod mpi;
 pub mod nccl;
 mod plan;
 mod rounds;
+mod store;
 
 use std::sync::Arc;
 
-pub use board::{Board, Outbox, Post};
 use futures_channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures_util::StreamExt;
 use futures_util::future::LocalBoxFuture;
@@ -30,6 +24,7 @@ pub use launch_order::Turn;
 pub(crate) use launch_order::{Claim, LaunchOrder};
 use parking_lot::Mutex;
 pub(crate) use plan::{Launched, is_native, run_collective};
+pub use store::{KeyValueStore, Outbox, StoreEntry};
 
 use crate::Result;
 use crate::buffer::Region;
@@ -38,7 +33,7 @@ use crate::device::{Device, Event, Stream};
 use crate::element::{DType, ReduceOp};
 use crate::kernel::{Reducer, Stage};
 use crate::transport::Route;
-use crate::work::{Owner, Trouble, WorkState};
+use crate::work::{Owner, WorkError, WorkState};
 
 /// The most bytes in one message or one collective, since libraries count in `int`s.
 const MAX_BYTES: usize = 1 << 30;
@@ -77,27 +72,41 @@ pub(crate) struct Team {
     pub(crate) rank: usize,
     /// Whether it only carries messages from its first member to its second.
     pub(crate) is_pair: bool,
-    board: Arc<Board>,
+    store: Arc<KeyValueStore>,
+    #[cfg_attr(
+        not(any(feature = "cuda", feature = "gloo")),
+        expect(dead_code, reason = "only NCCL and Gloo read it")
+    )]
     open: Option<Open>,
 }
 
 impl Team {
+    #[cfg_attr(
+        not(any(feature = "cuda", feature = "gloo", feature = "mpi")),
+        expect(dead_code, reason = "no library is built in")
+    )]
     fn publish(&self, key: &str, value: Vec<u8>) {
-        self.board
-            .publish(self.members.clone(), Post { team: self.key, key: key.to_owned(), value });
+        self.store.publish(
+            self.members.clone(),
+            StoreEntry { team: self.key, key: key.to_owned(), value },
+        );
     }
 
     /// Gives all members the value that the first one makes.
+    #[cfg_attr(
+        not(any(feature = "cuda", feature = "mpi")),
+        expect(dead_code, reason = "only NCCL and MPI call it")
+    )]
     async fn share(
         &self,
-        make: impl FnOnce() -> Result<Vec<u8>, Trouble>,
+        make: impl FnOnce() -> Result<Vec<u8>, WorkError>,
         work_state: &WorkState,
-    ) -> Result<Vec<u8>, Trouble> {
+    ) -> Result<Vec<u8>, WorkError> {
         if self.rank == 0 {
             self.publish("", make()?);
         }
         loop {
-            match self.board.read(self.key, "", std::time::Duration::ZERO) {
+            match self.store.read(self.key, "", std::time::Duration::ZERO) {
                 Some(value) => return Ok(value),
                 None if work_state.is_cancelled() => return Err(crate::Error::Closed.into()),
                 None => crate::work::give_way().await,
@@ -108,12 +117,16 @@ impl Team {
 
 impl Drop for Team {
     fn drop(&mut self) {
-        self.board.clear(self.key);
+        self.store.clear(self.key);
     }
 }
 
 /// One call of a library. Peers are places in the team, and no region is empty or over [`MAX_BYTES`].
 #[derive(Clone, Copy)]
+#[cfg_attr(
+    not(any(feature = "cuda", feature = "gloo", feature = "mpi")),
+    expect(dead_code, reason = "no library is built in")
+)]
 pub(crate) enum Op<'a> {
     /// One that the communicator [`offers`](Communicator::offers). If it is in place, the regions are
     /// the same. A barrier's are empty.
@@ -127,6 +140,7 @@ pub(crate) enum Op<'a> {
 pub(crate) struct Setting<'a> {
     pub(crate) work_state: &'a WorkState,
     /// Whether the call has the [`LaunchOrder`]'s turn, and so may block.
+    #[cfg_attr(not(feature = "mpi"), expect(dead_code, reason = "only MPI reads it"))]
     pub(crate) has_turn: bool,
     /// If the regions are on the communicator's device: its stream. The op is then only queued there.
     pub(crate) on_device: Option<&'a DeviceStream>,
@@ -134,6 +148,7 @@ pub(crate) struct Setting<'a> {
 
 /// One step of a schedule's reduction, as [`Reducer::fold`] takes it.
 #[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "only CUDA reads it"))]
 pub(crate) struct Fold<'a> {
     pub(crate) dtype: DType,
     pub(crate) op: ReduceOp,
@@ -191,9 +206,9 @@ pub(crate) trait Communicator: Send + Sync {
     /// the communicator is aborted, and its stream has let go of all memory.
     fn finish<'a>(
         &'a self,
-        queued: Result<Arc<Event>, Trouble>,
+        queued: Result<Arc<Event>, WorkError>,
         _work_state: &'a WorkState,
-    ) -> LocalBoxFuture<'a, Result<(), Trouble>> {
+    ) -> LocalBoxFuture<'a, Result<(), WorkError>> {
         Box::pin(async { Ok(queued?.done().await?) })
     }
 
@@ -211,7 +226,10 @@ pub(crate) trait Communicator: Send + Sync {
     }
 
     /// Connects the team, unless that is done.
-    fn connect<'a>(&'a self, work_state: &'a WorkState) -> LocalBoxFuture<'a, Result<(), Trouble>>;
+    fn connect<'a>(
+        &'a self,
+        work_state: &'a WorkState,
+    ) -> LocalBoxFuture<'a, Result<(), WorkError>>;
 
     /// When it ends, even in an error, the library has let go of the host's memory. A device's is free
     /// only after [`finish`](Self::finish).
@@ -222,7 +240,7 @@ pub(crate) trait Communicator: Send + Sync {
         &'a self,
         op: Op<'a>,
         setting: Setting<'a>,
-    ) -> LocalBoxFuture<'a, Result<(), Trouble>>;
+    ) -> LocalBoxFuture<'a, Result<(), WorkError>>;
 
     /// Whether an op can end well here, with wrong values, because a peer has aborted it.
     fn hides_aborts(&self) -> bool {
@@ -239,7 +257,7 @@ pub(crate) trait Communicator: Send + Sync {
 /// A rank's library, and the terms on which it is used.
 pub struct Backend {
     library: Box<dyn Library>,
-    board: Arc<Board>,
+    store: Arc<KeyValueStore>,
     pub(crate) checks_signatures: bool,
     pub(crate) is_reproducible: bool,
     open: Mutex<Option<(Open, UnboundedReceiver<()>)>>,
@@ -249,13 +267,13 @@ impl Backend {
     /// If it `is_reproducible`, our kernels do every reduction.
     pub fn new(
         library: Loaded,
-        board: Arc<Board>,
+        store: Arc<KeyValueStore>,
         checks_signatures: bool,
         is_reproducible: bool,
     ) -> Self {
         Self {
             library: library.0,
-            board,
+            store,
             checks_signatures,
             is_reproducible,
             open: Mutex::new(Some(unbounded())),
@@ -297,8 +315,8 @@ impl Backend {
         rank: usize,
         is_pair: bool,
     ) -> Result<Arc<dyn Communicator>> {
-        let (board, open) =
-            (self.board.clone(), self.open.lock().as_ref().map(|(open, _)| open.clone()));
-        self.library.communicator(Team { key, members, rank, is_pair, board, open })
+        let (store, open) =
+            (self.store.clone(), self.open.lock().as_ref().map(|(open, _)| open.clone()));
+        self.library.communicator(Team { key, members, rank, is_pair, store, open })
     }
 }

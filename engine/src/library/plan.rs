@@ -9,7 +9,7 @@ use crate::device::{Access, Event, Placed, Staged};
 use crate::executor::Collective;
 use crate::pack::first_pack;
 use crate::transport::Traffic;
-use crate::work::{Trouble, note_progress};
+use crate::work::{WorkError, note_progress};
 
 /// One call's ops. Its `unsafe` methods all need the regions that they are given to be alive, unused
 /// by anything else, and where `setting` says.
@@ -38,7 +38,7 @@ pub(crate) async unsafe fn run_collective(
     (call, is_reproducible): (&Collective, bool),
     (regions, placed): (&Regions, Option<&Placed>),
     setting: Setting<'_>,
-) -> Result<Launched, Trouble> {
+) -> Result<Launched, WorkError> {
     let (signature, team) = (&call.signature, communicator.team());
     let is_native = is_native(communicator, call, is_reproducible);
     let reduces_on_device = communicator.stream().is_some_and(|it| it.reducer.is_some());
@@ -109,8 +109,8 @@ async unsafe fn where_it_can_run<'a>(
     (regions, placed): (&Regions, Option<&'a Placed>),
     (needs_host, access): (bool, Access),
     setting: Setting<'a>,
-    body: impl AsyncFnOnce(&mut Plan<'a>, &Regions) -> Result<(), Trouble>,
-) -> Result<Launched, Trouble> {
+    body: impl AsyncFnOnce(&mut Plan<'a>, &Regions) -> Result<(), WorkError>,
+) -> Result<Launched, WorkError> {
     communicator.connect(setting.work_state).await?;
     let mut plan = Plan { communicator, setting, traffic: Traffic::default() };
     let is_usable =
@@ -154,7 +154,7 @@ impl Plan<'_> {
         is_native: bool,
         regions: &Regions,
         limit: usize,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), WorkError> {
         let (mut rest, mut on_host) = (&regions.outputs[..], Scratch::default());
         while !rest.is_empty() {
             let pack;
@@ -193,7 +193,7 @@ impl Plan<'_> {
         is_native: bool,
         input: Region,
         output: Region,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), WorkError> {
         let (signature, reducer) = (&call.signature, call.reducer);
         let calls: Vec<_> = match signature.kind {
             // SAFETY: the caller's promise.
@@ -219,7 +219,7 @@ impl Plan<'_> {
         &mut self,
         sends: impl IntoIterator<Item = (usize, Region)>,
         receives: impl IntoIterator<Item = (usize, Region)>,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), WorkError> {
         let cut = |(peer, region)| pieces(region).map(move |piece| (peer, piece));
         let sends = &Vec::from_iter(sends.into_iter().flat_map(cut));
         let receives = &Vec::from_iter(receives.into_iter().flat_map(cut));
@@ -235,7 +235,7 @@ impl Plan<'_> {
         unsafe { self.run(Op::Exchange { sends, receives }) }.await
     }
 
-    async unsafe fn run(&self, op: Op<'_>) -> Result<(), Trouble> {
+    async unsafe fn run(&self, op: Op<'_>) -> Result<(), WorkError> {
         if self.setting.work_state.is_cancelled() {
             return Err(crate::Error::Closed.into());
         }

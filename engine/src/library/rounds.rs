@@ -7,7 +7,7 @@ use crate::device::{Block, Device};
 use crate::executor::{Collective, Memory};
 use crate::kernel::Operand;
 use crate::schedule::{Round, Schedule, Source, Tuning};
-use crate::work::Trouble;
+use crate::work::WorkError;
 
 /// Operands are stored before they are reduced, so a segment bounds that memory.
 const TUNING: Tuning = Tuning {
@@ -49,7 +49,7 @@ impl Plan<'_> {
         call: &Collective,
         input: Region,
         output: Region,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), WorkError> {
         let team = self.communicator.team();
         // All members must cut the call alike, wherever their buffers are.
         let tuning = if self.communicator.stream().is_some() { DEVICE_TUNING } else { TUNING };
@@ -78,7 +78,7 @@ impl Plan<'_> {
         round: &Round,
         memory: Memory,
         operands: &mut Room<'_>,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), WorkError> {
         let target = round.fold.map_or(Region::EMPTY, |(_, target)| memory.at(target));
         let stride = target.len().next_multiple_of(ALIGNMENT);
         let stored = operands.take(stride * round.operands.len())?;

@@ -34,13 +34,13 @@ pub enum Stop {
     Join,
 }
 
-struct Bell {
+struct TaskWaker {
     index: usize,
     is_queued: AtomicBool,
     ready: Arc<Mutex<Vec<usize>>>,
 }
 
-impl Wake for Bell {
+impl Wake for TaskWaker {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }
@@ -56,7 +56,7 @@ struct Task<'a> {
     future: LocalBoxFuture<'a, ()>,
     rank: usize,
     is_main: bool,
-    bell: Arc<Bell>,
+    bell: Arc<TaskWaker>,
 }
 
 #[derive(Clone, Default)]
@@ -137,7 +137,8 @@ impl<'a> Executor<'a> {
             self.tasks.push(None);
             self.tasks.len() - 1
         });
-        let bell = Arc::new(Bell { index, is_queued: false.into(), ready: self.ready.clone() });
+        let bell =
+            Arc::new(TaskWaker { index, is_queued: false.into(), ready: self.ready.clone() });
         bell.wake_by_ref();
         self.tasks[index] = Some(Task { future, rank, is_main, bell });
     }

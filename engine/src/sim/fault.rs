@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{Random, nanos};
 use crate::error::Ranks;
 
-/// The kinds of fault.
+/// The kind of a [`Fault`] in a simulation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum FaultKind {
@@ -14,7 +14,7 @@ pub enum FaultKind {
     Crash,
     /// The ranks are stopped, as by SIGSTOP. Their connections stay open.
     Pause,
-    /// The ranks' charged compute and their traffic take longer.
+    /// The ranks' traffic, and the compute that they declare with `Session::charge`, take longer by the fault's factor.
     Slow,
     /// The ranks are cut off from all others. Packets wait until the cut ends, as under TCP.
     Partition,
@@ -28,23 +28,24 @@ pub enum FaultKind {
     Join,
 }
 
-/// One fault. With neither [`at`](Self::at) nor [`at_call`](Self::at_call), its moment is drawn
-/// from the seed, but a heal needs one of them.
+/// A fault to inject into a simulation, such as a crash or a network partition. With neither [`at`](Self::at) nor
+/// [`at_call`](Self::at_call), its moment is drawn from the seed, except that a heal needs one of them.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Fault {
-    /// What happens.
+    /// The kind of fault.
     pub kind: FaultKind,
-    /// To which ranks.
+    /// The ranks that the fault affects. It is empty for a join or a heal.
     pub ranks: Vec<usize>,
-    /// When, counted from the start, or from `call` if that is set.
+    /// The virtual time of the fault, counted from when the job formed, or from the call if `call` is set.
     pub at: Option<Duration>,
-    /// As the first of `ranks`, or else rank 0, makes this call. Its calls in all groups count,
-    /// from 0.
+    /// The number of the call that triggers the fault, as the first of `ranks`, or else rank 0, makes it. That rank's
+    /// calls in all groups count, from 0.
     pub call: Option<usize>,
-    /// How long any fault but a crash, a join or a heal lasts, if it ends by itself.
+    /// How long the fault lasts, or `None` if it does not end by itself. For a restart it is the delay before the new
+    /// process starts. A crash, a join and a heal take none.
     pub duration: Option<Duration>,
-    /// How many times slower a slow rank is.
+    /// How many times slower the ranks of a [`FaultKind::Slow`] fault are. Other faults take none.
     pub factor: Option<f64>,
 }
 
@@ -53,59 +54,63 @@ impl Fault {
         Self { kind, ranks, at: None, call: None, duration: None, factor: None }
     }
 
-    /// See [`FaultKind::Crash`].
+    /// Makes a fault that kills the process of `rank`. What it has not yet sent is lost.
     pub fn crash(rank: usize) -> Self {
         Self::new(FaultKind::Crash, vec![rank])
     }
 
-    /// See [`FaultKind::Pause`].
+    /// Makes a fault that stops `rank`, as SIGSTOP does, while its connections stay open.
     pub fn pause(rank: usize) -> Self {
         Self::new(FaultKind::Pause, vec![rank])
     }
 
-    /// See [`FaultKind::Slow`].
+    /// Makes a fault under which the traffic and the charged compute of `rank` take `factor` times as long.
     pub fn slow(rank: usize, factor: f64) -> Self {
         Self { factor: Some(factor), ..Self::new(FaultKind::Slow, vec![rank]) }
     }
 
-    /// See [`FaultKind::Partition`].
+    /// Makes a fault that cuts `ranks` off from all other ranks. Packets across the cut wait until it ends.
     pub fn partition(ranks: impl IntoIterator<Item = usize>) -> Self {
         Self::new(FaultKind::Partition, ranks.into_iter().collect())
     }
 
-    /// See [`FaultKind::DropLink`].
+    /// Makes a fault under which the data links between two ranks silently lose their packets, while heartbeats still
+    /// get through.
     pub fn drop_link(one: usize, other: usize) -> Self {
         Self::new(FaultKind::DropLink, vec![one, other])
     }
 
-    /// See [`FaultKind::Restart`].
+    /// Makes a fault that kills the process of `rank`, and starts a new one that asks to join the job under a new rank.
+    /// With [`lasting`](Self::lasting), the new process starts after that delay.
     pub fn restart(rank: usize) -> Self {
         Self::new(FaultKind::Restart, vec![rank])
     }
 
-    /// See [`FaultKind::Join`].
+    /// Makes a fault that starts a new process, which asks to join the job.
     pub fn join() -> Self {
         Self::new(FaultKind::Join, Vec::new())
     }
 
-    /// See [`FaultKind::Heal`].
+    /// Makes a fault that ends every partition and restores every dropped link. It needs a time or a call.
     pub fn heal() -> Self {
         Self::new(FaultKind::Heal, Vec::new())
     }
 
-    /// Has it happen at this virtual time, or this long after its call if it has one.
+    /// Schedules the fault at this virtual time, or this long after its call if [`at_call`](Self::at_call) is set.
     #[must_use]
     pub fn at(self, time: Duration) -> Self {
         Self { at: Some(time), ..self }
     }
 
-    /// Has it happen as its first rank makes this call, counted from 0 over all groups.
+    /// Schedules the fault for when its first rank, or else rank 0, makes the call with this number. That rank's calls
+    /// in all groups count, from 0.
     #[must_use]
     pub fn at_call(self, call: usize) -> Self {
         Self { call: Some(call), ..self }
     }
 
-    /// Has it end after this long.
+    /// Ends the fault after `duration`, or for a restart, delays the new process by that long. A simulation refuses it
+    /// on a crash, a join or a heal.
     #[must_use]
     pub fn lasting(self, duration: Duration) -> Self {
         Self { duration: Some(duration), ..self }
@@ -142,11 +147,11 @@ impl fmt::Display for Fault {
     }
 }
 
-/// A fault that has happened.
+/// A fault that has happened in a simulation, with its time.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Fired {
-    /// The virtual time.
+    /// The virtual time at which the fault happened, counted from when the job formed.
     pub time: Duration,
     /// The fault, with what was drawn from the seed filled in.
     pub fault: Fault,

@@ -17,11 +17,11 @@ use super::{Node, NodeId};
 const LONG_TURN: Duration = Duration::from_secs(60);
 
 thread_local! {
-    static SEAT: RefCell<Option<Seat>> = const { RefCell::new(None) };
+    static SEAT: RefCell<Option<ThreadSide>> = const { RefCell::new(None) };
 }
 
 /// The thread's side.
-struct Seat {
+struct ThreadSide {
     node: Node,
     /// Its task's waker, or `None` once the rank has crashed.
     waker: Option<Waker>,
@@ -51,7 +51,7 @@ impl<'scope> Thread<'scope> {
         let handle = builder.spawn_scoped(scope, move || {
             let Ok(waker) = turns.recv() else { return Ok(()) };
             super::user_code::mark_as_inside();
-            SEAT.set(Some(Seat { node, waker: Some(waker), turns, gave_way }));
+            SEAT.set(Some(ThreadSide { node, waker: Some(waker), turns, gave_way }));
             let outcome = catch_unwind(AssertUnwindSafe(body));
             SEAT.take();
             outcome
@@ -93,24 +93,24 @@ impl Drop for Thread<'_> {
     }
 }
 
-fn with_seat<R>(act: impl FnOnce(&mut Seat) -> R) -> Option<R> {
-    SEAT.try_with(|seat| seat.borrow_mut().as_mut().map(act)).ok().flatten()
+fn with_side<R>(act: impl FnOnce(&mut ThreadSide) -> R) -> Option<R> {
+    SEAT.try_with(|side| side.borrow_mut().as_mut().map(act)).ok().flatten()
 }
 
 /// Whether this thread runs the blocking code of `node`.
 pub(crate) fn belongs_to(node: NodeId) -> bool {
-    with_seat(|seat| seat.node.id()) == Some(node)
+    with_side(|side| side.node.id()) == Some(node)
 }
 
 /// Waits for this thread's next turn. If the rank has crashed, its code must not go on, so this
 /// unwinds. A thread that is unwinding already gets `None`.
 fn next_turn() -> Option<Waker> {
-    let waker = with_seat(|seat| {
-        seat.waker = seat.waker.take().and_then(|_| {
-            seat.gave_way.send(()).ok()?;
-            seat.turns.recv().ok()
+    let waker = with_side(|side| {
+        side.waker = side.waker.take().and_then(|_| {
+            side.gave_way.send(()).ok()?;
+            side.turns.recv().ok()
         });
-        seat.waker.clone()
+        side.waker.clone()
     })?;
     if waker.is_none() && !std::thread::panicking() {
         resume_unwind(Box::new(Crash));
@@ -120,7 +120,7 @@ fn next_turn() -> Option<Waker> {
 
 /// Lets the executor act on a fault before this thread goes on. On other threads it does nothing.
 pub(super) fn give_way() {
-    with_seat(|seat| seat.waker.iter().for_each(Waker::wake_by_ref));
+    with_side(|side| side.waker.iter().for_each(Waker::wake_by_ref));
     next_turn();
 }
 
@@ -132,7 +132,7 @@ pub(crate) fn block_on<T>(
     mut future: Pin<&mut impl Future<Output = T>>,
     limit: Option<Duration>,
 ) -> Option<Option<T>> {
-    let (node, waker) = with_seat(|seat| (seat.node.clone(), seat.waker.clone()))?;
+    let (node, waker) = with_side(|side| (side.node.clone(), side.waker.clone()))?;
     let mut timer = limit.map(|limit| node.sleep_until(node.now().saturating_add(limit)));
     let mut either = pin!(poll_fn(|context| match (future.as_mut().poll(context), &mut timer) {
         (Poll::Pending, Some(timer)) => timer.as_mut().poll(context).map(|()| None),

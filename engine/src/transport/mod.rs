@@ -219,26 +219,26 @@ pub trait Connector: Send + Sync {
     }
 }
 
-/// What carries the data between two ranks.
+/// The transport or library that carries data between two ranks, as `Group::route_to` reports it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Route {
-    /// They are threads of one process.
+    /// The ranks are threads of one process, and exchange data in its memory.
     Threads,
-    /// Memory that their processes share.
+    /// The ranks are processes on one machine, and exchange data through shared memory.
     SharedMemory,
-    /// A local socket, since this machine refuses shared memory.
+    /// The ranks are processes on one machine, and use a local socket because shared memory is not available.
     LocalSocket,
-    /// TCP.
+    /// The data goes over TCP.
     Tcp,
-    /// The simulator's network.
+    /// The data goes over the simulator's network.
     Simulated,
-    /// An MPI library.
+    /// An MPI library carries the data.
     Mpi,
-    /// The Gloo library.
+    /// The Gloo library carries the data.
     Gloo,
-    /// NVIDIA's NCCL.
+    /// NVIDIA's NCCL library carries the data.
     Nccl,
 }
 

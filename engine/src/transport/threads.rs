@@ -50,7 +50,7 @@ pub fn endpoints(ranks: usize) -> Vec<Endpoint> {
             joiners: None,
             invitation: None,
         }),
-        control: Box::new(Switchboard { rank, members: members.clone() }),
+        control: Box::new(Registry { rank, members: members.clone() }),
         events,
     };
     receivers.into_iter().enumerate().map(endpoint).collect()
@@ -105,19 +105,19 @@ impl Doorbell for WakerBell {
     }
 }
 
-struct Switchboard {
+struct Registry {
     rank: usize,
     members: Arc<[Member]>,
 }
 
-impl Switchboard {
+impl Registry {
     /// Says whether `rank` was there to be told.
     fn tell(&self, rank: usize, event: ControlEvent) -> bool {
         self.members[rank].events.unbounded_send(event).is_ok()
     }
 }
 
-impl Control for Switchboard {
+impl Control for Registry {
     fn send(&mut self, peer: usize, message: Vec<u8>) {
         self.members[peer].watchers.lock().insert(self.rank);
         if !self.tell(peer, ControlEvent::Message(self.rank, message)) {
@@ -130,7 +130,7 @@ impl Control for Switchboard {
     }
 }
 
-impl Drop for Switchboard {
+impl Drop for Registry {
     fn drop(&mut self) {
         let own = &self.members[self.rank];
         own.events.close_channel();

@@ -19,14 +19,14 @@ use crate::Error;
 
 /// Why a library or a device failed.
 #[derive(Clone, Debug)]
-pub struct Trouble {
+pub struct WorkError {
     /// What it said.
     pub error: Error,
     /// Whether a peer may be the cause, so that the control links may yet bring a better error.
     pub may_be_remote: bool,
 }
 
-impl From<Error> for Trouble {
+impl From<Error> for WorkError {
     fn from(error: Error) -> Self {
         Self { error, may_be_remote: false }
     }
@@ -38,7 +38,7 @@ pub(crate) struct WorkState {
     is_cancelled: AtomicBool,
     /// The work will never be polled again, nor dropped.
     is_given_up: AtomicBool,
-    trouble: Mutex<Option<Trouble>>,
+    failure: Mutex<Option<WorkError>>,
     sender: AtomicWaker,
     kept: Mutex<Vec<Box<dyn Send>>>,
 }
@@ -56,14 +56,14 @@ impl WorkState {
 
     /// Ends the work and leaks all that it holds, since a library may still use that.
     #[cfg(any(feature = "cuda", feature = "mpi"))]
-    pub(crate) async fn give_up(&self, trouble: Trouble) -> std::convert::Infallible {
+    pub(crate) async fn give_up(&self, failure: WorkError) -> std::convert::Infallible {
         self.is_given_up.store(true, Ordering::Relaxed);
-        self.fail(trouble);
+        self.fail(failure);
         std::future::pending().await
     }
 
-    fn fail(&self, trouble: Trouble) {
-        self.trouble.lock().get_or_insert(trouble);
+    fn fail(&self, failure: WorkError) {
+        self.failure.lock().get_or_insert(failure);
         self.sender.wake();
     }
 }
@@ -76,12 +76,12 @@ pub(crate) struct Work<T> {
 
 impl<T> Work<T> {
     /// The outcome, once there is one. After `Ok`, the work uses its memory no more.
-    pub(crate) fn take(&self) -> Option<Result<T, Trouble>> {
+    pub(crate) fn take(&self) -> Option<Result<T, WorkError>> {
         self.result
             .lock()
             .take()
             .map(Ok)
-            .or_else(|| self.work_state.trouble.lock().clone().map(Err))
+            .or_else(|| self.work_state.failure.lock().clone().map(Err))
     }
 
     /// Asks to be woken when there is. The caller must look once more before it sleeps.

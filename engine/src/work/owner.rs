@@ -12,7 +12,7 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use futures_util::future::LocalBoxFuture;
 use parking_lot::Mutex;
 
-use super::{Trouble, Work, WorkState};
+use super::{Work, WorkError, WorkState};
 use crate::error::{self, Departure};
 use crate::machine::Start;
 use crate::{Result, wait};
@@ -72,7 +72,7 @@ impl Owner {
     /// Runs `body`, which holds its state until it ends.
     pub(crate) fn send<T: Send + 'static>(
         &self,
-        body: impl AsyncFnOnce(&WorkState) -> Result<T, Trouble> + Send + 'static,
+        body: impl AsyncFnOnce(&WorkState) -> Result<T, WorkError> + Send + 'static,
     ) -> Work<T> {
         let work = Work { work_state: Arc::default(), result: Arc::default() };
         let (work_state, result) = (work.work_state.clone(), work.result.clone());
@@ -106,7 +106,7 @@ impl Owner {
             });
             match outcome.await {
                 Some(Ok(value)) => *result.lock() = Some(value),
-                Some(Err(trouble)) => work_state.fail(trouble),
+                Some(Err(failure)) => work_state.fail(failure),
                 None => std::mem::forget(body),
             }
             work_state.sender.wake();
@@ -119,7 +119,7 @@ impl Owner {
     pub(crate) fn condemn(&self, verdict: &crate::Error) {
         let open_work = std::mem::replace(&mut *self.open_work.lock(), Err(verdict.clone()));
         for work_state in open_work.iter().flatten().filter_map(Weak::upgrade) {
-            work_state.fail(Trouble { error: verdict.clone(), may_be_remote: true });
+            work_state.fail(WorkError { error: verdict.clone(), may_be_remote: true });
         }
     }
 }

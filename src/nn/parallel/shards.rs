@@ -135,7 +135,7 @@ impl Shards {
         Ok(map)
     }
 
-    /// What a keeper and a [`Strategy`](crate::sync::Strategy) know of those, in the order of their names.
+    /// What a store and a [`Strategy`](crate::sync::Strategy) know of those, in the order of their names.
     pub fn variables(&self) -> Result<Vec<Variable>> {
         Ok(self.trained()?.into_iter().map(|(variable, _)| variable).collect())
     }

@@ -49,7 +49,7 @@ impl Layer<'_> {
         // Row i of the queries is `size * (i - j) + rank - owner` positions after row j of the keys.
         let window =
             self.window.saturating_add(owner).saturating_sub(rank).div_ceil(self.group.size());
-        if window <= is_later.into() {
+        if window <= usize::from(is_later) {
             return Ok(None);
         }
         let attention = Attention { rope: query_rope.view(), ..self.sequences.attention(window) };

@@ -25,7 +25,7 @@ pub(super) enum Record {
 /// The keys that a kind of record needs, and what reads it.
 type Form = (&'static [&'static str], fn(&Fields<'_>) -> Result<Record>);
 
-/// Of those that a line has, the first counts, unless `data.columns` names a key of another.
+/// A line that has several is read by the first in this list, unless `data.columns` names a key of another.
 const FORMS: [Form; 6] = [
     (&["input_ids"], |fields| ids::row(fields).map(Record::Ids)),
     (&["messages"], |fields| conversation(fields, "messages")),

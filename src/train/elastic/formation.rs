@@ -149,8 +149,9 @@ impl Elastic {
         };
         record.count_changes(group.members());
         let Setup { config, .. } = &worker.setup;
-        let checked = config.train.output.as_deref().filter(|_| is_new).zip(worker.setup.tenure());
-        checked.map_or(Ok(()), |(folder, tenure)| output::check_owner(folder, tenure.job))
+        let checked =
+            config.train.output.as_deref().filter(|_| is_new).zip(worker.setup.leadership());
+        checked.map_or(Ok(()), |(folder, leadership)| output::check_owner(folder, leadership.job))
     }
 
     fn take_place(&mut self, worker: &mut Worker, ranks: &[usize]) -> Result<()> {

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use crate::checkpoint::{self, Reader};
 use crate::config::ExportDtype;
-use crate::train::bookmark::Bookmark;
 use crate::train::inputs::digest;
 use crate::train::origin::{Download, Origin};
 use crate::train::output::{self, Claim};
 use crate::train::source::{Source, is_small_file};
+use crate::train::trainer_state::TrainerState;
 use crate::train::{Error, Result, resume};
 
 /// What `rankwise export` does. It holds one tensor in memory at a time.
@@ -49,9 +49,11 @@ impl Export {
         let (reader, progress) =
             (Reader::open(&folder)?, checkpoint::progress(&folder)?.swap_remove(0));
         let given_model = self.model.clone().map(|path| Origin { path, revision: None });
-        let source = match (Bookmark::of(&progress).filter(|it| !it.files.is_empty()), given_model)
-        {
-            (Some(bookmark), model) => self.described_by(bookmark, model, &reader)?,
+        let source = match (
+            TrainerState::of(&progress).filter(|it| !it.files.is_empty()),
+            given_model,
+        ) {
+            (Some(trainer_state), model) => self.described_by(trainer_state, model, &reader)?,
             (None, Some(model)) => {
                 self.with_base(Source::of_model(&model, None, Download::All)?, model, None)?
             }
@@ -75,13 +77,13 @@ impl Export {
     /// The model of the files and settings that the checkpoint holds.
     fn described_by(
         &self,
-        bookmark: Bookmark,
+        trainer_state: TrainerState,
         model: Option<Origin>,
         reader: &Reader<'_>,
     ) -> Result<Source> {
         let unpack = || {
             let folder = tempfile::tempdir()?;
-            for (name, text) in bookmark.files.iter().filter(|it| is_small_file(it.0)) {
+            for (name, text) in trainer_state.files.iter().filter(|it| is_small_file(it.0)) {
                 let path = folder.path().join(name);
                 path.parent()
                     .map_or(Ok(()), fs::create_dir_all)
@@ -97,7 +99,7 @@ impl Export {
             Download::All,
         )?;
         (source.folder, source.origin, source.lora) =
-            (None, bookmark.origin.clone(), bookmark.lora.clone());
+            (None, trainer_state.origin.clone(), trainer_state.lora.clone());
         if let Some(lora) = &mut source.lora {
             lora.merges = self.merge.unwrap_or(lora.merges);
             if !lora.merges && source.origin.is_none() {
@@ -112,7 +114,7 @@ impl Export {
         source.frozen = parameters.map(|it| it.name).filter(|name| !reader.has(name)).collect();
         // The same name on the hub means the same commit.
         let base = model.filter(|it| it.path != origin.path).unwrap_or(origin);
-        self.with_base(source, base, Some(&bookmark))
+        self.with_base(source, base, Some(&trainer_state))
     }
 
     /// Opens the weights that the run began with. If they would only help to choose a type, they are not
@@ -121,7 +123,7 @@ impl Export {
         &self,
         mut source: Source,
         base: Origin,
-        run: Option<&Bookmark>,
+        run: Option<&TrainerState>,
     ) -> Result<Source> {
         let is_whole = source.lora.as_ref().is_none_or(|it| it.merges);
         let is_needed =
@@ -134,7 +136,7 @@ impl Export {
             // A run that has saved over its source has left the frozen weights as they were.
             let frozen =
                 source.frozen_digest(Some(&files)).ok().filter(|_| !source.frozen.is_empty());
-            let is_other = |run: &Bookmark| {
+            let is_other = |run: &TrainerState| {
                 run.weights() != Some(&found)
                     && frozen.as_deref().is_none_or(|it| run.frozen_weights() != Some(it))
             };

@@ -11,8 +11,6 @@ pub use checkpoint::Export;
 use half::{bf16, f16};
 use serde_json::{Map, Value, json};
 
-use super::architecture::EMBEDDING;
-use super::lora::{ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE, Lora, PEFT_PREFIX, factor_of};
 use super::output::Claim;
 use super::source::{CONFIG_FILE, GENERATION_FILE, Source, TOKENIZER_COMPANIONS};
 use super::tokenizer::{PLAIN_CLASS, Tokenizer};
@@ -22,6 +20,10 @@ use crate::checkpoint::tensors::Writer;
 use crate::config::ExportDtype;
 use crate::nn::Parameters;
 use crate::sync::Variable;
+use crate::train::models::architecture::EMBEDDING;
+use crate::train::models::lora::{
+    ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE, Lora, PEFT_PREFIX, factor_of,
+};
 use crate::{Axis, DType, Group, Mesh};
 
 /// `auto` keeps the source's type if rounding changes the update by less than this share of its norm.

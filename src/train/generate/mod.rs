@@ -9,17 +9,17 @@ use bytesize::ByteSize;
 use minijinja::Value;
 pub use sampling::Sampling;
 
-use super::llama::Llama;
 use super::source::Source;
-use super::stages::Stages;
 use super::tokenizer::{Start, Tokenizer};
-use super::weights::First;
 use super::{Error, Result, device, export};
 use crate::group::agreement::{agree_on_each, all_gather_object};
-use crate::nn::{Keeper, Parameters};
+use crate::nn::{Parameters, Store};
 use crate::ops::KvCache;
 use crate::params::ParamStore;
 use crate::sync::{Strategy, Variable};
+use crate::train::models::llama::Llama;
+use crate::train::models::stages::Stages;
+use crate::train::models::weights::First;
 use crate::{Config, DType, Group, Mesh, Session};
 
 /// A prompt is read so many tokens at a time, which bounds the activations.
@@ -176,7 +176,7 @@ impl Generator {
         )?;
         let store = store.load_patiently(|index, range| first.read(&variables[index], range))?;
         world.named("weights are read").blocking().barrier()?;
-        let parameters = Parameters::new(Keeper::from(store));
+        let parameters = Parameters::new(Store::from(store));
         Ok(Self {
             model: Llama::new(&source, &Stages::single(&source.architecture), &parameters.params)?,
             ends: ends(&source),

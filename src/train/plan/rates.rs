@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use crate::config::DeviceChoice;
 use crate::ops::Heads;
-use crate::train::architecture::Architecture;
+use crate::train::models::architecture::Architecture;
 use crate::train::{Error, Result};
 use crate::{Config, DType};
 

@@ -10,10 +10,10 @@ use crate::mesh::Sizes;
 use crate::ops::Heads;
 use crate::ops::context_parallel::takes_ring;
 use crate::sync::{Strategy, Variable};
-use crate::train::activations::{Pass, of_passes};
 use crate::train::memory::{Device, library_bytes, of_state};
+use crate::train::models::activations::{Pass, of_passes};
+use crate::train::models::stages::Stages;
 use crate::train::source::Source;
-use crate::train::stages::Stages;
 use crate::train::{Error, RankMemory, Result};
 use crate::{Axis, CommunicationBackend, Config};
 

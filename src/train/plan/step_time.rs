@@ -10,10 +10,10 @@ use crate::ops::context_parallel::takes_ring;
 use crate::pipeline::schedule::{Action, Schedule};
 use crate::sync::Variable;
 use crate::train::Result;
-use crate::train::activations::Pass;
-use crate::train::architecture::{Architecture, EMBEDDING, HEAD};
+use crate::train::models::activations::Pass;
+use crate::train::models::architecture::{Architecture, EMBEDDING, HEAD};
+use crate::train::models::stages::Stages;
 use crate::train::simulated::bytes_of_a_score;
-use crate::train::stages::Stages;
 use crate::{Axis, Config, DType};
 
 /// A host reads or writes each byte that it sends so many times, with the one that it receives.
@@ -218,6 +218,13 @@ impl Step<'_> {
         if self.reduces_each_pass() {
             backward +=
                 self.moving(weights.trained * WIDE * (1.0 + 3.0 / self.shards().size as f64));
+        }
+        if self.config.zero.stage == 3 && self.shards().size > 1 && !self.has_gpu {
+            // A host clears the memory for each gather, and copies its own shard twice.
+            let copies = self.moving(
+                weights.all * self.working_bytes() * (1.0 + 4.0 / self.shards().size as f64),
+            );
+            (forward, backward) = (forward + copies, backward + copies);
         }
         let again = if settings.memory_optimization_level >= 2 { 2.0 } else { 1.0 };
         Ok([self.beside(forward, gathers), self.beside(backward, gathers * again + reduction)])

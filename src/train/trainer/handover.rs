@@ -12,7 +12,7 @@ impl Worker {
     /// Moves its state, if it has any, to `snapshot`.
     pub(in crate::train) fn stand_down(&mut self, snapshot: &mut Snapshot) -> Result<()> {
         self.finish_saving_or_warn();
-        let add = |_| snapshot.add(self.parameters.keeper().store());
+        let add = |_| snapshot.add(self.parameters.store().inner());
         Ok(self.model.take().map_or(Ok(()), add)?)
     }
 
@@ -32,8 +32,9 @@ impl Worker {
         }
         self.setup.is_leader = is_leader;
         let output = self.setup.config.train.output.clone().filter(|_| is_leader && has_begun);
-        let Some((output, tenure)) = output.zip(self.setup.tenure()) else { return Ok(()) };
-        output::check_not_taken(&output, tenure.job).and_then(|()| self.setup.claim_output())?;
+        let Some((output, leadership)) = output.zip(self.setup.leadership()) else { return Ok(()) };
+        output::check_not_taken(&output, leadership.job)
+            .and_then(|()| self.setup.claim_output())?;
         let latest = resume::checkpoints(&output).latest()?;
         self.setup.claim.iter().try_for_each(|claim| {
             latest.iter().for_each(|checkpoint| claim.note_checkpoint(checkpoint));

@@ -8,10 +8,10 @@ use super::{Result, Setup, Worker};
 use crate::Pending;
 use crate::checkpoint::{Checkpoints, Progress};
 use crate::train::best::{self, Best};
-use crate::train::bookmark::Bookmark;
 use crate::train::metrics::Metrics;
 use crate::train::output::Claim;
 use crate::train::resume;
+use crate::train::trainer_state::TrainerState;
 
 /// A checkpoint of `train.async_save` that is being written.
 pub(super) struct Saving {
@@ -38,10 +38,10 @@ impl Worker {
             return Ok(());
         };
         if !is_async {
-            let saved = checkpoints.save(&mut *self.parameters.keeper(), &progress);
+            let saved = checkpoints.save(&mut *self.parameters.store(), &progress);
             return self.note_save(step, best, saved);
         }
-        let begun = checkpoints.async_save(&mut *self.parameters.keeper(), &progress);
+        let begun = checkpoints.async_save(&mut *self.parameters.store(), &progress);
         match begun {
             Ok(pending) => self.saving = Some(Saving { step, best, pending }),
             Err(error) => self.note_save(step, best, Err(error))?,
@@ -74,7 +74,7 @@ impl Worker {
             let checkpoints = resume::checkpoints(output).keep(train.keep_checkpoints);
             let checkpoints = checkpoints.sparing(spared.and_then(|it| it.checkpoint).as_deref());
             let mut progress = Progress::new(past.step, past.rows);
-            progress.user_bytes = Bookmark::write(&self.setup, past.position, best);
+            progress.user_bytes = TrainerState::write(&self.setup, past.position, best);
             (checkpoints.in_view(self.setup.epoch), progress)
         }))
     }

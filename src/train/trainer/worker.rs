@@ -5,13 +5,13 @@ use std::time::Duration;
 use super::saving::Saving;
 use super::{Error, Result, Setup, Step};
 use crate::DType;
-use crate::nn::{Keeper, Parameters};
+use crate::nn::{Parameters, Store};
 use crate::params::{ParamStore, Update};
 use crate::train::batch::{Batch, Counts};
 use crate::train::data::Stream;
 use crate::train::inputs::{Inputs, order_seed};
-use crate::train::llama::Llama;
 use crate::train::metrics::Metrics;
+use crate::train::models::llama::Llama;
 use crate::train::output::Claim;
 use crate::train::start::{Past, Start};
 use crate::train::stop::Stop;
@@ -45,10 +45,10 @@ struct Begun {
 }
 
 impl Worker {
-    fn new(setup: Setup, keeper: Keeper) -> Self {
+    fn new(setup: Setup, store: Store) -> Self {
         Self {
             stream: Stream::new(None, Default::default()),
-            parameters: Parameters::new(keeper),
+            parameters: Parameters::new(store),
             past: Past::default(),
             steps: 0,
             is_stopped: false,
@@ -65,11 +65,11 @@ impl Worker {
     /// For fixed ranks. This is a collective.
     pub(super) fn start(mut setup: Setup) -> Result<Self> {
         let start = setup.choose_start()?;
-        let (mut keeper, past, metrics) = setup.load(&start)?;
-        let (lead, Setup { session, world, config, .. }) = (keeper.store().most_lead(), &setup);
+        let (mut store, past, metrics) = setup.load(&start)?;
+        let (lead, Setup { session, world, config, .. }) = (store.inner().most_lead(), &setup);
         let stop =
             config.train.output.as_ref().map(|_| session.group(world.members())).transpose()?;
-        let mut worker = Self::new(setup, keeper);
+        let mut worker = Self::new(setup, store);
         (worker.stop, worker.is_lockstep) = (stop.map(|it| Stop::new(it, lead)), lead == Some(0));
         worker.begin(past, metrics);
         worker.build_model().and_then(|()| worker.leave_if_done()).map(|()| worker)
@@ -83,9 +83,9 @@ impl Worker {
 
     /// Replaces its state with that in some files. This is a collective.
     pub(in crate::train) fn load(&mut self, start: &Start) -> Result<()> {
-        let (keeper, past, metrics) = self.setup.load(start)?;
+        let (store, past, metrics) = self.setup.load(start)?;
         self.begin(past, metrics);
-        self.install(keeper)
+        self.install(store)
     }
 
     fn begin(&mut self, past: Past, metrics: Option<Metrics>) {
@@ -95,8 +95,8 @@ impl Worker {
     }
 
     /// Has it go on from its past with this state.
-    pub(in crate::train) fn install(&mut self, keeper: Keeper) -> Result<()> {
-        self.parameters = Parameters::new(keeper);
+    pub(in crate::train) fn install(&mut self, store: Store) -> Result<()> {
+        self.parameters = Parameters::new(store);
         self.build_model()
     }
 
@@ -226,8 +226,8 @@ impl Worker {
     /// An elastic run has no servers to leave, and may yet have to repeat its last checkpoint.
     pub(super) fn leave_if_done(&self) -> Result<()> {
         let leaves = self.is_done() && !self.setup.config.elastic.is_on();
-        let mut keeper = self.parameters.keeper();
-        Ok(keeper.replica().filter(|_| leaves).map_or(Ok(()), |replica| replica.leave())?)
+        let mut store = self.parameters.store();
+        Ok(store.replica().filter(|_| leaves).map_or(Ok(()), |replica| replica.leave())?)
     }
 
     pub(super) fn barrier(&self, name: &str) -> Result<()> {

@@ -229,7 +229,7 @@ fn frozen_parameters_stay_in_their_files_and_their_type() {
             planned,
             sizes.map(|(size, is_frozen)| size * if is_frozen { 2 } else { 16 }).sum::<usize>()
         );
-        let kept = trainer.parameters().keeper().master_weights(0)?;
+        let kept = trainer.parameters().store().master_weights(0)?;
         assert_eq!(*kept, crate::nn::values(&stored["model.embed_tokens.weight"]));
         Ok(())
     })

@@ -141,7 +141,7 @@ fn step_of_your_own(session: &Session, config: &Config, uses: usize) -> Result<f
         if !rows.is_empty() {
             pass.backward(&Tensor::cat(&rows, 0)?.sum_all()?)?;
         }
-        Ok(model.keeper().step(0.1)?.grad_norm)
+        Ok(model.store().step(0.1)?.grad_norm)
     };
     let norm = step().map_err(|error| error.to_string())?;
     assert!(unused.values().unwrap().to_vec() == before);

@@ -172,7 +172,7 @@ fn a_pass_of_your_own_takes_the_parameters_of_a_trainer_on_a_gpu() {
             pass.backward(&(&loss * 3.0).unwrap()).unwrap();
             [
                 f64::from(loss.to_scalar::<f32>().unwrap()),
-                model.keeper().step(0.1).unwrap().grad_norm,
+                model.store().step(0.1).unwrap().grad_norm,
             ]
         });
         [by_rank.swap_remove(0)]

@@ -87,8 +87,8 @@ fn attend_in_a_pass(mesh: &Mesh, form: Form) -> Result<Vec<f32>> {
     let attention = Attention::new(Heads::new(3, 1, 4)?, 100.0, &[input.dim(0)?])?;
     let output = pass.attention(&pass.linear(&input, &[model.get("heads")?])?, &attention)?;
     pass.backward(&(output * own_rows(mesh, 2)?)?.sum_all()?)?;
-    let mut keeper = model.keeper();
-    let replica = keeper.replica().unwrap();
+    let mut store = model.store();
+    let replica = store.replica().unwrap();
     replica.finish_gradients()?;
     Ok(replica.gradient_sum(0).unwrap().to_vec())
 }

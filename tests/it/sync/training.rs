@@ -161,7 +161,7 @@ fn asynchronous_training_outlives_a_worker_and_saves() {
     let body = move |session: Session| {
         let mut trainer = Trainer::new(&session, &config).unwrap();
         steps(&mut trainer).and_then(|_| trainer.save()).unwrap();
-        trainer.parameters().keeper().replica().unwrap().lost_workers()[0].0
+        trainer.parameters().store().replica().unwrap().lost_workers()[0].0
     };
     let report = in_time(move || simulation.run_blocking(body)).unwrap();
     assert!(report.results().map(|(_, lost)| *lost).eq([2; 3]));

@@ -62,8 +62,8 @@ fn run(mesh: &Mesh, form: Form) -> Result<(f32, Gradients)> {
     let loss = pass.cross_entropy(&stream, &table, &targets)?;
     pass.backward(&loss)?;
 
-    let mut keeper = model.keeper();
-    let replica = keeper.replica().unwrap();
+    let mut store = model.store();
+    let replica = store.replica().unwrap();
     replica.finish_gradients()?;
     let gradients = (0..).map(|index| replica.gradient_sum(index).unwrap().to_vec());
     Ok((values(&loss)[0], variables.into_iter().zip(gradients).collect()))

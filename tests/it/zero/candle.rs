@@ -132,7 +132,7 @@ fn stage_3_trains_wrapped_convolutions_and_frees_their_weights() {
                 }
                 if image % 2 == 0 { pass.accumulate(&half) } else { pass.backward(&half) }.unwrap();
             }
-            parameters.keeper().step(lr(step)).unwrap();
+            parameters.store().step(lr(step)).unwrap();
         }
         let (pass, captured) = (parameters.pass(Form::Fused).unwrap(), model().remove(1));
         let output =

@@ -35,7 +35,7 @@ pub struct Survivors {
 
 /// What a rank wants of a change of the job's membership.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Wishes {
+pub struct ChangeRequest {
     /// Whether it wants to leave.
     pub is_leaving: bool,
     /// The processes that wait at it.
@@ -48,7 +48,7 @@ pub struct Wishes {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     completed: u64,
-    wishes: Wishes,
+    request: ChangeRequest,
     /// The last proposal that it accepted, and that proposal's round.
     accepted: Option<(u64, Survivors)>,
 }
@@ -114,14 +114,14 @@ impl Agreement {
     pub(super) fn new(
         (members, voters): (Arc<[usize]>, usize),
         rank: usize,
-        (completed, wishes): (u64, Wishes),
+        (completed, request): (u64, ChangeRequest),
         terms: Terms,
     ) -> Self {
         Self {
             members,
             voters,
             rank,
-            own: Report { completed, wishes, accepted: None },
+            own: Report { completed, request, accepted: None },
             terms,
             give_up_at: Duration::MAX,
             suspected: BTreeSet::new(),
@@ -192,7 +192,7 @@ impl Agreement {
     fn is_sound(&self, Survivors { members, invited, .. }: &Survivors) -> bool {
         let Some(kept) = members.len().checked_sub(invited.len()) else { return false };
         let (mut known, new_ranks) =
-            (self.members.iter(), (self.own.wishes.next_rank..).take(invited.len()));
+            (self.members.iter(), (self.own.request.next_rank..).take(invited.len()));
         members[..kept].iter().all(|rank| known.any(|it| it == rank))
             && members[kept..].iter().copied().eq(new_ranks)
             && (invited.is_empty() || kept > 0 && self.voters == self.members.len())
@@ -321,11 +321,11 @@ impl Agreement {
         let completed = self.joined.values().map(|report| report.completed).min().unwrap_or(0);
         let mut invited = Vec::new();
         if self.voters == self.members.len() {
-            invited.extend(self.joined.values().flat_map(|it| it.wishes.joiners.iter().cloned()));
+            invited.extend(self.joined.values().flat_map(|it| it.request.joiners.iter().cloned()));
         }
-        let is_leaving = |rank: &usize| invited.is_empty() && self.joined[rank].wishes.is_leaving;
+        let is_leaving = |rank: &usize| invited.is_empty() && self.joined[rank].request.is_leaving;
         let (left, staying): (Vec<_>, Vec<_>) = joined.iter().copied().partition(is_leaving);
-        let new_ranks = (self.own.wishes.next_rank..).take(invited.len());
+        let new_ranks = (self.own.request.next_rank..).take(invited.len());
         Survivors {
             members: staying.into_iter().chain(new_ranks).collect(),
             completed,

@@ -40,7 +40,7 @@ impl Cluster {
             Agreement::new(
                 ((0..size).collect(), size),
                 rank,
-                (10 + rank as u64 % 2, Wishes::default()),
+                (10 + rank as u64 % 2, ChangeRequest::default()),
                 terms(size),
             )
         };

@@ -14,7 +14,7 @@ use crate::call::{CallKind, Signature};
 use crate::element::ReduceOp;
 use crate::kernel::Reducer;
 use crate::transport::Route;
-use crate::work::{Owner, Pace, Trouble, WorkState};
+use crate::work::{Owner, Pace, WorkError, WorkState};
 use crate::{Error, Result, error};
 
 /// How often a thread that waits for an address looks whether its call is cancelled.
@@ -25,7 +25,7 @@ const CONNECT_PATIENCE: Duration = Duration::from_secs(12);
 
 /// Gloo listening on `host`.
 pub fn load(host: &str) -> Result<Loaded> {
-    let device = Device::open(host).map_err(|trouble| trouble.error)?;
+    let device = Device::open(host).map_err(|failure| failure.error)?;
     Ok(Loaded(Box::new(Gloo { device: Arc::new(device) })))
 }
 
@@ -65,7 +65,7 @@ impl Store for GlooCommunicator {
 
     fn get(&self, key: &str) -> Option<Vec<u8>> {
         let looks =
-            std::iter::repeat_with(|| self.team.board.read(self.team.key, key, LOOK_INTERVAL));
+            std::iter::repeat_with(|| self.team.store.read(self.team.key, key, LOOK_INTERVAL));
         looks.take_while(|_| !self.is_interrupted.load(SeqCst)).flatten().next()
     }
 }
@@ -94,7 +94,7 @@ impl Communicator for GlooCommunicator {
         }
     }
 
-    fn connect<'a>(&'a self, _: &'a WorkState) -> LocalBoxFuture<'a, Result<(), Trouble>> {
+    fn connect<'a>(&'a self, _: &'a WorkState) -> LocalBoxFuture<'a, Result<(), WorkError>> {
         Box::pin(async {
             if self.context.get().is_none() {
                 let context = self.device.connect(
@@ -120,7 +120,7 @@ impl Communicator for GlooCommunicator {
         &'a self,
         op: Op<'a>,
         _: Setting<'a>,
-    ) -> LocalBoxFuture<'a, Result<(), Trouble>> {
+    ) -> LocalBoxFuture<'a, Result<(), WorkError>> {
         Box::pin(async move {
             let context = self.context.get().ok_or(Error::Closed)?;
             // SAFETY: the caller's promise, and only the owner runs calls.

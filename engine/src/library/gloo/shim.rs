@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::buffer::Region;
 use crate::error;
 use crate::kernel::{Operand, Reducer, Stage};
-use crate::work::Trouble;
+use crate::work::WorkError;
 
 #[repr(C)]
 struct Problem([u8; 1024]);
@@ -66,15 +66,15 @@ fn bytes(region: Region) -> Bytes {
     Bytes(region.start(), region.len())
 }
 
-fn attempt<T>(call: impl FnOnce(&mut Problem) -> Option<T>) -> Result<T, Trouble> {
+fn attempt<T>(call: impl FnOnce(&mut Problem) -> Option<T>) -> Result<T, WorkError> {
     let mut problem = Problem([0; _]);
     call(&mut problem).ok_or_else(|| {
         let reason = CStr::from_bytes_until_nul(&problem.0).unwrap_or_default().to_string_lossy();
-        Trouble { error: error::system("use Gloo", reason), may_be_remote: true }
+        WorkError { error: error::system("use Gloo", reason), may_be_remote: true }
     })
 }
 
-fn check(call: impl FnOnce(&mut Problem) -> bool) -> Result<(), Trouble> {
+fn check(call: impl FnOnce(&mut Problem) -> bool) -> Result<(), WorkError> {
     attempt(|problem| call(problem).then_some(()))
 }
 
@@ -147,7 +147,7 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Device {
-    pub(super) fn open(host: &str) -> Result<Self, Trouble> {
+    pub(super) fn open(host: &str) -> Result<Self, WorkError> {
         let host = CString::new(host).map_err(|error| error::system("use Gloo", error))?;
         // SAFETY: the string outlives the call.
         attempt(|problem| unsafe { rankwise_gloo_device(host.as_ptr(), problem) }).map(Self)
@@ -158,7 +158,7 @@ impl Device {
         (rank, size): (usize, usize),
         store: &dyn Store,
         patience: Duration,
-    ) -> Result<Context, Trouble> {
+    ) -> Result<Context, WorkError> {
         let mut state: StoreState<'_> = (store, Vec::new());
         let store = RawStore { state: (&raw mut state).cast(), set, get };
         let patience = patience.as_millis().max(1) as i64;
@@ -191,7 +191,7 @@ impl Context {
         &self,
         buffer: Region,
         reducer: &Reducer,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), WorkError> {
         let reduction = Reduction {
             state: std::ptr::from_ref(reducer).cast(),
             element_size: reducer.accumulator_size(),
@@ -203,28 +203,28 @@ impl Context {
         })
     }
 
-    pub(super) unsafe fn broadcast(&self, buffer: Region, root: usize) -> Result<(), Trouble> {
+    pub(super) unsafe fn broadcast(&self, buffer: Region, root: usize) -> Result<(), WorkError> {
         // SAFETY: the caller's promise.
         check(|problem| unsafe {
             rankwise_gloo_broadcast(self.0, bytes(buffer), root as c_int, problem)
         })
     }
 
-    pub(super) unsafe fn all_gather(&self, input: Region, output: Region) -> Result<(), Trouble> {
+    pub(super) unsafe fn all_gather(&self, input: Region, output: Region) -> Result<(), WorkError> {
         // SAFETY: the caller's promise.
         check(|problem| unsafe {
             rankwise_gloo_all_gather(self.0, bytes(input), bytes(output), problem)
         })
     }
 
-    pub(super) unsafe fn all_to_all(&self, input: Region, output: Region) -> Result<(), Trouble> {
+    pub(super) unsafe fn all_to_all(&self, input: Region, output: Region) -> Result<(), WorkError> {
         // SAFETY: the caller's promise.
         check(|problem| unsafe {
             rankwise_gloo_all_to_all(self.0, bytes(input), bytes(output), problem)
         })
     }
 
-    pub(super) unsafe fn barrier(&self) -> Result<(), Trouble> {
+    pub(super) unsafe fn barrier(&self) -> Result<(), WorkError> {
         // SAFETY: the caller's promise.
         check(|problem| unsafe { rankwise_gloo_barrier(self.0, problem) })
     }
@@ -233,7 +233,7 @@ impl Context {
         &self,
         sends: &[(usize, Region)],
         receives: &[(usize, Region)],
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), WorkError> {
         let all = Vec::from_iter(
             receives.iter().chain(sends).map(|&(peer, region)| Message(peer, bytes(region))),
         );

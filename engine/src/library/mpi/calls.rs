@@ -8,7 +8,7 @@ use mpi::ffi::{self, MPI_Comm, MPI_Datatype, MPI_Op, MPI_Request};
 use crate::buffer::{Region, Scratch};
 use crate::call::{CallKind, Signature};
 use crate::element::{DType, ReduceOp};
-use crate::work::{Trouble, WorkState, give_way};
+use crate::work::{WorkError, WorkState, give_way};
 use crate::{Error, error};
 
 /// More than any library's `MPI_MAX_ERROR_STRING` and `MPI_MAX_LIBRARY_VERSION_STRING`.
@@ -27,17 +27,17 @@ fn text(write: impl FnOnce(*mut std::ffi::c_char, &mut c_int) -> c_int) -> Optio
     })
 }
 
-pub(super) fn check(code: c_int) -> Result<(), Trouble> {
+pub(super) fn check(code: c_int) -> Result<(), WorkError> {
     if code == 0 {
         return Ok(());
     }
     // SAFETY: the buffer is long enough.
     let reason = text(|text, len| unsafe { ffi::MPI_Error_string(code, text, len) });
     let error = error::system("use MPI", reason.unwrap_or_else(|| format!("error {code}")));
-    Err(Trouble { error, may_be_remote: true })
+    Err(WorkError { error, may_be_remote: true })
 }
 
-pub(super) fn version() -> Result<String, Trouble> {
+pub(super) fn version() -> Result<String, WorkError> {
     // SAFETY: the buffer is long enough.
     let version = text(|text, len| unsafe { ffi::MPI_Get_library_version(text, len) });
     let name = version.and_then(|version| version.split(',').next().map(str::to_owned));
@@ -52,7 +52,7 @@ pub(super) fn has_ended() -> bool {
     has_ended != 0
 }
 
-pub(super) fn highest_tag() -> Result<u32, Trouble> {
+pub(super) fn highest_tag() -> Result<u32, WorkError> {
     const PROMISED: u32 = 32_767;
     let (mut value, mut is_set) = (std::ptr::null::<c_int>(), 0);
     // SAFETY: the pointers are to locals, and this attribute's value points to an `int` of MPI's.
@@ -84,7 +84,7 @@ pub(super) fn make_progress() {
 ///
 /// # Safety
 /// `make` must store one if it succeeds.
-unsafe fn made<T>(make: impl FnOnce(*mut T) -> c_int) -> Result<T, Trouble> {
+unsafe fn made<T>(make: impl FnOnce(*mut T) -> c_int) -> Result<T, WorkError> {
     let mut handle = MaybeUninit::uninit();
     check(make(handle.as_mut_ptr()))?;
     // SAFETY: the caller's promise.
@@ -93,7 +93,7 @@ unsafe fn made<T>(make: impl FnOnce(*mut T) -> c_int) -> Result<T, Trouble> {
 
 /// Polls until the requests are done. MPI cannot take one back, so after an error or a cancellation
 /// the work is given up, with all its memory.
-async fn finish(requests: Result<Vec<MPI_Request>, Trouble>, work_state: &WorkState) {
+async fn finish(requests: Result<Vec<MPI_Request>, WorkError>, work_state: &WorkState) {
     let polled = async {
         let (mut requests, mut is_done) = (requests?, 0);
         while !work_state.is_cancelled() && !has_ended() {
@@ -114,8 +114,8 @@ async fn finish(requests: Result<Vec<MPI_Request>, Trouble>, work_state: &WorkSt
         }
         Err(Error::Closed.into())
     };
-    if let Err(trouble) = polled.await {
-        work_state.give_up(trouble).await;
+    if let Err(failure) = polled.await {
+        work_state.give_up(failure).await;
     }
 }
 
@@ -183,7 +183,7 @@ unsafe impl Send for Comm {}
 unsafe impl Sync for Comm {}
 
 impl Comm {
-    pub(super) async fn copy_of_world(work_state: &WorkState) -> Result<Self, Trouble> {
+    pub(super) async fn copy_of_world(work_state: &WorkState) -> Result<Self, WorkError> {
         // SAFETY: MPI may store the handle at any time until the request is done, and the work keeps
         // the box until then.
         unsafe {
@@ -196,7 +196,7 @@ impl Comm {
     }
 
     /// It blocks until all `members` have called it.
-    pub(super) fn subset(self, members: &[usize]) -> Result<Self, Trouble> {
+    pub(super) fn subset(self, members: &[usize]) -> Result<Self, WorkError> {
         let members = Vec::from_iter(members.iter().map(|&rank| rank as c_int));
         // SAFETY: the handles are MPI's, and the list has the stated length.
         unsafe {
@@ -210,7 +210,7 @@ impl Comm {
         }
     }
 
-    fn returning_errors(self) -> Result<Self, Trouble> {
+    fn returning_errors(self) -> Result<Self, WorkError> {
         // SAFETY: both handles are MPI's.
         check(unsafe { ffi::MPI_Comm_set_errhandler(self.0, ffi::RSMPI_ERRORS_RETURN) })
             .map(|()| self)
@@ -225,7 +225,7 @@ impl Comm {
     }
 
     /// This process's rank, and the size.
-    pub(super) fn place(self) -> Result<(usize, usize), Trouble> {
+    pub(super) fn place(self) -> Result<(usize, usize), WorkError> {
         // SAFETY: the handle is MPI's.
         let [rank, size] = unsafe {
             [
@@ -241,7 +241,7 @@ impl Comm {
         own: &[u8],
         ranks: usize,
         work_state: &WorkState,
-    ) -> Result<Vec<u8>, Trouble> {
+    ) -> Result<Vec<u8>, WorkError> {
         let (mut all, len) = (vec![0; own.len() * ranks], own.len() as c_int);
         // SAFETY: the buffers fit, and the work keeps them until the request is done.
         let request = unsafe {

@@ -10,7 +10,7 @@ use super::calls::{self, Comm};
 use crate::call::{CallKind, Layout, Signature, digest};
 use crate::element::ReduceOp;
 use crate::library::{Communicator, LaunchOrder, Op, Setting, Team};
-use crate::work::{Owner, Trouble, WorkState};
+use crate::work::{Owner, WorkError, WorkState};
 use crate::{Error, error};
 
 /// Below this, the vote for a blocking call costs more than that call gains.
@@ -30,7 +30,7 @@ impl MpiCommunicator {
         Self { world, team, link: OnceLock::new(), has_failed: false.into() }
     }
 
-    fn link(&self) -> Result<(Comm, i32), Trouble> {
+    fn link(&self) -> Result<(Comm, i32), WorkError> {
         if calls::has_ended() {
             return Err(error::system("use MPI", "the program has ended it").into());
         }
@@ -73,7 +73,10 @@ impl Communicator for MpiCommunicator {
         })
     }
 
-    fn connect<'a>(&'a self, work_state: &'a WorkState) -> LocalBoxFuture<'a, Result<(), Trouble>> {
+    fn connect<'a>(
+        &'a self,
+        work_state: &'a WorkState,
+    ) -> LocalBoxFuture<'a, Result<(), WorkError>> {
         Box::pin(async move {
             if self.link.get().is_some() || calls::has_ended() {
                 return Ok(());
@@ -96,7 +99,7 @@ impl Communicator for MpiCommunicator {
         &'a self,
         op: Op<'a>,
         setting: Setting<'a>,
-    ) -> LocalBoxFuture<'a, Result<(), Trouble>> {
+    ) -> LocalBoxFuture<'a, Result<(), WorkError>> {
         Box::pin(async move {
             let ((comm, tag), Team { members, rank, is_pair, .. }) = (self.link()?, &self.team);
             match op {

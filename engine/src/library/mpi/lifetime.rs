@@ -8,7 +8,7 @@ use mpi::ffi;
 
 use super::calls::{self, check};
 use crate::library::LaunchOrder;
-use crate::work::{Owner, Pace, Trouble};
+use crate::work::{Owner, Pace, WorkError};
 use crate::{Result, error};
 
 /// MPI moves data only while it is called. That holds for a send that it has reported as done too,
@@ -47,7 +47,7 @@ impl Process {
     }
 
     /// Only on the owner. It gives the session's number.
-    pub(super) fn open_session(&self, patience: Duration) -> Result<u32, Trouble> {
+    pub(super) fn open_session(&self, patience: Duration) -> Result<u32, WorkError> {
         let refuse = |reason| Err(error::system("start MPI", reason).into());
         if calls::has_ended() {
             return refuse("this process has ended it already");

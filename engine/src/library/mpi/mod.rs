@@ -96,7 +96,7 @@ fn block_on<T>(work: &Work<T>, patience: Duration) -> Result<T> {
         || error::join(format!("MPI's other ranks did not start a session within {patience:?}"));
     wait::block_on_for(outcome, Duration::ZERO, Some(patience))
         .ok_or_else(late)?
-        .map_err(|trouble| trouble.error)
+        .map_err(|failure| failure.error)
 }
 
 struct Session(Mutex<Option<Arc<World>>>, &'static Process);

@@ -7,7 +7,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
 use crate::device::libraries::{self, functions};
-use crate::work::Trouble;
+use crate::work::WorkError;
 use crate::{Result, error};
 
 /// Older ones cannot have calls of two non-blocking communicators in progress on one thread.
@@ -105,7 +105,7 @@ impl Api {
     }
 
     /// A call that is in progress has not failed.
-    pub(super) fn check(&self, code: Code) -> Result<(), Trouble> {
+    pub(super) fn check(&self, code: Code) -> Result<(), WorkError> {
         if code == 0 || code == IN_PROGRESS {
             return Ok(());
         }
@@ -118,7 +118,7 @@ impl Api {
             .map(|text| unsafe { CStr::from_ptr(text) });
         let texts =
             Vec::from_iter(texts.filter(|text| !text.is_empty()).map(CStr::to_string_lossy));
-        Err(Trouble {
+        Err(WorkError {
             error: error::system("use NCCL", texts.join(": ")),
             may_be_remote: MAY_BE_REMOTE.contains(&code),
         })

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::api::{Api, Code, Comm, Config, IN_PROGRESS, UniqueId};
 use crate::device::Event;
 use crate::library::DeviceStream;
-use crate::work::{Trouble, WorkState, give_way};
+use crate::work::{WorkError, WorkState, give_way};
 use crate::{Error, error};
 
 /// How long an abort may take, until the stream is empty.
@@ -36,7 +36,7 @@ enum State {
     Ended,
 }
 
-pub(super) fn new_id(api: &Api) -> Result<Vec<u8>, Trouble> {
+pub(super) fn new_id(api: &Api) -> Result<Vec<u8>, WorkError> {
     let mut id = UniqueId([0; _]);
     // SAFETY: the pointer is to a local.
     api.check(unsafe { (api.unique_id)(&mut id) })?;
@@ -57,7 +57,7 @@ impl Connection {
         id: Vec<u8>,
         (rank, size): (usize, usize),
         work_state: &WorkState,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), WorkError> {
         let id =
             UniqueId(id.try_into().map_err(|_| error::system("use NCCL", "a peer sent a bad id"))?);
         // NCCL's own thread may still use these two while the set-up is in progress.
@@ -78,8 +78,8 @@ impl Connection {
             begin()?;
             self.settle(|| work_state.is_cancelled()).await
         };
-        let Err(trouble) = connected.await else { return Ok(()) };
-        Err(self.fail(trouble, work_state).await)
+        let Err(failure) = connected.await else { return Ok(()) };
+        Err(self.fail(failure, work_state).await)
     }
 
     /// Returns once what `enqueue` does is on the stream. An error must go on to [`finish`](Self::finish).
@@ -87,13 +87,13 @@ impl Connection {
         &self,
         work_state: &WorkState,
         enqueue: impl FnOnce(Comm, *mut std::ffi::c_void) -> Code,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), WorkError> {
         self.call(|comm| enqueue(comm, self.on_device.stream.0 as _))?;
         self.settle(|| work_state.is_cancelled()).await
     }
 
     /// The end of all that is on the stream.
-    pub(super) fn record(&self) -> Result<Arc<Event>, Trouble> {
+    pub(super) fn record(&self) -> Result<Arc<Event>, WorkError> {
         Ok(Arc::new(Event::record(self.on_device.device.driver(), self.on_device.stream)?))
     }
 
@@ -101,9 +101,9 @@ impl Connection {
     /// of the memory.
     pub(super) async fn finish(
         &self,
-        queued: Result<Arc<Event>, Trouble>,
+        queued: Result<Arc<Event>, WorkError>,
         work_state: &WorkState,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), WorkError> {
         let ran = async {
             let end = queued?;
             while !end.is_done()? {
@@ -116,8 +116,8 @@ impl Connection {
             // A kernel that NCCL has given up on ends too.
             self.is_in_progress().map(drop)
         };
-        let Err(trouble) = ran.await else { return Ok(()) };
-        Err(self.fail(trouble, work_state).await)
+        let Err(failure) = ran.await else { return Ok(()) };
+        Err(self.fail(failure, work_state).await)
     }
 
     pub(super) async fn close(self: Arc<Self>) {
@@ -138,20 +138,20 @@ impl Connection {
         self.end(self.api.abort);
     }
 
-    fn call(&self, call: impl FnOnce(Comm) -> Code) -> Result<(), Trouble> {
+    fn call(&self, call: impl FnOnce(Comm) -> Code) -> Result<(), WorkError> {
         let state = self.state.lock();
         let State::Open(comm) = *state else { return Err(Error::Closed.into()) };
         self.api.check(self.on_device.device.enter(|| call(comm as Comm))?)
     }
 
-    fn is_in_progress(&self) -> Result<bool, Trouble> {
+    fn is_in_progress(&self) -> Result<bool, WorkError> {
         let mut state = 0;
         // SAFETY: the communicator is alive, and the pointer is to a local.
         self.call(|comm| unsafe { (self.api.async_error)(comm, &mut state) })?;
         self.api.check(state).map(|()| state == IN_PROGRESS)
     }
 
-    async fn settle(&self, gives_up: impl Fn() -> bool) -> Result<(), Trouble> {
+    async fn settle(&self, gives_up: impl Fn() -> bool) -> Result<(), WorkError> {
         while self.is_in_progress()? {
             if gives_up() {
                 return Err(Error::Closed.into());
@@ -205,12 +205,12 @@ impl Connection {
     }
 
     /// Aborts, and returns once NCCL has let go of all memory. If it does not, the work is given up.
-    async fn fail(&self, trouble: Trouble, work_state: &WorkState) -> Trouble {
+    async fn fail(&self, failure: WorkError, work_state: &WorkState) -> WorkError {
         self.abort();
         if !self.drain().await {
-            work_state.give_up(trouble.clone()).await;
+            work_state.give_up(failure.clone()).await;
         }
-        trouble
+        failure
     }
 }
 

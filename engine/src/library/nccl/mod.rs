@@ -20,7 +20,7 @@ use crate::compute::cuda::device_reducer;
 use crate::device::{Access, Device, Event, Reuse, TransferDirection};
 use crate::element::{DType, ReduceOp};
 use crate::transport::Route;
-use crate::work::{Owner, Trouble, WorkState};
+use crate::work::{Owner, WorkError, WorkState};
 use crate::{Error, Result, error};
 
 /// `ncclUint8`, and `ncclSum`.
@@ -140,9 +140,9 @@ impl Communicator for NcclCommunicator {
 
     fn finish<'a>(
         &'a self,
-        queued: Result<Arc<Event>, Trouble>,
+        queued: Result<Arc<Event>, WorkError>,
         work_state: &'a WorkState,
-    ) -> LocalBoxFuture<'a, Result<(), Trouble>> {
+    ) -> LocalBoxFuture<'a, Result<(), WorkError>> {
         Box::pin(self.link.finish(queued, work_state))
     }
 
@@ -171,7 +171,10 @@ impl Communicator for NcclCommunicator {
         true
     }
 
-    fn connect<'a>(&'a self, work_state: &'a WorkState) -> LocalBoxFuture<'a, Result<(), Trouble>> {
+    fn connect<'a>(
+        &'a self,
+        work_state: &'a WorkState,
+    ) -> LocalBoxFuture<'a, Result<(), WorkError>> {
         Box::pin(async move {
             if self.link.is_new() {
                 let team = &self.team;
@@ -186,7 +189,7 @@ impl Communicator for NcclCommunicator {
         &'a self,
         op: Op<'a>,
         setting: Setting<'a>,
-    ) -> LocalBoxFuture<'a, Result<(), Trouble>> {
+    ) -> LocalBoxFuture<'a, Result<(), WorkError>> {
         Box::pin(async move {
             let is_barrier = matches!(op, Op::Collective { input, .. } if input.is_empty());
             // SAFETY: the caller's promise.
@@ -203,7 +206,11 @@ impl Communicator for NcclCommunicator {
 /// For each `unsafe` method, the regions must be alive, and unused by anything else.
 impl NcclCommunicator {
     /// Runs an op on the host's memory, with copies of it on the device.
-    async unsafe fn through_device(&self, op: Op<'_>, setting: Setting<'_>) -> Result<(), Trouble> {
+    async unsafe fn through_device(
+        &self,
+        op: Op<'_>,
+        setting: Setting<'_>,
+    ) -> Result<(), WorkError> {
         let (device, mut blocks) = (&self.nccl.device, Vec::new());
         let (mut uploads, mut downloads) = (Vec::new(), Vec::new());
         let mut mirror = |region: Region, Access { reads, writes }| {
@@ -251,7 +258,7 @@ impl NcclCommunicator {
     }
 
     /// Queues an op on the device's memory.
-    async unsafe fn launch(&self, op: Op<'_>, setting: Setting<'_>) -> Result<(), Trouble> {
+    async unsafe fn launch(&self, op: Op<'_>, setting: Setting<'_>) -> Result<(), WorkError> {
         // SAFETY: the caller's promise.
         let enqueue = |comm, stream| unsafe { enqueue(self.nccl.api, op, comm, stream) };
         self.link.launch(setting.work_state, enqueue).await

@@ -18,7 +18,7 @@ use tokio::sync::Notify;
 use super::directory::{Directory, Purpose};
 use super::handshake::{Key, Token};
 use super::listening::{self, is_loopback};
-use super::rendezvous::{self, ANSWER_LIMIT, ATTEMPT_LIMIT, Joined, Setback};
+use super::rendezvous::{self, ANSWER_LIMIT, ATTEMPT_LIMIT, JoinError, Joined};
 use super::roster::{Fallbacks, Member, Roster};
 use super::socket::Socket;
 use super::{Meeting, Placement, acceptor, address, frame, shared};
@@ -198,14 +198,14 @@ pub(super) async fn join(placement: &Placement) -> Result<Joined> {
         tries += 1;
         let place = address::show(&host, port);
         let placement = Placement { meeting: Meeting::Tcp(host, port), ..placement.clone() };
-        ask(placement, &key, deadline).await.map_err(|setback| match setback {
-            Setback::Passing(error) => io::Error::other(format!("{place}: {error}")).into(),
+        ask(placement, &key, deadline).await.map_err(|failure| match failure {
+            JoinError::Passing(error) => io::Error::other(format!("{place}: {error}")).into(),
             last => last,
         })
     });
-    outcome.await.map_err(|setback| match setback {
-        Setback::Final(error) => error,
-        Setback::Passing(error) => error::join(format!(
+    outcome.await.map_err(|failure| match failure {
+        JoinError::Final(error) => error,
+        JoinError::Passing(error) => error::join(format!(
             "no member of cluster.join admitted this process within {:?}; the last try was at {error}",
             placement.join_timeout
         )),
@@ -216,7 +216,7 @@ async fn ask(
     mut placement: Placement,
     key: &Key,
     deadline: std::time::Duration,
-) -> Result<Joined, Setback> {
+) -> Result<Joined, JoinError> {
     let mut socket = rendezvous::greet(&placement, key, deadline).await?;
     let [near_end, far_end] = socket.ips()?.ok_or(io::Error::from(io::ErrorKind::NotConnected))?;
     // The job has agreed on its fast paths already, so a joiner that lacks one is nobody's neighbour.

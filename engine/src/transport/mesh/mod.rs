@@ -13,6 +13,7 @@ pub mod handshake;
 mod joiners;
 mod links;
 mod listening;
+mod local_name;
 mod pipe;
 mod remote;
 mod rendezvous;

@@ -53,10 +53,10 @@ pub(super) async fn join(placement: &Placement) -> Result<Joined> {
     let (place, limit) = (place_of(placement), placement.join_timeout);
     match retry(machine, deadline, async || apply(placement, &key, deadline).await).await {
         Ok(joined) => Ok(joined),
-        Err(Setback::Final(error)) => Err(error),
-        Err(Setback::Passing(error)) => {
+        Err(JoinError::Final(error)) => Err(error),
+        Err(JoinError::Passing(error)) => {
             let doubt = match error.kind() {
-                io::ErrorKind::ConnectionRefused => {
+                io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound => {
                     "either the job is running already, and takes newcomers only by cluster.join, or "
                 }
                 _ => "",
@@ -68,22 +68,22 @@ pub(super) async fn join(placement: &Placement) -> Result<Joined> {
     }
 }
 
-/// Repeats `attempt` until it succeeds or fails for good. At the deadline it gives the last setback.
+/// Repeats `attempt` until it succeeds or fails for good. At the deadline it gives the last failure.
 pub(super) async fn retry(
     machine: &Machine,
     deadline: Duration,
-    mut attempt: impl AsyncFnMut() -> Result<Joined, Setback>,
-) -> Result<Joined, Setback> {
-    let (mut pause, mut setback) = (PAUSES[0], io::Error::from(io::ErrorKind::TimedOut));
+    mut attempt: impl AsyncFnMut() -> Result<Joined, JoinError>,
+) -> Result<Joined, JoinError> {
+    let (mut pause, mut failure) = (PAUSES[0], io::Error::from(io::ErrorKind::TimedOut));
     while machine.now() < deadline {
         match attempt().await {
-            Err(Setback::Passing(error)) => setback = error,
+            Err(JoinError::Passing(error)) => failure = error,
             outcome => return outcome,
         }
         machine.sleep_until(deadline.min(machine.after(pause))).await;
         pause = (2 * pause).min(PAUSES[1]);
     }
-    Err(Setback::Passing(setback))
+    Err(JoinError::Passing(failure))
 }
 
 fn place_of(placement: &Placement) -> String {
@@ -93,13 +93,13 @@ fn place_of(placement: &Placement) -> String {
     }
 }
 
-pub(super) enum Setback {
+pub(super) enum JoinError {
     /// Rank 0 may not have started, or may be starting again.
     Passing(io::Error),
     Final(Error),
 }
 
-impl From<io::Error> for Setback {
+impl From<io::Error> for JoinError {
     fn from(error: io::Error) -> Self {
         match is_out_of_descriptors(&error) {
             true => Self::Final(error::system("connect to rank 0", error)),
@@ -108,19 +108,19 @@ impl From<io::Error> for Setback {
     }
 }
 
-impl From<Error> for Setback {
+impl From<Error> for JoinError {
     fn from(error: Error) -> Self {
         Self::Final(error)
     }
 }
 
 /// The name is resolved anew each time, since it may appear or move only once rank 0 has started.
-async fn reach(placement: &Placement, deadline: Duration) -> Result<Socket, Setback> {
+async fn reach(placement: &Placement, deadline: Duration) -> Result<Socket, JoinError> {
     let (host, port) = match &placement.meeting {
         Meeting::Local(name) => return Ok(socket::connect_local(crate::call::digest(name)).await?),
         Meeting::Tcp(host, port) => (host.as_str(), *port),
     };
-    let mut setback = Setback::Final(needs_token(host));
+    let mut failure = JoinError::Final(needs_token(host));
     let machine = &placement.machine;
     let addresses = machine.before(deadline, socket::resolve(host, port)).await??;
     for address in
@@ -129,10 +129,10 @@ async fn reach(placement: &Placement, deadline: Duration) -> Result<Socket, Setb
         let attempt_ends = deadline.min(machine.after(ATTEMPT_LIMIT));
         match machine.before(attempt_ends, socket::connect_to(machine, address)).await.flatten() {
             Ok(socket) => return Ok(socket),
-            Err(error) => setback = error.into(),
+            Err(error) => failure = error.into(),
         }
     }
-    Err(setback)
+    Err(failure)
 }
 
 /// Connects to the meeting place, and shakes hands.
@@ -140,14 +140,14 @@ pub(super) async fn greet(
     placement: &Placement,
     key: &Key,
     deadline: Duration,
-) -> Result<Socket, Setback> {
+) -> Result<Socket, JoinError> {
     let mut socket = reach(placement, deadline).await?;
     socket::keep_alive(&socket)?;
     let machine = &placement.machine;
     let attempt_ends = deadline.min(machine.after(ATTEMPT_LIMIT));
     machine.before(attempt_ends, handshake::dial(&mut socket, key)).await?.map_err(|refusal| {
         match refusal {
-            Refusal::Io(error) => Setback::from(error),
+            Refusal::Io(error) => JoinError::from(error),
             other => {
                 error::join(format!("could not meet at {}: {other}", place_of(placement))).into()
             }
@@ -156,7 +156,7 @@ pub(super) async fn greet(
     Ok(socket)
 }
 
-async fn apply(placement: &Placement, key: &Key, deadline: Duration) -> Result<Joined, Setback> {
+async fn apply(placement: &Placement, key: &Key, deadline: Duration) -> Result<Joined, JoinError> {
     let (machine, mut socket) = (&placement.machine, greet(placement, key, deadline).await?);
     let (near_end, meeting_ip) = socket.ips()?.map(|[near, far]| (near, far)).unzip();
     let (listeners, member) = listening::open_own(placement, near_end).await?;

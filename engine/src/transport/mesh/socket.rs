@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 
+use super::local_name;
 use crate::fork::CloseOnFork;
 use crate::machine::Machine;
 use crate::sim;
@@ -71,27 +72,17 @@ impl AsyncWrite for Socket {
     }
 }
 
-/// An abstract name, so that nothing is left behind.
-#[cfg(target_os = "linux")]
-fn local_path(name: u64) -> std::path::PathBuf {
-    format!("\0rankwise-{name:016x}").into()
-}
-
-#[cfg(not(target_os = "linux"))]
-fn local_path(name: u64) -> std::path::PathBuf {
-    std::env::temp_dir().join(format!("rankwise-{name:016x}"))
-}
-
-#[expect(dead_code, reason = "a `CloseOnFork` only needs to be held")]
+#[expect(dead_code, reason = "a `CloseOnFork` and an `Unlink` only need to be held")]
 pub(super) enum Listener {
-    Local(CloseOnFork, UnixListener),
+    Local(CloseOnFork, UnixListener, local_name::Unlink),
     Tcp(CloseOnFork, TcpListener),
     Simulated(sim::Listener),
 }
 
 impl Listener {
     pub(super) fn local(name: u64) -> io::Result<Self> {
-        UnixListener::bind(local_path(name)).map(|it| Self::Local(CloseOnFork::new(&it), it))
+        let (listener, unlink) = local_name::bind(local_name::path(name))?;
+        Ok(Self::Local(CloseOnFork::new(&listener), listener, unlink))
     }
 
     pub(super) fn tcp(machine: &Machine, address: SocketAddr) -> io::Result<Self> {
@@ -121,7 +112,7 @@ impl Listener {
 
     pub(super) fn poll_accept(&self, context: &mut Context<'_>) -> Poll<io::Result<Socket>> {
         Poll::Ready(match self {
-            Self::Local(_, listener) => {
+            Self::Local(_, listener, _) => {
                 ready!(listener.poll_accept(context)).and_then(|(s, _)| local(s))
             }
             Self::Tcp(_, listener) => {
@@ -153,7 +144,7 @@ fn tcp(stream: TcpStream) -> io::Result<Socket> {
 }
 
 pub(super) async fn connect_local(name: u64) -> io::Result<Socket> {
-    local(UnixStream::connect(local_path(name)).await?)
+    local(UnixStream::connect(local_name::path(name)).await?)
 }
 
 /// An IP address needs no resolver, and is all that a simulation uses.

@@ -8,7 +8,7 @@ use rankwise_engine::call::digest;
 use rayon::prelude::*;
 use serde::Serialize;
 
-use super::trial::{Fate, Trial, Workload};
+use super::trial::{Ending, Trial, Workload};
 
 /// How many failed seeds are listed.
 const LISTED: usize = 20;
@@ -62,18 +62,18 @@ impl Sweep {
     }
 
     fn of(Trial { seed, ranks, digest: events, faults, outcomes, broken, .. }: Trial) -> Self {
-        let count = |fate| outcomes.iter().filter(|rank| rank.story.outcome == fate).count();
+        let count = |outcome| outcomes.iter().filter(|rank| rank.log.outcome == outcome).count();
         let failures =
             Vec::from_iter(broken.into_iter().take(1).map(|broken| Failure { seed, broken }));
         Self {
             seeds: 1,
             faults: faults.len(),
-            regroups: outcomes.iter().map(|rank| rank.story.regroups.len()).max().unwrap_or(0),
-            joined: outcomes.iter().skip(ranks).filter(|it| it.story.steps.is_some()).count(),
-            finished: count(Fate::Finished),
-            gave_up: count(Fate::GaveUp),
-            crashed: count(Fate::Crashed),
-            paused: count(Fate::Paused),
+            regroups: outcomes.iter().map(|rank| rank.log.regroups.len()).max().unwrap_or(0),
+            joined: outcomes.iter().skip(ranks).filter(|it| it.log.steps.is_some()).count(),
+            finished: count(Ending::Finished),
+            gave_up: count(Ending::GaveUp),
+            crashed: count(Ending::Crashed),
+            paused: count(Ending::Paused),
             digest: digest(&(seed, events)),
             failed_seeds: failures.len() as u64,
             failures,

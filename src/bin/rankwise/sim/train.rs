@@ -30,7 +30,8 @@ pub(super) fn predict(
     let train = &mut config.train;
     (train.steps, train.epochs, train.eval_every) = (Some(STEPS), None, None);
     (train.output, train.resume, train.checkpoint_every) = (None, None, None);
-    config.data.eval_path.clear();
+    train.async_save = false;
+    (config.data.eval_path, config.data.eval_fraction) = (Vec::new(), None);
     let report = Simulation::from_config(&config).run_blocking(|session| {
         let mut trainer = Trainer::new(&session, &config)?;
         (0..STEPS).try_fold(None, |_, _| trainer.step())

@@ -32,7 +32,7 @@ pub(super) struct Trial {
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub(super) enum Fate {
+pub(super) enum Ending {
     Finished,
     GaveUp,
     Crashed,
@@ -43,12 +43,12 @@ pub(super) enum Fate {
 pub(super) struct RankOutcome {
     rank: usize,
     #[serde(flatten)]
-    pub(super) story: Story,
+    pub(super) log: RankLog,
 }
 
 #[derive(PartialEq, Serialize)]
-pub(super) struct Story {
-    pub(super) outcome: Fate,
+pub(super) struct RankLog {
+    pub(super) outcome: Ending,
     pub(super) steps: Option<usize>,
     /// The members after each regroup.
     pub(super) regroups: Vec<Vec<usize>>,
@@ -87,7 +87,7 @@ impl Trial {
         trial.digest = format!("{:016x}", report.digest);
         trial.faults = report.faults.iter().map(ToString::to_string).collect();
         trial.missed_faults = report.missed_faults.iter().map(ToString::to_string).collect();
-        let outcome = |(rank, outcome)| RankOutcome { rank, story: Story::of(outcome) };
+        let outcome = |(rank, outcome)| RankOutcome { rank, log: RankLog::of(outcome) };
         trial.outcomes = report.outcomes.iter().enumerate().map(outcome).collect();
         trial.broken = match workload {
             Workload::Mix => checks::broken_promises(&report, config, steps),
@@ -97,7 +97,7 @@ impl Trial {
     }
 }
 
-impl Story {
+impl RankLog {
     fn of(outcome: &Outcome<Log>) -> Self {
         let log = outcome.returned();
         let errors = log.into_iter().flat_map(|log| log.errors.iter().chain(&log.gave_up));
@@ -108,10 +108,10 @@ impl Story {
         });
         Self {
             outcome: match outcome {
-                Outcome::Returned(Log { gave_up: None, .. }) => Fate::Finished,
-                Outcome::Returned(_) | Outcome::NotAdmitted(_) => Fate::GaveUp,
-                Outcome::Crashed => Fate::Crashed,
-                _ => Fate::Paused,
+                Outcome::Returned(Log { gave_up: None, .. }) => Ending::Finished,
+                Outcome::Returned(_) | Outcome::NotAdmitted(_) => Ending::GaveUp,
+                Outcome::Crashed => Ending::Crashed,
+                _ => Ending::Paused,
             },
             steps: log.map(|log| log.steps),
             regroups: log
@@ -124,14 +124,14 @@ impl Story {
     }
 }
 
-impl fmt::Display for Story {
+impl fmt::Display for RankLog {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let steps = self.steps.unwrap_or(0);
         match self.outcome {
-            Fate::Finished => write!(f, "finished {steps} steps"),
-            Fate::GaveUp => write!(f, "gave up after {steps} steps"),
-            Fate::Crashed => f.write_str("crashed"),
-            Fate::Paused => f.write_str("paused for good"),
+            Ending::Finished => write!(f, "finished {steps} steps"),
+            Ending::GaveUp => write!(f, "gave up after {steps} steps"),
+            Ending::Crashed => f.write_str("crashed"),
+            Ending::Paused => f.write_str("paused for good"),
         }?;
         for index in 0..self.errors.len().max(self.regroups.len()) {
             self.errors.get(index).iter().try_for_each(|error| write!(f, "\n  {error}"))?;
@@ -149,12 +149,12 @@ impl fmt::Display for Trial {
         write!(f, "seed {}, world size {}", self.seed, self.ranks)?;
         self.faults.iter().try_for_each(|fault| write!(f, "\n{fault}"))?;
         self.missed_faults.iter().try_for_each(|fault| write!(f, "\nnever came: {fault}"))?;
-        for alike in self.outcomes.chunk_by(|one, next| one.story == next.story) {
+        for alike in self.outcomes.chunk_by(|one, next| one.log == next.log) {
             match alike {
                 [first, .., last] => {
-                    write!(f, "\nranks {} to {}: {}", first.rank, last.rank, first.story)
+                    write!(f, "\nranks {} to {}: {}", first.rank, last.rank, first.log)
                 }
-                _ => write!(f, "\nrank {}: {}", alike[0].rank, alike[0].story),
+                _ => write!(f, "\nrank {}: {}", alike[0].rank, alike[0].log),
             }?;
         }
         if !self.outcomes.is_empty() {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::best::Best;
 use super::data::{Position, Version1};
 use super::inputs::{DATA_FILES, Inputs, digest};
-use super::lora::Lora;
+use super::models::lora::Lora;
 use super::origin::Origin;
 use super::{Error, Result, Setup, launcher};
 use crate::Config;
@@ -25,7 +25,7 @@ type Fields = BTreeMap<String, String>;
 
 /// It is JSON, in each rank's own bytes.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Bookmark {
+pub(super) struct TrainerState {
     version: u32,
     run: String,
     /// What the position is within.
@@ -94,7 +94,7 @@ fn changes<'a>(then: &'a Fields, now: &'a Fields) -> impl Iterator<Item = [&'a S
         .filter_map(|(key, then)| Some([key, then, now.get(key).filter(|&now| now != then)?]))
 }
 
-impl Bookmark {
+impl TrainerState {
     pub(super) fn write(
         Setup { is_leader, config, inputs, .. }: &Setup,
         position: Position,
@@ -102,7 +102,7 @@ impl Bookmark {
     ) -> Vec<u8> {
         let own = || (inputs.weights.clone(), inputs.source.origin.clone());
         let (weights, origin) = inputs.first_model.clone().unwrap_or_else(own);
-        let bookmark = Self {
+        let trainer_state = Self {
             version: VERSION,
             run: launcher::run_name(),
             data: inputs.order_of_rows(config),
@@ -114,12 +114,12 @@ impl Bookmark {
             best,
             files: if *is_leader { inputs.source.small_files() } else { Fields::new() },
         };
-        serde_json::to_vec(&bookmark).unwrap_or_default()
+        serde_json::to_vec(&trainer_state).unwrap_or_default()
     }
 
     pub(super) fn of(progress: &Progress) -> Option<Self> {
-        let bookmark = serde_json::from_slice::<Self>(&progress.user_bytes).ok();
-        bookmark.filter(|it| (1..=VERSION).contains(&it.version))
+        let trainer_state = serde_json::from_slice::<Self>(&progress.user_bytes).ok();
+        trainer_state.filter(|it| (1..=VERSION).contains(&it.version))
     }
 
     /// The digest of the weights that its run began with.

@@ -1,31 +1,31 @@
 //! The memory that a rank's forward and backward passes need.
 
 use super::architecture::LINEAR_LAYERS;
-use super::source::Source;
 use super::stages::Stages;
-use super::{RankMemory, Result};
 use crate::offload::Tier;
 use crate::ops::context_parallel::takes_ring;
 use crate::ops::cross_entropy::chunk_rows;
 use crate::pipeline::executor::OPEN_SENDS;
 use crate::pipeline::schedule::Schedule;
+use crate::train::source::Source;
+use crate::train::{RankMemory, Result};
 use crate::{Config, DType};
 
 /// The size of a rank's micro-batches.
 #[derive(Clone, Copy)]
-pub(super) struct Pass {
+pub(crate) struct Pass {
     /// How many a step has.
-    pub(super) count: usize,
-    pub(super) rows: usize,
+    pub(crate) count: usize,
+    pub(crate) rows: usize,
     /// Those that this rank has of the rows.
-    pub(super) tokens: usize,
+    pub(crate) tokens: usize,
     /// The most that it has of one row.
     longest: usize,
 }
 
 impl Pass {
     /// For rows that predict a `mean` number of tokens, and at most `longest`.
-    pub(super) fn new(config: &Config, data_ranks: usize, [mean, longest]: [usize; 2]) -> Self {
+    pub(crate) fn new(config: &Config, data_ranks: usize, [mean, longest]: [usize; 2]) -> Self {
         let rows = config.rows_at_once(data_ranks);
         let [mean, longest] =
             [mean, longest].map(|len| len.div_ceil(config.context_parallel.cp_size));
@@ -34,18 +34,18 @@ impl Pass {
     }
 
     /// Enough micro-batches to fill the pipeline and to keep it full for a while. It leaves out whole rounds.
-    pub(super) fn played(self, config: &Config) -> usize {
+    pub(crate) fn played(self, config: &Config) -> usize {
         let ranks = config.pipeline_parallel.pp_size;
         self.count.min(3 * ranks + self.count % ranks)
     }
 
-    pub(super) fn schedule(self, config: &Config) -> Schedule {
+    pub(crate) fn schedule(self, config: &Config) -> Schedule {
         Schedule::new(&config.pipeline_parallel, self.played(config))
     }
 }
 
 /// For the rank at these places of the tensor and the pipeline axis.
-pub(super) fn of_passes(
+pub(crate) fn of_passes(
     (source, stages): (&Source, &Stages),
     config: &Config,
     (schedule, pass): (&Schedule, Pass),

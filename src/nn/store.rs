@@ -16,7 +16,7 @@ use crate::zero::Sharded;
 /// The state behind some [`Parameters`](super::Parameters). Its methods are those that both kinds have.
 #[derive(Debug)]
 #[non_exhaustive]
-pub enum Keeper {
+pub enum Store {
     /// A whole copy, trained by a strategy.
     Replica(Box<Replica>),
     /// Shards.
@@ -47,7 +47,7 @@ impl fmt::Debug for Weights {
     }
 }
 
-impl Keeper {
+impl Store {
     /// The replica, if it is one.
     pub fn replica(&mut self) -> Option<&mut Replica> {
         if let Self::Replica(replica) = self { Some(replica) } else { None }
@@ -55,12 +55,12 @@ impl Keeper {
 
     /// See [`Replica::add_loss`].
     pub fn add_loss(&mut self, sum: f64, count: f64) {
-        self.store().add_loss(sum, count);
+        self.inner().add_loss(sum, count);
     }
 
     /// See [`Replica::step`] and [`Sharded::step`].
     pub fn step(&mut self, lr: f64) -> Result<Update> {
-        self.store().step(lr)
+        self.inner().step(lr)
     }
 
     /// See [`Replica::abort`].
@@ -74,15 +74,15 @@ impl Keeper {
     /// Gives the first tensor-parallel rank all of a variable's `f32` weights, between steps. This is a
     /// collective of those ranks, and for shards also of those that divide the data.
     pub fn whole_weights(&mut self, variable: usize) -> Result<Option<Weights>> {
-        Ok(self.store().whole_weights(variable)?.map(Weights::of))
+        Ok(self.inner().whole_weights(variable)?.map(Weights::of))
     }
 
     /// Gives every rank its own slice of them. For shards this is a collective.
     pub fn master_weights(&mut self, variable: usize) -> Result<Weights> {
-        self.store().master_weights(variable).map(Weights::of)
+        self.inner().master_weights(variable).map(Weights::of)
     }
 
-    pub(crate) fn store(&mut self) -> &mut ParamStore {
+    pub(crate) fn inner(&mut self) -> &mut ParamStore {
         match self {
             Self::Replica(replica) => &mut replica.0,
             Self::Sharded(sharded) => &mut sharded.0,
@@ -90,32 +90,32 @@ impl Keeper {
     }
 }
 
-impl SharedStore for Mutex<Keeper> {
+impl SharedStore for Mutex<Store> {
     fn store(&self) -> MappedMutexGuard<'_, ParamStore> {
-        MutexGuard::map(self.lock(), Keeper::store)
+        MutexGuard::map(self.lock(), Store::inner)
     }
 }
 
-impl From<ParamStore> for Keeper {
+impl From<ParamStore> for Store {
     fn from(store: ParamStore) -> Self {
         if store.stage.is_some() { Sharded(store).into() } else { Replica(store).into() }
     }
 }
 
-impl From<Replica> for Keeper {
+impl From<Replica> for Store {
     fn from(replica: Replica) -> Self {
         Self::Replica(Box::new(replica))
     }
 }
 
-impl From<Sharded> for Keeper {
+impl From<Sharded> for Store {
     fn from(sharded: Sharded) -> Self {
         Self::Sharded(Box::new(sharded))
     }
 }
 
-impl<'a> From<&'a mut Keeper> for State<'a> {
-    fn from(keeper: &'a mut Keeper) -> Self {
-        Self(keeper.store())
+impl<'a> From<&'a mut Store> for State<'a> {
+    fn from(store: &'a mut Store) -> Self {
+        Self(store.inner())
     }
 }

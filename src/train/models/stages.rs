@@ -3,22 +3,22 @@
 use std::ops::Range;
 
 use super::architecture::{Architecture, EMBEDDING, layer_of};
-use super::{Error, Result};
 use crate::config::PipelineParallelConfig;
 use crate::sync::Variable;
+use crate::train::{Error, Result};
 
 /// The first stage also has the embedding, and the last the output layer. Stage `s` is on rank `s % ranks`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Stages {
+pub(crate) struct Stages {
     /// Each stage's layers, which may be none.
-    pub(super) layers: Vec<Range<usize>>,
+    pub(crate) layers: Vec<Range<usize>>,
     ranks: usize,
     is_tied: bool,
 }
 
 impl Stages {
     /// The whole model as one stage.
-    pub(super) fn single(model: &Architecture) -> Self {
+    pub(crate) fn single(model: &Architecture) -> Self {
         Self {
             layers: Vec::from_iter(std::iter::once(0..model.layers)),
             ranks: 1,
@@ -27,7 +27,7 @@ impl Stages {
     }
 
     /// Balances the ranks, and then each one's stages, by their multiplications for rows of `row_len` tokens.
-    pub(super) fn new(
+    pub(crate) fn new(
         model: &Architecture,
         config: &PipelineParallelConfig,
         row_len: usize,
@@ -67,16 +67,16 @@ impl Stages {
         Ok(Self { layers: layers.collect(), ranks, is_tied: model.is_tied })
     }
 
-    pub(super) fn last(&self) -> usize {
+    pub(crate) fn last(&self) -> usize {
         self.layers.len() - 1
     }
 
-    pub(super) fn of_rank(&self, rank: usize) -> impl Iterator<Item = usize> + use<> {
+    pub(crate) fn of_rank(&self, rank: usize) -> impl Iterator<Item = usize> + use<> {
         (rank..self.layers.len()).step_by(self.ranks)
     }
 
     /// Each stage's part of these variables, in their order. The last has a copy of a tied embedding at its end.
-    pub(super) fn divide(&self, variables: &[Variable]) -> Vec<Vec<Variable>> {
+    pub(crate) fn divide(&self, variables: &[Variable]) -> Vec<Vec<Variable>> {
         let mut stages = vec![Vec::new(); self.layers.len()];
         for variable in variables {
             let stage = match layer_of(&variable.name) {
@@ -93,7 +93,7 @@ impl Stages {
     }
 
     /// Each rank's part of these variables, stage after stage.
-    pub(super) fn by_rank(&self, variables: &[Variable]) -> Vec<Vec<Variable>> {
+    pub(crate) fn by_rank(&self, variables: &[Variable]) -> Vec<Vec<Variable>> {
         let mut ranks = vec![Vec::new(); self.ranks];
         for (stage, own) in self.divide(variables).into_iter().enumerate() {
             ranks[stage % self.ranks].extend(own);

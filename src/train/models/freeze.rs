@@ -3,17 +3,17 @@
 use std::collections::BTreeSet;
 
 use super::architecture::{EMBEDDING, HEAD};
-use super::{Error, Result};
 use crate::params::strategy::matches;
 use crate::sync::Variable;
+use crate::train::{Error, Result};
 
 /// Whether `pattern` matches some whole parts of the dotted `name`, as `layers.1` does in `model.layers.1.mlp`.
-pub(super) fn is_named_by(pattern: &str, name: &str) -> bool {
+pub(crate) fn is_named_by(pattern: &str, name: &str) -> bool {
     matches(&format!("*.{}.*", pattern.trim_matches('.')), &format!(".{name}."))
 }
 
 /// A tied embedding also goes by the output layer's name.
-pub(super) fn frozen(
+pub(crate) fn frozen(
     patterns: &[String],
     variables: &[Variable],
     is_tied: bool,

@@ -10,17 +10,17 @@ use serde_json::{Map, Value, json};
 
 use super::architecture::{Architecture, LINEAR_LAYERS};
 use super::freeze::is_named_by;
-use super::origin::Origin;
-use super::source::read_json;
-use super::{Error, Result};
 use crate::checkpoint::pretrained::TensorFiles;
 use crate::config::{LoraConfig, MAX_LORA_RANK};
 use crate::sync::Variable;
+use crate::train::origin::Origin;
+use crate::train::source::read_json;
+use crate::train::{Error, Result};
 
-pub(super) const ADAPTER_CONFIG_FILE: &str = "adapter_config.json";
-pub(super) const ADAPTER_WEIGHTS_FILE: &str = "adapter_model.safetensors";
+pub(crate) const ADAPTER_CONFIG_FILE: &str = "adapter_config.json";
+pub(crate) const ADAPTER_WEIGHTS_FILE: &str = "adapter_model.safetensors";
 /// What PEFT puts before a parameter's name.
-pub(super) const PEFT_PREFIX: &str = "base_model.model.";
+pub(crate) const PEFT_PREFIX: &str = "base_model.model.";
 const FACTORS: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
 
 /// Any other key of PEFT's that is switched on or filled in changes what an adapter computes.
@@ -33,28 +33,28 @@ const HARMLESS_STARTS: [&str; 4] = ["gaussian", "eva", "nora", "orthogonal"];
 
 /// A model's adapters. Checkpoints hold this.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Lora {
-    pub(super) rank: usize,
-    pub(super) alpha: f64,
-    pub(super) dropout: f64,
+pub(crate) struct Lora {
+    pub(crate) rank: usize,
+    pub(crate) alpha: f64,
+    pub(crate) dropout: f64,
     /// PEFT's `use_rslora`.
     is_rank_stabilized: bool,
     /// The names of the layers that have one.
     modules: BTreeSet<String>,
     /// Whether they are saved as a part of the model's weights.
-    pub(super) merges: bool,
+    pub(crate) merges: bool,
 }
 
 /// A folder that PEFT has written.
-pub(super) struct SavedAdapter {
+pub(crate) struct SavedAdapter {
     lora: Lora,
     /// The model that it was trained on, if it says so.
-    pub(super) base: Option<Origin>,
-    pub(super) weights: TensorFiles,
+    pub(crate) base: Option<Origin>,
+    pub(crate) weights: TensorFiles,
 }
 
 /// The layer that a parameter is a factor of, and whether it is `A`.
-pub(super) fn factor_of(name: &str) -> Option<(&str, bool)> {
+pub(crate) fn factor_of(name: &str) -> Option<(&str, bool)> {
     FACTORS.iter().find_map(|&factor| Some((name.strip_suffix(factor)?, factor == FACTORS[0])))
 }
 
@@ -77,7 +77,7 @@ fn targeted(model: &Architecture, targets: &[String]) -> Result<BTreeSet<String>
 
 impl Lora {
     /// With a `saved` adapter, the settings must agree with its own, but for the dropout.
-    pub(super) fn new(
+    pub(crate) fn new(
         config: &LoraConfig,
         model: &Architecture,
         saved: Option<&SavedAdapter>,
@@ -121,18 +121,18 @@ impl Lora {
         }
     }
 
-    pub(super) fn scale(&self) -> f32 {
+    pub(crate) fn scale(&self) -> f32 {
         let rank = self.rank as f64;
         (self.alpha / if self.is_rank_stabilized { rank.sqrt() } else { rank }) as f32
     }
 
     /// Checkpoints hold this text, so it must stay as it is.
-    pub(super) fn describe(&self) -> String {
+    pub(crate) fn describe(&self) -> String {
         format!("rank {}, scale {}, {} layers", self.rank, self.scale(), self.modules.len())
     }
 
     /// The last parts of the layers' names if those say it all, or else their whole names.
-    pub(super) fn targets(&self, model: &Architecture) -> Vec<&str> {
+    pub(crate) fn targets(&self, model: &Architecture) -> Vec<&str> {
         let last = BTreeSet::from_iter(self.modules.iter().filter_map(|it| it.rsplit('.').next()));
         match self.modules.len() == last.len() * model.layers {
             true => last.into_iter().collect(),
@@ -141,13 +141,13 @@ impl Lora {
     }
 
     /// The names of `A` and `B`, if the weight of this name has an adapter.
-    pub(super) fn factor_names(&self, weight: &str) -> Option<[String; 2]> {
+    pub(crate) fn factor_names(&self, weight: &str) -> Option<[String; 2]> {
         let module = self.modules.get(weight.strip_suffix(".weight")?)?;
         Some(FACTORS.map(|factor| format!("{module}{factor}")))
     }
 
     /// `A` is divided as the weight's inputs are, and `B` as its outputs are.
-    pub(super) fn factors(&self, weight: &Variable) -> Option<[Variable; 2]> {
+    pub(crate) fn factors(&self, weight: &Variable) -> Option<[Variable; 2]> {
         let ([a, b], shape) = (self.factor_names(&weight.name)?, weight.whole_shape());
         let (a, b) =
             (Variable::dense(a, [self.rank, shape[1]]), Variable::dense(b, [shape[0], self.rank]));
@@ -159,7 +159,7 @@ impl Lora {
     }
 
     /// Adds an adapter's product to its layer's whole `weight`.
-    pub(super) fn merge(&self, weight: &mut [f32], a: &[f32], mut b: Vec<f32>) -> Result<()> {
+    pub(crate) fn merge(&self, weight: &mut [f32], a: &[f32], mut b: Vec<f32>) -> Result<()> {
         let (outputs, inputs, scale) = (b.len() / self.rank, a.len() / self.rank, self.scale());
         b.iter_mut().for_each(|value| *value *= scale);
         let a = View::from(a).reshape([self.rank, inputs])?;
@@ -169,7 +169,7 @@ impl Lora {
     }
 
     /// The content of PEFT's config file.
-    pub(super) fn peft_config(&self, model: &Architecture, base: Option<&Origin>) -> Value {
+    pub(crate) fn peft_config(&self, model: &Architecture, base: Option<&Origin>) -> Value {
         // Some readers take only a whole number.
         let is_whole = self.alpha == f64::from(self.alpha as u32);
         json!({
@@ -190,7 +190,7 @@ impl Lora {
 
 fn check_supported(keys: &Map<String, Value>) -> Result<(), String> {
     for key in ["peft_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "bias"] {
-        super::check_case(key, keys.keys().map(String::as_str))?;
+        crate::train::check_case(key, keys.keys().map(String::as_str))?;
     }
     for (key, value) in keys {
         let is_supported = match (key.as_str(), value) {
@@ -242,7 +242,7 @@ impl Default for PeftConfig {
 
 impl SavedAdapter {
     /// Its layers are those that it has weights for, in whichever way its config names them.
-    pub(super) fn open(folder: &Path) -> Result<Self> {
+    pub(crate) fn open(folder: &Path) -> Result<Self> {
         let path = folder.join(ADAPTER_CONFIG_FILE);
         let keys = read_json(&path)?;
         check_supported(&keys).map_err(|problem| Error::model(&path, problem))?;

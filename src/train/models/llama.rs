@@ -6,17 +6,17 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Row;
 use super::architecture::{
     Architecture, EMBEDDING, FINAL_NORM, HEAD, LINEAR_LAYERS, layer_bias, layer_weight,
 };
-use super::source::Source;
 use super::stages::Stages;
 use crate::ops::cross_entropy::NO_TARGET;
 use crate::ops::{
     Adapter, Attend, Context, CrossEntropy, Embedding, KvCache, Linear, Param, Params, Result,
     RmsNorm, Sequences, SwiGlu, Tape, Tensor,
 };
+use crate::train::Row;
+use crate::train::source::Source;
 use crate::{Axis, Mesh};
 
 struct Block {
@@ -43,8 +43,8 @@ struct Stage {
     variables: Range<usize>,
 }
 
-pub(super) struct Llama {
-    pub(super) params: Arc<Params>,
+pub(crate) struct Llama {
+    pub(crate) params: Arc<Params>,
     architecture: Architecture,
     /// This rank's, by number.
     stages: BTreeMap<usize, Stage>,
@@ -53,15 +53,15 @@ pub(super) struct Llama {
 }
 
 /// This rank's tokens of some rows, end to end. A row's last token is only a target.
-pub(super) struct MicroBatch {
-    pub(super) inputs: Vec<u32>,
+pub(crate) struct MicroBatch {
+    pub(crate) inputs: Vec<u32>,
     targets: Vec<u32>,
     lengths: Vec<usize>,
 }
 
 impl MicroBatch {
     /// Rows have at least two tokens.
-    pub(super) fn new(rows: &[Row], mesh: &Mesh) -> Self {
+    pub(crate) fn new(rows: &[Row], mesh: &Mesh) -> Self {
         let (mut inputs, mut targets, mut lengths) = (Vec::new(), Vec::new(), Vec::new());
         for row in rows {
             let (all_targets, mut start) = (Vec::from_iter(row.targets()), 0);
@@ -83,18 +83,18 @@ impl MicroBatch {
         Self { inputs, targets, lengths }
     }
 
-    pub(super) fn predicted(&self) -> usize {
+    pub(crate) fn predicted(&self) -> usize {
         self.targets.iter().filter(|&&target| target != NO_TARGET).count()
     }
 }
 
 impl Llama {
     /// `params` has this rank's part of the `stages`.
-    pub(super) fn new(
+    pub(crate) fn new(
         source: &Source,
         stages: &Stages,
         params: &Arc<Params>,
-    ) -> super::Result<Self> {
+    ) -> crate::train::Result<Self> {
         let (architecture, lora, numbers) =
             (&source.architecture, source.lora.as_ref(), source.numbers()?);
         let adapter = |weight: String| {
@@ -157,7 +157,7 @@ impl Llama {
         })
     }
 
-    pub(super) fn variables_of(&self, stage: usize) -> Range<usize> {
+    pub(crate) fn variables_of(&self, stage: usize) -> Range<usize> {
         self.stages[&stage].variables.clone()
     }
 
@@ -172,7 +172,7 @@ impl Llama {
 
     /// Runs one stage. The last leaves on the tape the summed loss of predicting each target from the tokens
     /// before it. If a backward pass is to follow, `upstream` is that loss's gradient.
-    pub(super) fn forward<'a>(
+    pub(crate) fn forward<'a>(
         &'a self,
         tape: &mut Tape<'a>,
         stage: usize,
@@ -198,7 +198,7 @@ impl Llama {
 
     /// This rank's logits for the token after `tokens`. They follow the `past` ones, whose keys and values are
     /// in the layers' `caches`.
-    pub(super) fn next_logits(
+    pub(crate) fn next_logits(
         &self,
         tokens: &[u32],
         past: usize,

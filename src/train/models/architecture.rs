@@ -2,42 +2,42 @@
 
 use serde_json::{Map, Value, json};
 
-use super::Error;
 use crate::config::SyncConfig;
 use crate::mesh::share;
 use crate::ops::{HeadShare, Heads, Rotary};
 use crate::sync::Variable;
+use crate::train::Error;
 
 /// The number of tensor-parallel ranks, and a rank's place among them.
-pub(super) type Place = (usize, usize);
+pub(crate) type Place = (usize, usize);
 
 #[derive(Clone, Debug)]
-pub(super) struct Architecture {
-    pub(super) vocabulary: usize,
-    pub(super) hidden: usize,
-    pub(super) intermediate: usize,
-    pub(super) layers: usize,
-    pub(super) heads: Heads,
-    pub(super) norm_eps: f64,
-    pub(super) rotary: Rotary,
+pub(crate) struct Architecture {
+    pub(crate) vocabulary: usize,
+    pub(crate) hidden: usize,
+    pub(crate) intermediate: usize,
+    pub(crate) layers: usize,
+    pub(crate) heads: Heads,
+    pub(crate) norm_eps: f64,
+    pub(crate) rotary: Rotary,
     /// For each layer, the most keys that a query sees: a sliding window, or `usize::MAX`.
-    pub(super) windows: Vec<usize>,
+    pub(crate) windows: Vec<usize>,
     /// Whether queries, keys and values have a bias, as in Qwen2.
-    pub(super) has_biases: bool,
+    pub(crate) has_biases: bool,
     /// Whether query and key heads have a norm, as in Qwen3.
-    pub(super) has_head_norms: bool,
-    pub(super) is_tied: bool,
-    pub(super) end_of_text: Option<u32>,
+    pub(crate) has_head_norms: bool,
+    pub(crate) is_tied: bool,
+    pub(crate) end_of_text: Option<u32>,
     /// `transformers` gives this token's row no gradient from the lookup.
-    pub(super) padding: Option<u32>,
+    pub(crate) padding: Option<u32>,
 }
 
-pub(super) const EMBEDDING: &str = "model.embed_tokens.weight";
-pub(super) const FINAL_NORM: &str = "model.norm.weight";
-pub(super) const HEAD: &str = "lm_head.weight";
+pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
+pub(crate) const FINAL_NORM: &str = "model.norm.weight";
+pub(crate) const HEAD: &str = "lm_head.weight";
 
 /// Those of each block.
-pub(super) const LINEAR_LAYERS: [&str; 7] = [
+pub(crate) const LINEAR_LAYERS: [&str; 7] = [
     "self_attn.q_proj",
     "self_attn.k_proj",
     "self_attn.v_proj",
@@ -47,16 +47,16 @@ pub(super) const LINEAR_LAYERS: [&str; 7] = [
     "mlp.down_proj",
 ];
 
-pub(super) fn layer_weight(layer: usize, part: &str) -> String {
+pub(crate) fn layer_weight(layer: usize, part: &str) -> String {
     format!("model.layers.{layer}.{part}.weight")
 }
 
-pub(super) fn layer_bias(layer: usize, part: &str) -> String {
+pub(crate) fn layer_bias(layer: usize, part: &str) -> String {
     format!("model.layers.{layer}.{part}.bias")
 }
 
 /// The layer that a parameter of this name is in.
-pub(super) fn layer_of(name: &str) -> Option<usize> {
+pub(crate) fn layer_of(name: &str) -> Option<usize> {
     name.strip_prefix("model.layers.")?.split('.').next()?.parse().ok()
 }
 
@@ -70,7 +70,7 @@ const OPTIONAL_KEYS: &str = "attention_bias attention_dropout eos_token_id facto
 
 impl<'a> Keys<'a> {
     fn new(keys: &'a Map<String, Value>) -> Result<Self, String> {
-        let check = |key| super::check_case(key, keys.keys().map(String::as_str));
+        let check = |key| crate::train::check_case(key, keys.keys().map(String::as_str));
         OPTIONAL_KEYS.split(' ').try_for_each(check).map(|()| Self(keys))
     }
 
@@ -172,7 +172,7 @@ impl<'a> Keys<'a> {
 }
 
 impl Architecture {
-    pub(super) fn from_json(config: &Map<String, Value>) -> Result<Self, String> {
+    pub(crate) fn from_json(config: &Map<String, Value>) -> Result<Self, String> {
         let keys = Keys::new(config)?;
         let family = keys.get("model_type").ok_or("model_type is missing")?;
         let Some(family) =
@@ -249,25 +249,25 @@ impl Architecture {
     }
 
     /// The weights of one block's linear layers.
-    pub(super) fn layer_weights(&self) -> usize {
+    pub(crate) fn layer_weights(&self) -> usize {
         let Heads { queries, key_values, width } = self.heads;
         self.hidden * (2 * (queries + key_values) * width + 3 * self.intermediate)
     }
 
     /// The mean number of keys that a query of this layer sees, in a row of `len` tokens.
-    pub(super) fn keys_seen(&self, layer: usize, len: usize) -> f64 {
+    pub(crate) fn keys_seen(&self, layer: usize, len: usize) -> f64 {
         let most = len.min(self.windows[layer]) as f64;
         most - most * (most - 1.0) / (2 * len.max(1)) as f64
     }
 
     /// The names of the blocks' linear layers.
-    pub(super) fn linear_layers(&self) -> impl Iterator<Item = String> + use<> {
+    pub(crate) fn linear_layers(&self) -> impl Iterator<Item = String> + use<> {
         (0..self.layers)
             .flat_map(|layer| LINEAR_LAYERS.map(|part| format!("model.layers.{layer}.{part}")))
     }
 
     /// A rank's slice of each parameter, in the order in which the model uses them.
-    pub(super) fn parameters(&self, (tp_size, rank): Place) -> super::Result<Vec<Variable>> {
+    pub(crate) fn parameters(&self, (tp_size, rank): Place) -> crate::train::Result<Vec<Variable>> {
         let Self { vocabulary, hidden, intermediate, heads, .. } = *self;
         for (key, len) in [("vocab_size", vocabulary), ("intermediate_size", intermediate)] {
             if len < tp_size {
@@ -314,7 +314,7 @@ impl Architecture {
 
     /// The parameters as a strategy's builder sees them: in the order of `transformers`, which has a
     /// layer's norms last, and with a sparse embedding.
-    pub(super) fn variables(&self, place: Place) -> super::Result<Vec<Variable>> {
+    pub(crate) fn variables(&self, place: Place) -> crate::train::Result<Vec<Variable>> {
         let mut variables = self.parameters(place)?;
         variables[0].is_sparse = true;
         let layer_len = (variables.len() - 2 - usize::from(!self.is_tied)) / self.layers;
@@ -325,11 +325,11 @@ impl Architecture {
     }
 
     /// The parameters as they are trained. The output layer touches every row of a tied embedding.
-    pub(super) fn trained_variables(
+    pub(crate) fn trained_variables(
         &self,
         place: Place,
         sync: &SyncConfig,
-    ) -> super::Result<Vec<Variable>> {
+    ) -> crate::train::Result<Vec<Variable>> {
         let mut variables = self.parameters(place)?;
         variables[0].is_sparse = !self.is_tied && *sync != SyncConfig::default();
         Ok(variables)

@@ -10,13 +10,13 @@ use rand_distr::{Distribution, StandardNormal, StandardUniform};
 
 use super::architecture::{Architecture, HEAD};
 use super::lora::factor_of;
-use super::source::Source;
-use super::{Error, Result};
 use crate::checkpoint::pretrained::TensorFiles;
 use crate::sync::Variable;
+use crate::train::source::Source;
+use crate::train::{Error, Result};
 
 /// Where the first values come from.
-pub(super) struct First<'a> {
+pub(crate) struct First<'a> {
     source: &'a Source,
     seed: u64,
     /// The source's [`numbers`](Source::numbers), unless nothing is drawn.
@@ -27,7 +27,7 @@ pub(super) struct First<'a> {
 
 impl<'a> First<'a> {
     /// Checks the files' headers. The comparison of a tied head is for one rank to make.
-    pub(super) fn open(source: &'a Source, seed: u64, compares: bool) -> Result<Self> {
+    pub(crate) fn open(source: &'a Source, seed: u64, compares: bool) -> Result<Self> {
         if let Some((folder, files)) = source.folder.as_ref().zip(source.weights.as_ref()) {
             check(&source.architecture, folder, files, compares)?;
         }
@@ -40,14 +40,14 @@ impl<'a> First<'a> {
         Ok(Self { source, seed, numbers: source.numbers()?, is_resumed: false })
     }
 
-    pub(super) fn before_resume(source: &'a Source) -> Self {
+    pub(crate) fn before_resume(source: &'a Source) -> Self {
         Self { source, seed: 0, numbers: HashMap::new(), is_resumed: true }
     }
 
     /// A range of this rank's slice of a parameter. Fresh norms are
     /// one, and matrices normal with a deviation of 0.02. As in PEFT, a fresh `A` is uniform within one over
     /// the root of its inputs, and a fresh `B` is zero.
-    pub(super) fn read(&self, variable: &Variable, range: Range<usize>) -> Result<Vec<f32>> {
+    pub(crate) fn read(&self, variable: &Variable, range: Range<usize>) -> Result<Vec<f32>> {
         let is_a = factor_of(&variable.name).map(|(_, is_a)| is_a);
         let files = if is_a.is_some() { &self.source.first_adapter } else { &self.source.weights };
         Ok(match (files, is_a) {
