@@ -146,6 +146,21 @@ fn a_survey_leaves_out_a_lost_rank_and_does_not_wait_for_it_twice() {
 }
 
 #[test]
+fn merging_snapshots_keeps_each_ranks_latest_counts_and_only_the_ranks_that_none_has() {
+    let snapshots = on_ranks(2, |session| {
+        let after_a_barrier =
+            || session.world().barrier().wait().and_then(|()| session.stats().wait());
+        [after_a_barrier().unwrap(), after_a_barrier().unwrap()]
+    });
+    let [[mut merged, later], [mut other, _]] = snapshots.try_into().unwrap();
+    (merged.missing, other.missing) = ([1, 5].into(), [0, 6].into());
+    merged.merge(other);
+    merged.merge(later);
+    let barriers = merged.ranks.iter().map(|(&rank, it)| (rank, it.calls(CallKind::Barrier).calls));
+    assert_eq!((Vec::from_iter(barriers), merged.missing), (vec![(0, 2), (1, 1)], [5, 6].into()));
+}
+
+#[test]
 fn a_stuck_groups_calls_can_be_read_and_are_written_when_it_fails() {
     let folder = tempfile::tempdir().unwrap();
     let mut config = config(2);

@@ -12,24 +12,24 @@ mod scenarios;
 #[cfg(feature = "cuda")]
 mod streams;
 
-use rankwise::{CommunicationBackend, Session};
-
-use crate::support::{assert_says, config};
-
+#[cfg(not(all(feature = "cuda", feature = "gloo", feature = "mpi")))]
 #[test]
 fn a_back_end_that_is_not_built_in_says_how_to_get_it() {
-    for (backend, feature, is_built) in [
+    use rankwise::{CommunicationBackend, Session};
+
+    use crate::support::{assert_says, config};
+
+    let backends = [
         (CommunicationBackend::MPI, "mpi", cfg!(feature = "mpi")),
         (CommunicationBackend::Gloo, "gloo", cfg!(feature = "gloo")),
         (CommunicationBackend::NCCL, "cuda", cfg!(feature = "cuda")),
-    ] {
+    ];
+    for (backend, feature, _) in backends.into_iter().filter(|(.., is_built)| !is_built) {
         let mut config = config(1);
         config.cluster.backend = backend;
-        if !is_built {
-            assert_says(
-                Session::start(&config).unwrap_err(),
-                &["cluster.backend", &format!("--features {feature}")],
-            );
-        }
+        assert_says(
+            Session::start(&config).unwrap_err(),
+            &["cluster.backend", &format!("--features {feature}")],
+        );
     }
 }

@@ -225,6 +225,22 @@ fn a_cache_holds_only_its_own_heads_and_gives_the_same_values() {
 }
 
 #[test]
+fn a_dropout_that_seeks_a_saved_position_draws_the_masks_that_came_after_it() {
+    let masks = |position: Option<u64>| {
+        let draw = move |mesh: Mesh| {
+            let dropout = Dropout::new(&mesh, 0.5, 1).unwrap();
+            position.into_iter().for_each(|position| dropout.seek(position));
+            let ones = Tensor::ones((2, 50), DType::F32, &Device::Cpu).unwrap();
+            [(); 3].map(|()| (dropout.position(), values(&dropout.forward_t(&ones, true).unwrap())))
+        };
+        on_mesh("ranks=1", draw).remove(0)
+    };
+    let unbroken = masks(None);
+    assert!(unbroken[0].1 != unbroken[1].1 && unbroken[1].1 != unbroken[2].1);
+    assert_eq!(masks(Some(unbroken[1].0))[..2], unbroken[1..]);
+}
+
+#[test]
 fn dropout_masks_are_equal_on_replicas_and_independent_on_shares_and_data() {
     let masks = |mesh: Mesh| {
         let (dropout, ones) = (
