@@ -1,5 +1,7 @@
-//! Mixed collectives from several threads and groups, to show that memory, threads and descriptors
-//! stay flat. `cargo bench --bench soak -- MINUTES` runs for that long, 20 by default. Linux only.
+//! Mixed collectives from several threads and groups, and ranks that join and leave, to show that memory, threads
+//! and descriptors stay flat. `cargo bench --bench soak -- MINUTES` runs for that long, 20 by default. Linux only.
+
+mod membership;
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -15,12 +17,16 @@ const PHASES: u32 = 20;
 const CALLS_PER_GROUP: u64 = 100;
 /// Names the job that a process belongs to.
 const JOB: &str = "SOAK_JOB";
+const CHANGING: &str = "joins and leaves";
 
 fn main() -> Result<()> {
     let minutes = std::env::args().skip(1).find(|it| it != "--bench").unwrap_or("20".to_owned());
     let time = Duration::try_from_secs_f64(minutes.parse::<f64>().context("minutes")? * 60.0)?;
     if let Ok(job) = std::env::var(JOB) {
         let config = Loader::new().environment()?.load()?;
+        if job == CHANGING {
+            return membership::soak(&job, &config, time);
+        }
         return rankwise::run(&config, |session| soak(&job, &session, time)).map(drop);
     }
     // `cargo test --benches` runs this too.
@@ -33,6 +39,7 @@ fn main() -> Result<()> {
     let jobs = [
         ("threads", &["env", &format!("RANKWISE_CLUSTER__WORLD_SIZE={RANKS}")][..]),
         ("shared memory", &launcher),
+        (CHANGING, &[&["env"][..], &membership::SETTINGS].concat()),
         (
             "TCP",
             &[
@@ -85,6 +92,10 @@ fn soak(job: &str, session: &Session, time: Duration) -> Result<()> {
         }
         world.blocking().barrier()?;
     }
+    check_flat(job, &samples)
+}
+
+fn check_flat(job: &str, samples: &[[usize; 3]]) -> Result<()> {
     // The first quarter fills the allocator's and the stats' pools.
     let quarters = Vec::from_iter(samples.chunks(samples.len() / 4));
     for (index, (what, slack)) in
