@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The checks that are too slow for CI, above all that the release's programs still work. It needs Rust,
 # Python 3, g++ and the release's commit. Usage: check_release.sh [programs] [semver] [candle-cuda] [stand-ins]
-# [scale] [elastic] [torch] [wheel]
+# [scale] [elastic] [torch] [wheel] [arm] [install]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 root=$PWD
@@ -144,11 +144,32 @@ wheel() {
     done
 }
 
-(($#)) || set -- programs semver candle-cuda stand-ins scale elastic torch wheel
+# It needs micromamba, and Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user.
+arm() {
+    linux=aarch64-unknown-linux-gnu macos=aarch64-apple-darwin
+    [[ -d target/cross ]] || micromamba create --quiet -y -p "$root/target/cross" -c conda-forge \
+        rust=1.96 rust-std-{$linux,$macos}
+    export PATH=$root/target/cross/bin:$PATH CARGO_TARGET_DIR=$work/arm RUSTFLAGS=-Dwarnings
+    export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=cc
+    cargo check --locked --target $linux
+
+    # The C in two dependencies needs Apple's SDK, so their build scripts are skipped. All Rust is checked.
+    ring=$(cargo metadata --locked --format-version=1 | grep -o 'ring_core_[0-9_]*' | sort -u)
+    cargo check --locked --target $macos --config="target.$macos."{zstd,"$ring"}'.rustc-cfg=[]'
+
+    export TEST_EMULATOR=qemu-aarch64 QEMU_LD_PREFIX=/usr/aarch64-linux-gnu
+    cargo test --locked --target $linux --no-default-features --test it \
+        --config="target.$linux."{"linker='aarch64-linux-gnu-gcc'","runner='$TEST_EMULATOR'"} -- conformance::
+}
+
+install() {
+    CARGO_TARGET_DIR=$root/target scripts/check_install.sh
+}
+
+parts=(programs semver candle-cuda stand-ins scale elastic torch wheel arm install)
+(($#)) || set -- "${parts[@]}"
 for part; do
-    case $part in
-    programs | semver | candle-cuda | stand-ins | scale | elastic | torch | wheel) ("$part") ;;
-    *) echo "there is no part $part; the top of this script lists them" >&2 && exit 2 ;;
-    esac
+    [[ " ${parts[*]} " == *" $part "* ]] || { echo "there is no part $part; there are: ${parts[*]}" >&2 && exit 2; }
+    ("$part")
 done
 echo "passed against the release: $*"

@@ -78,7 +78,16 @@ pub(crate) fn role() -> Option<String> {
 
 /// A command that runs only the current test.
 pub(crate) fn this_test(role: &str) -> Command {
-    let mut command = Command::new(std::env::current_exe().unwrap());
+    let program = std::env::current_exe().unwrap();
+    // A program for another processor starts only under its emulator.
+    let mut command = match std::env::var_os("TEST_EMULATOR") {
+        Some(emulator) => {
+            let mut command = Command::new(emulator);
+            command.arg(program);
+            command
+        }
+        None => Command::new(program),
+    };
     let name = std::thread::current().name().unwrap().to_owned();
     command.args([&name, "--exact", "--nocapture", "--include-ignored"]).env(CHILD, role);
     command
