@@ -1,4 +1,7 @@
-//! Checkpoints that load on any world size, mesh, stage or strategy. `docs/checkpoints.md` has the format.
+//! Distributed checkpoints of weights and optimizer state, like `torch.distributed.checkpoint`. A checkpoint can be
+//! loaded with any world size, mesh, ZeRO stage or synchronization strategy.
+//!
+//! Save with [`Checkpoints`], and restore with [`load()`]. `docs/checkpoints.md` describes the format.
 
 mod check_in;
 mod folder;
@@ -25,7 +28,7 @@ pub(crate) use reader::Reader;
 use crate::params::{ParamStore, Variable};
 use crate::{Group, Pending, Result};
 
-/// A folder of checkpoints, which all ranks must see.
+/// A folder that holds a run's checkpoints, each in a subfolder. It must be on a file system that all ranks share.
 ///
 /// ```
 /// use rankwise::checkpoint::{self, Checkpoints, Progress};
@@ -63,27 +66,27 @@ pub struct Checkpoints {
     epoch: Option<u64>,
 }
 
-/// How far a run has come.
+/// One rank's position in a training run, which is saved with a checkpoint so that the run can resume there.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Progress {
-    /// The steps that are done.
+    /// The number of completed steps.
     pub step: u64,
-    /// How much of the data they have used, in any unit.
+    /// How much of the data those steps have consumed, in a unit of your choice.
     pub data_position: u64,
-    /// Anything else, up to 1 GiB.
+    /// Any other state that you want to save, such as a random generator's, up to 1 GiB.
     pub user_bytes: Vec<u8>,
 }
 
 impl Progress {
-    /// With no bytes of the user's.
+    /// Creates a `Progress` with empty [`user_bytes`](Self::user_bytes).
     pub fn new(step: u64, data_position: u64) -> Self {
         Self { step, data_position, user_bytes: Vec::new() }
     }
 }
 
-/// What can be saved and loaded: `&mut` a [`Replica`](crate::sync::Replica) or a
-/// [`Sharded`](crate::zero::Sharded).
+/// A model's weights and optimizer state, borrowed for saving or loading. Where a function takes `impl Into<State>`,
+/// pass a `&mut` reference to a [`Replica`](crate::sync::Replica) or a [`Sharded`](crate::zero::Sharded).
 pub struct State<'a>(pub(crate) &'a mut ParamStore);
 
 impl fmt::Debug for State<'_> {
@@ -93,12 +96,13 @@ impl fmt::Debug for State<'_> {
 }
 
 impl Checkpoints {
-    /// The folder is made by the first save. The newest two checkpoints are kept.
+    /// Creates a handle to `folder`, which the first save creates if it is missing. By default the newest two
+    /// checkpoints are kept.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
         Self { folder: folder.into(), kept: 2, spared: None, epoch: None }
     }
 
-    /// Keeps the newest `count`, and at least one.
+    /// Sets how many of the newest checkpoints are kept when a save removes old ones. A `count` of 0 is treated as 1.
     #[must_use]
     pub fn keep(self, count: usize) -> Self {
         Self { kept: count.max(1), ..self }
@@ -136,27 +140,30 @@ impl Checkpoints {
         save::save_in_turns(self, group, model, state, progress)
     }
 
-    /// The folder of the newest whole checkpoint, if there is one.
+    /// Returns the folder of the newest complete checkpoint, or `None` if there is none.
     pub fn latest(&self) -> Result<Option<PathBuf>> {
         Ok(folder::list(&self.folder)?.pop().map(|(_, path)| path))
     }
 
-    /// Removes them all. One rank calls it.
+    /// Removes all checkpoints in the folder. This is not a collective, so call it on one rank only.
     pub fn clear(&self) -> Result<()> {
         folder::prune(&self.folder, 0, None, || ())
     }
 
-    /// Saves `state` between two steps, with each rank's `progress`, and returns the new folder. This
-    /// is a collective, and it blocks. If any rank cannot write its part, all get that error, the
-    /// earlier checkpoints stay as they are, and training can go on. A rank that is silent for
-    /// `cluster.timeout` fails the others with a time-out.
+    /// Saves `state` with each rank's `progress`, and returns the new checkpoint's folder. This is a blocking
+    /// collective, which must be called between steps.
+    ///
+    /// If any rank cannot write its part, all ranks get that error, the earlier checkpoints stay intact, and training
+    /// can continue. If a rank is silent for `cluster.timeout`, the others fail with a timeout.
     pub fn save<'a>(&self, state: impl Into<State<'a>>, progress: &Progress) -> Result<PathBuf> {
         save::save(self, state.into().0, progress)
     }
 
-    /// Does as [`save`](Self::save), but blocks only to copy this rank's part into the host's memory. A thread
-    /// writes that while training goes on. The next save or load of `state` first waits for it, and so must
-    /// you before the session ends.
+    /// Like [`save`](Self::save), but blocks only to copy this rank's part into host memory. A background thread writes
+    /// the copy while training continues.
+    ///
+    /// The next save or load of `state` first waits for that write. Wait for the returned [`Pending`] before the
+    /// session ends.
     pub fn async_save<'a>(
         &self,
         state: impl Into<State<'a>>,
@@ -172,14 +179,16 @@ pub(crate) fn is_checkpoint(folder: impl AsRef<Path>) -> bool {
     folder.as_ref().join(manifest::FILE).exists()
 }
 
-/// What each rank gave with the checkpoint in this folder, in rank order. It needs no job.
+/// Reads the [`Progress`] that each rank saved in the folder `checkpoint`, in rank order. This is not a collective, and
+/// needs no session.
 pub fn progress(checkpoint: impl AsRef<Path>) -> Result<Vec<Progress>> {
     load::progress(checkpoint.as_ref(), &manifest::Manifest::read(checkpoint.as_ref())?)
 }
 
-/// Replaces `state` with the checkpoint in this folder, and returns its [`progress`]. This is a
-/// collective, and it blocks. A checkpoint that is damaged or does not fit is refused on all ranks
-/// before anything is replaced.
+/// Loads the weights and optimizer state in the folder `checkpoint` into `state`, and returns the [`Progress`] of each
+/// rank that saved it. This is a blocking collective.
+///
+/// A checkpoint that is damaged or does not match the model is refused on all ranks, before anything is replaced.
 pub fn load<'a>(
     checkpoint: impl AsRef<Path>,
     state: impl Into<State<'a>>,

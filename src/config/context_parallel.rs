@@ -10,13 +10,13 @@ const METHODS: Choice<ContextParallelMethod> = Choice(&[
     ("ulysses", ContextParallelMethod::Ulysses),
 ]);
 
-/// The `[context_parallel]` section, for rows that are too long for one device.
+/// The `[context_parallel]` section, for sequences that are too long for one device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ContextParallelConfig {
-    /// How many ranks divide each row's tokens through the whole model.
+    /// The number of ranks that split each sequence's tokens in every layer, like Megatron's `context_parallel_size`.
     pub cp_size: usize,
-    /// How their queries attend to each other's keys.
+    /// How attention is computed across the context-parallel ranks.
     pub method: ContextParallelMethod,
 }
 
@@ -26,16 +26,17 @@ impl Default for ContextParallelConfig {
     }
 }
 
-/// How the ranks that divide a row's tokens compute attention.
+/// How context-parallel ranks, which each hold part of a sequence, compute attention.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ContextParallelMethod {
-    /// Whichever of the others can serve and moves fewer bytes.
+    /// Chooses the method that communicates fewer bytes, among those that the model allows.
     Auto,
-    /// Keys and values pass around a ring, while each rank computes with those that it has.
+    /// Ring Attention: keys and values pass around a ring of ranks, while each rank attends to those that it currently
+    /// holds.
     Ring,
-    /// An all-to-all gives each rank all tokens of some heads, as in DeepSpeed-Ulysses. It needs a query head
-    /// for each rank.
+    /// DeepSpeed-Ulysses: an all-to-all gives each rank all tokens for some of the heads. It needs at least one query
+    /// head for each rank.
     Ulysses,
 }
 

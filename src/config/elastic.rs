@@ -4,18 +4,20 @@ use super::reader::Reader;
 use super::rules::{OrNone, Whole};
 use super::{CommunicationBackend, Config, MAX_RANKS, SyncConfig};
 
-/// The `[elastic]` section. With `min_ranks`, training outlives lost ranks and takes in new ones.
+/// The `[elastic]` section. Setting `min_ranks` turns on elastic training, which continues when ranks are lost and
+/// admits new ones.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ElasticConfig {
-    /// The fewest ranks that train. Fewer save a checkpoint and wait for others.
+    /// The fewest ranks that may train. With fewer, the run saves a checkpoint and waits up to `cluster.join_timeout`
+    /// for more to join.
     pub min_ranks: Option<usize>,
     /// The most ranks that train. Any others wait as spares.
     pub max_ranks: Option<usize>,
 }
 
 impl ElasticConfig {
-    /// Whether `min_ranks` is set.
+    /// Returns whether elastic training is on, which it is when `min_ranks` is set.
     pub fn is_on(&self) -> bool {
         self.min_ranks.is_some()
     }

@@ -16,7 +16,7 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 const VARIABLE_PREFIX: &str = "RANKWISE_";
 pub(super) const HOST: &str = "the host's settings";
 
-/// Builds a [`Config`] from several sources. Later ones win.
+/// Builds a [`Config`] from several sources. A source that is added later overrides earlier ones.
 ///
 /// ```
 /// use rankwise::config::Loader;
@@ -36,17 +36,18 @@ pub struct Loader {
 }
 
 impl Loader {
-    /// A loader with only the defaults.
+    /// Creates a loader that has only the default settings.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Adds a TOML file. Paths in it are relative to it.
+    /// Adds a TOML file of at most 1 MiB. Paths in the file are relative to the file's folder.
     pub fn file(self, path: impl AsRef<Path>) -> Result<Self> {
         self.table(path, "")
     }
 
-    /// Adds one table of the host's own TOML file, such as `"service.rankwise"`.
+    /// Adds the table `name`, such as `"service.rankwise"`, from your application's own TOML file. It fails if the file
+    /// has no such table.
     pub fn table(self, path: impl AsRef<Path>, name: &str) -> Result<Self> {
         let path = path.as_ref();
         let origin = path.display().to_string();
@@ -62,9 +63,9 @@ impl Loader {
         self.add_table(table, &origin, path.parent().unwrap_or(Path::new("")))
     }
 
-    /// Adds one table of the host's own [`config::Config`](config_rs::Config), such as `"service.rankwise"`, with
-    /// whatever the host has layered into it. Values keep their types, and an error names their source. A path is
-    /// relative to the file that gave it.
+    /// Adds the table `name`, such as `"service.rankwise"`, from your application's own
+    /// [`config::Config`](config_rs::Config), with all the sources that were layered into it. Values keep their types,
+    /// errors name a value's source, and a path is relative to the file that gave it.
     pub fn host_config(mut self, host: &config_rs::Config, name: &str) -> Result<Self> {
         let table = host.get_table(name).map_err(|problem| error::config(name, HOST, problem))?;
         let entries = table.into_iter().flat_map(|(section, value)| match value.kind {
@@ -94,12 +95,12 @@ impl Loader {
         Ok(self)
     }
 
-    /// Adds TOML text.
+    /// Adds settings from a string of TOML.
     pub fn text(self, toml: &str) -> Result<Self> {
         self.add_table(parse(toml, "TOML text")?, "TOML text", Path::new(""))
     }
 
-    /// Adds every `RANKWISE_SECTION__KEY` variable.
+    /// Adds every environment variable of the form `RANKWISE_SECTION__KEY`, such as `RANKWISE_CLUSTER__WORLD_SIZE`.
     pub fn environment(mut self) -> Result<Self> {
         for (name, text) in std::env::vars_os().collect::<BTreeMap<_, _>>() {
             let name = name.to_string_lossy();
@@ -115,7 +116,7 @@ impl Loader {
         Ok(self)
     }
 
-    /// Adds one `KEY=VALUE`, such as `train.steps=10`. Text needs no quotes.
+    /// Adds one `KEY=VALUE` override, such as `train.steps=10`. A string value needs no quotes.
     pub fn set(mut self, assignment: &str) -> Result<Self> {
         let malformed = || error::config(assignment, "--set", "expected KEY=VALUE");
         let (key, text) = assignment.split_once('=').ok_or_else(malformed)?;
@@ -123,7 +124,8 @@ impl Loader {
         Ok(self)
     }
 
-    /// Checks every key and value.
+    /// Checks every key and value, and returns the settings. An unknown key, a bad value or a conflict between keys is
+    /// an error that names the key and its source.
     pub fn load(self) -> Result<Config> {
         self.load_over(Config::default())
     }

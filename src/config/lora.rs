@@ -15,15 +15,17 @@ pub(crate) const MAX_LORA_RANK: usize = 1 << 14;
 pub struct LoraConfig {
     /// The adapters' rank, which is PEFT's `r`.
     pub rank: Option<usize>,
-    /// An adapter's result is multiplied by `alpha / rank`. By default it is twice the rank.
+    /// PEFT's `lora_alpha`: an adapter's output is multiplied by `alpha / rank`. The default is twice the rank.
     pub alpha: Option<f64>,
-    /// The share of an adapter's inputs that a training step drops; none by default.
+    /// The dropout probability for an adapter's inputs during training; 0 by default.
     pub dropout: Option<f64>,
-    /// Names or patterns of the linear layers that get an adapter. By default all in the blocks do.
+    /// Names or patterns of the linear layers that get an adapter, like PEFT's `target_modules`. The default is every
+    /// linear layer in the transformer blocks.
     pub targets: Vec<String>,
-    /// The folder of a PEFT adapter to start from, whose settings are taken.
+    /// The folder of a PEFT adapter to start from. Its settings are used, and only `dropout` may be changed.
     pub path: Option<PathBuf>,
-    /// Whether the output is a whole model with the adapters added in, and not the adapters alone.
+    /// Whether the adapters are merged into the weights and a whole model is saved. Otherwise only the adapters are
+    /// saved.
     pub merge: bool,
 }
 

@@ -1,5 +1,6 @@
-//! Settings. They come from defaults, a TOML file, `RANKWISE_SECTION__KEY` variables and
-//! `KEY=VALUE` overrides, later ones winning. `docs/configuration.md` lists every key.
+//! The settings of a job, collected in [`Config`]. They come from the defaults, a TOML file, `RANKWISE_SECTION__KEY`
+//! environment variables and `KEY=VALUE` overrides, and a later source overrides an earlier one.
+//! `docs/configuration.md` lists every key.
 
 mod context_parallel;
 mod elastic;
@@ -49,8 +50,8 @@ pub use zero::{OffloadConfig, ZeroConfig};
 
 use crate::{CollectiveCommunication, Result};
 
-/// All settings. It can also be a field of the host's own settings, since it deserializes from a
-/// table with the same checks as from a file.
+/// All settings, with one field for each section of the TOML file. A `Config` can also be a field of your application's
+/// own settings, since deserializing it runs the same checks as loading a file.
 ///
 /// ```
 /// let mut config = rankwise::Config::with_ranks(4);
@@ -63,13 +64,13 @@ use crate::{CollectiveCommunication, Result};
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Config {
-    /// The ranks, and how they reach each other.
+    /// The number of ranks, their devices, and how they connect to each other.
     pub cluster: ClusterConfig,
-    /// How collectives run.
+    /// The algorithms, bucket size and limits of collectives.
     pub collective: CollectiveConfig,
-    /// What each rank keeps of its calls.
+    /// How much of its call history each rank keeps for debugging and traces.
     pub stats: StatsConfig,
-    /// The cluster that the simulator stands for.
+    /// The simulated cluster, for the simulator and for `rankwise plan`.
     pub sim: SimConfig,
     /// The model to train.
     pub model: ModelConfig,
@@ -77,28 +78,28 @@ pub struct Config {
     pub data: DataConfig,
     /// The training loop.
     pub train: TrainConfig,
-    /// The adapters that are trained in place of the model's weights.
+    /// LoRA adapters, which are trained in place of the model's weights.
     pub lora: LoraConfig,
     /// The optimizer and its learning rate.
     pub optimizer: OptimizerConfig,
-    /// How each variable is kept in step.
+    /// How data-parallel ranks synchronize gradients: by all-reduce or through parameter servers.
     pub sync: SyncConfig,
-    /// What the ranks divide among them.
+    /// ZeRO (FSDP) sharding of optimizer state, gradients and parameters.
     pub zero: ZeroConfig,
-    /// What lives off the device.
+    /// Offloading to host memory or disk.
     pub offload: OffloadConfig,
-    /// How adjacent ranks divide each layer, and which activations are kept.
+    /// Tensor and sequence parallelism, and gradient checkpointing.
     pub tensor_parallel: TensorParallelConfig,
-    /// How ranks divide the tokens of each row.
+    /// Context parallelism, which splits each sequence's tokens across ranks.
     pub context_parallel: ContextParallelConfig,
-    /// How ranks divide the layers into stages.
+    /// Pipeline parallelism, which splits the layers into stages.
     pub pipeline_parallel: PipelineParallelConfig,
-    /// How many ranks training may shrink and grow to.
+    /// Elastic training, in which ranks may leave and join during a run.
     pub elastic: ElasticConfig,
 }
 
 impl Config {
-    /// The defaults, with `world_size` ranks.
+    /// Returns the default settings, with `cluster.world_size` set to `world_size`.
     pub fn with_ranks(world_size: usize) -> Self {
         Self {
             cluster: ClusterConfig { world_size, ..ClusterConfig::default() },
@@ -106,12 +107,14 @@ impl Config {
         }
     }
 
-    /// Reads a TOML file, and then the environment. Paths in the file are relative to it.
+    /// Reads a TOML file, and then applies any `RANKWISE_SECTION__KEY` environment variables. Paths in the file are
+    /// relative to the file's folder.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         Loader::new().file(path)?.environment()?.load()
     }
 
-    /// Checks settings that were made or changed in code. Starting a session does so too.
+    /// Checks settings that were created or changed in code, and returns an error that names the offending key.
+    /// Starting a session runs the same checks.
     pub fn validate(&self) -> Result<()> {
         Loader::new().load_over(self.clone()).map(drop)
     }
@@ -147,7 +150,7 @@ impl<'de> Deserialize<'de> for Config {
     }
 }
 
-/// What carries the data between ranks.
+/// The back end that carries data between ranks, like the `backend` of PyTorch's `init_process_group`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum CommunicationBackend {
     /// An MPI library. It needs the feature `mpi`.
@@ -156,38 +159,39 @@ pub enum CommunicationBackend {
     NCCL,
     /// The Gloo library. It needs the feature `gloo`.
     Gloo,
-    /// TCP between machines, and memory within one unless `cluster.shared_memory` is off.
+    /// TCP between machines, and shared memory within a machine unless `cluster.shared_memory` is off.
     TCP,
-    /// Memory, between the threads or the processes of one machine.
+    /// Shared memory, for ranks that are threads or processes on one machine.
     InMemory,
 }
 
 impl CommunicationBackend {
-    /// Its name in the settings.
+    /// Returns the name that `cluster.backend` uses for this back end.
     pub fn name(self) -> &'static str {
         keys::BACKENDS.name_of(self)
     }
 }
 
-/// Which device a rank has.
+/// The device that a rank uses, as set by `cluster.device`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DeviceChoice {
-    /// A GPU under the NCCL back end, and otherwise the host.
+    /// A GPU if the NCCL back end is used, and otherwise the CPU.
     Auto,
-    /// The host.
+    /// The CPU and host memory.
     Host,
-    /// The GPU of this number. With none, the ranks of a machine take its GPUs in turn.
+    /// The CUDA GPU with this index. With `None`, a machine's ranks are assigned to its GPUs round-robin.
     Cuda(Option<usize>),
 }
 
-/// What starts a job's processes, and gives each its rank in its environment.
+/// The launcher that started the job's processes, whose environment variables give each process its rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Launcher {
-    /// The first of those below whose variables are set. They are listed innermost first.
+    /// Detects the launcher: the first of the variants below whose environment variables are set. A launcher that can
+    /// run inside another, as `torchrun` does inside Slurm, is listed first.
     Auto,
-    /// No launcher's variables are read.
+    /// No launcher's environment variables are read.
     None,
     /// `rankwise run`.
     Rankwise,
@@ -197,7 +201,7 @@ pub enum Launcher {
     OpenMpi,
     /// MPICH's `mpiexec`.
     Mpich,
-    /// Plain `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`.
+    /// The plain variables `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`, as with PyTorch's `env://`.
     Env,
     /// A step of a Slurm job, started by `srun`.
     Slurm,
@@ -208,47 +212,51 @@ pub enum Launcher {
 }
 
 impl Launcher {
-    /// Its name in the settings.
+    /// Returns the name that `cluster.launcher` uses for this launcher.
     pub fn name(self) -> &'static str {
         keys::LAUNCHERS.name_of(self)
     }
 }
 
-/// The `[cluster]` section.
+/// The `[cluster]` section: the number of ranks, their devices, and how they connect to each other.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ClusterConfig {
-    /// How many ranks run as threads when no launcher says otherwise.
+    /// The number of ranks to run as threads when there is no launcher. If [`rank`](Self::rank) is set, it is the
+    /// number of ranks in the whole job.
     pub world_size: usize,
-    /// What carries the data.
+    /// The back end that carries data between ranks.
     pub backend: CommunicationBackend,
-    /// Each rank's device.
+    /// The device that each rank uses.
     pub device: DeviceChoice,
-    /// How long a call may take from when it is made, if there is a limit.
+    /// How long a collective or point-to-point call may take, counted from when it is made, or `None` for no limit.
     pub timeout: Option<Duration>,
-    /// How long a process waits for the job's other processes.
+    /// How long a process waits for the job's other processes to start, and how long an elastic run waits for enough
+    /// ranks.
     pub join_timeout: Duration,
     /// How long queued calls may go on once their session is shut down or dropped.
     pub shutdown_timeout: Duration,
-    /// Whether processes read large messages straight from each other's memory.
+    /// Whether processes on one machine read large messages directly from each other's memory, which saves a copy.
     pub single_copy: bool,
     /// Whether ranks of one machine share memory under the TCP back end.
     pub shared_memory: bool,
-    /// How long a rank may be silent before it counts as lost.
+    /// How long a rank may send no heartbeat before it counts as lost.
     pub heartbeat_timeout: Duration,
-    /// Whose variables give this process its rank.
+    /// The launcher whose environment variables give this process its rank.
     pub launcher: Launcher,
     /// This process's rank, when no launcher gives one.
     pub rank: Option<usize>,
-    /// Where rank 0 meets the others, as `host:port`.
+    /// The rendezvous address at which rank 0 waits for the others, as `host:port`, like `MASTER_ADDR` and
+    /// `MASTER_PORT`.
     pub address: Option<String>,
     /// The address that this rank listens on, as `host` or `host:port`.
     pub listen: Option<String>,
-    /// The address that the others reach this rank at, as `host` or `host:port`.
+    /// The address at which other ranks connect to this rank, as `host` or `host:port`.
     pub advertise: Option<String>,
-    /// Members of a running job, each as `host:port`. With any, this process asks them to admit it.
+    /// The addresses of members of a running job, each as `host:port`. If any are given, this process asks to join that
+    /// job.
     pub join: Vec<String>,
-    /// The job's secret, which any address beyond loopback needs.
+    /// The secret that the job's ranks share. It is required for any address other than loopback.
     pub token: Option<Token>,
 }
 
@@ -275,21 +283,24 @@ impl Default for ClusterConfig {
     }
 }
 
-/// The `[collective]` section.
+/// The `[collective]` section: the algorithms, bucket size and limits of collectives.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CollectiveConfig {
-    /// The family of algorithms.
+    /// The family of algorithms that collectives use.
     pub communication: CollectiveCommunication,
-    /// The most bytes of buffers or gradients that are fused into one all-reduce.
+    /// The bucket size, like DDP's `bucket_cap_mb` but in bytes: the most data that is fused into one collective. With
+    /// 0, nothing is fused.
     pub bytes_per_pack: usize,
-    /// The most bytes that may be queued on one group.
+    /// The most bytes of asynchronous calls that may be queued on one group.
     pub max_queued_bytes: usize,
-    /// The most bytes that one serde value of a call may take.
+    /// The largest serialized size, in bytes, of one value in a collective on objects.
     pub max_object_bytes: usize,
-    /// Whether our own kernels do every reduction under MPI, Gloo and NCCL, as they always do elsewhere.
+    /// Whether reductions under MPI, Gloo and NCCL use this crate's own deterministic kernels, as the other back ends
+    /// always do.
     pub reproducible: bool,
-    /// Whether ranks compare each collective before MPI, Gloo or NCCL sees it.
+    /// Whether ranks check that they all made the same collective before MPI, Gloo or NCCL runs it. The other back ends
+    /// always check.
     pub check_signatures: bool,
 }
 
@@ -306,13 +317,14 @@ impl Default for CollectiveConfig {
     }
 }
 
-/// The `[stats]` section.
+/// The `[stats]` section: how much of its call history each rank keeps for debugging and traces.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StatsConfig {
-    /// How many ended calls a rank's record shows, and as many running and as many queued.
+    /// How many finished calls each rank remembers, as in PyTorch's flight recorder. The record also shows up to this
+    /// many running calls, and this many queued ones.
     pub recent_calls: usize,
-    /// How many of a rank's last calls a trace shows, and as many spans.
+    /// How many of its latest calls, and how many of its latest spans, each rank keeps for a trace.
     pub trace_events: usize,
     /// The folder in which a rank writes its recent calls when one of its groups fails.
     pub failure_dir: Option<PathBuf>,
@@ -332,7 +344,8 @@ pub(crate) fn refuse(key: &str, problem: impl std::fmt::Display) -> crate::Error
     rankwise_engine::error::config(key, "the settings", problem)
 }
 
-/// Reads a size as settings write it: `4096`, `64MiB` or `1.5 GB`.
+/// Parses a size such as `4096`, `64MiB` or `1.5 GB` into bytes. Returns `None` if the text is not a size, or if the
+/// size is too large.
 pub fn parse_size(text: &str) -> Option<usize> {
     let size: bytesize::ByteSize = text.trim().parse().ok()?;
     // A size too large to count is read as the largest number.

@@ -9,15 +9,16 @@ const SCHEDULES: Choice<PipelineSchedule> = Choice(&[
     ("interleaved", PipelineSchedule::Interleaved),
 ]);
 
-/// The `[pipeline_parallel]` section, for models whose layers are too many for one device.
+/// The `[pipeline_parallel]` section, for models with too many layers for one device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PipelineParallelConfig {
-    /// How many ranks divide the model's layers into stages.
+    /// The number of ranks that split the model's layers into stages, like Megatron's `pipeline_model_parallel_size`.
     pub pp_size: usize,
     /// The order of each rank's forward and backward passes.
     pub schedule: PipelineSchedule,
-    /// The stages on each rank under the interleaved schedule; 2 by default.
+    /// The number of stages on each rank under the interleaved schedule, like Megatron's
+    /// `virtual_pipeline_model_parallel_size`. It may be from 2 to 64, and is 2 by default.
     pub virtual_stages: Option<usize>,
 }
 
@@ -40,9 +41,11 @@ impl PipelineParallelConfig {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum PipelineSchedule {
-    /// `1f1b`: each rank has one stage, and takes turns at forward and backward passes once the pipeline is full.
+    /// The `1f1b` schedule: each rank has one stage, and alternates forward and backward passes once the pipeline is
+    /// full.
     OneForwardOneBackward,
-    /// Each rank has several smaller stages. The ranks idle less, and send and keep more activations.
+    /// The interleaved schedule: each rank has several smaller stages. The pipeline bubble is smaller, but ranks send
+    /// and keep more activations.
     Interleaved,
 }
 

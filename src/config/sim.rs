@@ -21,49 +21,50 @@ const KINDS: Choice<FaultKind> = Choice(&[
 const FLOPS: Real = Real(|x| (1e3..=1e21).contains(&x), "a number from 1e3 to 1e21");
 const FACTOR: Real = Real(|x| (1.0..=1e6).contains(&x), "a number from 1 to 1e6");
 
-/// The `[sim]` section: the cluster that is simulated, and what goes wrong in it.
+/// The `[sim]` section: the cluster that the simulator models, and the faults that it injects.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct SimConfig {
-    /// Decides the order of tasks, the jitter, and the faults that are drawn.
+    /// The random seed for the order of tasks, the jitter and the random faults.
     pub seed: u64,
-    /// Ranks fill the hosts in order, this many each.
+    /// The number of ranks on each host. Ranks fill the hosts in order.
     pub ranks_per_host: usize,
-    /// The least time that a bit travels from one host to another.
+    /// The one-way latency between hosts, before jitter.
     pub latency: Duration,
-    /// The most that is added to that, at random for each packet.
+    /// The most delay that is added at random to each packet's latency between hosts.
     pub jitter: Duration,
-    /// Each host's bits a second in each direction, which all its links share.
+    /// Each host's network bandwidth in each direction, in bits per second. All of the host's links share it.
     pub bandwidth: u64,
     /// The latency between two ranks of one host.
     pub local_latency: Duration,
-    /// The bits a second that a rank can send to the others of its host.
+    /// The bandwidth from a rank to the other ranks on its host, in bits per second.
     pub local_bandwidth: u64,
-    /// The bits a second of a copy to or from a rank's device.
+    /// The bandwidth of copies to or from a rank's device, in bits per second.
     pub copy_bandwidth: u64,
-    /// The bits a second of a rank's disk.
+    /// The bandwidth of a rank's disk, in bits per second.
     pub disk_bandwidth: u64,
-    /// A rank's floating-point operations a second in the products of linear layers. With none, they
-    /// take no time.
+    /// A rank's floating-point operations per second, in linear layers and in a simulated GPU's attention. With `None`,
+    /// those take no simulated time.
     pub flops: Option<f64>,
-    /// The bits a second at which the other kernels of a simulated GPU read and write its memory. With none,
-    /// they take no time.
+    /// A simulated GPU's memory bandwidth in bits per second, which sets the time of the kernels that `flops` does not
+    /// cover. With `None`, those take no simulated time.
     pub memory_bandwidth: Option<u64>,
-    /// The bytes that a rank has on its device. `rankwise plan` lists only the layouts that fit into them.
+    /// The memory of a rank's device, in bytes. `rankwise plan` lists only the layouts that fit in it.
     pub device_memory: Option<usize>,
-    /// The hosts whose connection differs from the above.
+    /// Overrides of the latency, jitter or bandwidth for particular hosts.
     pub hosts: Vec<LineConfig>,
-    /// The pairs of hosts whose link differs from what their connections give.
+    /// Overrides of the latency, jitter or bandwidth for the links between particular pairs of hosts.
     pub links: Vec<LineConfig>,
-    /// The faults that are planned.
+    /// The faults to inject, in addition to any random ones.
     pub faults: Vec<Fault>,
-    /// How many more are drawn from the seed.
+    /// How many random faults are drawn from the seed.
     pub random_faults: usize,
-    /// How many restarts and joins are drawn beside those.
+    /// How many random restarts and joins are drawn, in addition to `random_faults`.
     pub random_joins: usize,
-    /// A moment that is drawn lies within this time of the start, or of a call.
+    /// The time within which a random fault happens, counted from the start of the job or from one of a rank's first
+    /// `fault_calls` calls.
     pub fault_window: Duration,
-    /// That call is one of a rank's first this many.
+    /// How many of a rank's first calls a random fault may be timed from.
     pub fault_calls: usize,
     /// The virtual time after which ranks that still wait count as stuck.
     pub time_limit: Duration,
@@ -96,11 +97,12 @@ impl Default for SimConfig {
     }
 }
 
-/// One of `[[sim.hosts]]` or `[[sim.links]]`. What it leaves out stays as it was.
+/// An entry of `[[sim.hosts]]` or `[[sim.links]]`, which overrides the network settings of some hosts or of one link. A
+/// field that is `None` overrides nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LineConfig {
-    /// The hosts that it is about, from 0. A link has two.
+    /// The hosts that the entry applies to, numbered from 0. An entry for a link lists exactly two.
     pub hosts: Vec<usize>,
     /// See [`SimConfig::latency`].
     pub latency: Option<Duration>,

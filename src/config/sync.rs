@@ -10,30 +10,33 @@ use super::rules::{Choice, Flag, Many, OrNone, Seed, Text, Whole};
 use super::{COMMUNICATIONS, MAX_RANKS};
 use crate::CollectiveCommunication;
 
-/// A rule that gives every variable a synchronizer. [`SyncConfig`] has the options.
+/// One of AutoDist's rules for building a [`Strategy`](crate::sync::Strategy), which assigns each variable (parameter
+/// tensor) to an all-reduce or a parameter server. [`SyncConfig`] holds the rule's options.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Builder {
-    /// Every variable goes to the first server.
+    /// Every variable goes to the first parameter server.
     PS,
-    /// Each goes to the server that holds the fewest bytes so far.
+    /// Each variable goes to the parameter server that holds the fewest bytes so far.
     PSLoadBalancing,
-    /// Each is cut into equal parts along its first axis, which the servers take in turn.
+    /// Each variable is split into equal parts along its first axis, and the parameter servers take the parts in turn.
     PartitionedPS,
-    /// Each is cut into unequal parts along its first axis, which the servers take in turn.
+    /// Each variable is split into unequal parts along its first axis, and the parameter servers take the parts in
+    /// turn.
     UnevenPartitionedPS,
-    /// All are all-reduced, in groups of `chunk_size`.
+    /// Every variable is all-reduced, in fusion groups of `chunk_size` variables.
     AllReduce,
-    /// Each is cut into equal parts along its first axis, which are all-reduced.
+    /// Each variable is split into equal parts along its first axis, and the parts are all-reduced.
     PartitionedAR,
-    /// Each is cut into equal parts along a random axis, which are all-reduced.
+    /// Each variable is split into equal parts along a random axis, and the parts are all-reduced. A sparse variable is
+    /// always split along its first axis.
     RandomAxisPartitionAR,
-    /// Dense variables are all-reduced, and sparse ones go to the servers.
+    /// Dense variables are all-reduced, and sparse ones go to the parameter servers.
     Parallax,
 }
 
 impl Builder {
-    /// Its name in the settings.
+    /// Returns the name that `sync.builder` uses for this builder.
     pub fn name(self) -> &'static str {
         BUILDERS.name_of(self)
     }
@@ -47,15 +50,16 @@ impl Builder {
     }
 }
 
-/// How an all-reduce sends gradients.
+/// The compression that an all-reduce applies to gradients, like a DDP communication hook.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Compressor {
-    /// As `f32`.
+    /// Gradients are sent uncompressed, as `f32`.
     NoneCompressor,
-    /// As `f16`, summed in `f32`. A finite gradient stays finite.
+    /// Gradients are sent as `f16` and summed in `f32`. Values too large for `f16` are scaled, so a finite gradient
+    /// stays finite.
     HorovodCompressor,
-    /// As `f16`, and what rounding loses is added to the next step's gradient.
+    /// Gradients are sent as `f16` with error feedback: the rounding error is added to the next step's gradient.
     HorovodCompressorEF,
 }
 
@@ -78,32 +82,34 @@ pub(crate) const COMPRESSORS: Choice<Compressor> = Choice(&[
     ("HorovodCompressorEF", Compressor::HorovodCompressorEF),
 ]);
 
-/// The `[sync]` section: a builder with its options, or a strategy's file. With neither, every
-/// variable is all-reduced.
+/// The `[sync]` section, which chooses parameter servers and gradient compression. Give either a `builder` with its
+/// options or a `strategy` file. With neither, every gradient is all-reduced, as in DDP.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SyncConfig {
-    /// What makes the strategy.
+    /// The rule that builds the strategy from the model's variables.
     pub builder: Option<Builder>,
-    /// A file that holds one.
+    /// A strategy file to use in place of a builder, in TOML or AutoDist's protobuf.
     pub strategy: Option<PathBuf>,
-    /// How many variables or parts share a group of the all-reduce.
+    /// How many variables, or parts of variables, share one fusion group of the all-reduce.
     pub chunk_size: usize,
     /// The all-reduce's family of algorithms; the builder's own choice by default.
     pub spec: Option<CollectiveCommunication>,
-    /// How the all-reduce sends gradients.
+    /// The compression that the all-reduce applies to gradients.
     pub compressor: Compressor,
-    /// Whether a host keeps one copy of the served variables for its workers.
+    /// Whether each host caches one copy of the parameter servers' dense variables for all its workers.
     pub local_replication: bool,
-    /// Whether workers wait for each other at the servers.
+    /// Whether workers wait for each other at the parameter servers. If false, training is asynchronous.
     pub sync: bool,
-    /// How many steps a worker may be ahead of the slowest.
+    /// How many steps a worker may be ahead of the slowest, with parameter servers. A value above 0 needs `sync` to be
+    /// true.
     pub staleness: usize,
-    /// The ranks that serve; the first of each host by default.
+    /// The ranks that run a parameter server; the first rank of each host by default.
     pub servers: Vec<usize>,
-    /// Each rank's device, as in `node-a:GPU:0`; by default named after the job's hosts.
+    /// The name of each rank's device in the strategy, such as `node-a:GPU:0`. By default the names are made from the
+    /// job's hosts.
     pub replicas: Vec<String>,
-    /// Decides the random axes.
+    /// The random seed with which [`Builder::RandomAxisPartitionAR`] chooses axes.
     pub seed: u64,
 }
 
@@ -125,7 +131,7 @@ impl Default for SyncConfig {
     }
 }
 
-/// A builder with its default options.
+/// Selects the builder, with its default options.
 impl From<Builder> for SyncConfig {
     fn from(builder: Builder) -> Self {
         Self { builder: Some(builder), ..Self::default() }

@@ -10,19 +10,24 @@ use super::reader::Reader;
 use super::rules::{Flag, Rule, Whole};
 use super::{CommunicationBackend as Backend, Config, MAX_RANKS, same_name};
 
-/// The `[tensor_parallel]` section. `docs/tensor-parallel.md` explains it.
+/// The `[tensor_parallel]` section: Megatron-style tensor and sequence parallelism, and gradient checkpointing.
+/// `docs/tensor-parallel.md` has the details.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct TensorParallelConfig {
-    /// How many adjacent ranks divide each layer among them.
+    /// The number of consecutive ranks that split each layer's weights, like Megatron's `tensor_model_parallel_size`.
     pub tp_size: usize,
-    /// Whether those ranks also divide the tokens in norms and residuals.
+    /// Whether tensor-parallel ranks also split the tokens in norms and residual connections, as in Megatron's sequence
+    /// parallelism.
     pub sequence_parallel: bool,
-    /// What carries their data: a name that `cluster.backend` takes, or `auto` for the session's.
+    /// The back end of the tensor-parallel groups: any name that `cluster.backend` accepts, or `auto` for the session's
+    /// back end.
     pub communication_backend: String,
-    /// Whether their collectives overlap the matrix products that do not depend on them.
+    /// Whether tensor-parallel collectives overlap with the matrix products that do not depend on them.
     pub async_communication: bool,
-    /// From 0, which keeps every activation, to 3, which keeps the fewest.
+    /// How much computation is traded for activation memory, also when `tp_size` is 1. Level 0 keeps all activations,
+    /// and level 1, the default, recomputes attention scores. Level 2 is gradient checkpointing of each transformer
+    /// block, and level 3 also offloads the checkpointed activations.
     pub memory_optimization_level: u8,
 }
 

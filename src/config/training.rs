@@ -7,7 +7,8 @@ use rankwise_engine::update::{Method, Optimizer};
 
 use crate::DType;
 
-/// The `[model]` section: either `path`, or the sizes of a fresh model.
+/// The `[model]` section. Give either `path`, to fine-tune a pretrained model, or the sizes of a new model with random
+/// weights. The sizes are named as in Hugging Face's `config.json`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ModelConfig {
@@ -15,25 +16,25 @@ pub struct ModelConfig {
     pub path: Option<PathBuf>,
     /// The branch, tag or commit of a model on the hub; `main` by default.
     pub revision: Option<String>,
-    /// A `tokenizer.json` to use in place of the model's. A fresh model reads bytes without one.
+    /// A `tokenizer.json` to use in place of the model's own. Without one, a new model uses bytes as its tokens.
     pub tokenizer: Option<PathBuf>,
     /// The width of the residual stream.
     pub hidden_size: Option<usize>,
     /// The width of the MLP; three times `hidden_size` by default.
     pub intermediate_size: Option<usize>,
-    /// The number of blocks.
+    /// The number of transformer blocks.
     pub num_hidden_layers: Option<usize>,
     /// The number of query heads.
     pub num_attention_heads: Option<usize>,
     /// The number of key and value heads; as many as query heads by default.
     pub num_key_value_heads: Option<usize>,
-    /// The number of tokens; the tokenizer's by default.
+    /// The size of the vocabulary; the tokenizer's by default.
     pub vocab_size: Option<usize>,
     /// Whether the output layer shares the embedding's weights, as it does by default.
     pub tie_word_embeddings: Option<bool>,
 }
 
-/// The `[data]` section.
+/// The `[data]` section: the data for training and evaluation. A *row* is one training sequence.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DataConfig {
@@ -41,13 +42,14 @@ pub struct DataConfig {
     pub path: Vec<PathBuf>,
     /// The files or folders that the model is evaluated on.
     pub eval_path: Vec<PathBuf>,
-    /// The share of `path` that is held out for evaluation, in place of an `eval_path`.
+    /// The fraction of the training data that is held out for evaluation, as an alternative to `eval_path`.
     pub eval_fraction: Option<Fraction>,
-    /// Whether chats, completions and rows of ids are packed into full rows, with no attention between them.
+    /// Whether several short examples (chats, completions or lists of token ids) are packed into one sequence, with no
+    /// attention between them.
     pub pack: bool,
-    /// Whether each pass over the data takes the rows in a new order.
+    /// Whether the data is shuffled anew for each epoch.
     pub shuffle: bool,
-    /// For a key of a row, such as `prompt`, the name that the data has for it.
+    /// Maps a field that the trainer reads, such as `prompt`, to the name of the column that holds it in your data.
     pub columns: BTreeMap<String, String>,
 }
 
@@ -72,68 +74,71 @@ pub struct Fraction(f64);
 impl Eq for Fraction {}
 
 impl Fraction {
-    /// Gives `None` for any other number.
+    /// Returns `value` as a fraction, or `None` unless it is above 0 and below 1.
     pub fn new(value: f64) -> Option<Self> {
         (value > 0.0 && value < 1.0).then_some(Self(value))
     }
 
-    /// The number.
+    /// Returns the fraction as an `f64`.
     pub fn get(self) -> f64 {
         self.0
     }
 }
 
-/// The `[train]` section.
+/// The `[train]` section: the run's length, batch size, precision, output and checkpoints.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TrainConfig {
-    /// The most optimizer steps. With no `epochs` either, they are 100.
+    /// The maximum number of optimizer steps. If neither this nor `epochs` is set, a run takes 100 steps.
     pub steps: Option<usize>,
-    /// The most passes over the data. Each ends with a batch of the rows that are left.
+    /// The maximum number of epochs. An epoch's last batch may be smaller, as with `drop_last=False`.
     pub epochs: Option<usize>,
-    /// The steps between evaluations; 100 by default. The last step has one too.
+    /// The number of steps between evaluations; 100 by default. The model is also evaluated after the last step.
     pub eval_every: Option<usize>,
-    /// The rows of one step, over all ranks.
+    /// The number of sequences in one optimizer step over all ranks, like DeepSpeed's `train_batch_size`.
     pub global_batch: usize,
-    /// The most tokens in a row.
+    /// The maximum number of tokens in a sequence.
     pub seq_len: usize,
-    /// Decides fresh weights and the order of rows.
+    /// The random seed for a new model's weights and for the order of the data.
     pub seed: u64,
-    /// The most rows that a rank computes at once; its whole share by default, or with `reproducible` one.
+    /// The most sequences in one forward pass on a rank, which accumulates gradients over its share of `global_batch`.
+    /// The default is that whole share, a smaller part of it under pipeline parallelism, and 1 with `reproducible`.
     pub micro_batch: Option<usize>,
-    /// Whether the result has the same bits on any number of data-parallel ranks, at any ZeRO stage.
+    /// Whether results are bitwise identical on any number of data-parallel ranks and at any ZeRO stage.
     pub reproducible: bool,
-    /// The type of the weights and activations that a step computes with: `f32` or `bf16`.
+    /// The dtype of the weights and activations that a step computes with: `f32`, or `bf16` for mixed precision.
     pub precision: DType,
     /// Names or patterns of the parameters that are not trained.
     pub freeze: Vec<String>,
-    /// Compute threads for each rank; its share of the cores by default.
+    /// The number of compute threads for each rank. By default a machine's ranks share its cores.
     pub threads: Option<usize>,
     /// The folder that the trained model is saved in.
     pub output: Option<PathBuf>,
-    /// The element type of that model's weights.
+    /// The dtype in which the trained model's weights are saved.
     pub export_dtype: ExportDtype,
-    /// Whether a model that is already in `output` may be replaced.
+    /// Whether a model or checkpoints that are already in `output` may be replaced.
     pub overwrite: bool,
-    /// After how many steps a checkpoint is saved in `output`. The last step has one too.
+    /// The number of steps between checkpoints, which are saved in `output`. If it is set, the last step saves one too.
     pub checkpoint_every: Option<usize>,
-    /// Whether training goes on while those are written, from a copy in the host's memory.
+    /// Whether checkpoints are written in the background, from a copy in host memory, while training continues.
     pub async_save: bool,
-    /// How many of the newest checkpoints are kept, beside the best. `usize::MAX` keeps all.
+    /// How many of the newest checkpoints are kept, in addition to the one with the lowest evaluation loss.
+    /// `usize::MAX` keeps all.
     pub keep_checkpoints: usize,
-    /// The checkpoint to go on from.
+    /// The checkpoint to resume from.
     pub resume: Option<Resume>,
-    /// Whether that checkpoint may be of other data, or of another order of it.
+    /// Whether a run may resume from a checkpoint that was trained on other data, or on the same data in another order.
     pub allow_changed_data: bool,
 }
 
-/// The element type in which a trained model is saved.
+/// The dtype in which a trained model's weights are saved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ExportDtype {
-    /// The source's, unless rounding to that changes the update by a tenth of its norm or more. Then `f32`.
+    /// The source model's dtypes, unless rounding to them would undo too much of the training, in which case `f32` is
+    /// used. The limit is a rounding error of a tenth of the norm of the weights' total change.
     Auto,
-    /// The type that each weight was stored in.
+    /// The dtype that each weight has in the source model.
     Source,
     /// `f32`, which loses nothing.
     F32,
@@ -143,13 +148,13 @@ pub enum ExportDtype {
     F16,
 }
 
-/// Where a run finds the checkpoint that it goes on from.
+/// Where a run finds the checkpoint that it resumes from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Resume {
-    /// The newest in its own output folder. If there is none, it starts from the beginning.
+    /// The newest checkpoint in `train.output`. If there is none, the run starts from the beginning.
     Auto,
-    /// The newest in this output folder, or this checkpoint itself.
+    /// A checkpoint's folder, or a run's output folder for its newest checkpoint.
     From(PathBuf),
 }
 
@@ -195,7 +200,7 @@ impl super::Config {
     }
 }
 
-/// The optimizers.
+/// The built-in optimizers, which compute the same updates as PyTorch's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum OptimizerKind {
@@ -209,39 +214,40 @@ pub enum OptimizerKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum LrSchedule {
-    /// It stays at `lr`.
+    /// The learning rate stays at `lr`.
     Constant,
-    /// It falls from `lr` toward `min_lr` along half a cosine.
+    /// The learning rate falls from `lr` toward `min_lr` along half a cosine.
     Cosine,
-    /// It falls from `lr` toward `min_lr` along a line.
+    /// The learning rate falls linearly from `lr` toward `min_lr`.
     Linear,
 }
 
-/// The `[optimizer]` section.
+/// The `[optimizer]` section: the optimizer, gradient clipping and the learning-rate schedule.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct OptimizerConfig {
-    /// Which optimizer.
+    /// The optimizer to use.
     pub kind: OptimizerKind,
-    /// The learning rate, or its peak.
+    /// The learning rate, or its peak if there is a warm-up or a schedule.
     pub lr: f64,
-    /// The decay of AdamW's two moments.
+    /// The decay rates of AdamW's first and second moments.
     pub betas: [f64; 2],
-    /// Keeps AdamW from dividing by zero.
+    /// The term that AdamW adds to its denominator for numerical stability.
     pub eps: f64,
     /// SGD's momentum.
     pub momentum: f64,
-    /// The decay of weights that have more than one dimension.
+    /// The weight decay. It is not applied to one-dimensional parameters, such as biases and norms.
     pub weight_decay: f64,
-    /// The gradient is scaled down to this norm. Zero turns that off.
+    /// The largest allowed norm of the whole gradient, like the `max_norm` of `clip_grad_norm_`. With 0, gradients are
+    /// not clipped.
     pub clip_norm: f64,
-    /// The steps over which the learning rate rises to `lr`.
+    /// The number of steps over which the learning rate rises linearly to `lr`.
     pub warmup_steps: usize,
-    /// Those steps as a share of the run's, rounded up, in place of `warmup_steps`.
+    /// The length of the warm-up as a fraction of the run's steps, rounded up. It is an alternative to `warmup_steps`.
     pub warmup_ratio: f64,
-    /// How it changes afterwards.
+    /// How the learning rate changes after the warm-up.
     pub schedule: LrSchedule,
-    /// Where a cosine or linear schedule ends.
+    /// The learning rate that a cosine or linear schedule falls toward.
     pub min_lr: f64,
 }
 
@@ -286,8 +292,8 @@ impl OptimizerConfig {
         norm.is_finite().then_some(factor.min(1.0))
     }
 
-    /// The learning rate of `step`, counted from 1, in a run of `steps`. The last step of the
-    /// warm-up has the full rate, and so does the first one after it.
+    /// Returns the learning rate of `step`, counted from 1, in a run of `steps` steps. The last step of the warm-up has
+    /// the full rate, and so does the first step after it.
     pub fn lr_at(&self, step: usize, steps: usize) -> f64 {
         let warmup = self.warmup_steps.max((self.warmup_ratio * steps as f64).ceil() as usize);
         if step <= warmup {

@@ -21,21 +21,25 @@ const DTYPES: Choice<DType> = Choice(&[
 const TIERS: Choice<Tier> =
     Choice(&[("none", Tier::Device), ("cpu", Tier::Cpu), ("disk", Tier::Disk)]);
 
-/// The `[zero]` section.
+/// The `[zero]` section, which shards a model's state across data-parallel ranks, as DeepSpeed's ZeRO and PyTorch's
+/// FSDP do.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ZeroConfig {
-    /// What the ranks divide among them: from 1 the optimizer's state, from 2 the gradients too, and
-    /// at 3 the parameters too.
+    /// The ZeRO stage. Stage 0 shards nothing, like DDP. Stage 1 shards the optimizer state, stage 2 also the
+    /// gradients, and stage 3 also the parameters, like FSDP's `FULL_SHARD`.
     pub stage: usize,
-    /// The adjacent ranks that divide one copy of that state; all by default. Such groups are replicas of
-    /// each other, as under FSDP's `HYBRID_SHARD`.
+    /// How many consecutive ranks shard one copy of the model's state; by default, all data- and context-parallel
+    /// ranks. It must divide their number, and the resulting groups are replicas of each other, as under FSDP's
+    /// `HYBRID_SHARD`.
     pub shard_size: Option<usize>,
-    /// The type in which working copies of the parameters are stored and sent: `f32`, `bf16` or `f16`.
+    /// The dtype in which the parameters for the forward and backward passes are stored and communicated: `f32`, `bf16`
+    /// or `f16`. The master weights stay `f32`.
     pub param_dtype: DType,
-    /// A parameter of up to this many bytes as `f32` stays whole, on the device.
+    /// The size, in bytes as `f32`, up to which a parameter stays unsharded and on the device, like DeepSpeed's
+    /// `stage3_param_persistence_threshold`.
     pub keep_whole: usize,
-    /// The most bytes of parameters that are fetched ahead of their use; a few layers by default.
+    /// The most bytes of parameters that are prefetched ahead of their use; a few layers' worth by default.
     pub prefetch: Option<usize>,
 }
 
@@ -68,22 +72,24 @@ impl ZeroConfig {
     }
 }
 
-/// The `[offload]` section.
+/// The `[offload]` section, which moves state from the device to host memory or disk, as ZeRO-Offload and ZeRO-Infinity
+/// do.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct OffloadConfig {
-    /// Where the parameters live between their uses.
+    /// Where the parameters are kept between uses, like DeepSpeed's `offload_param`.
     pub params: Tier,
-    /// Where the reduced gradients wait for the step.
+    /// Where the reduced gradients are kept until the optimizer step.
     pub grads: Tier,
-    /// Where the optimizer's state lives.
+    /// Where the optimizer state is kept, like DeepSpeed's `offload_optimizer`.
     pub optimizer: Tier,
-    /// Where blocks' inputs wait at `memory_optimization_level` 3: by default with the host if the
-    /// passes run on a GPU, and else on the disk.
+    /// Where checkpointed activations are kept, which needs `tensor_parallel.memory_optimization_level = 3`. The
+    /// default is host memory when training on a GPU, and otherwise the disk.
     pub activations: Option<Tier>,
-    /// The folder for the disk tier; the system's temporary one by default.
+    /// The folder for state that is offloaded to disk; the system's temporary folder by default.
     pub dir: Option<PathBuf>,
-    /// The most bytes that a rank may hold on its device.
+    /// The most bytes of parameters, gradients and optimizer state that a rank may hold on its device. Activations do
+    /// not count.
     pub device_budget: Option<usize>,
 }
 
@@ -105,8 +111,8 @@ impl OffloadConfig {
 }
 
 impl Config {
-    /// Whether `[zero]` or `[offload]` asks for anything, so that training needs a
-    /// [`Sharded`](crate::zero::Sharded).
+    /// Returns whether training needs a [`Sharded`](crate::zero::Sharded). That is so with a ZeRO stage above 0, a
+    /// 16-bit `zero.param_dtype`, a device budget, or offloaded parameters, gradients or optimizer state.
     pub fn is_sharded(&self) -> bool {
         let Self { zero, offload, .. } = self;
         zero.stage > 0

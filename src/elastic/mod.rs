@@ -1,5 +1,7 @@
-//! Moves a model's weights and optimizer state to other ranks, with no checkpoint. `docs/elastic.md` has the
-//! rules, and says how the [trainer](crate::train) does this by itself.
+//! Elastic training: moves a model's weights and optimizer state to a new set of ranks through memory, with no
+//! checkpoint. Take a [`Snapshot`], regroup, build the model again, and restore the snapshot into it.
+//!
+//! `docs/elastic.md` has the rules, and describes how the [trainer](crate::train) does this automatically.
 //!
 //! ```
 //! use rankwise::elastic::Snapshot;
@@ -44,8 +46,8 @@ use crate::group::agreement::all_gather_in_time;
 use crate::params::{Extent, ParamStore, Shard, Update};
 use crate::{Group, Result};
 
-/// One rank's share of a model's weights and optimizer state, in the host's memory and apart from any group.
-/// The default has none, which is what a newcomer brings.
+/// One rank's share of a model's weights and optimizer state, held in host memory so that it outlives the model's
+/// group. A rank that has just joined uses `Snapshot::default()`, which is empty.
 #[derive(Default)]
 pub struct Snapshot {
     /// A store that could apply its last step, and has not learned whether any rank did.
@@ -60,24 +62,29 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// Moves all out of `state`, which then has no variables and refuses every call. This works after a failure
-    /// too, and needs no other rank. Gradients and a compressor's residuals are dropped.
+    /// Moves this rank's weights and optimizer state out of `state`, which then has no variables and refuses every
+    /// call. This needs no other rank, and also works after a failure. Gradients and error-feedback residuals are
+    /// dropped.
     ///
     /// # Errors
-    /// Some of the state is on parameter servers, or cannot be read.
+    ///
+    /// Fails if the model uses parameter servers, or if some of its state cannot be read.
     pub fn take<'a>(state: impl Into<State<'a>>) -> Result<Self> {
         let mut snapshot = Self::default();
         snapshot.add(state.into().0).map(|()| snapshot)
     }
 
-    /// Replaces the weights and the optimizer state of `state` with those in all its ranks' snapshots, and returns
-    /// how many steps they have taken. It needs the same variables and optimizer, on any ranks, stage or tiers.
-    /// This is a collective, and it blocks.
+    /// Loads the snapshots of all ranks into `state`, and returns the number of steps that the model has taken. `state`
+    /// must have the same variables and optimizer as before, but its ranks, ZeRO stage and offloading may differ. This
+    /// is a blocking collective.
     ///
-    /// The snapshot is then empty. After a failure it is whole, and can be restored on the next group.
+    /// On success the snapshot is left empty. After a failure it keeps its contents, and can be restored on the next
+    /// group.
     ///
     /// # Errors
-    /// [`Error::Regroup`](crate::Error::Regroup) names a part that no rank has.
+    ///
+    /// Returns [`Error::Regroup`](crate::Error::Regroup) if a part of the state is in no rank's snapshot. The error
+    /// names that part.
     pub fn restore<'a>(&mut self, state: impl Into<State<'a>>) -> Result<u64> {
         let store = state.into().0;
         let mesh = &store.slicing.mesh;
@@ -93,8 +100,8 @@ impl Snapshot {
         self.load_into(store, step).map(|()| step)
     }
 
-    /// Has the ranks that stay take over the shards of those that are leaving. A job needs this before it shrinks
-    /// as planned. This is a collective on a group of both, and it blocks.
+    /// Copies the shards of the ranks that are leaving into the snapshots of the ranks that stay. Call it before a
+    /// planned scale-down. This is a blocking collective, and `group` must include both kinds of rank.
     pub fn hand_over(&mut self, group: &Group, is_leaving: bool) -> Result<()> {
         let inventory = self.settle_and_list(group)?;
         let is_leaving = all_gather_in_time::<bool>(group, "some are leaving", Ok(is_leaving))?;

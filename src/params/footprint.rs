@@ -39,24 +39,27 @@ pub(super) struct Windows {
     pub(super) update: usize,
 }
 
-/// The bytes that one rank of a [`Sharded`](crate::zero::Sharded) needs, beside activations.
+/// An estimate of the memory that one rank of a [`Sharded`](crate::zero::Sharded) needs for weights, gradients and
+/// optimizer state. Activations are not included.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Footprint {
-    /// On the device, with the weights and gradients that are on their way.
+    /// The bytes on the device, including weights and gradients that are being gathered, prefetched or reduced.
     pub device: u64,
-    /// The least `offload.device_budget` that works, which leaves no room for prefetching.
+    /// The smallest `offload.device_budget` that works, in bytes. It leaves no room for prefetching.
     pub least_budget: u64,
-    /// In the host's memory, with what passes through it.
+    /// The bytes in host memory, for offloaded state and for staging transfers.
     pub cpu: u64,
-    /// On the disk.
+    /// The bytes of state that are offloaded to disk.
     pub disk: u64,
     #[serde(skip)]
     pub(super) windows: Windows,
 }
 
 impl Footprint {
-    /// For `variables` on `ranks` ranks, with the settings and the optimizer of `config`.
+    /// Estimates the memory for `variables` on `ranks` data-parallel ranks, with the `zero`, `offload` and `optimizer`
+    /// sections of `config`. It fails if `offload.device_budget` is too small, or if `zero.shard_size` does not divide
+    /// `ranks`.
     pub fn new(variables: &[Variable], ranks: usize, config: &Config) -> Result<Self> {
         let execution = Execution { precision: DType::F32, has_streams: false, is_ordered: false };
         Self::of(variables, ranks, config, config.optimizer.method().moments(), execution)

@@ -9,14 +9,17 @@ use super::{Compute, Variable};
 use crate::Result;
 use crate::config::OptimizerConfig;
 
-/// An optimizer in which a weight's update depends only on its own gradient and state, so that it can
-/// run on any part of a variable.
+/// A custom optimizer, for [`Sharded::with_optimizer`](crate::zero::Sharded::with_optimizer). Each weight's update must
+/// depend only on that weight's own gradient and state, as in Adam or SGD, so that it can run on any shard.
 pub trait ElementWise: Send + Sync {
-    /// How many numbers it keeps for each weight, at most 16. They start at zero.
+    /// Returns how many state values the optimizer keeps for each weight, such as 2 for Adam. The limit is 16, and the
+    /// values start at zero.
     fn moments(&self) -> usize;
 
-    /// Updates some weights and their moments, from their mean gradient after clipping. All slices
-    /// have one length. They may end in padding, which has a gradient of zero and is never read.
+    /// Updates a chunk of one variable's `weights` and their `moments` in place, from a `gradient` that is already
+    /// averaged over the ranks and clipped. Several threads may call this at once, on different chunks.
+    ///
+    /// All slices have the same length. They may end in padding, whose gradient is zero and whose results are ignored.
     fn update(
         &self,
         step: StepOf<'_>,
@@ -26,13 +29,13 @@ pub trait ElementWise: Send + Sync {
     );
 }
 
-/// Which step an [`ElementWise`] is taking.
+/// Tells [`ElementWise::update`] which variable and which optimizer step it is working on.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct StepOf<'a> {
-    /// The variable that the weights are of.
+    /// The variable that the weights belong to.
     pub variable: &'a Variable,
-    /// How often that has been updated, this time included.
+    /// How many times the variable has been updated, including this time, like Adam's `step`. It starts at 1.
     pub number: u64,
     /// The learning rate.
     pub lr: f64,

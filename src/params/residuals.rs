@@ -6,13 +6,15 @@ use super::Reducer;
 use super::buckets::Bucket;
 use crate::Result;
 
-/// What rounding to `f16` has lost on one rank and is still to be sent. Both have the variable's
-/// length, and belong to the sum over ranks, not to the mean.
+/// One rank's error-feedback residuals for one variable: what compressing gradients to `f16` has lost, which is added
+/// back in the next step. Both vectors have the variable's length, and are on the scale of the sum over ranks, not the
+/// mean.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Residuals {
-    /// Of this rank's own gradients.
+    /// The rounding error of this rank's own gradients.
     pub own: Vec<f32>,
-    /// Of the sums that this rank has made. It is zero where another rank makes them.
+    /// The rounding error of the sums that this rank computes for its part of the all-reduce. It is zero for elements
+    /// that another rank sums.
     pub summed: Vec<f32>,
 }
 

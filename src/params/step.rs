@@ -5,19 +5,19 @@ use rankwise_actors::server::protocol::{Figures, Receipt, Tally};
 use super::ParamStore;
 use crate::{Axis, Error, Group, Pending, ReduceOp, Result};
 
-/// What one step did.
+/// The result of one optimizer step. A *worker* is a rank that computes gradients.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Update {
-    /// The norm of the workers' mean gradient, before clipping. Where gradients are applied on
-    /// arrival, this worker's own counts in its place. What is not finite is not applied.
+    /// The norm of the workers' mean gradient, before clipping. For variables on stale or asynchronous parameter
+    /// servers, this worker's own gradient counts in place of the mean. A gradient that is not finite is not applied.
     pub grad_norm: f64,
-    /// The mean of what the workers gave to [`add_loss`](crate::sync::Replica::add_loss), if they gave any: in this step, or
-    /// where nobody waits for a mean, in each one's latest.
+    /// The mean of the losses that the workers gave to [`add_loss`](crate::sync::Replica::add_loss) in this step, or
+    /// `None` if they gave none. In stale or asynchronous training, it covers each worker's latest step.
     pub loss: Option<f64>,
-    /// How many workers those are.
+    /// The number of workers that [`loss`](Self::loss) covers.
     pub workers: usize,
-    /// How many more steps this worker has completed than the slowest.
+    /// How many more steps this worker has completed than the slowest worker.
     pub lead: u64,
 }
 

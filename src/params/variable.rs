@@ -7,18 +7,19 @@ use serde::{Deserialize, Serialize};
 use crate::DType;
 use crate::mesh::{Slice, Window};
 
-/// A named `f32` buffer of a model.
+/// Describes one parameter tensor of a model by its name, its shape and how it is trained. It holds no values; those
+/// are passed separately, as flat `f32` buffers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Variable {
-    /// Its name, by which the ranks and a strategy know it.
+    /// The name by which ranks, strategies and checkpoints identify the variable.
     pub name: String,
-    /// Its shape, with the last axis contiguous. A *row* is one index of the first axis.
+    /// The shape, in row-major order. A *row* is one index of the first axis.
     pub shape: Vec<usize>,
-    /// Whether a step touches few of its rows, so that only those should travel.
+    /// Whether a step touches only a few rows, so that only those need to be sent, as with `nn.Embedding(sparse=True)`.
     pub is_sparse: bool,
-    /// Whether it is never updated, whatever gradients it is given. It then costs no gradient, no
-    /// optimizer state and no reduction.
+    /// Whether the variable is never updated, whatever gradients it is given. A frozen variable needs no gradient
+    /// buffer, optimizer state or reduction.
     pub is_frozen: bool,
     /// If it is a slice: the axis, where it starts, and the whole's length.
     #[serde(default)]
@@ -30,7 +31,7 @@ pub struct Variable {
 }
 
 impl Variable {
-    /// A variable that travels whole.
+    /// Creates a dense variable, whose whole gradient is communicated.
     pub fn dense(name: impl Into<String>, shape: impl Into<Vec<usize>>) -> Self {
         Self {
             name: name.into(),
@@ -42,19 +43,22 @@ impl Variable {
         }
     }
 
-    /// One that travels by rows, such as an embedding.
+    /// Creates a sparse variable, such as an embedding table, for which only the rows that a step touches need to be
+    /// communicated.
     pub fn sparse(name: impl Into<String>, shape: impl Into<Vec<usize>>) -> Self {
         Self { is_sparse: true, ..Self::dense(name, shape) }
     }
 
-    /// Freezes it, as `requires_grad = False` does in PyTorch.
+    /// Freezes the variable, as `requires_grad = False` does in PyTorch.
     #[must_use]
     pub fn frozen(self) -> Self {
         Self { is_frozen: true, ..self }
     }
 
-    /// This rank's slice of a variable that the ranks of a [`Mesh`](crate::Mesh) divide. Their slices
-    /// must be equal or apart, and make up the whole; a store refuses any others.
+    /// Narrows the variable to `range` along `axis`, which is this rank's slice under tensor parallelism.
+    ///
+    /// The slices of the ranks of a [`Mesh`](crate::Mesh) must be identical or disjoint, and must cover the whole
+    /// variable. Otherwise building the model fails.
     #[must_use]
     pub fn sliced(mut self, axis: usize, range: Range<usize>) -> Self {
         self.shape = self.whole_shape();
@@ -64,13 +68,14 @@ impl Variable {
         self
     }
 
-    /// Where it lies within the whole, if it is a slice.
+    /// Returns where this slice lies within the whole variable, or `None` if the variable is not
+    /// [`sliced`](Self::sliced).
     pub fn slice(&self) -> Option<Slice> {
         let [axis, start, _] = self.within?;
         Some(Slice { axis, start, len: self.shape.get(axis).copied().unwrap_or(0) })
     }
 
-    /// Its shape before it was [`sliced`](Self::sliced).
+    /// Returns the variable's shape before it was [`sliced`](Self::sliced).
     pub fn whole_shape(&self) -> Vec<usize> {
         let mut shape = self.shape.clone();
         if let Some([axis, _, whole]) = self.within.filter(|[axis, ..]| *axis < shape.len()) {
@@ -88,7 +93,7 @@ impl Variable {
         Window::new(&self.whole_shape(), self.slice())
     }
 
-    /// The number of its values.
+    /// Returns the number of elements, like `numel()`. For a slice, only the slice's elements count.
     pub fn size(&self) -> usize {
         self.rows().saturating_mul(self.width())
     }

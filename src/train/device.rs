@@ -12,13 +12,13 @@ use crate::group::agreement::all_gather_object;
 use crate::params::Compute;
 use crate::{Config, Group, Session};
 
-/// The most bytes of its GPU that a rank's tensors have needed.
+/// The peak GPU memory of one rank's tensors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct GpuMemory {
-    /// In use at once, as `torch.cuda.max_memory_allocated` counts it.
+    /// The most bytes in use at once, like `torch.cuda.max_memory_allocated`.
     pub allocated: u64,
-    /// Taken from the driver, as `torch.cuda.max_memory_reserved` counts it.
+    /// The most bytes reserved from the driver, like `torch.cuda.max_memory_reserved`.
     pub reserved: u64,
 }
 

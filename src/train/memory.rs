@@ -34,32 +34,34 @@ pub(super) fn library_bytes(Config { context_parallel, pipeline_parallel, .. }: 
     (4 + of_context + of_pipeline) as u64 * (512 << 20)
 }
 
-/// The bytes that each rank is expected to need. It prints as a table.
+/// An estimate of the memory that each rank of a training run needs. Its `Display` form is a table.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct MemoryPlan {
-    /// In rank order.
+    /// The estimate for each rank, in rank order.
     pub ranks: Vec<RankMemory>,
-    /// The smaller of this machine's memory and its cgroup's limit, if either is known.
+    /// The smaller of this machine's memory and its cgroup's limit, in bytes, if either is known.
     pub limit: Option<u64>,
-    /// The free memory of this rank's GPU, if it trains on one.
+    /// The bytes that were free on this rank's GPU when the run was set up, if it trains on one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpu_free: Option<u64>,
 }
 
-/// One rank's bytes. The first three are on its device, which without a GPU is the host's memory too.
+/// The bytes that one rank is expected to need. `device`, `activations` and `logits` are on the rank's GPU, or in host
+/// memory if it has no GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct RankMemory {
-    /// Weights, gradients and optimizer state, with those that are on their way.
+    /// The bytes of weights, gradients and optimizer state on the device, including those in transit.
     pub device: u64,
-    /// What the layers keep for the backward pass, for rows of the data's mean length or its longest.
+    /// The bytes of activations that are kept for the backward pass. They are estimated for a micro-batch of rows of
+    /// the data's mean length, or for the longest single row if that needs more.
     pub activations: u64,
-    /// The output layer's result for those rows.
+    /// The bytes of the output layer's logits, for the same rows as [`activations`](Self::activations).
     pub logits: u64,
-    /// What is offloaded to the host, and what passes through it.
+    /// The bytes in host memory, for what is offloaded there and for staging transfers.
     pub cpu: u64,
-    /// What is offloaded to the disk.
+    /// The bytes that are offloaded to disk.
     pub disk: u64,
 }
 

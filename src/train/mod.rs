@@ -1,5 +1,5 @@
-//! Training of a Llama, Mistral or Qwen model, as `rankwise train` does it. Start from [`Trainer`].
-//! [`Export`] makes a model of a checkpoint, and [`Generator`] tries one out.
+//! Trains a Llama, Mistral or Qwen model, as `rankwise train` does. Start from [`Trainer`]. [`Export`] converts a
+//! checkpoint into a Hugging Face model, and [`Generator`] generates text with a model.
 
 mod batch;
 mod best;
@@ -65,7 +65,7 @@ pub enum Error {
     #[error("model {}: {problem}", path.display())]
     #[non_exhaustive]
     Model {
-        /// Its file, folder or name.
+        /// The model's file, folder or name on the hub.
         path: PathBuf,
         /// What is wrong.
         problem: String,
@@ -93,7 +93,8 @@ pub enum Error {
         problem: String,
     },
 
-    /// The loss or its gradient is not finite. The weights are those from before this step.
+    /// The training loss, its gradient or the evaluation loss is not finite. A gradient that is not finite is never
+    /// applied to the weights.
     #[error(
         "training diverged in step {step}: the loss is {loss} and the gradient's norm {grad_norm}"
     )]
@@ -101,9 +102,9 @@ pub enum Error {
     Diverged {
         /// The step, counted from 1.
         step: usize,
-        /// Its loss.
+        /// The step's training loss, or its evaluation loss if that is what diverged.
         loss: f64,
-        /// The norm of its gradient.
+        /// The norm of the step's gradient.
         grad_norm: f64,
     },
 }

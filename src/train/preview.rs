@@ -6,20 +6,23 @@ use crate::Config;
 use crate::mesh::Sizes;
 use crate::sync::{Overview, Strategy};
 
-/// The strategy that a run will have.
+/// The synchronization strategy that a training run would use, worked out without starting any ranks.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Preview {
-    /// With a node for each variable.
+    /// The strategy, expanded to one node for each variable.
     pub strategy: Strategy,
-    /// Where it puts them.
+    /// Where the strategy places each variable, and how many bytes each rank holds and moves.
     pub overview: Overview,
 }
 
 impl Preview {
-    /// For `cluster.world_size` ranks. If that is 1, as it may be under a launcher, the replicas in
-    /// the settings or in the strategy's file give the number. Without replicas all are on one host.
-    /// Under tensor parallelism it is that of the ranks that hold the first slices.
+    /// Works out the strategy for `cluster.world_size` ranks. If that is 1, as it may be under a launcher, the number
+    /// of replicas in `sync.replicas` or in the strategy file is used. Without replicas, all ranks are taken to be on
+    /// one host.
+    ///
+    /// Under tensor parallelism, the result is for the ranks whose tensor-parallel rank is 0. Pipeline parallelism is
+    /// refused.
     pub fn new(config: &Config) -> Result<Self> {
         if config.pipeline_parallel.pp_size > 1 {
             return Err(Error::setting(

@@ -24,7 +24,9 @@ use crate::{Axis, Config, Group, Mesh, Session};
 /// When neither `train.steps` nor `train.epochs` is set.
 pub(super) const STEPS: usize = 100;
 
-/// A run whose inputs have been read and checked, and that has allocated nothing large.
+/// A training run whose settings and data have been checked, but whose model is not loaded yet. Use it to inspect the
+/// [memory plan](Self::plan) or the [first rows](Self::first_rows) of data before you [`start`](Self::start) the
+/// [`Trainer`].
 pub struct Setup {
     pub(super) session: Session,
     /// The ranks that train. In an elastic run they are those of the last view in which this one did.
@@ -55,9 +57,9 @@ pub struct Setup {
 }
 
 impl Setup {
-    /// Reads the model's config and the data, and checks that the run fits in memory. This is a
-    /// collective on the world, and it blocks. Under `[elastic]` it starts the session's
-    /// [`Membership`](crate::membership::Membership), and waits for no other rank.
+    /// Reads the model's config and the data, and checks that the run fits in memory. This is a blocking collective on
+    /// all ranks. In an elastic run it instead starts the session's [`Membership`](crate::membership::Membership), and
+    /// waits for no other rank.
     pub fn new(session: &Session, config: &Config) -> Result<Self> {
         if config.elastic.is_on() {
             return Self::elastic(session, config, None);
@@ -88,8 +90,9 @@ impl Setup {
         setup.tell_others(ready).map(|()| setup)
     }
 
-    /// For a process that joins an elastic run, whose members would otherwise wait while it reads. This reads the
-    /// model and the data, and then starts a [`session`](Self::session) that asks `cluster.join` to admit it.
+    /// Sets up a process that joins a running elastic job. It reads the model and the data first, so that the job does
+    /// not wait for that, and then starts a [`session`](Self::session) that asks the members in `cluster.join` to admit
+    /// it. It fails unless `cluster.join` and `elastic.min_ranks` are set.
     pub fn join(config: &Config) -> Result<Self> {
         config.validate()?;
         if !config.elastic.is_on() || config.cluster.join.is_empty() {
@@ -99,12 +102,13 @@ impl Setup {
         Self::elastic(&Session::start(config)?, config, Some(inputs))
     }
 
-    /// The session that it runs on.
+    /// Returns the session that the run uses.
     pub fn session(&self) -> &Session {
         &self.session
     }
 
-    /// Has an elastic run heed the flag of [`Trainer::stop_when`] while it starts, too.
+    /// Registers the flag of [`Trainer::stop_when`] early, so that this rank can also leave an elastic run during
+    /// [`start`](Self::start). It fails if the run is not elastic.
     pub fn leave_when(&mut self, flag: Arc<AtomicBool>) -> Result<()> {
         let missing =
             || Error::setting("elastic.min_ranks", "a rank can only leave an elastic run");
@@ -227,19 +231,21 @@ impl Setup {
         Ok(())
     }
 
-    /// The memory that the run will need.
+    /// Returns the estimate of the memory that each rank will need.
     pub fn plan(&self) -> &MemoryPlan {
         &self.plan
     }
 
-    /// The first `count` rows that a fresh run trains on, or all if one pass has fewer.
+    /// Returns the first `count` rows (training sequences) of a run that starts from the beginning, or all rows if one
+    /// epoch has fewer.
     pub fn first_rows(&self, count: usize) -> Result<Vec<Row>> {
         let Inputs { source, data, .. } = &self.inputs;
         let mut stream = Stream::new(order_seed(&self.config), Position::default());
         data.rows(&stream.batch(data, source, count, true)?, source)
     }
 
-    /// A row's text in stretches, each with whether its tokens have a loss.
+    /// Decodes a row into spans of text, each with a flag that says whether its tokens count toward the loss. It fails
+    /// if the model has no tokenizer.
     pub fn text_of(&self, row: &Row) -> Result<Vec<(String, bool)>> {
         let missing =
             || Error::setting("model.tokenizer", "the model has none, so its rows have no text");
@@ -287,8 +293,8 @@ impl Setup {
         }
     }
 
-    /// Checks that the run can be saved, and loads the model or the checkpoint. This is a collective
-    /// on the world, and it blocks. A rank that joins an elastic run gets its state from the others.
+    /// Checks that the output can be saved, loads the model or the checkpoint, and returns the [`Trainer`]. This is a
+    /// blocking collective on all ranks. A rank that joins an elastic run gets its state from the other ranks.
     pub fn start(mut self) -> Result<Trainer> {
         match self.elastic.take() {
             Some(elastic) => Trainer::elastic(self, elastic),

@@ -1,5 +1,8 @@
-//! ZeRO: the ranks divide a model's state among them, and may keep their shards off the device. It
-//! works on named `f32` buffers, with no tensor library. `docs/zero.md` describes the stages.
+//! Shards a model's optimizer state, gradients and parameters across ranks, as DeepSpeed's ZeRO and PyTorch's FSDP do,
+//! and can offload the shards to host memory or disk.
+//!
+//! Start from [`Sharded`], which works on named `f32` buffers and needs no tensor library. `docs/zero.md` describes the
+//! stages.
 
 mod sharded;
 

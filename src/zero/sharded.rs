@@ -9,14 +9,15 @@ use crate::checkpoint::State;
 use crate::params::{Compute, ParamStore, Unsharded, Update, Variable};
 use crate::{Config, Error, Mesh, Result};
 
-/// One rank's share of a model's parameters, gradients and optimizer state, as `[zero]` and
-/// `[offload]` divide and place them.
+/// One rank's shard of a model's parameters, gradients and optimizer state, as in ZeRO or FSDP. The `[zero]` settings
+/// choose what is sharded, and the `[offload]` settings choose where it is kept.
 ///
-/// In each step, get a variable's [`values`](Self::values) just before each use and drop them after
-/// it, [`add`](Self::add) its gradient and mark it [`ready`](Self::ready), and take a
-/// [`step`](Self::step). All ranks must have as many micro-batches, and at stage 3 must ask for the
-/// same values in the same order. Calls name a variable by its index in the list given to
-/// [`new`](Self::new).
+/// In each step, get a variable's (parameter tensor's) [`values`](Self::values) just before each use, and drop them
+/// afterwards. Then [`add`](Self::add) its gradient and mark it [`ready`](Self::ready), and end with
+/// [`step`](Self::step). Methods identify a variable by its index in the list given to [`new`](Self::new).
+///
+/// All ranks must run the same number of micro-batches. At stage 3 they must also ask for the same values in the same
+/// order.
 ///
 /// ```
 /// use rankwise::{Config, Error, config::OptimizerKind, sync::Variable, zero::Sharded};
@@ -38,12 +39,14 @@ use crate::{Config, Error, Mesh, Result};
 pub struct Sharded(pub(crate) ParamStore);
 
 impl Sharded {
-    /// Takes the variables in the order in which the model uses them, and `zero`, `offload` and
-    /// `optimizer` from `config`. `load` gives a range of a variable's first values, and is asked only
-    /// for this rank's shard, by the first of the ranks that hold it. This is a collective, and it blocks.
+    /// Shards `variables` across `ranks`, with the `zero`, `offload` and `optimizer` sections of `config`. List the
+    /// variables in the order in which the model uses them. This is a blocking collective.
     ///
-    /// `ranks` is a [`Group`](crate::Group), or a [`Mesh`] if variables are [`sliced`](Variable::sliced). Then its
-    /// data group shards each slice, and ranges are within the slice.
+    /// `load(index, range)` returns that range of a variable's flattened initial weights. It is called only for this
+    /// rank's shard, and if several ranks hold that shard, only on the first of them.
+    ///
+    /// `ranks` is a [`Group`](crate::Group), or a [`Mesh`] if variables are [`sliced`](Variable::sliced) for tensor
+    /// parallelism. Each slice is then sharded across the mesh's data-parallel group, and `range` is within the slice.
     pub fn new<E: From<Error> + fmt::Display>(
         ranks: impl Into<Mesh>,
         variables: &[Variable],
@@ -55,7 +58,8 @@ impl Sharded {
             .map(Self)
     }
 
-    /// Does as [`new`](Self::new) with an optimizer of your own. Of `[optimizer]`, only `clip_norm` is used.
+    /// Like [`new`](Self::new), but updates the weights with your own optimizer. Of the `[optimizer]` settings, only
+    /// `clip_norm` is used.
     pub fn with_optimizer<E: From<Error> + fmt::Display>(
         ranks: impl Into<Mesh>,
         variables: &[Variable],
@@ -68,17 +72,17 @@ impl Sharded {
             .map(Self)
     }
 
-    /// Has the update, and fused ops on it, run on `threads` threads.
+    /// Sets the number of CPU threads for the optimizer's update and for fused ops on this model. The default is 1.
     pub fn with_threads(mut self, threads: usize) -> Result<Self> {
         self.0.set_threads(threads).map(|()| self)
     }
 
-    /// Its variables.
+    /// Returns the variables, in the order in which they were given to [`new`](Self::new).
     pub fn variables(&self) -> &[Variable] {
         &self.0.variables
     }
 
-    /// Its `zero.stage`.
+    /// Returns the ZeRO stage, from 0 to 3, that `zero.stage` chose.
     pub fn stage(&self) -> usize {
         self.0.stage.unwrap_or(0)
     }
@@ -88,70 +92,79 @@ impl Sharded {
         self.0.check_health().map(|()| &mut self.0)
     }
 
-    /// A variable's present weights, as precise as `zero.param_dtype` keeps them. At stage 3 this is a
-    /// collective. It blocks until they are on the device.
+    /// Returns a variable's current weights, rounded to the precision of `zero.param_dtype`, and blocks until they are
+    /// on the device. At stage 3 this is a collective, which all-gathers the shards.
     pub fn values(&mut self, variable: usize) -> Result<Gathered> {
         self.checked()?.unshard_to_host(variable).map(Gathered)
     }
 
-    /// Does as [`values`](Self::values) for some rows, which may repeat, and gives them end to end.
+    /// Like [`values`](Self::values), but returns only the given rows (indices of the first axis), concatenated. Rows
+    /// may repeat. The whole variable is still gathered.
     pub fn rows(&mut self, variable: usize, rows: &[usize]) -> Result<Vec<f32>> {
         self.checked()?.reducer().check_rows(variable, rows, "a gather")?;
         let values = self.values(variable)?;
         Ok(self.0.variables[variable].take_rows(&values, rows))
     }
 
-    /// All of a variable's `f32` weights, which may be more precise than its [`values`](Self::values).
-    /// They are outside the device's budget. This is a collective for between steps, and it blocks with
-    /// no deadline, since one rank may be writing the last result to a slow disk.
+    /// Returns all of a variable's `f32` master weights, which may be more precise than its [`values`](Self::values).
+    /// The result does not count toward `offload.device_budget`.
+    ///
+    /// Call this collective between steps. It blocks with no timeout, since one rank may be writing the previous result
+    /// to a slow disk.
     pub fn master_weights(&mut self, variable: usize) -> Result<Vec<f32>> {
         self.checked()?.master_weights(variable)
     }
 
-    /// See [`Gradients::write`](crate::sync::Gradients::write).
+    /// Lets the closure `write` store a variable's gradient in place, with no copy. Its flag says whether the slice
+    /// already holds a gradient to add to; if not, it must set every element. It is not called for a frozen variable.
     pub fn write(&mut self, variable: usize, write: impl FnOnce(&mut [f32], bool)) -> Result<()> {
         self.checked()?.with_reducer(|it| it.write_slice(variable, write))
     }
 
-    /// Adds `gradient` to a variable's gradient of this micro-batch.
+    /// Adds `gradient` to a variable's gradient for the current micro-batch.
     pub fn add(&mut self, variable: usize, gradient: &[f32]) -> Result<()> {
         self.checked()?.with_reducer(|it| it.add_slice(variable, gradient))
     }
 
-    /// Adds a gradient that is zero outside `rows`, which may repeat. It is reduced as a dense one.
+    /// Adds a gradient that is zero outside `rows`, such as an embedding's. `values` holds those rows concatenated, and
+    /// rows may repeat. The gradient is still reduced as a dense one.
     pub fn add_rows(&mut self, variable: usize, rows: &[usize], values: &[f32]) -> Result<()> {
         self.checked()?.with_reducer(|it| it.add_row_slices(variable, rows, values))
     }
 
-    /// Says that this rank has nothing more to add to a variable's gradient: from stage 2 in this
-    /// micro-batch, and otherwise in this step. Gradients are reduced from the model's end, each once it
-    /// and those behind it are ready, and leave the device then. At stage 3, all ranks must mark the
-    /// variables that are gathered at the same points, whether they have a gradient or not.
+    /// Marks a variable's gradient as complete on this rank: for the current micro-batch at stages 2 and 3, and for the
+    /// whole step at stages 0 and 1.
+    ///
+    /// Gradients are reduced from the last variable to the first. Each is reduced, and its full-size buffer released,
+    /// once it and all later variables are ready. At stage 3, all ranks must mark the sharded variables at the same
+    /// points, whether or not they have a gradient for them.
     pub fn ready(&mut self, variable: usize) -> Result<()> {
         self.checked()?.reducer().variable(variable, "a gradient")?;
         self.0.grad_ready(variable)
     }
 
-    /// Ends a micro-batch that is not the step's last. From stage 2, this is a collective.
+    /// Ends a micro-batch that is not the step's last, for gradient accumulation. At stages 2 and 3 this is a
+    /// collective.
     pub fn next_micro_batch(&mut self) -> Result<()> {
         self.checked()?.next_micro_batch()
     }
 
-    /// Adds the summed loss of `count` examples to this step's, for [`Update::loss`].
+    /// Records `sum`, the summed loss of `count` examples, for this step. The mean over all ranks is reported in
+    /// [`Update::loss`].
     pub fn add_loss(&mut self, sum: f64, count: f64) {
         self.0.add_loss(sum, count);
     }
 
-    /// Ends a step's last micro-batch, clips the ranks' mean gradient by its norm, and updates the
-    /// variables at the rate `lr`. This is a collective, and it blocks.
+    /// Ends the step's last micro-batch, averages the gradients over the ranks, clips them to `optimizer.clip_norm` if
+    /// that is set, and runs the optimizer with the learning rate `lr`. This is a blocking collective.
     ///
-    /// If that norm is not finite, no rank updates anything. A rank with no gradient for a variable
-    /// counts as zeros, and a variable that no rank used stays as it is.
+    /// If the gradient's norm is not finite, no rank updates anything. A rank with no gradient for a variable
+    /// contributes zeros, and a variable that no rank used is not updated.
     pub fn step(&mut self, lr: f64) -> Result<Update> {
         self.0.step(lr)
     }
 
-    /// Fails it on all ranks, with an error that gives `reason`.
+    /// Fails this model on all its ranks, whose calls then return an error that gives `reason`.
     pub fn abort(&self, reason: impl fmt::Display) {
         self.0.abort(reason);
     }
@@ -169,7 +182,8 @@ impl fmt::Debug for Sharded {
     }
 }
 
-/// A variable's weights for one use. Dropping them frees their room on the device.
+/// A variable's full weights, as [`Sharded::values`] returns them. They dereference to `[f32]`. Drop them after each
+/// use to free the device memory that they were gathered into.
 #[derive(Clone)]
 pub struct Gathered(Unsharded);
 

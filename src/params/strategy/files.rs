@@ -12,7 +12,8 @@ use crate::{Error, Result};
 const MAX_BYTES: usize = 16 << 20;
 
 impl Strategy {
-    /// Reads TOML from a file whose name ends in `.toml`, and AutoDist's protobuf from any other.
+    /// Reads a strategy file of at most 16 MiB: as TOML if its name ends in `.toml`, and otherwise as AutoDist's binary
+    /// protobuf. Protobuf's text and JSON forms are refused.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let read = |path| {
             let is_toml = is_toml(path)?;
@@ -28,8 +29,8 @@ impl Strategy {
         read(path.as_ref()).map_err(|error| locate(error, Some(path.as_ref())))
     }
 
-    /// Writes a file that [`from_file`](Self::from_file) reads. One that is there is replaced only
-    /// once the new one is whole.
+    /// Writes the strategy in the format that [`from_file`](Self::from_file) expects for this file name. An existing
+    /// file is replaced only once the new one is complete.
     pub fn to_file(&self, path: impl AsRef<Path>) -> Result<()> {
         let write = |path: &Path| {
             let bytes = if is_toml(path)? { self.to_toml().into_bytes() } else { self.encode()? };

@@ -25,7 +25,8 @@ const MAX_PARTS: usize = 1 << 18;
 /// The most bytes of a name or a destination.
 const MAX_NAME: usize = 512;
 
-/// Which synchronizer each variable has. The default all-reduces them all.
+/// Says how data-parallel ranks synchronize each variable: by all-reduce or through a parameter server. The default
+/// all-reduces every gradient, as DDP does. The fields follow AutoDist's `Strategy` message.
 ///
 /// ```
 /// use rankwise::sync::{Builder, Strategy, Synchronizer, Variable};
@@ -40,34 +41,37 @@ const MAX_NAME: usize = 512;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Strategy {
-    /// A label, which changes nothing.
+    /// A label for the strategy. It has no effect on training.
     pub id: String,
-    /// Where AutoDist stored it, which changes nothing.
+    /// The path at which AutoDist stored the strategy. It has no effect on training.
     pub path: String,
-    /// A variable takes the node of its own name, or else the first whose pattern matches it.
+    /// The entries for individual variables. A variable uses the node with its exact name, or else the first node whose
+    /// pattern matches its name.
     pub node_config: Vec<Node>,
-    /// For the variables that no node names. Protobuf has no place for it.
+    /// The synchronizer for variables that match no node. AutoDist's protobuf format cannot store it.
     pub default: Option<Synchronizer>,
-    /// Each rank's device, as in `node-a:GPU:0`. With none, it fits any number of ranks.
+    /// The name of each rank's device, such as `node-a:GPU:0`. If the list is empty, the strategy fits any number of
+    /// ranks.
     pub replicas: Vec<String>,
 }
 
-/// How one variable, or one part of it, is synchronized.
+/// One entry of a [`Strategy`], which says how a variable, or one part of a partitioned variable, is synchronized.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Node {
-    /// Its name, which may end in `:0`. In a pattern, `*` stands for any text.
+    /// The variable's name, which may end in `:0` as in TensorFlow, or a pattern in which `*` stands for any text.
     pub var_name: String,
-    /// `None` if its parts have their own.
+    /// The variable's synchronizer, or `None` if each of its parts has its own.
     pub synchronizer: Option<Synchronizer>,
-    /// Empty, or the number of parts along each axis, as in `1,3`.
+    /// The number of parts along each axis, such as `1,3` for three blocks of columns. It is empty if the variable is
+    /// not partitioned.
     pub partitioner: String,
-    /// Its parts, in order.
+    /// The nodes of a partitioned variable's parts, in order.
     pub part_config: Vec<Node>,
 }
 
 impl Node {
-    /// A node for the whole of a variable.
+    /// Creates a node that gives a whole variable one synchronizer.
     pub fn new(var_name: impl Into<String>, synchronizer: impl Into<Synchronizer>) -> Self {
         Self {
             var_name: var_name.into(),
@@ -76,7 +80,8 @@ impl Node {
         }
     }
 
-    /// A node for a variable in parts.
+    /// Creates a node that splits a variable as `partitioner` says, such as `"1,3"`. `parts` gives each part's
+    /// synchronizer, in order.
     pub fn partitioned(
         var_name: impl Into<String>,
         partitioner: impl Into<String>,
@@ -105,19 +110,19 @@ impl Default for Strategy {
 }
 
 impl Strategy {
-    /// A strategy of these nodes alone.
+    /// Creates a strategy from these nodes, with no default synchronizer, so every variable must match a node.
     pub fn new(node_config: Vec<Node>) -> Self {
         let (id, path, replicas) = Default::default();
         Self { id, path, node_config, default: None, replicas }
     }
 
-    /// One synchronizer for every variable.
+    /// Creates a strategy that gives every variable the same synchronizer.
     pub fn uniform(synchronizer: impl Into<Synchronizer>) -> Self {
         Self { default: Some(synchronizer.into()), ..Self::new(Vec::new()) }
     }
 
-    /// The strategy that `config` asks for. A builder takes the group's real hosts, and the
-    /// variables in the order of rank 0. This is a collective, and it blocks.
+    /// Builds or reads the strategy that `config` asks for, for the ranks of `group`. A builder uses the group's actual
+    /// hosts, and takes the variables in rank 0's order. This is a blocking collective.
     pub fn for_group(config: &SyncConfig, variables: &[Variable], group: &Group) -> Result<Self> {
         let group = private_group(group, "strategy")?;
         let order = common_order(&group, variables)?;
@@ -128,7 +133,8 @@ impl Strategy {
         group.blocking().barrier().map(|()| strategy)
     }
 
-    /// The strategy of these settings, with no job: rank `r` is on the host with the number `hosts[r]`.
+    /// Like [`for_group`](Self::for_group), but needs no running job: rank `r` is taken to be on the host numbered
+    /// `hosts[r]`. It fails if the strategy does not fit the variables or the number of ranks.
     pub fn for_hosts(config: &SyncConfig, variables: &[Variable], hosts: &[usize]) -> Result<Self> {
         Config { sync: config.clone(), ..Config::default() }.validate()?;
         if let Some(rank) = config.servers.iter().find(|&&rank| rank >= hosts.len()) {

@@ -149,32 +149,32 @@ fn damaged(cause: impl std::fmt::Display) -> Error {
 }
 
 impl PSSynchronizer {
-    /// Its protobuf message.
+    /// Encodes this synchronizer as AutoDist's `PSSynchronizer` protobuf message.
     pub fn encode(&self) -> Vec<u8> {
         ServerMessage::from(self).encode_to_vec()
     }
 
-    /// Reads its protobuf message.
+    /// Decodes AutoDist's `PSSynchronizer` protobuf message.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
         Ok(ServerMessage::decode(bytes).map_err(damaged)?.read())
     }
 }
 
 impl AllReduceSynchronizer {
-    /// Its protobuf message.
+    /// Encodes this synchronizer as AutoDist's `AllReduceSynchronizer` protobuf message.
     pub fn encode(&self) -> Vec<u8> {
         AllReduceMessage::from(self).encode_to_vec()
     }
 
-    /// Reads its protobuf message.
+    /// Decodes AutoDist's `AllReduceSynchronizer` protobuf message.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
         AllReduceMessage::decode(bytes).map_err(damaged)?.read().map_err(error::strategy)
     }
 }
 
 impl Strategy {
-    /// Its protobuf message, as AutoDist stores it. That must list the replicas and each variable,
-    /// which [`spelled_out`](Self::spelled_out) sees to.
+    /// Encodes the strategy as AutoDist's binary protobuf. It fails if the strategy has patterns, a default or no
+    /// replicas; [`spelled_out`](Self::spelled_out) converts such a strategy.
     pub fn encode(&self) -> Result<Vec<u8>> {
         let has_pattern = self.node_config.iter().any(|node| is_pattern(&node.var_name));
         if has_pattern || self.default.is_some() || self.replicas.is_empty() {
@@ -191,7 +191,7 @@ impl Strategy {
         Ok(message.encode_to_vec())
     }
 
-    /// Reads its protobuf message.
+    /// Decodes a strategy from AutoDist's binary protobuf. It fails if the message is damaged or lists no replicas.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
         let StrategyMessage { id, path, node_config, graph_config } =
             StrategyMessage::decode(bytes).map_err(damaged)?;

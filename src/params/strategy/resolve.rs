@@ -221,8 +221,8 @@ impl Strategy {
         Ok(assignments)
     }
 
-    /// This strategy as AutoDist would hold it for a job of `ranks`: with a node for each
-    /// variable and each part, no patterns and no default, and with replicas.
+    /// Expands this strategy for a job of `ranks` ranks into the explicit form that [`encode`](Self::encode) needs. The
+    /// result lists the replicas, has a node for each variable and each part, and has no patterns or default.
     pub fn spelled_out(&self, variables: &[Variable], ranks: usize) -> Result<Self> {
         let assignments = self.assign(variables, ranks)?;
         let spell = |((variable, node), assigned): ((&Variable, Option<&Node>), Assignment)| {

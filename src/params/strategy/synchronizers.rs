@@ -8,37 +8,41 @@ use crate::CollectiveCommunication;
 use crate::config::sync::Compressor;
 use crate::config::{COMMUNICATIONS, COMPRESSORS};
 
-/// A server holds the variable and its optimizer state. Workers push gradients and pull values.
+/// Synchronizes a variable through a parameter server, which holds the variable and its optimizer state. Workers push
+/// gradients to the server and pull the new values.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PSSynchronizer {
-    /// The rank that serves: its number, or a device such as `node-a:CPU:0`, which means the first
+    /// The rank that runs the server: either its number, or a device name such as `node-a:CPU:0`, which means the first
     /// rank on that host.
     pub reduction_destination: String,
-    /// Whether a host keeps one copy of a dense variable for its workers.
+    /// Whether each host caches one copy of a dense variable for all its workers.
     pub local_replication: bool,
-    /// Whether workers wait for each other.
+    /// Whether workers wait for each other, within the bound of [`staleness`](Self::staleness). If false, training is
+    /// fully asynchronous.
     pub sync: bool,
-    /// With 0, a step is one update from the mean of all workers. Above 0, each gradient is applied
-    /// as it arrives, and a worker completes at most this many steps more than the slowest.
+    /// How many steps a worker may be ahead of the slowest. With 0, each step is one update from the mean of all
+    /// workers' gradients. Above 0, each gradient is applied as it arrives.
     pub staleness: i32,
 }
 
 impl PSSynchronizer {
-    /// Lockstep, served by `rank`.
+    /// Creates a synchronous parameter server on `rank`, with no staleness and no caching on other hosts.
     pub fn on_rank(rank: usize) -> Self {
         let reduction_destination = rank.to_string();
         Self { reduction_destination, local_replication: false, sync: true, staleness: 0 }
     }
 }
 
-/// Every rank holds the variable, and updates it from the mean of all gradients.
+/// Synchronizes a variable by all-reduce, as DDP does. Every rank holds the variable, and updates it from the mean of
+/// all ranks' gradients.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct AllReduceSynchronizer {
-    /// The family of algorithms. `AUTO` leaves it to `collective.communication`.
+    /// The family of all-reduce algorithms. `AUTO` leaves the choice to `collective.communication`.
     pub spec: CollectiveCommunication,
-    /// How gradients are sent.
+    /// The compression that is applied to gradients before they are sent.
     pub compressor: Compressor,
-    /// The dense variables of one group are fused, in packs of up to `collective.bytes_per_pack`.
+    /// The fusion group. Dense variables with the same number share buckets of up to `collective.bytes_per_pack`, like
+    /// DDP's gradient buckets.
     pub group: i32,
 }
 
@@ -52,12 +56,12 @@ impl Default for AllReduceSynchronizer {
     }
 }
 
-/// Either synchronizer.
+/// How data-parallel ranks synchronize one variable.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Synchronizer {
-    /// A parameter server.
+    /// Workers push gradients to a parameter server, and pull the new values.
     PS(PSSynchronizer),
-    /// An all-reduce.
+    /// The ranks all-reduce the gradient, and each updates its own copy.
     AllReduce(AllReduceSynchronizer),
 }
 

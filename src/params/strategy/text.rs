@@ -151,7 +151,7 @@ fn read_node(index: usize, table: &Table, parts_left: &mut usize) -> Result<Node
 }
 
 impl Strategy {
-    /// Reads the TOML form, which `docs/synchronizers.md` describes.
+    /// Parses a strategy from the TOML format that `docs/synchronizers.md` describes.
     pub fn from_toml(text: &str) -> Result<Self> {
         let table = parse_toml(text, "").map_err(|error| match error {
             Error::Config { problem, .. } => error::strategy(problem),
@@ -183,7 +183,7 @@ impl Strategy {
         Ok(Self { node_config: nodes.collect::<Result<_>>()?, ..strategy })
     }
 
-    /// Its TOML form. Keys that have their default values are left out.
+    /// Returns the strategy as TOML. Keys that have their default values are left out.
     pub fn to_toml(&self) -> String {
         let mut text = format!("version = {VERSION}\n");
         let labels = [("id", &self.id), ("path", &self.path)];

@@ -34,17 +34,19 @@ use super::{Error, Result};
 use crate::ops::cross_entropy::NO_TARGET;
 use crate::{Config, Group, ReduceOp};
 
-/// One sequence of at most `train.seq_len` tokens.
+/// One training sequence of at most `train.seq_len` tokens.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Row {
-    /// Its tokens.
+    /// The token ids.
     pub tokens: Vec<u32>,
-    /// For each, whether predicting it counts toward the loss. The first is never predicted.
+    /// For each token, whether predicting it counts toward the loss; `false` is like a label of -100 in Hugging Face.
+    /// The first token is never predicted.
     pub is_target: Vec<bool>,
-    /// Whether it was longer, and lost its end.
+    /// Whether the sequence was truncated to `train.seq_len`.
     pub is_cut: bool,
-    /// Where each packed document but the first starts. Its positions start at 0, and it attends to no other.
+    /// The index at which each packed document after the first starts. Each document's positions start at 0, and it
+    /// does not attend to the others.
     pub document_starts: Vec<usize>,
 }
 

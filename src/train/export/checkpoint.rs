@@ -12,25 +12,27 @@ use crate::train::source::{Source, is_small_file};
 use crate::train::trainer_state::TrainerState;
 use crate::train::{Error, Result, resume};
 
-/// What `rankwise export` does. It holds one tensor in memory at a time.
+/// Converts a training checkpoint into a Hugging Face model or a PEFT adapter, as `rankwise export` does. It needs no
+/// session, and holds one tensor in memory at a time.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Export {
     /// A checkpoint's folder, or a run's output folder for its newest checkpoint.
     pub checkpoint: PathBuf,
-    /// The folder or hub name of the model that the run began with. It is needed if that has moved, and for a
-    /// checkpoint that does not describe its model.
+    /// The folder or hub name of the base model that the run started from. It is needed if that model has moved, or if
+    /// the checkpoint does not describe its model.
     pub model: Option<PathBuf>,
-    /// The element type of the weights.
+    /// The dtype in which the weights are saved.
     pub dtype: ExportDtype,
-    /// Whether adapters are added into the model's weights. By default the run's `lora.merge` decides.
+    /// Whether LoRA adapters are merged into the model's weights. By default the run's `lora.merge` decides. Setting it
+    /// for a checkpoint with no adapters is an error.
     pub merge: Option<bool>,
     /// Whether a model that is already in the output may be replaced.
     pub overwrite: bool,
 }
 
 impl Export {
-    /// With the type `auto`, and replacing nothing.
+    /// Creates an export of `checkpoint` that uses [`ExportDtype::Auto`] and does not overwrite an existing model.
     pub fn new(checkpoint: impl Into<PathBuf>) -> Self {
         Self {
             checkpoint: checkpoint.into(),
@@ -41,7 +43,8 @@ impl Export {
         }
     }
 
-    /// Writes the model or the adapter in `output`, and returns the checkpoint's step.
+    /// Writes the model or the adapter into the folder `output`, and returns the step at which the checkpoint was
+    /// saved.
     pub fn write(&self, output: impl AsRef<Path>) -> Result<u64> {
         let (given, output) = (&self.checkpoint, output.as_ref());
         let folder =

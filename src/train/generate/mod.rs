@@ -26,34 +26,36 @@ use crate::{Config, DType, Group, Mesh, Session};
 const PROMPT_CHUNK: usize = 512;
 const MAX_PROMPT_TOKENS: usize = 1 << 20;
 
-/// What a model goes on from.
+/// The input that a [`Generator`] continues.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Prompt {
-    /// The start of a document.
+    /// Plain text, which is tokenized as the start of a document.
     Text(String),
-    /// Messages as their role and their content, to which the chat template asks for a reply.
+    /// A conversation as `(role, content)` pairs. The model's chat template formats it and prompts for a reply.
     Chat(Vec<(String, String)>),
-    /// Tokens, for a model that may have no tokenizer.
+    /// Token ids, which also work for a model that has no tokenizer.
     Tokens(Vec<u32>),
 }
 
-/// What a model has made of a [`Prompt`].
+/// The output that a [`Generator`] produced for one [`Prompt`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Generation {
-    /// The prompt's tokens.
+    /// The prompt's token ids.
     pub prompt_tokens: Vec<u32>,
-    /// The new tokens, with the one that ended them if one did.
+    /// The generated token ids, including the stop token if the model produced one.
     pub tokens: Vec<u32>,
-    /// Their text, without that last token. It is empty if the model has no tokenizer.
+    /// The generated text, without the stop token. It is empty if the model has no tokenizer, and on every rank but 0.
     pub text: String,
-    /// Whether the model has ended it, and no limit or caller.
+    /// Whether the model ended the text with a stop token, as opposed to reaching `max_new_tokens` or being interrupted
+    /// by the caller.
     pub is_finished: bool,
 }
 
-/// One rank's part of a model that generates, with a cache of keys and values. The ranks divide its layers, so
-/// `tensor_parallel.tp_size` must be their number. Its methods are collectives on the world, and they block.
+/// Generates text with a KV cache. Several ranks share the model by tensor parallelism, so `tensor_parallel.tp_size`
+/// must equal the world size. [`new`](Self::new) and [`generate`](Self::generate) are blocking collectives, which all
+/// ranks must call.
 ///
 /// ```no_run
 /// use rankwise::train::{Generator, Prompt, Result, Sampling};
@@ -129,8 +131,10 @@ fn check_room(variables: &[Variable], precision: DType, room: Option<u64>) -> Re
 }
 
 impl Generator {
-    /// Loads `model.path`, with the adapter in `lora.path` if that is set. With an adapter alone, the model is
-    /// the one that it names.
+    /// Loads the model in `model.path`, with the LoRA adapter in `lora.path` if that is set. If only an adapter is
+    /// given, the base model that it names is loaded.
+    ///
+    /// Settings that are only for training, such as ZeRO and sequence, context or pipeline parallelism, are refused.
     pub fn new(session: &Session, config: &Config) -> Result<Self> {
         let world = session.world();
         check_settings(session, config).inspect_err(|error| world.abort(error))?;
@@ -188,14 +192,16 @@ impl Generator {
         })
     }
 
-    /// Whether the model has a chat template, so that it takes a [`Prompt::Chat`].
+    /// Returns whether the model has a chat template, which a [`Prompt::Chat`] needs.
     pub fn has_chat_template(&self) -> bool {
         self.source.tokenizer.as_ref().is_some_and(Tokenizer::has_template)
     }
 
-    /// Goes on from `prompt` until the model ends its text or its turn. `show` gets each token's text as it comes,
-    /// and can break off. The arguments of rank 0 count, and the other ranks only get the tokens. A prompt that is
-    /// refused leaves the generator as it was.
+    /// Continues `prompt` until the model produces a stop token or reaches `max_new_tokens`. `show` receives each
+    /// token's text as it is generated, and can return `ControlFlow::Break` to stop early.
+    ///
+    /// Only rank 0's arguments are used, and the other ranks get the tokens but no text. If a prompt is refused, the
+    /// generator stays usable.
     pub fn generate(
         &mut self,
         prompt: &Prompt,

@@ -4,19 +4,21 @@ use rankwise_engine::mix::mix;
 
 use crate::train::{Error, Result};
 
-/// How tokens are chosen, and how many. The default takes the likeliest token each time.
+/// The options for generating text, named as in Hugging Face's `GenerationConfig`. The default is greedy decoding.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
-    /// The most tokens of one reply; 256 by default.
+    /// The most tokens to generate for one prompt; 256 by default.
     pub max_new_tokens: usize,
-    /// The logits are divided by this before a token is drawn. At 0, the likeliest is taken.
+    /// The number that the logits are divided by before a token is sampled. At 0, the default, the likeliest token is
+    /// always taken.
     pub temperature: f64,
-    /// Only so many of the likeliest tokens can be drawn.
+    /// Limits sampling to this many of the likeliest tokens; there is no limit by default.
     pub top_k: Option<usize>,
-    /// Of those, only the likeliest whose probabilities add up to this can be drawn; 1 by default.
+    /// Limits sampling, after `top_k`, to the fewest likeliest tokens whose probabilities add up to at least this
+    /// (nucleus sampling); 1 by default.
     pub top_p: f64,
-    /// The same seed and prompt give the same draws.
+    /// The random seed. The same seed and prompt give the same samples.
     pub seed: u64,
 }
 

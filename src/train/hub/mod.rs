@@ -17,8 +17,8 @@ use super::source::{CONFIG_FILE, GENERATION_FILE, TOKENIZER_COMPANIONS, TOKENIZE
 use super::{Error, Result};
 use crate::checkpoint::pretrained::{INDEX_FILE, WEIGHTS_FILE, shard_names};
 
-/// The folder that holds the files of the model with this name on the Hugging Face hub. They are
-/// downloaded unless they are in the cache already.
+/// Downloads the model `name` from the Hugging Face hub, unless it is already cached, and returns the folder of its
+/// files. It uses the `main` revision and the same cache as `transformers`, and honours `HF_HUB_OFFLINE`.
 pub fn download(name: &str) -> Result<PathBuf> {
     match crate::config::is_hub_name(name) {
         true => fetch(name, None, true, |_| Ok(())),

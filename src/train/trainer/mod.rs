@@ -19,40 +19,43 @@ use super::{Error, GpuMemory, MemoryPlan, Result, Setup};
 use crate::nn::Parameters;
 use crate::{Config, Session};
 
-/// What one optimizer step did. All but the timing is the same on every rank, unless the strategy is
-/// stale or asynchronous: then the loss is over each rank's latest rows, and the norm is this rank's.
-/// The loss is 0 while no rank has had a token to predict.
+/// The metrics of one optimizer step. All but the timing are the same on every rank, except with stale or asynchronous
+/// parameter servers: then the loss covers each rank's latest batch, and the gradient norm is this rank's own.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Step {
-    /// Its number, counted from 1.
+    /// The step's number, counted from 1.
     pub step: usize,
-    /// The pass over the data that its first row is of, counted from 1.
+    /// The epoch that the step's first row (training sequence) belongs to, counted from 1.
     pub epoch: u64,
-    /// The mean over all predicted tokens of the global batch, before the update.
+    /// The mean loss over all predicted tokens of the global batch, before the update. It is 0 while no rank has had a
+    /// token to predict.
     pub loss: f64,
     /// The norm of the gradient, before clipping.
     pub grad_norm: f64,
     /// The learning rate.
     pub lr: f64,
-    /// The tokens of the global batch.
+    /// The number of tokens in the global batch.
     pub tokens: usize,
-    /// Those tokens over the step's time.
+    /// The throughput of all ranks together: [`tokens`](Self::tokens) divided by the step's time in seconds.
     pub tokens_per_s: f64,
-    /// Whether it updated nothing, because it had no labels, or narrow weights gave a gradient that is not finite.
+    /// Whether the update was skipped, because the batch had no labels, or because the gradient was not finite under a
+    /// 16-bit `zero.param_dtype`.
     pub skipped: bool,
-    /// The rows of the global batch that were longer than `train.seq_len`.
+    /// How many rows of the global batch were truncated to `train.seq_len`.
     pub cut_rows: usize,
-    /// The ranks that took it.
+    /// The number of ranks that took the step.
     pub world_size: usize,
-    /// What [`Trainer::evaluate`] gave after the update, if it was due.
+    /// The evaluation loss after the update, as [`Trainer::evaluate`] computes it, or `None` if no evaluation was due.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub eval_loss: Option<f64>,
 }
 
-/// One rank's part in training the model that a [`Config`] describes. Its methods are collectives
-/// on the world, and they block. With `elastic.min_ranks` they outlive lost ranks, and a process that joins
-/// runs the same loop from the step that the others are at.
+/// The training loop on one rank, for the model, data and parallelism that a [`Config`] describes. The methods that
+/// start, step, evaluate and save are blocking collectives, which all ranks must call.
+///
+/// With `elastic.min_ranks`, training survives the loss of ranks. A process that joins runs the same loop, from the
+/// step that the others have reached.
 ///
 /// ```
 /// use rankwise::train::{Result, Trainer};
@@ -110,7 +113,8 @@ impl Layout {
 }
 
 impl Trainer {
-    /// Makes a [`Setup`] and starts it.
+    /// Reads the data and loads the model or a checkpoint, by calling [`Setup::new`] and then [`Setup::start`]. This is
+    /// a blocking collective.
     pub fn new(session: &Session, config: &Config) -> Result<Self> {
         Setup::new(session, config)?.start()
     }
@@ -145,11 +149,12 @@ impl Trainer {
         outcome
     }
 
-    /// Once `flag` is set on any rank, as a signal's handler may do, all ranks save a checkpoint after
-    /// the same step and take no more. It needs `train.output`.
+    /// Registers a flag that stops training early, for example from a signal handler. Once `flag` is set on any rank,
+    /// all ranks save a checkpoint after the same step and take no more steps. This call fails without `train.output`,
+    /// unless the run is elastic.
     ///
-    /// Under `[elastic]` that takes the flags of all ranks. If only some are set, those ranks hand their
-    /// state over and [leave](Self::has_left), which needs no output.
+    /// An elastic run stops only if the flag is set on all ranks. If it is set on only some, those ranks hand their
+    /// state to the others and [leave](Self::has_left).
     pub fn stop_when(&mut self, flag: Arc<AtomicBool>) -> Result<()> {
         let Run { worker, elastic } = self.run.get_mut();
         let missing = || Error::setting("train.output", "a run that is to be stopped needs it");
@@ -158,49 +163,52 @@ impl Trainer {
         Ok(())
     }
 
-    /// Whether that has happened before the last step.
+    /// Returns whether the flag of [`stop_when`](Self::stop_when) has stopped the run before its last step.
     pub fn is_stopped(&self) -> bool {
         self.run.lock().worker.is_stopped
     }
 
-    /// Whether this rank has left an elastic run that goes on without it. Its calls then do nothing.
+    /// Returns whether this rank has left an elastic run that continues without it. Its calls then do nothing.
     pub fn has_left(&self) -> bool {
         self.run.lock().elastic.as_ref().is_some_and(Elastic::has_left)
     }
 
-    /// Whether this rank writes the output, and so is the one to report. That is rank 0, until an elastic
-    /// run loses it.
+    /// Returns whether this rank is the leader, which writes the output and should do any logging. The leader is rank
+    /// 0, until an elastic run loses that rank.
     pub fn is_leader(&self) -> bool {
         self.run.lock().worker.setup.is_leader
     }
 
-    /// The steps of the whole run, as `train.steps` and `train.epochs` limit them.
+    /// Returns the total number of steps in the run, as `train.steps` and `train.epochs` limit it.
     pub fn steps(&self) -> usize {
         self.run.lock().worker.steps
     }
 
-    /// The memory that the run was expected to need.
+    /// Returns the estimate of each rank's memory that was made before the model was loaded.
     pub fn plan(&self) -> &MemoryPlan {
         &self.layout.latest().plan
     }
 
-    /// The steps that are done, with those before a checkpoint that it went on from.
+    /// Returns the number of completed steps, including those before the checkpoint that the run resumed from.
     pub fn steps_done(&self) -> usize {
         self.run.lock().worker.past.step as usize
     }
 
-    /// The most memory that this rank has needed of its GPU so far, if it trains on one.
+    /// Returns this rank's peak GPU memory so far, or `None` if it does not train on a GPU.
     pub fn gpu_memory(&self) -> Option<GpuMemory> {
         self.run.lock().worker.setup.gpu.as_ref().map(|gpu| gpu.peak())
     }
 
-    /// The model's parameters. An elastic run replaces them whenever its ranks change, and a spare has none.
+    /// Returns the model's parameters. An elastic run replaces them whenever its ranks change, and a rank that waits as
+    /// a spare has none.
     pub fn parameters(&self) -> &Parameters {
         &self.layout.latest().parameters
     }
 
-    /// Takes one step, or gives `None` once all are done or the run [is stopped](Self::stop_when). The
-    /// data starts again when it runs out. The last step ends once all ranks have taken theirs.
+    /// Runs one optimizer step, and any evaluation or checkpoint that is due after it. Returns `None` once all steps
+    /// are done or the run [is stopped](Self::stop_when).
+    ///
+    /// The data repeats when it runs out. The last step returns only once all ranks have taken theirs.
     pub fn step(&mut self) -> Result<Option<Step>> {
         let step = self.call(Elastic::step, |worker| {
             let step = (!worker.is_done()).then(|| worker.step()).transpose();
@@ -212,8 +220,11 @@ impl Trainer {
         step
     }
 
-    /// The mean loss over all predicted tokens of the evaluation data, if there is any. Asynchronous ranks that
-    /// may be stopped must leave it to `train.eval_every` once they have taken a step.
+    /// Returns the mean loss over all predicted tokens of the evaluation data, or `None` if there is no such data. This
+    /// is a blocking collective.
+    ///
+    /// In asynchronous training that can be [stopped](Self::stop_when), call it only before the first step, and use
+    /// `train.eval_every` after that.
     pub fn evaluate(&mut self) -> Result<Option<f64>> {
         self.call(Elastic::evaluate, |worker| {
             let loss = worker.evaluate();
@@ -221,15 +232,17 @@ impl Trainer {
         })
     }
 
-    /// Waits for all ranks to make a call of this name, however long that takes. Asynchronous
-    /// training outlives any rank but 0, and after such a loss this does not wait. Under `[elastic]` the
-    /// names are not compared, and a rank that waits in [`step`](Self::step) counts as there.
+    /// Waits, with no timeout, until all ranks have called `barrier` with the same `name`.
+    ///
+    /// Asynchronous training survives the loss of any rank but 0, and after such a loss this does not wait. In an
+    /// elastic run the names are not compared, and a rank that is waiting in [`step`](Self::step) counts as having
+    /// arrived.
     pub fn barrier(&self, name: &str) -> Result<()> {
         self.call(|elastic, worker| elastic.call(worker, Call::Barrier), |it| it.barrier(name))
     }
 
-    /// Has the [leader](Self::is_leader) save the model or its adapters in `train.output`, if that is set, and
-    /// waits for it.
+    /// Saves the model, or its LoRA adapters, in `train.output`, and does nothing if that is not set. All ranks must
+    /// call this, and they wait while the [leader](Self::is_leader) writes the files.
     pub fn save(&self) -> Result<()> {
         if self.output.is_none() {
             return Ok(());
@@ -240,7 +253,7 @@ impl Trainer {
         })
     }
 
-    /// Where [`save`](Self::save) puts the model.
+    /// Returns `train.output`, the folder in which [`save`](Self::save) puts the model.
     pub fn output(&self) -> Option<&Path> {
         self.output.as_deref()
     }
