@@ -1,8 +1,8 @@
 //! A distributed-training runtime that a Rust service embeds.
 //!
-//! A job is a number of *ranks*: threads of one process, or processes that a launcher started.
-//! Each rank has a [`Session`], and calls collectives on a [`Group`]. [`run`] starts the ranks of
-//! this process and runs a closure on each:
+//! A job consists of *ranks*, which are threads of one process or processes that a launcher started. Each rank has a
+//! [`Session`], and calls collectives on a [`Group`], which is like PyTorch's `ProcessGroup`. [`run`] starts the ranks
+//! of this process and runs a closure on each:
 //!
 //! ```
 //! use rankwise::{Config, ReduceOp};
@@ -16,14 +16,16 @@
 //! # Ok::<_, rankwise::Error>(())
 //! ```
 //!
-//! | feature | adds |
+//! Sessions, collectives, [`membership`], sequencers, [`Mesh`], [`pipeline`], [`sync`], [`zero`], [`offload`],
+//! [`checkpoint`], [`stats`] and [`sim`] are always available. Cargo features add the rest:
+//!
+//! | Cargo feature | what it adds |
 //! |---|---|
-//! | none | sessions, collectives, [`membership`], sequencers, [`Mesh`], [`pipeline`], [`sync`], [`zero`], [`offload`], [`checkpoint`], [`stats`] and [`sim`] |
 //! | `candle` | `nn`: data parallelism, parallel layers and fused ops for candle |
-//! | `train` | `train`: Llama, its data and its training loop |
+//! | `train` | `train`: the Llama model, data loading and the training loop |
 //! | `cuda` (default) | CUDA [`Device`]s, the NCCL back end and `train` on a GPU, loaded when first used |
-//! | `mpi`, `gloo` | those back ends |
-//! | `candle-cuda` | candle's own tensors on a GPU |
+//! | `mpi`, `gloo` | the MPI and Gloo back ends |
+//! | `candle-cuda` | support for candle tensors on a GPU |
 //! | `cli` (default) | the `rankwise` program |
 
 #![warn(missing_debug_implementations, unnameable_types)]

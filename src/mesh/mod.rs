@@ -24,23 +24,27 @@ use crate::config::{
 use crate::group::agreement::agree_on_each;
 use crate::{CommunicationBackend, Config, Error, Group, Result, Route, Session};
 
-/// A direction in which the ranks of a [`Mesh`] divide the work.
+/// An axis of a [`Mesh`], which stands for one kind of parallelism.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Axis {
-    /// The ranks see different data. They replicate the model's state, or with ZeRO shard it.
+    /// Data parallelism: the ranks see different data. They replicate the model's state as in DDP, or shard it with
+    /// ZeRO (FSDP).
     Data,
-    /// The ranks divide each layer. They are adjacent, since they talk the most.
+    /// Tensor parallelism: the ranks divide each layer's weights. Their rank numbers are adjacent, since they
+    /// communicate the most.
     Tensor,
-    /// The ranks divide the tokens of each row. They hold the model's state as the data axis does.
+    /// Context parallelism: the ranks divide the tokens of each sequence. They replicate or shard the model's state
+    /// together with the data axis.
     Context,
-    /// The ranks hold different layers, and pass activations on. They are the furthest apart.
+    /// Pipeline parallelism: the ranks hold different layers, and pass activations from stage to stage. Their rank
+    /// numbers are the furthest apart.
     Pipeline,
 }
 
-/// One rank's place in a grid of ranks with named [axes](Axis). It is cheap to clone.
+/// One rank's view of a grid of ranks with named [axes](Axis), like PyTorch's `DeviceMesh`. It is cheap to clone.
 ///
-/// A [`Group`] converts into a mesh whose ranks divide only the data.
+/// A reference to a [`Group`] converts into a mesh that has only the data axis.
 ///
 /// ```
 /// let mut config = rankwise::Config::with_ranks(6);
@@ -110,14 +114,17 @@ pub(crate) fn share(len: usize, parts: usize, part: usize) -> Range<usize> {
 }
 
 impl Mesh {
-    /// The mesh [`over`](Self::over) all ranks of the job.
+    /// Arranges all ranks of the job as a mesh, by calling [`over`](Self::over) on the world group. This is a blocking
+    /// collective.
     pub fn new(session: &Session, config: &Config) -> Result<Self> {
         Self::over(session.world(), config)
     }
 
-    /// Arranges the ranks of `group`, as `[tensor_parallel]`, `[context_parallel]` and `[pipeline_parallel]`
-    /// say. The data axis gets the ranks that those leave. This is a collective on that group, and it blocks.
-    /// It fails on all ranks unless they have the same three sections.
+    /// Arranges the ranks of `group` as the `[tensor_parallel]`, `[context_parallel]` and `[pipeline_parallel]`
+    /// sections of `config` say. The data axis has the size `group.size() / (tp_size * cp_size * pp_size)`.
+    ///
+    /// This is a blocking collective on `group`. It fails on all ranks if those sections differ between ranks, or if
+    /// that division leaves a remainder.
     pub fn over(group: &Group, config: &Config) -> Result<Self> {
         // A group that has failed already only says who the ranks are.
         match group.handle().failure() {
@@ -199,38 +206,41 @@ impl Mesh {
         Ok(Self(Arc::new(grid)))
     }
 
-    /// The ranks that differ from this one only along `axis`. An axis other than [`Axis::Data`] has
-    /// none if it has only one rank.
+    /// Returns the group of ranks that differ from this one only along `axis`. It is `None` if the axis has size 1,
+    /// except for [`Axis::Data`], which always has a group.
     pub fn group(&self, axis: Axis) -> Option<&Group> {
         let others =
             || self.0.others.iter().find(|(other, _)| *other == axis).map(|(_, group)| group);
         if axis == Axis::Data { Some(&self.0.data) } else { others() }
     }
 
-    /// The number of ranks along `axis`.
+    /// Returns the number of ranks along `axis`.
     pub fn size(&self, axis: Axis) -> usize {
         self.group(axis).map_or(1, Group::size)
     }
 
-    /// This rank's place along `axis`.
+    /// Returns this rank's index along `axis`, from 0.
     pub fn rank(&self, axis: Axis) -> usize {
         self.group(axis).map_or(0, Group::rank)
     }
 
-    /// The ranks that hold the same part of the model as this one, and see other rows of the data.
+    /// Returns the data-parallel group: the ranks that hold the same part of the model as this one, and see different
+    /// examples.
     pub fn data(&self) -> &Group {
         &self.0.data
     }
 
-    /// All ranks that hold the same part of the model: those along the data and the context axis. Gradients
-    /// are averaged over them, and ZeRO shards over them.
+    /// Returns the group of all ranks that hold the same part of the model, which spans the data and context axes.
+    /// Gradients are averaged over this group, and ZeRO shards over it.
     pub fn data_and_context(&self) -> &Group {
         self.0.data_and_context.as_ref().unwrap_or(self.data())
     }
 
-    /// This rank's items of one sequence under context parallelism: every `cp_size`-th, from its own place on.
-    /// All ranks get as many, since the sequence is first filled up with `padding`. Take the tokens and the
-    /// targets in this way, and pad the targets with one that has no loss.
+    /// Returns this rank's part of one sequence under context parallelism: every `cp_size`-th item, starting at this
+    /// rank's index on the context axis. The sequence is first padded with `padding` to a multiple of `cp_size`, so all
+    /// ranks get the same number of items.
+    ///
+    /// Shard both the tokens and the targets in this way, and pad the targets with a value that the loss ignores.
     pub fn context_shard<T: Clone>(&self, sequence: &[T], padding: T) -> Vec<T> {
         let size = self.size(Axis::Context);
         let places =
@@ -238,32 +248,33 @@ impl Mesh {
         places.map(|place| sequence.get(place).unwrap_or(&padding).clone()).collect()
     }
 
-    /// The ranks that divide the layers with this one, unless `tp_size` is 1.
+    /// Returns this rank's tensor-parallel group, or `None` if `tp_size` is 1.
     pub fn tensor(&self) -> Option<&Group> {
         self.group(Axis::Tensor)
     }
 
-    /// This rank's place among those.
+    /// Returns this rank's index in its tensor-parallel group.
     pub fn tp_rank(&self) -> usize {
         self.rank(Axis::Tensor)
     }
 
-    /// Their number, `tp_size`.
+    /// Returns the number of ranks in a tensor-parallel group.
     pub fn tp_size(&self) -> usize {
         self.size(Axis::Tensor)
     }
 
-    /// Its settings.
+    /// Returns the mesh's `[tensor_parallel]` settings.
     pub fn config(&self) -> &TensorParallelConfig {
         &self.0.config
     }
 
-    /// This rank's share of `len` things that those ranks divide. The first ranks have one more.
+    /// Returns this rank's range of `0..len` when `len` items, such as features or tokens, are divided among the
+    /// tensor-parallel ranks. The first `len % tp_size` ranks get one more item than the others.
     pub fn share(&self, len: usize) -> Range<usize> {
         share(len, self.tp_size(), self.tp_rank())
     }
 
-    /// Fails its groups on all their members, with an error that gives `reason`.
+    /// Fails this rank's groups of the mesh on all their members, with an error that gives `reason`.
     pub fn abort(&self, reason: impl fmt::Display) {
         self.wider().chain([self.data()]).for_each(|group| group.abort(&reason));
     }

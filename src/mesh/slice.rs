@@ -4,15 +4,16 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-/// The part of a variable that one rank of a [`Mesh`](super::Mesh) holds: a range of one axis.
+/// The part of a variable that one rank of a [`Mesh`](super::Mesh) holds: a range along one of the tensor's axes, as
+/// `Tensor.narrow(axis, start, len)` selects it in PyTorch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Slice {
-    /// The axis.
+    /// The axis of the tensor that is sliced.
     pub axis: usize,
-    /// Where the range starts.
+    /// The slice's first index along that axis of the whole tensor.
     pub start: usize,
-    /// Its length.
+    /// The slice's length along the sliced axis.
     pub len: usize,
 }
 

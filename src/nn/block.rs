@@ -12,11 +12,16 @@ use crate::Mesh;
 use crate::ops::recompute::Recompute;
 
 impl Pass {
-    /// Runs `compute` on the weights of `parameters` and on `input`, which may have any shape. The
-    /// weights are fetched for this call and dropped after it. The backward pass fetches them again and
-    /// runs `compute` again, so it must give the same result: of dropouts, only [ours](super::parallel::Dropout) does.
-    /// Gradients reach only `parameters` and `input`, so any tensor that it captures must be detached.
-    /// Under `sequence_parallel`, `input` is taken to be this rank's share of the tokens.
+    /// Runs ordinary candle code as one checkpointed block, like an FSDP unit with gradient checkpointing. `compute`
+    /// gets the weights of `parameters`, in the same order, and `input`, which may have any shape. Under
+    /// `sequence_parallel`, `input` must be this rank's share of the tokens.
+    ///
+    /// With [`Form::Fused`], the weights are fetched as CPU tensors for this call and dropped after it. The backward
+    /// pass fetches them again and reruns `compute`, which must give the same result, so use
+    /// [`parallel::Dropout`](super::parallel::Dropout) instead of candle's dropout. With [`Form::Plain`], `compute`
+    /// runs only once.
+    ///
+    /// Gradients reach only `parameters` and `input`, so detach any tensor that `compute` captures.
     pub fn block<F>(&self, parameters: &[Parameter], input: &Tensor, compute: F) -> Result<Tensor>
     where
         F: Fn(&[Tensor], &Tensor) -> candle_core::Result<Tensor> + Send + Sync + 'static,

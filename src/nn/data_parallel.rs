@@ -9,10 +9,11 @@ use super::{Result, interop};
 use crate::sync::{Gradients, Strategy, Variable};
 use crate::{Element, Group, ReduceOp};
 
-/// Keeps the ranks' copies of a model equal, by averaging their gradients.
+/// Keeps the ranks' copies of a candle model equal by averaging their gradients, like PyTorch's
+/// `DistributedDataParallel` (DDP). Unlike in DDP, the all-reduces start only after the backward pass has ended.
 ///
-/// Call [`backward`](Self::backward) in place of `loss.backward()`, and pass its result to any
-/// candle optimizer. `examples/data_parallel.rs` shows a whole training loop.
+/// Call [`backward`](Self::backward) in place of `loss.backward()`, and pass its result to any candle optimizer.
+/// `examples/data_parallel.rs` shows a whole training loop.
 ///
 /// ```
 /// use rankwise::nn::candle_core::{DType, Device};
@@ -38,8 +39,8 @@ pub struct DataParallel {
 }
 
 impl DataParallel {
-    /// Matches the ranks' variables by name, and gives all ranks the values of rank 0. This is a
-    /// collective, and it blocks. Call it after the model is built.
+    /// Sets up data parallelism over `group`, and broadcasts rank 0's values of `variables`, which are matched by name.
+    /// This is a blocking collective. Call it after the model is built.
     pub fn new(group: &Group, variables: &VarMap) -> Result<Self> {
         let named = by_name(variables);
         // The buckets lie on a GPU if that has all variables.
@@ -61,8 +62,11 @@ impl DataParallel {
         Self::start(group, named, gradients)
     }
 
-    /// Does as [`new`](Self::new) with a strategy of all-reduces, whose gradients go through the host's memory. Of the
-    /// variables named in `sparse`, only the rows that are not zero travel.
+    /// Like [`new`](Self::new), but `strategy` chooses how each gradient is all-reduced, and gradients go through host
+    /// memory. For the variables named in `sparse`, only the gradient's nonzero rows are sent.
+    ///
+    /// It fails if the strategy uses a parameter server, if `sparse` has an unknown name, or if a variable is not
+    /// `f32`, `f16` or `bf16`.
     pub fn with_strategy(
         group: &Group,
         variables: &VarMap,
@@ -79,21 +83,24 @@ impl DataParallel {
         Ok(Self { group: group.clone(), variables, gradients })
     }
 
-    /// The reduction, for its [residuals](Gradients::residuals). Its variables are in the order of
-    /// their names, as in [`variables`](super::variables).
+    /// Returns the underlying [`Gradients`], through which the [residuals](Gradients::residuals) of gradient
+    /// compression can be saved and restored. It indexes the variables sorted by name, as
+    /// [`variables`](super::variables) lists them.
     pub fn gradients(&mut self) -> &mut Gradients {
         &mut self.gradients
     }
 
-    /// The gradients of `loss`, averaged over the ranks.
+    /// Runs the backward pass of `loss`, and returns the gradients averaged over the ranks. This is a blocking
+    /// collective.
     pub fn backward(&mut self, loss: &Tensor) -> Result<GradStore> {
         let mut store = loss.backward()?;
         self.average(&mut store)?;
         Ok(store)
     }
 
-    /// Replaces each variable's gradient in `store` with its average over the ranks. A rank that
-    /// has none counts as zeros. A variable that no rank used keeps having none.
+    /// Replaces each variable's gradient in `store` with its average over the ranks. This is a blocking collective.
+    ///
+    /// A rank that has no gradient for a variable contributes zeros, and a variable that no rank used gets no gradient.
     pub fn average(&mut self, store: &mut GradStore) -> Result<()> {
         // Buckets start from the last variable.
         for (index, variable) in self.variables.iter().enumerate().rev() {

@@ -1,10 +1,17 @@
-//! Training and serving with candle.
+//! Distributed training and serving of candle models.
 //!
-//! [`DataParallel`], [`Synchronized`] and [`ShardedOptimizer`] train any model whose variables are in
-//! a `VarMap`: with any candle optimizer, by any strategy, and with ZeRO's stages 1 and 2.
-//! [`Parameters`] and [`Pass`] are for models built from our fused ops or from wrapped blocks. Their
-//! gradients travel while the backward pass still runs, and they take every stage. [`parallel`] has
-//! layers that the ranks of a [`Mesh`](crate::Mesh) divide among them.
+//! Three types train any model whose parameters are in a `VarMap`:
+//!
+//! - [`DataParallel`] averages gradients as PyTorch's DDP does, and works with any candle optimizer.
+//! - [`Synchronized`] is an optimizer that follows a [`Strategy`](crate::sync::Strategy), which may use parameter
+//!   servers.
+//! - [`ShardedOptimizer`] is an optimizer for ZeRO stages 1 and 2.
+//!
+//! [`Parameters`] and [`Pass`] are for models that are built from rankwise's fused ops, or from candle code wrapped in
+//! [`Pass::block`]. They overlap gradient communication with the backward pass, and also support ZeRO stage 3 (FSDP).
+//!
+//! [`parallel`] has Megatron-style tensor-parallel layers, which are divided among the ranks of a
+//! [`Mesh`](crate::Mesh).
 
 mod autograd;
 mod block;
@@ -48,7 +55,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// A collective failed.
+    /// The rankwise runtime reported an error, such as a failed collective or an invalid setting.
     #[error(transparent)]
     Runtime(#[from] crate::Error),
     /// A tensor operation failed, or was given the wrong shapes.

@@ -17,15 +17,16 @@ use crate::sync::Variable;
 pub enum Form {
     /// Fused kernels with hand-written backward passes, on the store's device.
     Fused,
-    /// candle's own tensor ops and autograd, on any device. It is slower, and is what the fused
-    /// form is tested against.
+    /// candle's own tensor ops and autograd, on the given device. This form is slower, and is the reference that the
+    /// fused form is tested against.
     Plain(Device),
 }
 
-/// A [`Replica`](crate::sync::Replica) or a [`Sharded`](crate::zero::Sharded) as the parameters of a
-/// model of our ops.
+/// The parameters of a model that is built from the ops of a [`Pass`]. A [`Replica`](crate::sync::Replica) or a
+/// [`Sharded`](crate::zero::Sharded) holds their weights, gradients and optimizer state.
 ///
-/// A step is one or more [`pass`](Self::pass)es, and then a step of the [`store`](Self::store).
+/// A training step runs one [`pass`](Self::pass) for each micro-batch, and then calls [`Store::step`] on the
+/// [`store`](Self::store).
 ///
 /// ```
 /// use rankwise::nn::{Form, Parameters, Result};
@@ -56,13 +57,15 @@ pub struct Parameters {
 }
 
 impl Parameters {
-    /// Fused ops will run on the store's threads.
+    /// Wraps a [`Replica`](crate::sync::Replica) or a [`Sharded`](crate::zero::Sharded) as a model's parameters. Fused
+    /// ops will run on that store's compute threads.
     pub fn new(store: impl Into<Store>) -> Self {
         let store = Arc::new(Mutex::new(store.into()));
         Self { params: Params::new(store.clone()), store }
     }
 
-    /// The store, to take a step or a checkpoint. Ops and parameters wait while this is held.
+    /// Locks and returns the store, for an optimizer step or a checkpoint. Ops and [`Parameter::values`] block while
+    /// the guard is held, so drop it before using them.
     pub fn store(&self) -> impl DerefMut<Target = Store> {
         self.store.lock()
     }
@@ -72,44 +75,46 @@ impl Parameters {
         self.store()
     }
 
-    /// The parameter of this name.
+    /// Returns the parameter called `name`, or an error if there is none.
     pub fn get(&self, name: &str) -> Result<Parameter> {
         Ok(Parameter(self.params.get(name)?))
     }
 
-    /// All parameters, in the order in which they were given.
+    /// Iterates over all parameters, in the order in which they were given to the store.
     pub fn iter(&self) -> impl Iterator<Item = Parameter> {
         self.params.iter().map(Parameter)
     }
 
-    /// Starts a forward and backward pass, whose gradients add to those of the step so far.
+    /// Starts the forward and backward pass of one micro-batch. Its gradients are added to those that the current step
+    /// has accumulated.
     pub fn pass(&self, form: Form) -> Result<Pass> {
         Pass::new(self.params.clone(), form)
     }
 }
 
-/// A handle to one parameter. Ops fetch its weights through it when they need them, forward and
-/// backward, so that the autograd graph never holds them.
+/// A handle to one parameter tensor of a model. Fused ops fetch the weights through it when they need them, forward and
+/// backward, so the autograd graph does not keep the weights in memory.
 #[derive(Clone)]
 pub struct Parameter(pub(super) Param);
 
 impl Parameter {
-    /// What its store was told of it.
+    /// Returns the [`Variable`] that describes this parameter in its store.
     pub fn variable(&self) -> &Variable {
         self.0.variable()
     }
 
-    /// Its name.
+    /// Returns the parameter's name.
     pub fn name(&self) -> &str {
         &self.variable().name
     }
 
-    /// Its shape on this rank.
+    /// Returns the parameter's shape on this rank. Under tensor parallelism, that is the shape of this rank's slice.
     pub fn shape(&self) -> &[usize] {
         &self.variable().shape
     }
 
-    /// Its present values, which later steps leave as they are. At stage 3 this is a collective.
+    /// Returns a snapshot of the parameter's values, which later steps do not change. At ZeRO stage 3 this is a
+    /// collective.
     pub fn values(&self) -> Result<Weights> {
         Ok(Weights(self.0.params.store().unshard_to_host(self.0.index)?))
     }

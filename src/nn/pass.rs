@@ -16,11 +16,12 @@ use super::{Form, Result};
 use crate::Mesh;
 use crate::ops::{self, Context, Op, Param, Params, View};
 
-/// One forward and backward pass over some rows. Its methods are the ops that models are made of.
-/// They take and give `f32` tensors of the shape `[tokens, width]`, and mix with candle's own ops.
+/// The forward and backward pass of one micro-batch, started by [`Parameters::pass`](super::Parameters::pass). Its
+/// methods are the ops that a model is built from. They take and return `f32` tensors of the shape `[tokens, width]`,
+/// and can be mixed with candle's own ops. With [`Form::Fused`], those tensors must be on the CPU.
 ///
-/// On a [`Mesh`] with `sequence_parallel`, a rank has only its [`share`](Mesh::share) of the tokens,
-/// except between a [`column_linear`](Self::column_linear) and a [`row_linear`](Self::row_linear).
+/// On a [`Mesh`] with `sequence_parallel`, a rank has only its [`share`](Mesh::share) of the tokens, except between a
+/// [`column_linear`](Self::column_linear) and a [`row_linear`](Self::row_linear).
 pub struct Pass {
     pub(super) context: Arc<Context>,
     pub(super) form: Form,
@@ -69,14 +70,17 @@ impl Pass {
         }
     }
 
-    /// The mesh of its parameters' store.
+    /// Returns the mesh over which the model's parameters are distributed.
     pub fn mesh(&self) -> &Mesh {
         self.context.mesh()
     }
 
-    /// Runs a model's `count` blocks, each on the result of the one before. From
-    /// `memory_optimization_level` 2, only their inputs are kept and the backward pass runs `block` again,
-    /// so it must give the same result, and capture no tensor that one of our ops has made.
+    /// Runs a model's `count` blocks in sequence. `block` gets the pass, the block's index and the previous block's
+    /// output, or `input` for the first block.
+    ///
+    /// At `memory_optimization_level` 2 and above this is gradient checkpointing: only the blocks' inputs are kept, and
+    /// the backward pass reruns `block`. It must then give the same result, and must not capture a tensor that an op of
+    /// this pass has made.
     pub fn blocks<F>(&self, input: &Tensor, count: usize, block: F) -> Result<Tensor>
     where
         F: Fn(&Self, usize, &Tensor) -> Result<Tensor> + Send + Sync + 'static,
@@ -90,9 +94,10 @@ impl Pass {
         Ok(recompute::by_level(self.mesh(), input, count, run)?)
     }
 
-    /// `input` plus what `branch` makes of it. That is faster and keeps less than `+` if the branch
-    /// is a chain of fused ops, each on the result of the one before. No gradient may reach the
-    /// branch's tensors by another way.
+    /// Computes the residual connection `input + branch(input)`. If the branch is a chain of fused ops, each on the
+    /// result of the one before, this is faster and keeps fewer activations than `+`.
+    ///
+    /// Tensors made inside the branch must not contribute to the loss in any other way, or the backward pass may fail.
     pub fn residual(
         &self,
         input: &Tensor,
@@ -125,26 +130,29 @@ impl Pass {
         })?)
     }
 
-    /// Adds the gradients of `loss` to the step's, for a micro-batch that is not the last.
+    /// Runs the backward pass of `loss` and adds the gradients to the current step's. Use it for gradient accumulation,
+    /// on every micro-batch but the last, which takes [`backward`](Self::backward).
     pub fn accumulate(self, loss: &Tensor) -> Result<()> {
         self.run_backward(loss, None, false).map(drop)
     }
 
-    /// Does as [`accumulate`](Self::accumulate) for a stage of a [`Pipeline`](crate::pipeline::Pipeline), and
-    /// returns the gradient of the stage's `input`. In all stages but the last, `loss` is the sum of the stage's
-    /// output times that output's gradient.
+    /// Like [`accumulate`](Self::accumulate), but for a stage of a [`Pipeline`](crate::pipeline::Pipeline): it also
+    /// returns the gradient of the stage's `input`. In every stage but the last, pass `sum(output * output_gradient)`
+    /// as `loss`.
     pub fn accumulate_stage(self, loss: &Tensor, input: &Var) -> Result<Tensor> {
         Ok(self.run_backward(loss, Some(input), false)?.map_or_else(|| input.zeros_like(), Ok)?)
     }
 
-    /// Ends a pass with no backward pass, as in an evaluation. At stage 3 all ranks must do so.
+    /// Ends the pass without a backward pass, as in an evaluation. At ZeRO stage 3, all ranks must call it.
     pub fn discard(self) -> Result<()> {
         Ok(self.context.discard()?)
     }
 
-    /// Adds the step's last gradients. In the fused form, each travels as soon as the backward
-    /// pass has left it behind. At stage 3 all ranks must run it, and candle skips it for `loss * 0.0`:
-    /// multiply by a tensor of zeros instead.
+    /// Runs the backward pass of `loss` for the last micro-batch of a step. With [`Form::Fused`], gradients are sent as
+    /// they become complete, which overlaps communication with the backward pass as in DDP.
+    ///
+    /// At ZeRO stage 3, all ranks must run the backward pass. candle skips it for `loss * 0.0`, so to zero a rank's
+    /// loss, multiply by a tensor of zeros instead.
     pub fn backward(self, loss: &Tensor) -> Result<()> {
         self.run_backward(loss, None, true).map(drop)
     }

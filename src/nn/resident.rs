@@ -11,8 +11,8 @@ use crate::params::ParamStore;
 use crate::sync::{Strategy, Variable};
 use crate::{Config, Group};
 
-/// A copy of some [`Parameters`] on a device, where it is trained as a [`Replica`](crate::sync::Replica)
-/// is with the default strategy. Its passes take the plain form.
+/// A copy of a model's [`Parameters`] that stays on one candle device, such as a GPU, while it is trained. Gradients
+/// are averaged by all-reduce as in DDP, and passes use [`Form::Plain`].
 pub struct Resident {
     store: ParamStore,
     parameters: Parameters,
@@ -24,8 +24,8 @@ pub struct Resident {
 }
 
 impl Resident {
-    /// Copies the parameters to `device`. Their gradients will be averaged over `group`. This is a
-    /// collective, and it blocks.
+    /// Copies `parameters` to `device`, to be trained by the optimizer of `config` with gradients averaged over
+    /// `group`. This is a blocking collective. It fails if the parameters are sharded or on parameter servers.
     pub fn new(
         group: &Group,
         parameters: &Parameters,
@@ -58,12 +58,13 @@ impl Resident {
         Ok(Self { store, parameters: parameters.clone(), device: device.clone(), weights, trained })
     }
 
-    /// Starts a pass on the device's copy. Give its loss to [`accumulate`](Self::accumulate).
+    /// Starts a forward pass that uses the weights on the device. Give its loss to [`Resident::accumulate`], not to a
+    /// method of the pass.
     pub fn pass(&self) -> Result<Pass> {
         Ok(self.parameters.pass(Form::Plain(self.device.clone()))?.with_variables(&self.weights))
     }
 
-    /// Adds the gradients of `loss` to the step's.
+    /// Runs the backward pass of `loss` and adds the gradients to the current step's.
     pub fn accumulate(&mut self, loss: &Tensor) -> Result<()> {
         let mut gradients = loss.backward()?;
         for (place, &index) in self.trained.iter().enumerate() {
@@ -76,8 +77,8 @@ impl Resident {
         Ok(())
     }
 
-    /// Averages the gradients over the ranks, clips them, and updates the weights at the rate `lr`. It
-    /// returns their norm before clipping, and updates nothing if that is not finite.
+    /// Averages the gradients over the ranks, clips them, and updates the weights with the learning rate `lr`. It
+    /// returns the gradient norm before clipping, and skips the update if that norm is not finite.
     pub fn step(&mut self, lr: f64) -> Result<f64> {
         let norm = self.store.step(lr)?.grad_norm;
         for (place, &index) in self.trained.iter().enumerate() {
@@ -91,12 +92,13 @@ impl Resident {
         Ok(norm)
     }
 
-    /// Fails the reduction of gradients on all ranks, for a rank that cannot finish its step.
+    /// Fails the gradient reduction on all ranks, with an error that gives `reason`. Call it when this rank cannot
+    /// finish its step, so that the others do not wait for it.
     pub fn abort(&self, reason: impl fmt::Display) {
         self.store.abort(reason);
     }
 
-    /// Copies the weights back into the parameters.
+    /// Copies the trained weights back into the [`Parameters`] that were given to [`new`](Self::new).
     pub fn store(&self) -> Result<()> {
         for (place, &index) in self.trained.iter().enumerate() {
             self.parameters.params.store().set_weights(index, self.store.master_weights(place)?)?;

@@ -15,8 +15,11 @@ use crate::sync::{Update, Variable};
 use crate::zero::{ElementWise, Sharded};
 use crate::{Config, Group, Mesh};
 
-/// The optimizer of a model in a `VarMap`, with its state divided among the ranks and placed as
-/// `[zero]` and `[offload]` say. It sets the model's variables after each step.
+/// A ZeRO optimizer for a candle model in a `VarMap`. It shards and offloads its state as the `[zero]` and `[offload]`
+/// settings say, and writes the new weights to the model's variables after each step.
+///
+/// It supports stages 0 to 2. For stage 3 (FSDP), use [`Parameters`](super::Parameters) with
+/// [`Pass::block`](super::Pass::block).
 ///
 /// ```
 /// use rankwise::nn::candle_core::{DType, Device};
@@ -45,9 +48,11 @@ pub struct ShardedOptimizer {
 }
 
 impl ShardedOptimizer {
-    /// Matches the ranks' variables by name, and gives all ranks the values of rank 0. Those named in
-    /// `frozen` are never updated. With no `optimizer` of your own, it is that of `config`. This is a
-    /// collective, and it blocks. Call it after the model is built.
+    /// Creates the optimizer, and broadcasts rank 0's values of `variables`, which are matched by name. The variables
+    /// named in `frozen` are never updated. If `optimizer` is `None`, the update rule is that of `config.optimizer`.
+    ///
+    /// This is a blocking collective. Call it after the model is built. It fails if `zero.stage` is 3, if `frozen` has
+    /// an unknown name, or if a variable is not `f32`, `f16` or `bf16`.
     pub fn new(
         group: &Group,
         variables: &VarMap,
@@ -64,7 +69,8 @@ impl ShardedOptimizer {
         Self::start(&group.into(), (&listed, by_name(variables)), config, optimizer)
     }
 
-    /// Does as [`new`](Self::new) for a model of parallel layers. The gradient's norm and checkpoints cover the whole mesh.
+    /// Like [`new`](Self::new), but for a model of [tensor-parallel layers](super::parallel) that were built from
+    /// `shards`. The gradient norm and checkpoints cover the whole mesh.
     pub fn of_shards(
         shards: &Shards,
         config: &Config,
@@ -114,8 +120,8 @@ impl ShardedOptimizer {
         optimizer.set_variables().map(|()| optimizer)
     }
 
-    /// Sets the model's variables from the shards. Call it after loading a checkpoint. This is a
-    /// collective, and it blocks.
+    /// Gathers the sharded weights and writes them to the model's variables. Call it after loading a checkpoint. This
+    /// is a blocking collective.
     pub fn set_variables(&mut self) -> Result<()> {
         for (index, (variable, _)) in self.variables.iter().enumerate() {
             variable.set(&shaped_like(variable, self.sharded.values(index)?.to_vec())?)?;
@@ -123,16 +129,16 @@ impl ShardedOptimizer {
         Ok(())
     }
 
-    /// Takes a step with the gradients of `loss`, at the rate `lr`. [`Update::loss`] is the mean of
-    /// the ranks' losses.
+    /// Runs the backward pass of `loss`, and then a [`step`](Self::step) with the learning rate `lr`. The returned
+    /// [`Update::loss`] is the mean of the ranks' losses.
     pub fn backward_step(&mut self, loss: &Tensor, lr: f64) -> Result<Update> {
         self.add(loss.backward()?)?;
         self.sharded.add_loss(to_host::<f64>(loss)?.iter().sum(), 1.0);
         self.step(lr)
     }
 
-    /// Adds a micro-batch's gradients to this step's. At stage 2 this reduces them to their shards, and
-    /// so is a collective.
+    /// Adds a micro-batch's gradients to the current step's, for gradient accumulation. At ZeRO stage 2 this is a
+    /// collective, since it reduces the gradients to their shards.
     pub fn add(&mut self, mut gradients: GradStore) -> Result<()> {
         for (variable, sum) in &mut self.variables {
             if let Some(gradient) = gradients.remove(variable) {
@@ -158,7 +164,8 @@ impl ShardedOptimizer {
         Ok(())
     }
 
-    /// Does as [`Sharded::step`], and sets the model's variables.
+    /// Takes an optimizer step with the learning rate `lr`, as [`Sharded::step`] does, and writes the new weights to
+    /// the model's variables. This is a blocking collective.
     pub fn step(&mut self, lr: f64) -> Result<Update> {
         if !self.has_reduced || self.variables.iter().any(|(_, gradient)| gradient.is_some()) {
             self.hand_over()?;
@@ -168,7 +175,7 @@ impl ShardedOptimizer {
         self.set_variables().map(|()| update)
     }
 
-    /// The shards, for a checkpoint. Their variables are in the order of their names.
+    /// Returns the underlying [`Sharded`], to save or load a checkpoint. It indexes the variables sorted by name.
     pub fn sharded(&mut self) -> &mut Sharded {
         &mut self.sharded
     }

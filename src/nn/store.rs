@@ -13,17 +13,19 @@ use crate::params::{ParamStore, Unsharded};
 use crate::sync::{Replica, Update};
 use crate::zero::Sharded;
 
-/// The state behind some [`Parameters`](super::Parameters). Its methods are those that both kinds have.
+/// The weights, gradients and optimizer state behind a model's [`Parameters`](super::Parameters), either replicated or
+/// sharded. Its methods are those that apply to both kinds.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Store {
-    /// A whole copy, trained by a strategy.
+    /// A full copy of the model, synchronized by all-reduce or by parameter servers.
     Replica(Box<Replica>),
-    /// Shards.
+    /// State that is sharded among the ranks by ZeRO.
     Sharded(Box<Sharded>),
 }
 
-/// A parameter's values at one moment. Drop them after their use, since sharded ones take up room.
+/// A snapshot of a parameter's values, which dereferences to a flat `[f32]`. Drop it soon after use: for a sharded
+/// parameter, it keeps the gathered copy in memory.
 #[derive(Clone)]
 pub struct Weights(pub(super) Unsharded);
 
@@ -48,22 +50,24 @@ impl fmt::Debug for Weights {
 }
 
 impl Store {
-    /// The replica, if it is one.
+    /// Returns the [`Replica`], or `None` if the store is sharded.
     pub fn replica(&mut self) -> Option<&mut Replica> {
         if let Self::Replica(replica) = self { Some(replica) } else { None }
     }
 
-    /// See [`Replica::add_loss`].
+    /// Adds the summed loss of `count` examples to the current step's. The step reports the mean as [`Update::loss`].
     pub fn add_loss(&mut self, sum: f64, count: f64) {
         self.inner().add_loss(sum, count);
     }
 
-    /// See [`Replica::step`] and [`Sharded::step`].
+    /// Clips the gradients, updates the weights with the learning rate `lr`, and clears the gradients. See
+    /// [`Replica::step`] and [`Sharded::step`].
     pub fn step(&mut self, lr: f64) -> Result<Update> {
         self.inner().step(lr)
     }
 
-    /// See [`Replica::abort`].
+    /// Stops training on this rank, and gives the ranks that depend on it an error with `reason`. See
+    /// [`Replica::abort`].
     pub fn abort(&self, reason: impl fmt::Display) {
         match self {
             Self::Replica(replica) => replica.abort(reason),
@@ -71,13 +75,17 @@ impl Store {
         }
     }
 
-    /// Gives the first tensor-parallel rank all of a variable's `f32` weights, between steps. This is a
-    /// collective of those ranks, and for shards also of those that divide the data.
+    /// Gathers all tensor-parallel slices of the `f32` weights of the variable with index `variable`. The first
+    /// tensor-parallel rank gets the whole tensor, and the others get `None`.
+    ///
+    /// Call it between steps. It is a collective of the tensor-parallel ranks, and for a sharded store also of the
+    /// data-parallel ranks.
     pub fn whole_weights(&mut self, variable: usize) -> Result<Option<Weights>> {
         Ok(self.inner().whole_weights(variable)?.map(Weights::of))
     }
 
-    /// Gives every rank its own slice of them. For shards this is a collective.
+    /// Returns the `f32` master weights of the variable with index `variable`, or under tensor parallelism this rank's
+    /// slice of them. For a sharded store this is a collective, to be called between steps.
     pub fn master_weights(&mut self, variable: usize) -> Result<Weights> {
         self.inner().master_weights(variable).map(Weights::of)
     }

@@ -19,8 +19,10 @@ pub(super) fn by_name(variables: &VarMap) -> Vec<(String, Var)> {
     named
 }
 
-/// A model's variables in the order of their names, to build a [`Strategy`] for. Those named in
-/// `sparse` are marked so.
+/// Lists a model's variables sorted by name, for building a [`Strategy`]. The variables named in `sparse` are marked as
+/// sparse.
+///
+/// It fails if `sparse` has an unknown name, or if a variable is not `f32`, `f16` or `bf16`.
 pub fn variables(variables: &VarMap, sparse: &[&str]) -> Result<Vec<Variable>> {
     let named = by_name(variables);
     if let Some(unknown) =
@@ -38,8 +40,9 @@ pub fn variables(variables: &VarMap, sparse: &[&str]) -> Result<Vec<Variable>> {
     named.into_iter().map(describe).collect()
 }
 
-/// The optimizer of a model in a `VarMap`, by any [`Strategy`]. It keeps `f32` weights in a
-/// [`Replica`], and sets the model's variables from them.
+/// A data-parallel optimizer for a candle model in a `VarMap`, which synchronizes each variable by all-reduce or
+/// through a parameter server, as a [`Strategy`] says. It keeps `f32` master weights in a [`Replica`], and writes them
+/// to the model's variables after each step. Call [`leave`](Self::leave) when training ends.
 ///
 /// ```
 /// use rankwise::nn::candle_core::{DType, Device};
@@ -67,9 +70,10 @@ pub struct Synchronized {
 }
 
 impl Synchronized {
-    /// Matches the ranks' variables by name, and gives all ranks the values of rank 0. Of those named
-    /// in `sparse`, only the gradient's rows that are not zero travel. This is a collective, and it
-    /// blocks. Call it after the model is built.
+    /// Creates the optimizer, and broadcasts rank 0's values of `variables`, which are matched by name. For the
+    /// variables named in `sparse`, only the gradient's nonzero rows are sent.
+    ///
+    /// This is a blocking collective. Call it after the model is built.
     pub fn new(
         group: &Group,
         variables: &VarMap,
@@ -82,7 +86,8 @@ impl Synchronized {
         Self::start(&group.into(), listed.into_iter().zip(variables).collect(), strategy, optimizer)
     }
 
-    /// Does as [`new`](Self::new) for a model of parallel layers. The gradient's norm and checkpoints cover the whole mesh.
+    /// Like [`new`](Self::new), but for a model of [tensor-parallel layers](super::parallel) that were built from
+    /// `shards`. The gradient norm and checkpoints cover the whole mesh.
     pub fn of_shards(
         shards: &Shards,
         strategy: &Strategy,
@@ -108,7 +113,8 @@ impl Synchronized {
         Ok(synchronized)
     }
 
-    /// Sets the model's variables from the replica. Call it after loading a checkpoint.
+    /// Writes the replica's weights to the model's variables, except those that [`pull_rows`](Self::pull_rows) has been
+    /// called for. Call it after loading a checkpoint.
     pub fn set_variables(&self) -> Result<()> {
         for (index, (variable, _)) in self.variables.iter().enumerate().filter(|(_, it)| !it.1) {
             variable.set(&shaped_like(variable, self.replica.values(index)?.to_vec())?)?;
@@ -116,15 +122,15 @@ impl Synchronized {
         Ok(())
     }
 
-    /// Takes a step with the gradients of `loss`, at the rate `lr`. [`Update::loss`] is the mean of
-    /// the workers' losses.
+    /// Runs the backward pass of `loss`, and then a [`step`](Self::step) with the learning rate `lr`. The returned
+    /// [`Update::loss`] is the mean of the workers' losses.
     pub fn backward_step(&mut self, loss: &Tensor, lr: f64) -> Result<Update> {
         self.add(&loss.backward()?)?;
         self.replica.add_loss(to_host::<f64>(loss)?.iter().sum(), 1.0);
         self.step(lr)
     }
 
-    /// Adds a micro-batch's gradients to this step's.
+    /// Adds a micro-batch's gradients to the current step's, for gradient accumulation.
     pub fn add(&mut self, gradients: &GradStore) -> Result<()> {
         for (index, (variable, _)) in self.variables.iter().enumerate() {
             if let Some(gradient) = gradients.get(variable) {
@@ -134,14 +140,16 @@ impl Synchronized {
         Ok(())
     }
 
-    /// Does as [`Replica::step`], and sets the model's variables.
+    /// Takes an optimizer step with the learning rate `lr`, as [`Replica::step`] does, and writes the new weights to
+    /// the model's variables.
     pub fn step(&mut self, lr: f64) -> Result<Update> {
         let update = self.replica.step(lr)?;
         self.set_variables().map(|()| update)
     }
 
-    /// Brings some rows of a variable up to date. From then on a step no longer sets that variable,
-    /// so call this before each forward pass with the rows that it will use.
+    /// Updates only the given `rows` of the model's variable `name`, which avoids fetching a whole embedding table from
+    /// its parameter server. After the first call, steps no longer write to that variable, so call this before each
+    /// forward pass with the rows that the pass will use.
     pub fn pull_rows(&mut self, name: &str, rows: &[usize]) -> Result<()> {
         let index = self.replica.variables().binary_search_by(|it| it.name.as_str().cmp(name));
         let index = index.map_err(|_| error::variable(name, "the model has no such variable"))?;
@@ -163,14 +171,15 @@ impl Synchronized {
         Ok(variable.as_detached_tensor().reshape(((), width))?.scatter_set(&places, &values, 0)?)
     }
 
-    /// Does as [`Replica::leave`], and gives the model's variables their final values.
+    /// Ends this worker's training and blocks until all workers have left, as [`Replica::leave`] does. It then writes
+    /// the final weights to all of the model's variables.
     pub fn leave(&mut self) -> Result<()> {
         self.replica.leave()?;
         self.variables.iter_mut().for_each(|(_, is_pulled)| *is_pulled = false);
         self.set_variables()
     }
 
-    /// The replica, whose variables are in the order of their names.
+    /// Returns the underlying [`Replica`], for example to save a checkpoint. It indexes the variables sorted by name.
     pub fn replica(&mut self) -> &mut Replica {
         &mut self.replica
     }

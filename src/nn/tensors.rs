@@ -11,22 +11,23 @@ use super::data_parallel::to_host;
 use crate::DeviceBuffer;
 use crate::{Element, Group, Pending, ReduceOp};
 
-/// An element type that both candle and collectives have.
+/// An element type that both candle's tensors and rankwise's collectives support.
 #[cfg(feature = "candle-cuda")]
 pub trait TensorElement: Element + WithDType + candle_core::cuda::CudaDType {}
 #[cfg(feature = "candle-cuda")]
 impl<T: Element + WithDType + candle_core::cuda::CudaDType> TensorElement for T {}
 
-/// An element type that both candle and collectives have.
+/// An element type that both candle's tensors and rankwise's collectives support.
 #[cfg(not(feature = "candle-cuda"))]
 pub trait TensorElement: Element + WithDType {}
 #[cfg(not(feature = "candle-cuda"))]
 impl<T: Element + WithDType> TensorElement for T {}
 
-/// A buffer that shares the memory of a contiguous CUDA tensor, for any call of `group`.
+/// Wraps the memory of a CUDA tensor, without a copy, as a buffer for any call of `group`. It fails unless the tensor
+/// is contiguous, on a GPU and of the type `T`.
 ///
-/// The call comes after the work that this thread has queued on the tensor's device. What it writes
-/// shows in the tensor, and in all that share its memory, so leave those alone until it has ended.
+/// The call runs after the work that this thread has already queued on the tensor's device. It reads and writes the
+/// tensor's own memory, so do not use the tensor, or any that shares its memory, until the call has ended.
 #[cfg(feature = "candle-cuda")]
 pub fn device_buffer<T: TensorElement>(group: &Group, tensor: &Tensor) -> Result<DeviceBuffer<T>> {
     let (storage, layout) = tensor.storage_and_layout();
@@ -99,8 +100,11 @@ impl<T: TensorElement> Call<T> {
     }
 }
 
-/// The reductions of the ranks' tensors, as `T`, which must be on one device. Neighbours are joined
-/// into packs of up to `collective.bytes_per_pack`. This is a collective, and it blocks.
+/// All-reduces each of `tensors` over `group`, and returns the results as new tensors of the type `T`. This is a
+/// blocking collective, and it is not differentiable.
+///
+/// The tensors must all be on one device. Consecutive ones are sent together in buckets of up to
+/// `collective.bytes_per_pack`.
 pub fn all_reduce<T: TensorElement>(
     group: &Group,
     tensors: &[Tensor],

@@ -10,7 +10,7 @@ use super::{Context, Op, Param, Result, Tensor, View, bail, check_ids};
 use crate::params::Unsharded;
 use crate::{Axis, DType, Mesh};
 
-/// The target of a token that has no loss.
+/// The target that excludes a token from the cross-entropy loss, like PyTorch's `ignore_index`.
 pub const NO_TARGET: u32 = NO_ROW;
 /// At level 3, the tokens whose logits exist at once. With fewer, the products slow down.
 const SMALLEST_CHUNK: usize = 128;

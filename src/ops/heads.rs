@@ -6,7 +6,8 @@ use super::{Result, bail};
 use crate::config::refuse;
 use crate::mesh::share;
 
-/// The query heads of an attention layer, and the key and value heads that they share.
+/// The number and size of an attention layer's heads. Under grouped-query attention, several query heads share one
+/// key/value head.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Heads {
@@ -14,19 +15,19 @@ pub struct Heads {
     pub queries: usize,
     /// The number of key heads, and of value heads.
     pub key_values: usize,
-    /// The width of each.
+    /// The dimension of each head, often called `head_dim`.
     pub width: usize,
 }
 
-/// One rank's heads.
+/// The attention heads that one tensor-parallel rank holds, as [`Heads::share`] returns them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct HeadShare {
-    /// How many they are.
+    /// The number and size of this rank's heads.
     pub heads: Heads,
-    /// Their outputs of the query projection, which are also their inputs of the output projection.
+    /// This rank's output features of the query projection, which are also its input features of the output projection.
     pub queries: Range<usize>,
-    /// Their outputs of the key and of the value projection.
+    /// This rank's output features of the key projection and of the value projection.
     pub key_values: Range<usize>,
 }
 

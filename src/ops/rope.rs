@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use super::Tensor;
 
-/// The frequencies of rotary positions. A number converts into those with that base, `rope_theta`.
+/// The frequencies of a rotary position embedding (RoPE). Create one from the base `rope_theta`, as in
+/// `Rotary::from(10_000.0)`. As in Hugging Face's Llama, element `i` of a head is rotated with element `i + width / 2`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rotary {
     theta: f64,
@@ -20,8 +21,11 @@ impl From<f64> for Rotary {
 }
 
 impl Rotary {
-    /// With Llama 3's scaling. Pairs that turn fewer than `low` times within the original `context` turn
-    /// `factor` times more slowly, those that turn more than `high` times stay, and the others blend.
+    /// Adds Llama 3's RoPE scaling. The arguments are `factor`, `[low_freq_factor, high_freq_factor]` and
+    /// `original_max_position_embeddings` from Hugging Face's `rope_scaling`.
+    ///
+    /// Frequencies that make fewer than `low` rotations within `context` positions are divided by `factor`, those that
+    /// make more than `high` are unchanged, and those between are interpolated.
     #[must_use]
     pub fn llama3(self, factor: f64, [low, high]: [f64; 2], context: usize) -> Self {
         Self { stretch: Some((factor, [low, high], context)), ..self }

@@ -7,13 +7,13 @@ use crate::{Element, Result};
 
 const RECEIVING: &str = "receive a stage's values";
 
-/// A value that a [`Pipeline`](super::Pipeline) can send to the next stage, or as a gradient to the one before.
-/// Its size may differ from one micro-batch to the next.
+/// A value that a [`Pipeline`](super::Pipeline) can send between stages: an activation to the next stage, or a gradient
+/// to the previous one. Its size may differ from one micro-batch to the next.
 pub trait Activation: Sized {
-    /// Encodes it for the transfer.
+    /// Serializes the value for sending to another stage.
     fn to_bytes(&self) -> Result<Vec<u8>>;
 
-    /// Decodes what [`to_bytes`](Self::to_bytes) gave on another rank.
+    /// Deserializes a value from the bytes that [`to_bytes`](Self::to_bytes) produced on another rank.
     fn from_bytes(bytes: &[u8]) -> Result<Self>;
 }
 
@@ -32,7 +32,7 @@ impl<T: Element + Pod> Activation for Vec<T> {
     }
 }
 
-/// A tensor of any shape and type. It arrives on the CPU, with no graph behind it.
+/// A tensor of any shape and type can be sent. It arrives on the CPU, detached from the autograd graph.
 #[cfg(feature = "candle")]
 impl Activation for candle_core::Tensor {
     fn to_bytes(&self) -> Result<Vec<u8>> {

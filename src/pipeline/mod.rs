@@ -1,4 +1,5 @@
-//! Pipeline parallelism for a model of your own. The [trainer](crate::train) needs only `[pipeline_parallel]`.
+//! Pipeline parallelism for a model of your own, with Megatron's 1F1B and interleaved schedules. The built-in trainer
+//! in `rankwise::train` needs only the `[pipeline_parallel]` settings.
 //!
 //! ```
 //! use rankwise::pipeline::Pipeline;
@@ -48,13 +49,13 @@ use crate::{Axis, Error, Mesh, Pending};
 /// The most micro-batches of one run, whose schedule each rank holds.
 const MAX_MICRO_BATCHES: usize = 1 << 24;
 
-/// One micro-batch in one stage.
+/// Identifies the stage and the micro-batch that a [`Pipeline`] asks a closure to compute.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Work {
-    /// The stage, from 0 up to [`Pipeline::stages`].
+    /// The stage's index, which is below [`Pipeline::stages`].
     pub stage: usize,
-    /// The micro-batch, counted from 0.
+    /// The micro-batch's index, counted from 0.
     pub micro_batch: usize,
 }
 
@@ -66,29 +67,29 @@ pub struct Pipeline {
 }
 
 impl Pipeline {
-    /// The pipeline that this rank of `mesh` is in.
+    /// Returns the pipeline of `mesh` that this rank belongs to. It does not communicate.
     pub fn new(mesh: &Mesh) -> Self {
         Self { mesh: mesh.clone() }
     }
 
-    /// The number of stages that the model must be cut into. Under the interleaved schedule, that is a multiple
-    /// of `pp_size`.
+    /// Returns the number of stages that the model must be split into. That is `pp_size`, times the number of virtual
+    /// stages on each rank under the interleaved schedule.
     pub fn stages(&self) -> usize {
         let config = self.mesh.pipeline_config();
         config.pp_size * config.stages_per_rank()
     }
 
-    /// The stages that this rank runs, in ascending order.
+    /// Returns the indices of the stages that this rank runs, in ascending order.
     pub fn own_stages(&self) -> impl Iterator<Item = usize> + use<> {
         (self.mesh.rank(Axis::Pipeline)..self.stages()).step_by(self.mesh.size(Axis::Pipeline))
     }
 
-    /// Runs so many micro-batches forward and backward. This is a collective of the pipeline's ranks, and it
-    /// blocks.
+    /// Runs the forward and backward passes of `micro_batches` micro-batches. This is a blocking collective of the
+    /// pipeline's ranks, which must all give the same number.
     ///
-    /// `forward` gets the output of the stage before, or `None` in the first stage. It returns its own output,
-    /// and whatever `backward` will need. `backward` gets that back, with the output's gradient, or `None` in
-    /// the last stage. It returns the input's gradient, which the first stage may leave out.
+    /// `forward` gets the previous stage's output, or `None` in the first stage. It returns this stage's output, and
+    /// any state to save for the backward pass. `backward` gets that state and the output's gradient, which is `None`
+    /// in the last stage. It returns the gradient of the stage's input, which only the first stage may leave out.
     ///
     /// # Errors
     /// An error from either closure fails the mesh on all its ranks, so that none is left waiting.
@@ -117,9 +118,11 @@ impl Pipeline {
         })
     }
 
-    /// Runs so many micro-batches forward only, for an evaluation or for inference. `forward` gets the output
-    /// of the stage before, or `None` in the first stage. The rank of the last stage gets that stage's outputs,
-    /// and the others get none. This is a collective of the pipeline's ranks, and it blocks.
+    /// Runs only the forward passes of `micro_batches` micro-batches, for evaluation or inference. This is a blocking
+    /// collective of the pipeline's ranks.
+    ///
+    /// `forward` gets the previous stage's output, or `None` in the first stage. The rank of the last stage returns
+    /// that stage's output for each micro-batch, and the other ranks return an empty vector.
     pub fn evaluate<A: Activation, E: From<Error> + Display>(
         &self,
         micro_batches: usize,

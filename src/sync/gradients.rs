@@ -10,12 +10,12 @@ use crate::params::agreement::common_plan;
 use crate::params::{Compute, Reducer};
 use crate::{Group, Result};
 
-/// The all-reduce synchronizer alone: the ranks' mean gradients, reduced while the backward pass
-/// still runs, for an optimizer of your own.
+/// Averages gradients over the ranks for an optimizer of your own, like DDP's reducer. Gradients are all-reduced in
+/// buckets, which can start while the backward pass still runs.
 ///
-/// In each step, [`add`](Self::add) each gradient and mark it [`ready`](Self::ready), then
-/// [`finish`](Self::finish), [`get`](Self::get) the results, and [`clear`](Self::clear). Buckets
-/// start in one fixed order, so ranks may finish their gradients in any order, or have none.
+/// In each step, [`add`](Self::add) each gradient and mark it [`ready`](Self::ready), then call
+/// [`finish`](Self::finish), [`get`](Self::get) the results, and [`clear`](Self::clear) them. Buckets start in one
+/// fixed order, so ranks may produce their gradients in any order, or have none for some variables.
 ///
 /// ```
 /// use rankwise::sync::{Gradients, Strategy, Variable};
@@ -34,11 +34,11 @@ use crate::{Group, Result};
 pub struct Gradients(pub(crate) Reducer);
 
 impl Gradients {
-    /// Sets up the gradients of `variables`, for a strategy that has no parameter server. This is a
-    /// collective, and it blocks. Later calls name a variable by its index in this list.
+    /// Sets up the gradient buckets for `variables`, which later calls identify by their index in this list. This is a
+    /// blocking collective. It fails if `strategy` uses a parameter server.
     ///
-    /// Ranks are matched by name. Rank 0 should list the variables in the order in which the model
-    /// uses them, so that gradients become ready in the reverse.
+    /// The ranks' variables are matched by name. Rank 0 should list them in the order in which the forward pass uses
+    /// them, since the buckets start from the end of its list.
     pub fn new(group: &Group, variables: &[Variable], strategy: &Strategy) -> Result<Self> {
         Self::on(group, variables, strategy, Compute::on_host(1)?)
     }
@@ -59,36 +59,37 @@ impl Gradients {
         Reducer::averaging(group, plan, compute).map(Self)
     }
 
-    /// Lets `write` store a variable's gradient with no copy. The flag says whether the slice
-    /// already holds a gradient of this step to add to; if not, `write` must set every element.
-    /// For a frozen variable it is not called.
+    /// Calls `write` on a variable's gradient buffer, so that the gradient can be computed in place. If the `bool` is
+    /// true, the buffer already holds a gradient of this step, which `write` must add to. Otherwise `write` must set
+    /// every element. It is not called for a frozen variable.
     pub fn write(&mut self, variable: usize, write: impl FnOnce(&mut [f32], bool)) -> Result<()> {
         self.0.write_slice(variable, write)
     }
 
-    /// Adds `gradient` to a variable's gradient of this step.
+    /// Adds `gradient` to a variable's gradient for the current step.
     pub fn add(&mut self, variable: usize, gradient: &[f32]) -> Result<()> {
         self.0.add_slice(variable, gradient)
     }
 
-    /// Adds a gradient that is zero outside `rows`, which may repeat. `values` has them end to end.
+    /// Adds a sparse gradient, which is zero outside `rows`, to a variable's gradient. `values` holds those rows one
+    /// after another, and a row may be listed more than once.
     pub fn add_rows(&mut self, variable: usize, rows: &[usize], values: &[f32]) -> Result<()> {
         self.0.add_row_slices(variable, rows, values)
     }
 
-    /// Says that this rank has nothing more to add to a variable's gradient in this step, and
-    /// starts the buckets that this completes. Errors show in [`finish`](Self::finish).
+    /// Marks a variable's gradient as complete on this rank for the current step, and starts the all-reduce of any
+    /// bucket that can now start. Errors are reported by [`finish`](Self::finish).
     pub fn ready(&mut self, variable: usize) {
         let _ = self.0.ready(variable);
     }
 
-    /// How many of this step's buckets have been reduced so far. It does not block.
+    /// Returns how many of the current step's buckets have been reduced so far. It does not block.
     pub fn finished_buckets(&mut self) -> usize {
         self.0.finished_buckets()
     }
 
-    /// Takes every variable as ready, and blocks until all are reduced. A rank that has no
-    /// gradient for a variable counts as zeros.
+    /// Marks every variable as ready, and blocks until all gradients are averaged. A rank that has no gradient for a
+    /// variable contributes zeros.
     pub fn finish(&mut self) -> Result<()> {
         self.0.finish()
     }
@@ -98,33 +99,34 @@ impl Gradients {
         self.0.group().abort(reason);
     }
 
-    /// A variable's mean gradient, after [`finish`](Self::finish). It is `None` if no rank had
-    /// one, and such a variable should be left as it is.
+    /// Returns a variable's mean gradient, after [`finish`](Self::finish). It is `None` if no rank had a gradient for
+    /// the variable, which the optimizer should then skip.
     pub fn get(&self, variable: usize) -> Option<&[f32]> {
         self.0.get(variable)
     }
 
-    /// A variable's mean gradient as the rows that any rank touched, ascending, and their values. Of a
-    /// dense variable those are all rows.
+    /// Like [`get`](Self::get), but returns the mean gradient in sparse form: the rows that any rank touched, in
+    /// ascending order, and their values. For a dense variable it returns all rows.
     pub fn get_rows(&self, variable: usize) -> Option<(Vec<usize>, Vec<f32>)> {
         self.0.get_rows(variable)
     }
 
-    /// Finishes this step if that is still to do, so that all ranks end it alike, and starts a new
-    /// one.
+    /// Clears the gradients and starts the next step. It first calls [`finish`](Self::finish) if that is still to do,
+    /// so that all ranks make the same collectives.
     pub fn clear(&mut self) -> Result<()> {
         self.0.clear()
     }
 
-    /// This rank's residuals for a variable, between steps. It is `None` if no part of the variable
-    /// has error feedback.
+    /// Returns this rank's error-feedback residuals for a variable, which are what gradient compression has rounded
+    /// away and not yet sent. Call it between steps. It is `None` if no part of the variable uses error feedback.
     pub fn residuals(&self, variable: usize) -> Option<Residuals> {
         self.0.residuals(variable)
     }
 
-    /// Replaces this rank's residuals for a variable, between steps. With the same ranks and
-    /// strategy, later steps give the same bits. With others nothing is lost, as long as the new
-    /// ranks' residuals add up to the old ranks'.
+    /// Restores this rank's error-feedback [`residuals`](Self::residuals) for a variable. Call it between steps.
+    ///
+    /// With the same ranks and strategy as when they were saved, later steps are bit-for-bit the same. Otherwise
+    /// nothing is lost as long as the new ranks' residuals have the same sum as the old ranks'.
     pub fn set_residuals(&mut self, variable: usize, residuals: &Residuals) -> Result<()> {
         self.0.set_residuals(variable, residuals)
     }

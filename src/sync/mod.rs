@@ -1,8 +1,10 @@
-//! Keeps the ranks' variables in step. It works on named `f32` buffers, with no tensor library.
+//! Data-parallel training by all-reduce, as in DDP, or through parameter servers. It works on named `f32` buffers and
+//! needs no tensor library.
 //!
-//! A [`Strategy`] gives each [`Variable`] a synchronizer: an all-reduce or a parameter server. A
-//! [`Replica`] trains by one. [`Gradients`] is the all-reduce alone, for your own optimizer.
-//! `docs/synchronizers.md` describes the modes and the files.
+//! A [`Variable`] describes one parameter tensor, and a *worker* is a rank that computes gradients. A [`Strategy`]
+//! gives each variable a *synchronizer*, which is an all-reduce or a parameter server. A [`Replica`] is one worker's
+//! copy of the model, trained by such a strategy. [`Gradients`] only averages gradients, for use with your own
+//! optimizer. `docs/synchronizers.md` describes the synchronization modes and the strategy files.
 
 mod gradients;
 mod overview;

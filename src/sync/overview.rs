@@ -18,24 +18,26 @@ const ROW_NUMBER: u64 = size_of::<u64>() as u64;
 /// The table shows this many of a variable's places.
 const SHOWN: usize = 4;
 
-/// What [`Strategy::overview`] works out. It prints as two tables.
+/// Where a strategy places each variable, and the memory and traffic that this costs each rank. [`Strategy::overview`]
+/// computes it, and `Display` prints it as two tables.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Overview {
-    /// In the model's order.
+    /// The placement of each variable, in the order in which the variables were given.
     pub variables: Vec<VariablePlaces>,
-    /// In rank order.
+    /// The memory and traffic of each rank, in rank order.
     pub ranks: Vec<RankBytes>,
 }
 
-/// Where one variable goes.
+/// Where a strategy places one variable: in all-reduces or on parameter servers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct VariablePlaces {
-    /// Which it is.
+    /// The variable that is placed.
     #[serde(flatten, serialize_with = "documented_fields")]
     pub variable: Variable,
-    /// Each place in words, and the number of its parts that go there. A frozen variable goes nowhere.
+    /// A description of each all-reduce or server that the variable goes to, with the number of the variable's parts
+    /// that go there. It is empty for a frozen variable.
     pub places: Vec<(String, usize)>,
 }
 
@@ -48,17 +50,19 @@ fn documented_fields<S: Serializer>(variable: &Variable, to: S) -> Result<S::Ok,
     fields.end()
 }
 
-/// The bytes that one rank holds, and moves in a step. Messages' headers are left out.
+/// An estimate of the bytes that one rank holds in memory, and sends and receives in each step. Message headers are not
+/// counted.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct RankBytes {
-    /// As a worker: weights, gradients, optimizer state and residuals.
+    /// The bytes that the rank holds as a worker: weights, gradients, optimizer state and error-feedback residuals.
     pub worker: u64,
-    /// As a server: weights, one step's summed gradients, optimizer state, and its host's cache.
+    /// The bytes that the rank holds as a parameter server: weights, one step's summed gradients, optimizer state, and
+    /// its host's cache of weights.
     pub server: u64,
-    /// To other ranks.
+    /// The bytes that the rank sends to other ranks in each step.
     pub sent: u64,
-    /// From other ranks.
+    /// The bytes that the rank receives from other ranks in each step.
     pub received: u64,
 }
 
@@ -124,8 +128,11 @@ impl Count<'_> {
 }
 
 impl Strategy {
-    /// Works out where each variable goes in a job of `ranks`, whose hosts are those of the replicas.
-    /// A worker is taken to touch `rows_per_step` different rows of each sparse variable.
+    /// Computes where this strategy places each variable in a job of `ranks` ranks, and estimates each rank's memory
+    /// and traffic. It does not communicate.
+    ///
+    /// The ranks' hosts come from the strategy's `replicas`, and without those all ranks count as one host. Each worker
+    /// is assumed to touch `rows_per_step` distinct rows of each sparse variable in a step.
     pub fn overview(
         &self,
         variables: &[Variable],

@@ -10,13 +10,13 @@ use crate::config::OptimizerConfig;
 use crate::params::{Compute, ParamStore};
 use crate::{Error, Group, Mesh, Result};
 
-/// One worker's copy of a model's variables, trained by a [`Strategy`]. Its rank also serves what
-/// the strategy places there.
+/// One data-parallel worker's copy of a model's variables, with their optimizer, synchronized as a [`Strategy`] says.
+/// If the strategy places variables on this rank, the replica also runs their parameter server.
 ///
-/// In each step, read the [`values`](Self::values) or some [`rows`](Self::rows),
-/// [`add`](Self::add) the gradients, and take a [`step`](Self::step). At the end,
-/// [`leave`](Self::leave): a replica that is only dropped counts as a lost worker and stops serving.
-/// Calls name a variable by its index in the list that was given to [`new`](Self::new).
+/// In each step, read the [`values`](Self::values) or some [`rows`](Self::rows), [`add`](Self::add) the gradients, and
+/// take a [`step`](Self::step). At the end, call [`leave`](Self::leave): a replica that is dropped without it counts as
+/// a lost worker, and its parameter server stops. Calls identify a variable by its index in the list that was given to
+/// [`new`](Self::new).
 ///
 /// ```
 /// use rankwise::config::{OptimizerConfig, OptimizerKind};
@@ -38,12 +38,13 @@ use crate::{Error, Group, Mesh, Result};
 pub struct Replica(pub(crate) ParamStore);
 
 impl Replica {
-    /// Takes each variable with its first values, in the order in which the model uses them. All
-    /// start from the values of rank 0, and the other ranks may pass none. This is a collective, and
-    /// it blocks. It fails on all ranks unless their variables, strategies and optimizers agree.
+    /// Creates a replica from each variable and its initial values, listed in the order in which the forward pass uses
+    /// them. All ranks start from rank 0's values, so the others may pass empty vectors. This is a blocking collective,
+    /// and it fails on all ranks unless their variables, strategies and optimizers agree.
     ///
-    /// `ranks` is a [`Group`], or a [`Mesh`] if variables are [`sliced`](Variable::sliced). Then the
-    /// strategy's ranks are those of its data group, and must keep in lockstep.
+    /// `ranks` is a [`Group`], or a [`Mesh`] if variables are [`sliced`](Variable::sliced). With a mesh, the strategy's
+    /// ranks are those of its [`data_and_context`](Mesh::data_and_context) group. Under tensor or context parallelism,
+    /// parameter servers must be synchronous, with no staleness.
     pub fn new(
         ranks: impl Into<Mesh>,
         variables: impl IntoIterator<Item = (Variable, Vec<f32>)>,
@@ -65,66 +66,71 @@ impl Replica {
         store.load(|index, _| Ok(std::mem::take(&mut values[index]))).map(Self)
     }
 
-    /// Has this rank's own updates, and fused ops on it, run on `threads` threads.
+    /// Sets the number of CPU threads for this worker's optimizer updates, and for the fused ops that use this replica.
+    /// The default is 1.
     pub fn with_threads(mut self, threads: usize) -> Result<Self> {
         self.0.set_threads(threads).map(|()| self)
     }
 
-    /// Its variables.
+    /// Returns the variables, in the order in which they were given to [`new`](Self::new).
     pub fn variables(&self) -> &[Variable] {
         &self.0.variables
     }
 
-    /// A variable's present values. A sparse one that a server holds is pulled for this, which blocks.
+    /// Returns a variable's current values. For a sparse variable on a parameter server, this blocks while it fetches
+    /// the whole variable.
     pub fn values(&self, variable: usize) -> Result<&[f32]> {
         self.0.host_values(variable)
     }
 
-    /// The present values of some rows, which may repeat, end to end. Of a sparse variable that a
-    /// server holds, only these are pulled, which blocks.
+    /// Returns the current values of the given `rows` of a variable, one row after another. A row may be listed more
+    /// than once. For a sparse variable on a parameter server, this blocks while it fetches only those rows.
     pub fn rows(&self, variable: usize, rows: &[usize]) -> Result<Vec<f32>> {
         self.0.host_rows(variable, rows)
     }
 
-    /// See [`Gradients::write`](super::Gradients::write).
+    /// Calls `write` on a variable's gradient buffer, so that the gradient can be computed in place. See
+    /// [`Gradients::write`](super::Gradients::write) for what `write` must do.
     pub fn write(&mut self, variable: usize, write: impl FnOnce(&mut [f32], bool)) -> Result<()> {
         self.0.with_reducer(|it| it.write_slice(variable, write))
     }
 
-    /// Adds `gradient` to a variable's gradient of this step.
+    /// Adds `gradient` to a variable's gradient for the current step.
     pub fn add(&mut self, variable: usize, gradient: &[f32]) -> Result<()> {
         self.0.with_reducer(|it| it.add_slice(variable, gradient))
     }
 
-    /// Adds a gradient that is zero outside `rows`, which may repeat. `values` has them end to end.
+    /// Adds a sparse gradient, which is zero outside `rows`, to a variable's gradient. `values` holds those rows one
+    /// after another, and a row may be listed more than once.
     pub fn add_rows(&mut self, variable: usize, rows: &[usize], values: &[f32]) -> Result<()> {
         self.0.with_reducer(|it| it.add_row_slices(variable, rows, values))
     }
 
-    /// Adds the summed loss of `count` examples to this step's, for [`Update::loss`].
+    /// Adds the summed loss of `count` examples to the current step's. The step reports the mean as [`Update::loss`].
     pub fn add_loss(&mut self, sum: f64, count: f64) {
         self.0.add_loss(sum, count);
     }
 
-    /// Says that this rank has nothing more to add to a variable's gradient in this step, so that it
-    /// can travel while the backward pass goes on. Errors show in [`step`](Self::step).
+    /// Marks a variable's gradient as complete on this rank for the current step, so that it can be sent while the
+    /// backward pass goes on. Errors are reported by [`step`](Self::step).
     pub fn ready(&mut self, variable: usize) {
         let _ = self.0.grad_ready(variable);
     }
 
-    /// See [`Gradients::finished_buckets`](super::Gradients::finished_buckets).
+    /// Returns how many of the current step's gradient buckets have been reduced so far. It does not block.
     pub fn finished_buckets(&mut self) -> usize {
         self.0.with_reducer(|it| Ok(it.finished_buckets())).unwrap_or(0)
     }
 
-    /// Takes every variable as ready, and blocks until the all-reduces have ended.
-    /// [`step`](Self::step) does so itself.
+    /// Marks every variable as ready, and blocks until the all-reduces have ended. [`step`](Self::step) does this
+    /// itself, so call it only to wait separately or to read a [`gradient_sum`](Self::gradient_sum).
     pub fn finish_gradients(&mut self) -> Result<()> {
         self.0.finish_gradients()
     }
 
-    /// The sum of all ranks' gradients for a variable that is all-reduced, between
-    /// [`finish_gradients`](Self::finish_gradients) and the step, if any rank had one.
+    /// Returns the sum, not the mean, of all ranks' gradients for a variable. Call it between
+    /// [`finish_gradients`](Self::finish_gradients) and [`step`](Self::step). It is `None` if no rank had a gradient,
+    /// or if any part of the variable is on a parameter server.
     pub fn gradient_sum(&self, variable: usize) -> Option<&[f32]> {
         let reducer = self.0.reducer();
         reducer.variable(variable, "a gradient").ok()?;
@@ -135,44 +141,50 @@ impl Replica {
             .then(|| reducer.get(variable))?
     }
 
-    /// Ends a step: it clips the gradients, updates the variables at the rate `lr`, and clears the
-    /// gradients. It blocks for as long as the strategy has this worker wait for the others.
+    /// Clips the gradients, updates the variables with the learning rate `lr`, and clears the gradients. It blocks for
+    /// as long as the strategy makes this worker wait for the others.
     ///
-    /// A worker with no gradient for a variable counts as zeros, and a variable that no worker used
-    /// stays as it is. Workers that share an update must give the same rate.
+    /// A worker with no gradient for a variable contributes zeros, and a variable that no worker used is not updated.
+    /// Workers whose gradients are averaged into one update must give the same learning rate.
     pub fn step(&mut self, lr: f64) -> Result<Update> {
         self.0.step(lr)
     }
 
-    /// Takes no more steps, and blocks until all workers have left. Meanwhile its rank serves, and
-    /// the others' means leave it out. Afterwards every replica has the final values.
+    /// Ends this worker's training and blocks until all workers have left, like DDP's `join`. Meanwhile this rank's
+    /// parameter server keeps running, and gradients are averaged over the remaining workers. Afterwards every replica
+    /// has the final values.
+    ///
+    /// It fails if gradients have been added since the last step.
     pub fn leave(&mut self) -> Result<()> {
         self.leave_keeping(&Vec::from_iter(0..self.0.variables.len()))
     }
 
-    /// Does as [`leave`](Self::leave), but of the sparse variables on servers, which may be large, it pulls
-    /// only these.
+    /// Like [`leave`](Self::leave), but of the sparse variables on parameter servers, which may be large, it fetches
+    /// the final values of only those listed in `variables`.
     pub fn leave_keeping(&mut self, variables: &[usize]) -> Result<()> {
         self.0.leave(variables)
     }
 
-    /// See [`Gradients::residuals`](super::Gradients::residuals).
+    /// Returns this rank's error-feedback residuals for a variable, or `None` if it uses no error feedback. See
+    /// [`Gradients::residuals`](super::Gradients::residuals).
     pub fn residuals(&self, variable: usize) -> Option<Residuals> {
         self.0.reducer().residuals(variable)
     }
 
-    /// See [`Gradients::set_residuals`](super::Gradients::set_residuals).
+    /// Restores this rank's error-feedback residuals for a variable. See
+    /// [`Gradients::set_residuals`](super::Gradients::set_residuals).
     pub fn set_residuals(&mut self, variable: usize, residuals: &Residuals) -> Result<()> {
         self.0.set_residuals(variable, residuals)
     }
 
-    /// The ranks of the job that the others have gone on without, each with the cause.
+    /// Returns the global rank of each lost worker that training has continued without, with the cause. Training
+    /// survives a lost worker only if all variables are on asynchronous parameter servers.
     pub fn lost_workers(&self) -> &[(usize, Error)] {
         self.0.lost_workers()
     }
 
-    /// Gives up as a worker. The others get an error that gives `reason`, unless they are
-    /// asynchronous: then they go on, and this rank serves them until its replica is dropped.
+    /// Stops this worker, and gives the other workers an error with `reason`. Asynchronous workers go on instead, and
+    /// this rank's parameter server serves them until this replica is dropped.
     pub fn abort(&self, reason: impl fmt::Display) {
         self.0.abort(reason);
     }

@@ -9,11 +9,12 @@ use crate::nn::recompute::recomputed;
 use crate::ops::{self, HeadShare, Heads, Rotary};
 use crate::{Axis, Mesh};
 
-/// Causal attention with its four projections, on inputs of the shape `[batch, tokens, hidden]`.
+/// Causal grouped-query self-attention with its four projections, whose heads are divided among the tensor-parallel
+/// ranks. It takes inputs of the shape `[batch, tokens, hidden]`.
 ///
-/// On a mesh with a context axis, the tokens are this rank's [`context_shard`](Mesh::context_shard), and the
-/// ranks attend to each other's by `context_parallel.method`. That part runs on the CPU in `f32`, so tensors on
-/// a GPU are copied there and back.
+/// Under context parallelism, the tokens are this rank's [`context_shard`](Mesh::context_shard), and the ranks attend
+/// to each other's tokens by `context_parallel.method`. That part runs on the CPU in `f32`, so tensors on a GPU are
+/// copied there and back.
 #[derive(Clone, Debug)]
 pub struct SelfAttention {
     query: ColumnLinear,
@@ -26,25 +27,27 @@ pub struct SelfAttention {
     rotary: Option<Rotary>,
 }
 
-/// The keys and values of one layer's earlier tokens, for this rank's heads alone.
+/// One layer's KV cache for [`SelfAttention::forward_cached`]: the keys and values of earlier tokens, for this rank's
+/// heads only. The default is an empty cache.
 #[derive(Clone, Debug, Default)]
 pub struct KeyValueCache(Option<[Tensor; 2]>);
 
 impl KeyValueCache {
-    /// The number of those tokens.
+    /// Returns the number of tokens that are cached for each sequence.
     pub fn tokens(&self) -> usize {
         self.0.as_ref().map_or(0, |[keys, _]| keys.dims()[2])
     }
 
-    /// The bytes that it holds.
+    /// Returns the size of the cached keys and values in bytes.
     pub fn bytes(&self) -> usize {
         self.0.iter().flatten().map(|it| it.elem_count() * it.dtype().size_in_bytes()).sum()
     }
 }
 
 impl SelfAttention {
-    /// Reads `q_proj`, `k_proj`, `v_proj` and `o_proj`. `has_biases` says whether the first three have one,
-    /// and whether the last has. This rank takes its [`share`](Heads::share) of the heads.
+    /// Loads this rank's [`share`](Heads::share) of the heads from `q_proj`, `k_proj`, `v_proj` and `o_proj` in
+    /// `shards`. `heads` describes the whole layer. `has_biases[0]` says whether the first three projections have a
+    /// bias, and `has_biases[1]` whether `o_proj` has one.
     pub fn new(
         hidden: usize,
         heads: Heads,
@@ -77,8 +80,8 @@ impl SelfAttention {
         })
     }
 
-    /// For tokens that follow those in `cache`, which takes them in too. No gradient reaches the
-    /// earlier ones.
+    /// Runs attention for new tokens that follow those in `cache`, and appends their keys and values to the cache. No
+    /// gradient reaches the earlier tokens. It fails under context parallelism.
     pub fn forward_cached(&self, input: &Tensor, cache: &mut KeyValueCache) -> Result<Tensor> {
         if self.output.mesh().size(Axis::Context) > 1 {
             bail!("a cache of keys and values needs context_parallel.cp_size = 1");

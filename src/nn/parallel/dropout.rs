@@ -10,8 +10,9 @@ use crate::mesh::{Slice, Window};
 use crate::ops::exchange::{Collective, Exchange};
 use crate::{Axis, Mesh};
 
-/// Stands in for `candle_nn::Dropout`. Ranks draw equal masks for values that they all hold, and
-/// independent ones for their shares and their data. The masks are the same for any `tp_size`.
+/// A replacement for `candle_nn::Dropout` whose masks are the same for any `tp_size`. Tensor-parallel ranks draw equal
+/// masks for activations that they all hold, and independent masks for activations that they divide. Ranks with
+/// different data also draw independent masks.
 #[derive(Clone, Debug)]
 pub struct Dropout {
     mesh: Mesh,
@@ -20,7 +21,8 @@ pub struct Dropout {
 }
 
 impl Dropout {
-    /// It drops values at this `rate`, from 0 up to but not 1. All ranks give the same `seed`.
+    /// Creates a dropout that zeroes each value with the probability `rate`. All ranks must give the same `seed`. It
+    /// fails unless `0 <= rate < 1`.
     pub fn new(mesh: &Mesh, rate: f32, seed: u64) -> Result<Self> {
         if !(0.0..1.0).contains(&rate) {
             bail!("a dropout's rate must be from 0 up to but not 1, not {rate}");
@@ -28,18 +30,20 @@ impl Dropout {
         Ok(Self { mesh: mesh.clone(), rate, seed })
     }
 
-    /// How many masks the dropouts of its mesh have drawn. Keep it with a checkpoint.
+    /// Returns how many masks all dropouts on this mesh have drawn, which serves as their RNG state. Save it with a
+    /// checkpoint, and restore it with [`seek`](Self::seek).
     pub fn position(&self) -> u64 {
         self.mesh.draws().load(Relaxed)
     }
 
-    /// Has them go on from such a position.
+    /// Restores the RNG state of all dropouts on this mesh to a saved [`position`](Self::position).
     pub fn seek(&self, position: u64) {
         self.mesh.draws().store(position, Relaxed);
     }
 
-    /// For a tensor whose axis `dim` the ranks divide, such as a [`ColumnLinear`](super::ColumnLinear)'s
-    /// output. [`forward_t`](ModuleT::forward_t) is for the values between layers.
+    /// Applies dropout to a tensor whose axis `dim` is divided among the tensor-parallel ranks, such as the output of a
+    /// [`ColumnLinear`](super::ColumnLinear). For the activations between layers, use
+    /// [`forward_t`](ModuleT::forward_t).
     pub fn forward_share(
         &self,
         input: &Tensor,

@@ -14,7 +14,8 @@ use crate::Mesh;
 use crate::nn::autograd;
 use crate::ops::exchange::{Collective, Exchange, Mapping};
 
-/// A linear layer of which each rank computes some outputs, for all tokens.
+/// A linear layer whose output features are divided among the tensor-parallel ranks, like Megatron's
+/// `ColumnParallelLinear`. Each rank computes its own output features for all tokens.
 #[derive(Clone, Debug)]
 pub struct ColumnLinear {
     pub(super) weight: Weight,
@@ -22,7 +23,8 @@ pub struct ColumnLinear {
     pub(super) gathers: bool,
 }
 
-/// A linear layer of which each rank takes some inputs, for all tokens. It sums their results.
+/// A linear layer whose input features are divided among the tensor-parallel ranks, like Megatron's
+/// `RowParallelLinear`. Each rank takes its own input features for all tokens, and the ranks' results are summed.
 #[derive(Clone, Debug)]
 pub struct RowLinear {
     weight: Weight,
@@ -37,7 +39,8 @@ fn first_bias(inputs: usize) -> Init {
 }
 
 impl ColumnLinear {
-    /// Stands in for `candle_nn::linear_b`, with this rank's [`share`](Mesh::share) of the outputs.
+    /// Creates the layer as `candle_nn::linear_b` does, but loads only this rank's [`share`](Mesh::share) of the output
+    /// features. `inputs` and `outputs` are the whole layer's sizes. It fails if `outputs` is below `tp_size`.
     pub fn new(inputs: usize, outputs: usize, has_bias: bool, shards: &Shards) -> Result<Self> {
         Self::of_range([inputs, outputs], shards.share(outputs)?, has_bias, shards)
     }
@@ -59,24 +62,26 @@ impl ColumnLinear {
         Ok(Self { weight, bias: bias.transpose()?, gathers: false })
     }
 
-    /// Has the layer give every rank all outputs for the tokens that it was given.
+    /// Makes the layer return all output features on every rank, like Megatron's `gather_output=True`. Under
+    /// `sequence_parallel`, the output then has only this rank's share of the tokens, as the input does.
     #[must_use]
     pub fn gathering(self) -> Self {
         Self { gathers: true, ..self }
     }
 
-    /// This rank's slice of the weight.
+    /// Returns this rank's slice of the weight, of the shape `[this rank's outputs, inputs]`.
     pub fn weight(&self) -> &Tensor {
         &self.weight.tensor
     }
 
-    /// Its slice of the bias.
+    /// Returns this rank's slice of the bias, if the layer has one.
     pub fn bias(&self) -> Option<&Tensor> {
         self.bias.as_ref().map(|bias| &bias.tensor)
     }
 
-    /// The [`cross_entropy`](super::cross_entropy) of its outputs as logits. At
-    /// `memory_optimization_level` 3, they exist for only a chunk of the tokens at a time.
+    /// Applies the layer to `input`, and returns the mean [`cross_entropy`](super::cross_entropy) between the resulting
+    /// logits and `targets`. Every rank must pass the targets of all tokens. At `memory_optimization_level` 3, logits
+    /// exist for only a chunk of the tokens at a time.
     pub fn cross_entropy(&self, input: &Tensor, targets: &Tensor) -> Result<Tensor> {
         mean_loss(&self.weight, self.bias(), input, targets)
     }
@@ -114,7 +119,8 @@ impl Module for ColumnLinear {
 }
 
 impl RowLinear {
-    /// Stands in for `candle_nn::linear_b`, and takes this rank's [`share`](Mesh::share) of the inputs.
+    /// Creates the layer as `candle_nn::linear_b` does, but loads only this rank's [`share`](Mesh::share) of the input
+    /// features. `inputs` and `outputs` are the whole layer's sizes. It fails if `inputs` is below `tp_size`.
     pub fn new(inputs: usize, outputs: usize, has_bias: bool, shards: &Shards) -> Result<Self> {
         Self::of_range([inputs, outputs], shards.share(inputs)?, has_bias, shards)
     }
@@ -131,18 +137,19 @@ impl RowLinear {
         Ok(Self { weight, bias: bias.transpose()?, scatters: false })
     }
 
-    /// Has the layer take all inputs from every rank, for the tokens that it is to give.
+    /// Makes the layer take all input features on every rank, like Megatron's `input_is_parallel=False`. Under
+    /// `sequence_parallel`, the input then has only this rank's share of the tokens, as the output does.
     #[must_use]
     pub fn scattering(self) -> Self {
         Self { scatters: true, ..self }
     }
 
-    /// This rank's slice of the weight.
+    /// Returns this rank's slice of the weight, of the shape `[outputs, this rank's inputs]`.
     pub fn weight(&self) -> &Tensor {
         &self.weight.tensor
     }
 
-    /// The whole bias.
+    /// Returns the bias, if the layer has one. Every rank holds all of it.
     pub fn bias(&self) -> Option<&Tensor> {
         self.bias.as_ref().map(|bias| &bias.tensor)
     }

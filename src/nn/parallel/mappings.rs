@@ -1,4 +1,5 @@
-//! Differentiable collectives of the tensor-parallel ranks: each a forward step and its backward twin.
+//! Differentiable collectives over the tensor-parallel ranks, like those in Megatron's `tensor_parallel.mappings`. Use
+//! them to build parallel layers of your own.
 //!
 //! | function | forward | backward |
 //! |---|---|---|
@@ -9,8 +10,8 @@
 //! | [`all_gather`] | all-gather | reduce-scatter |
 //! | [`reduce_scatter`] | reduce-scatter | all-gather |
 //!
-//! Shares may differ in length, but none may be empty. Values travel as `f32`. With the feature
-//! `candle-cuda`, those on a GPU stay there.
+//! The ranks' shares of an axis may differ in length, but none may be empty. Values are sent as `f32`. With the feature
+//! `candle-cuda`, tensors on a GPU stay there.
 
 use candle_core::shape::Dim;
 use candle_core::{Error, Result, Tensor, bail};
@@ -22,7 +23,9 @@ use crate::ops::exchange::{Collective, Exchange, Mapping, Values};
 use crate::params::Compute;
 use crate::sync::Variable;
 
-/// Passes on values that all ranks hold, for each to compute something else from. Their gradients are summed.
+/// Returns `tensor` unchanged, and sums its gradient over the tensor-parallel ranks in the backward pass. Use it where
+/// all ranks hold the same tensor but compute different things from it, like Megatron's
+/// `copy_to_tensor_model_parallel_region`.
 pub fn copy(mesh: &Mesh, tensor: &Tensor) -> Result<Tensor> {
     pair(
         &Exchange::undivided(mesh),
@@ -32,7 +35,8 @@ pub fn copy(mesh: &Mesh, tensor: &Tensor) -> Result<Tensor> {
     )
 }
 
-/// Sums the ranks' partial results, for all to compute the same from.
+/// Sums `tensor` over the tensor-parallel ranks, like Megatron's `reduce_from_tensor_model_parallel_region`. The
+/// gradient passes through unchanged, so all ranks must compute the same thing from the sum.
 pub fn reduce(mesh: &Mesh, tensor: &Tensor) -> Result<Tensor> {
     pair(
         &Exchange::undivided(mesh),
@@ -42,7 +46,8 @@ pub fn reduce(mesh: &Mesh, tensor: &Tensor) -> Result<Tensor> {
     )
 }
 
-/// This rank's [`share`](Mesh::share) of an axis of equal values.
+/// Returns this rank's [`share`](Mesh::share) along `dim` of a tensor that is equal on all tensor-parallel ranks, like
+/// Megatron's `scatter_to_tensor_model_parallel_region`. The backward pass all-gathers the gradient.
 pub fn scatter(mesh: &Mesh, tensor: &Tensor, dim: impl Dim) -> Result<Tensor> {
     along(
         mesh,
@@ -52,7 +57,9 @@ pub fn scatter(mesh: &Mesh, tensor: &Tensor, dim: impl Dim) -> Result<Tensor> {
     )
 }
 
-/// Puts the ranks' shares of an axis end to end, for all to compute the same from.
+/// Concatenates the tensor-parallel ranks' tensors along `dim`, like Megatron's
+/// `gather_from_tensor_model_parallel_region`. The backward pass keeps this rank's share of the gradient, so all ranks
+/// must compute the same thing from the result. If they do not, use [`all_gather`].
 pub fn gather(mesh: &Mesh, tensor: &Tensor, dim: impl Dim) -> Result<Tensor> {
     along(
         mesh,
@@ -62,7 +69,9 @@ pub fn gather(mesh: &Mesh, tensor: &Tensor, dim: impl Dim) -> Result<Tensor> {
     )
 }
 
-/// Puts the ranks' shares of an axis end to end, for each to compute something else from.
+/// Concatenates the tensor-parallel ranks' tensors along `dim`, like Megatron's `gather_from_sequence_parallel_region`.
+/// The backward pass reduce-scatters the gradient, so use it where the ranks compute different things from the result.
+/// If they compute the same, use [`gather`].
 pub fn all_gather(mesh: &Mesh, tensor: &Tensor, dim: impl Dim) -> Result<Tensor> {
     along(
         mesh,
@@ -72,7 +81,8 @@ pub fn all_gather(mesh: &Mesh, tensor: &Tensor, dim: impl Dim) -> Result<Tensor>
     )
 }
 
-/// This rank's [`share`](Mesh::share) of an axis of the sum of the ranks' partial results.
+/// Sums `tensor` over the tensor-parallel ranks and returns this rank's [`share`](Mesh::share) of the sum along `dim`,
+/// like Megatron's `reduce_scatter_to_sequence_parallel_region`. The backward pass all-gathers the gradient.
 pub fn reduce_scatter(mesh: &Mesh, tensor: &Tensor, dim: impl Dim) -> Result<Tensor> {
     along(
         mesh,

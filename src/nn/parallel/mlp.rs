@@ -5,7 +5,8 @@ use candle_nn::Activation;
 
 use super::{ColumnLinear, RowLinear, Shards};
 
-/// `down_proj(activation(gate_proj(x)) * up_proj(x))`.
+/// A Llama-style MLP, `down_proj(activation(gate_proj(x)) * up_proj(x))`, whose intermediate width is divided among the
+/// tensor-parallel ranks.
 #[derive(Clone, Debug)]
 pub struct GatedMlp {
     gate: ColumnLinear,
@@ -15,7 +16,8 @@ pub struct GatedMlp {
 }
 
 impl GatedMlp {
-    /// Reads the three projections, with a bias for each or for none.
+    /// Loads this rank's slices of `gate_proj`, `up_proj` and `down_proj` from `shards`. `inner` is the whole
+    /// intermediate width, and `has_bias` applies to all three projections.
     pub fn new(
         hidden: usize,
         inner: usize,

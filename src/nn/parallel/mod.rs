@@ -1,12 +1,12 @@
-//! Layers that stand in for those of `candle_nn`, divided among the tensor-parallel ranks of a
-//! [`Mesh`]. [`Shards`] has an example, and `docs/tensor-parallel.md` a whole model.
+//! Megatron-style replacements for the layers of `candle_nn`, divided among the tensor-parallel ranks of a [`Mesh`].
+//! [`Shards`] has an example, and `docs/tensor-parallel.md` has a whole model.
 //!
-//! All those ranks must call the same layers with the same inputs, forward and backward. With
-//! `sequence_parallel`, the values between layers are a rank's [`share`](Mesh::share) of the tokens,
-//! which are the last axis but one.
+//! All ranks of a tensor-parallel group must run the same layers on the same batch, forward and backward. With
+//! `sequence_parallel`, the activations between layers hold only a rank's [`share`](Mesh::share) of the tokens, which
+//! lie along the second-to-last axis.
 //!
-//! Under context parallelism, each rank gives the model its [`context_shard`](Mesh::context_shard) of every
-//! sequence, and [`SelfAttention`] attends to the tokens of all.
+//! Under context parallelism, each rank gives the model its [`context_shard`](Mesh::context_shard) of every sequence,
+//! and [`SelfAttention`] attends to the tokens of all those ranks.
 
 pub(super) mod attention;
 mod context;
@@ -30,10 +30,12 @@ pub use vocabulary::{Embedding, argmax, cross_entropy};
 use super::recompute;
 use crate::Mesh;
 
-/// Runs a model's `count` blocks, each on the result of the one before. From
-/// `memory_optimization_level` 2, only their inputs are kept and the backward pass runs `block` again,
-/// so it must give the same result. A [`Dropout`] does. Gradients then pass only through its input, its
-/// result and the variables that it uses, and only once.
+/// Runs a model's `count` blocks in sequence. `block` gets the block's index and the previous block's output, or
+/// `input` for the first block.
+///
+/// At `memory_optimization_level` 2 and above this is gradient checkpointing: only the blocks' inputs are kept, and the
+/// backward pass reruns `block`. It must then give the same result, as this module's [`Dropout`] does. Gradients flow
+/// only from a block's output to its input and the variables that it uses, and the backward pass can run only once.
 pub fn blocks<F>(mesh: &Mesh, input: &Tensor, count: usize, block: F) -> Result<Tensor>
 where
     F: Fn(usize, &Tensor) -> Result<Tensor> + Send + Sync + 'static,

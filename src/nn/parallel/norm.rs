@@ -6,7 +6,8 @@ use candle_nn::Init;
 use super::Shards;
 use super::shards::Weight;
 
-/// Stands in for `candle_nn::RmsNorm`. With `sequence_parallel`, the ranks sum its weight's gradient.
+/// A replacement for `candle_nn::RmsNorm`. Every rank holds the whole weight, and with `sequence_parallel` the
+/// tensor-parallel ranks sum its gradient.
 #[derive(Clone, Debug)]
 pub struct RmsNorm {
     weight: Weight,
@@ -14,7 +15,8 @@ pub struct RmsNorm {
     is_summed: bool,
 }
 
-/// Stands in for `candle_nn::LayerNorm`, with a weight and a bias.
+/// A replacement for `candle_nn::LayerNorm`. Every rank holds the whole weight and bias, and with `sequence_parallel`
+/// the tensor-parallel ranks sum their gradients.
 #[derive(Clone, Debug)]
 pub struct LayerNorm {
     weight: Weight,
@@ -33,7 +35,7 @@ pub(in crate::nn) fn normalize(input: &Tensor, eps: f64, is_centred: bool) -> Re
 }
 
 impl RmsNorm {
-    /// For rows of `width`.
+    /// Creates a norm over a last axis of length `width`, and loads its `weight` from `shards`.
     pub fn new(width: usize, eps: f64, shards: &Shards) -> Result<Self> {
         Ok(Self {
             weight: shards.weight("weight", &[width], None, Init::Const(1.0))?,
@@ -42,7 +44,8 @@ impl RmsNorm {
         })
     }
 
-    /// For values that differ among the ranks in any case, such as each one's own heads.
+    /// Makes the tensor-parallel ranks sum the weight's gradient even without `sequence_parallel`. Use it when each
+    /// rank normalizes different values, such as its own attention heads.
     #[must_use]
     pub fn on_shares(self) -> Self {
         Self { is_summed: true, ..self }
@@ -56,7 +59,7 @@ impl Module for RmsNorm {
 }
 
 impl LayerNorm {
-    /// For rows of `width`.
+    /// Creates a norm over a last axis of length `width`, and loads its `weight` and `bias` from `shards`.
     pub fn new(width: usize, eps: f64, shards: &Shards) -> Result<Self> {
         let whole = |name, first| shards.weight(name, &[width], None, Init::Const(first));
         Ok(Self {
@@ -67,7 +70,8 @@ impl LayerNorm {
         })
     }
 
-    /// See [`RmsNorm::on_shares`].
+    /// Makes the tensor-parallel ranks sum the gradients of the weight and the bias even without `sequence_parallel`.
+    /// Use it when each rank normalizes different values, such as its own attention heads.
     #[must_use]
     pub fn on_shares(self) -> Self {
         Self { is_summed: true, ..self }

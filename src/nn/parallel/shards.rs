@@ -16,7 +16,8 @@ use crate::checkpoint::pretrained::TensorFiles;
 use crate::nn::data_parallel::{fits_f32, to_host};
 use crate::sync::Variable;
 
-/// Stands in for a `VarBuilder`. Its clones share the list of weights that they have made.
+/// The source from which tensor-parallel layers load this rank's slices of their weights. It replaces candle's
+/// `VarBuilder`, and its clones share one record of the weights that have been loaded.
 ///
 /// ```
 /// use rankwise::nn::candle_core::{DType, Device, Module, Tensor};
@@ -73,7 +74,8 @@ impl Weight {
 }
 
 impl Shards {
-    /// Opens a safetensors file, or a Hugging Face folder of them. Only this rank's slices are read.
+    /// Opens a safetensors file, or a Hugging Face model folder of such files. Layers read only this rank's slices, and
+    /// get them as `dtype` on `device`.
     pub fn open(
         mesh: &Mesh,
         path: impl AsRef<Path>,
@@ -84,9 +86,10 @@ impl Shards {
         Ok(Self::of(mesh, Source::Files(files, dtype, device.clone())))
     }
 
-    /// Cuts the slices from whole tensors. Those of the first tensor-parallel rank are sent to the others,
-    /// since a `VarMap` draws its own on each, so making a layer is then a collective.
-    /// The slices are copies: train and save [`var_map`](Self::var_map), and drop the builder's own.
+    /// Takes the slices from the whole tensors that `builder` provides. Creating a layer is then a collective: the
+    /// first tensor-parallel rank broadcasts each tensor, since a `VarMap` initializes it differently on each rank.
+    ///
+    /// The slices are copies, so train and save [`var_map`](Self::var_map), and drop the builder's own `VarMap`.
     pub fn from_var_builder(mesh: &Mesh, builder: VarBuilder<'static>) -> Self {
         Self::of(mesh, Source::Builder(builder))
     }
@@ -96,26 +99,30 @@ impl Shards {
         Self { mesh, source, prefix: String::new(), is_trainable: false, made: Arc::default() }
     }
 
-    /// Has the weights that it makes be variables, which get gradients.
+    /// Returns a handle that loads weights as candle variables, which get gradients. By default, weights are frozen.
     #[must_use]
     pub fn trainable(self) -> Self {
         Self { is_trainable: true, ..self }
     }
 
-    /// A handle for names that start with `prefix` and a dot.
+    /// Returns a handle that puts `prefix` and a dot before each weight's name, like `VarBuilder::pp`.
     #[must_use]
     pub fn pp(&self, prefix: impl fmt::Display) -> Self {
         Self { prefix: format!("{}{prefix}.", self.prefix), ..self.clone() }
     }
 
-    /// Its mesh.
+    /// Returns the mesh over which the weights are divided.
     pub fn mesh(&self) -> &Mesh {
         &self.mesh
     }
 
-    /// A weight for a layer of your own: all of it, or a range of one axis. `first` is for a source
-    /// that draws fresh ones. Asking again gives the same tensor. If ranks use a whole weight on
-    /// different values, as with `sequence_parallel`, pass it through [`copy`](mappings::copy) each time.
+    /// Loads a weight for a layer of your own. `shape` is the whole weight's shape, and `slice` is the axis and range
+    /// that this rank holds, or `None` for all of it. `first` initializes the weight if the source creates new ones, as
+    /// a `VarMap` does.
+    ///
+    /// Asking for the same name again returns the same tensor, and fails if the shape, the slice or the trainability
+    /// differs. If the ranks apply an unsliced weight to different values, as with `sequence_parallel`, pass it through
+    /// [`copy`](mappings::copy) on each use.
     pub fn get(
         &self,
         name: &str,
@@ -126,8 +133,9 @@ impl Shards {
         Ok(self.weight(name, shape, slice, first)?.tensor)
     }
 
-    /// The trainable slices that have been made, for any candle optimizer and for
-    /// [`DataParallel`](crate::nn::DataParallel) on the mesh's data group.
+    /// Returns the trainable weights that have been loaded so far, as this rank's slices. Give them to any candle
+    /// optimizer, and to a [`DataParallel`](crate::nn::DataParallel) on the mesh's
+    /// [`data_and_context`](Mesh::data_and_context) group.
     pub fn var_map(&self) -> Result<VarMap> {
         let (map, trained) = (VarMap::new(), self.trained()?);
         let named = trained.into_iter().map(|(variable, var)| (variable.name, var));
@@ -135,7 +143,8 @@ impl Shards {
         Ok(map)
     }
 
-    /// What a store and a [`Strategy`](crate::sync::Strategy) know of those, in the order of their names.
+    /// Describes the trainable weights that have been loaded so far, sorted by name, for example to build a
+    /// [`Strategy`](crate::sync::Strategy).
     pub fn variables(&self) -> Result<Vec<Variable>> {
         Ok(self.trained()?.into_iter().map(|(variable, _)| variable).collect())
     }

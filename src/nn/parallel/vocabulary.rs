@@ -16,20 +16,21 @@ use crate::ops::check_ids;
 use crate::ops::cross_entropy::{NO_TARGET, check_targets, chunks};
 use crate::ops::exchange::{Collective, Exchange, Mapping};
 
-/// Stands in for `candle_nn::Embedding`, with this rank's [`share`](Mesh::share) of the vocabulary. All
-/// ranks give it all tokens.
+/// A replacement for `candle_nn::Embedding` in which each tensor-parallel rank holds its [`share`](Mesh::share) of the
+/// vocabulary, like Megatron's `VocabParallelEmbedding`. Every rank must pass all tokens.
 #[derive(Clone, Debug)]
 pub struct Embedding(Weight);
 
 impl Embedding {
-    /// For `vocabulary` rows of `width`.
+    /// Loads this rank's rows of a table of the shape `[vocabulary, width]` from `shards`. It fails if `vocabulary` is
+    /// below `tp_size`.
     pub fn new(vocabulary: usize, width: usize, shards: &Shards) -> Result<Self> {
         let (own, first) =
             (Some((0, shards.share(vocabulary)?)), Init::Randn { mean: 0.0, stdev: 1.0 });
         shards.weight("weight", &[vocabulary, width], own, first).map(Self)
     }
 
-    /// The output layer that is tied to it.
+    /// Returns an output layer (LM head) without bias, whose weight is tied to this embedding's table.
     pub fn tied_head(&self) -> ColumnLinear {
         ColumnLinear { weight: self.0.clone(), bias: None, gathers: false }
     }
@@ -87,8 +88,10 @@ pub(in crate::nn) fn look_up(
     along(mesh, Mapping::out_of_layer(mesh), &rows, token_axis(&rows))
 }
 
-/// Stands in for `candle_nn::loss::cross_entropy`. The last axis of `logits` is this rank's share of
-/// the vocabulary. The mean leaves out targets that are negative or [`NO_TARGET`], and is 0 if all are.
+/// Returns the mean cross-entropy loss of `logits` whose last axis is this rank's share of the vocabulary. It replaces
+/// `candle_nn::loss::cross_entropy`, and like Megatron's `vocab_parallel_cross_entropy` it never gathers the logits.
+///
+/// Targets that are negative or [`NO_TARGET`] are ignored. If all are ignored, the loss is 0.
 pub fn cross_entropy(mesh: &Mesh, logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
     let (width, targets) = (logits.dim(D::Minus1)?, ids_of(targets)?);
     let (shares, logits) =
@@ -177,8 +180,9 @@ pub(super) fn mean_loss(
     )
 }
 
-/// For each row, the first token with the largest logit, as a `u32`. The last axis of `logits` is this
-/// rank's share of the vocabulary.
+/// Returns the token with the largest logit in each row, as a `u32` index into the whole vocabulary. Ties go to the
+/// lowest index. The last axis of `logits` is this rank's share of the vocabulary, so this is a collective of the
+/// tensor-parallel ranks.
 pub fn argmax(mesh: &Mesh, logits: &Tensor) -> Result<Tensor> {
     let width = logits.dim(D::Minus1)?;
     let first = Exchange::before(Collective::AllGather, mesh, width)?.own().start;
