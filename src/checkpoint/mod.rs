@@ -147,7 +147,11 @@ impl Checkpoints {
 
     /// Removes all checkpoints in the folder. This is not a collective, so call it on one rank only.
     pub fn clear(&self) -> Result<()> {
-        folder::prune(&self.folder, 0, None, || ())
+        folder::prune(&self.folder, 0, None, || ())?;
+        // A later run would resume from one that stays.
+        self.latest()?.map_or(Ok(()), |left| {
+            Err(rankwise_engine::error::checkpoint(&left, "it could not be removed"))
+        })
     }
 
     /// Saves `state` with each rank's `progress`, and returns the new checkpoint's folder. This is a blocking

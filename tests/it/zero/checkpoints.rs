@@ -189,6 +189,17 @@ fn a_save_that_fails_in_the_background_tells_all_ranks_and_training_goes_on() {
 }
 
 #[test]
+fn clearing_fails_if_a_checkpoint_stays() {
+    let folder = tempfile::tempdir().unwrap();
+    // The second takes the name that the first would get on its way out.
+    for name in ["checkpoint-000001", "checkpoint-000001.partial/full"] {
+        fs::create_dir_all(folder.path().join(name)).unwrap();
+    }
+    let cleared = Checkpoints::new(folder.path()).clear();
+    assert_says(cleared.unwrap_err(), &["checkpoint-000001", "could not be removed"]);
+}
+
+#[test]
 fn a_rank_that_never_comes_to_a_save_is_named() {
     let folder = tempfile::tempdir().unwrap();
     let checkpoints = Checkpoints::new(folder.path());
