@@ -14,8 +14,10 @@ use crate::train::models::architecture::Architecture;
 use crate::train::{Error, Result};
 use crate::{Config, DType};
 
-/// How long each kernel is timed for.
-const TIME: Duration = Duration::from_millis(300);
+/// How long a kernel is timed for at once.
+const TIME: Duration = Duration::from_millis(150);
+/// The kernels take turns this often and the median counts, since a machine's speed changes from second to second.
+const TURNS: usize = 7;
 /// The values of an update that is larger than the caches.
 const UPDATED: usize = 8 << 20;
 /// What AdamW reads and writes for each of them.
@@ -78,28 +80,36 @@ fn measure(
     row_len: usize,
 ) -> crate::Result<[f64; 3]> {
     let cpus = (0..ranks).map(|_| Cpu::new(threads)).collect::<crate::Result<Vec<_>>>()?;
-    let rate = |make: &dyn Fn(&Cpu) -> crate::Result<Kernel<'_>>| {
-        slowest_rate(cpus.iter().map(make).collect::<crate::Result<_>>()?)
-    };
-    Ok([
-        rate(&|cpu| products(cpu, model, dtype))?,
-        rate(&|cpu| attention(cpu, model.heads, dtype, row_len.clamp(1, 2048)))?,
-        rate(&adamw)?,
-    ])
+    let on_each =
+        |make: for<'a> fn(&'a Cpu, &Architecture, DType, usize) -> crate::Result<Kernel<'a>>| {
+            cpus.iter()
+                .map(|cpu| make(cpu, model, dtype, row_len))
+                .collect::<crate::Result<Vec<_>>>()
+        };
+    let mut kernels = [
+        on_each(|cpu, model, dtype, _| products(cpu, model, dtype))?,
+        on_each(|cpu, model, dtype, len| attention(cpu, model.heads, dtype, len.clamp(1, 2048)))?,
+        on_each(|cpu, _, _, _| adamw(cpu))?,
+    ];
+    let (pool, mut rates) = (Cpu::new(ranks)?, [[0.0; TURNS]; 3]);
+    for turn in 0..TURNS {
+        for (kernels, rates) in kernels.iter_mut().zip(&mut rates) {
+            rates[turn] = slowest_rate(&pool, kernels)?;
+        }
+    }
+    Ok(rates.map(|mut rates| *rates.select_nth_unstable_by(TURNS / 2, f64::total_cmp).1))
 }
 
-/// Runs the kernels side by side, after a round that warms them up.
-fn slowest_rate(kernels: Vec<Kernel<'_>>) -> crate::Result<f64> {
-    let pool = Cpu::new(kernels.len())?;
-    let time = |mut kernel: Kernel<'_>| {
-        kernel()?;
+/// Runs the kernels side by side.
+fn slowest_rate(pool: &Cpu, kernels: &mut [Kernel<'_>]) -> crate::Result<f64> {
+    let time = |kernel: &mut Kernel<'_>| {
         let (start, mut amount) = (Instant::now(), 0);
         while start.elapsed() < TIME {
             amount += kernel()?;
         }
         Ok::<_, crate::Error>(amount as f64 / start.elapsed().as_secs_f64())
     };
-    let rates = pool.threads().map(kernels.into_iter(), time);
+    let rates = pool.threads().map(kernels.iter_mut(), time);
     rates.into_iter().try_fold(f64::INFINITY, |slowest, rate| Ok(slowest.min(rate?)))
 }
 
