@@ -26,6 +26,7 @@ pub struct Resident {
 impl Resident {
     /// Copies `parameters` to `device`, to be trained by the optimizer of `config` with gradients averaged over
     /// `group`. This is a blocking collective. It fails if the parameters are sharded or on parameter servers.
+    /// Under tensor parallelism, the gradient's norm and its clipping cover only this rank's slices.
     pub fn new(
         group: &Group,
         parameters: &Parameters,
