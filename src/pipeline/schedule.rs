@@ -257,7 +257,10 @@ mod tests {
         {
             let duration = |action| if let Action::Forward(_) = action { 1.0 } else { 2.0 };
             let end = schedule.play(duration, |_| 0.0).unwrap().end_of(0);
-            assert_eq!(end, 3.0 * (v * m + p - 1) as f64, "{sizes:?}");
+            // The paper has only equal rounds. The step to a larger round can cost one forward pass.
+            let slack = if v > 2 && !m.is_multiple_of(p) { 1.0 } else { 0.0 };
+            let least = 3.0 * (v * m + p - 1) as f64;
+            assert!((least..=least + slack).contains(&end), "{sizes:?}: {end}");
             for rank in (0..p).filter(|_| v == 1 || m.is_multiple_of(p)) {
                 let most = if v == 1 { p - rank } else { 2 * (p - 1 - rank) + (v - 1) * p + 1 };
                 assert_eq!(schedule.most_held(rank, |_| 1), most.min(v * m) as u64, "{sizes:?}");

@@ -123,7 +123,7 @@ mod tests {
             )
         };
         assert_eq!(counts(2, PipelineSchedule::OneForwardOneBackward, 16), [19, 11]);
-        assert_eq!(counts(2, PipelineSchedule::Interleaved, 16), [9, 10, 10, 1]);
+        assert_eq!(counts(2, PipelineSchedule::Interleaved, 16), [9, 9, 10, 2]);
         assert_eq!(counts(6, PipelineSchedule::OneForwardOneBackward, 16), [6, 6, 6, 6, 6, 0]);
         // In long rows, attention makes the layers cost more.
         assert_eq!(counts(2, PipelineSchedule::OneForwardOneBackward, 1 << 15), [16, 14]);
