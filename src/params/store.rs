@@ -159,6 +159,10 @@ impl ParamStore {
                 Tiered::new(&memory.offload, 0, tiers.grads)?;
                 Ok((windows, params.collect::<Result<Vec<_>>>()?))
             });
+            // An elastic run must tell whose disk has failed, so that only that rank leaves.
+            if let (Err(error), true) = (&made, is_elastic) {
+                group.pass_on(error);
+            }
             // Prefetches are collectives, so all that decides them must be equal.
             let settings = made.as_ref().map_err(Error::clone).and_then(|(windows, _)| {
                 let (name, tier, window) =
