@@ -88,8 +88,12 @@ impl Elastic {
             true => format!("step {step} has a checkpoint"),
             false => "no checkpoint was saved for this".to_owned(),
         };
+        let replica = match config.ranks_of_a_replica() {
+            ranks if ranks > group.size() => format!(", since one copy of the model takes {ranks}"),
+            _ => String::new(),
+        };
         let problem = format!(
-            "{usable} of the job's {} ranks could train, and elastic.min_ranks is {least}",
+            "{usable} of the job's {} ranks could train{replica}, and elastic.min_ranks is {least}",
             group.size()
         );
         if group.rank() == 0 {
