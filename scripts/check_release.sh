@@ -147,18 +147,23 @@ wheel() {
 # It needs micromamba, and Debian's gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user.
 arm() {
     linux=aarch64-unknown-linux-gnu macos=aarch64-apple-darwin
+    # This is the newest Rust of which conda-forge has both standard libraries, and it is one behind ours.
     [[ -d target/cross ]] || micromamba create --quiet -y -p "$root/target/cross" -c conda-forge \
-        rust=1.96 rust-std-{$linux,$macos}
-    export PATH=$root/target/cross/bin:$PATH CARGO_TARGET_DIR=$work/arm RUSTFLAGS=-Dwarnings
+        {rust,rust-std-$linux,rust-std-$macos}=1.94.0
+    options=(--locked --ignore-rust-version)
+    export PATH=$root/target/cross/bin:$PATH CARGO_TARGET_DIR=$work/arm
+    # These became stable in our version.
+    features=ptr_as_ref_unchecked,cfg_select,if_let_guard,cold_path,atomic_try_update
+    export RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Dwarnings -Zcrate-attr=feature($features)"
     export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=cc
-    cargo check --locked --target $linux
+    cargo check "${options[@]}" --target $linux
 
     # The C in two dependencies needs Apple's SDK, so their build scripts are skipped. All Rust is checked.
     ring=$(cargo metadata --locked --format-version=1 | grep -o 'ring_core_[0-9_]*' | sort -u)
-    cargo check --locked --target $macos --config="target.$macos."{zstd,"$ring"}'.rustc-cfg=[]'
+    cargo check "${options[@]}" --target $macos --config="target.$macos."{zstd,"$ring"}'.rustc-cfg=[]'
 
     export TEST_EMULATOR=qemu-aarch64 QEMU_LD_PREFIX=/usr/aarch64-linux-gnu
-    cargo test --locked --target $linux --no-default-features --test it \
+    cargo test "${options[@]}" --target $linux --no-default-features --test it \
         --config="target.$linux."{"linker='aarch64-linux-gnu-gcc'","runner='$TEST_EMULATOR'"} -- conformance::
 }
 

@@ -81,10 +81,6 @@ pub(crate) struct Team {
 }
 
 impl Team {
-    #[cfg_attr(
-        not(any(feature = "cuda", feature = "gloo", feature = "mpi")),
-        expect(dead_code, reason = "no library is built in")
-    )]
     fn publish(&self, key: &str, value: Vec<u8>) {
         self.store.publish(
             self.members.clone(),
