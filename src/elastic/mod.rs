@@ -54,10 +54,6 @@ pub struct Snapshot {
     undecided: Option<Box<ParamStore>>,
     pub(crate) shards: Vec<Shard>,
     /// The last step that this rank has applied, with its number.
-    #[cfg_attr(
-        not(feature = "train"),
-        expect(dead_code, reason = "only the trainer reports steps")
-    )]
     pub(crate) last_step: Option<(u64, Update)>,
 }
 
