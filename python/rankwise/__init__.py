@@ -1,6 +1,6 @@
 """A `torch.distributed` back end for CPU tensors: `dist.init_process_group("rankwise")`.
 
-That needs no import. This package is for its options, its errors and its stats.
+Using the back end needs no `import rankwise`. Import it for its options, errors and stats.
 """
 
 import json
@@ -36,22 +36,23 @@ __all__ = [
 
 
 def stats(group: dist.ProcessGroup | None = None, *, all_ranks: bool = False) -> dict[str, Any]:
-    """What this rank, or every rank, has done in all the groups that share a session with `group`.
+    """Returns this rank's call counts, bytes and latencies, or every rank's with `all_ranks`.
 
-    It is no collective: the other ranks answer even while they are stuck.
+    They cover all the groups that share connections with `group`. It is not a collective, so it
+    works while other ranks are stuck.
     """
     found: dict[str, Any] = json.loads(backend_of(group).native.stats(all_ranks, False))
     return found
 
 
 def prometheus(group: dist.ProcessGroup | None = None, *, all_ranks: bool = False) -> str:
-    """The same as `stats`, as the text that Prometheus scrapes."""
+    """Returns the stats of this rank, or of all ranks, in Prometheus's text format."""
     return backend_of(group).native.stats(all_ranks, True)
 
 
 def recent_calls(
     group: dist.ProcessGroup | None = None, *, all_ranks: bool = False
 ) -> list[dict[str, Any]]:
-    """The last calls that have ended, and those that run or are queued, each with its `text`."""
+    """Returns the latest finished calls and the open ones, each with a readable `text`."""
     calls = json.loads(backend_of(group).native.recent_calls(all_ranks))
     return [record | {"text": text} for record, text in calls]

@@ -22,7 +22,7 @@ _log = logging.getLogger("rankwise")
 
 @dataclass(frozen=True)
 class Options:
-    """For `pg_options`. A group that is given these has a session of its own."""
+    """Settings to pass as `pg_options`. A group that is given them opens its own connections."""
 
     #: Keys as in rankwise's TOML files, such as `{"cluster.heartbeat_timeout": "30s"}`. They
     #: replace those of `RANKWISE_SECTION__KEY` variables.
@@ -30,7 +30,10 @@ class Options:
 
 
 def register(name: str = "rankwise") -> None:
-    """PyTorch calls this by itself. With the name "gloo", it takes the place of that back end."""
+    """Registers the back end under `name`. Pass "gloo" to replace Gloo.
+
+    PyTorch registers the name "rankwise" by itself.
+    """
     dist.Backend.register_backend(name, partial(_create, name), extended_api=True, devices=["cpu"])
 
 

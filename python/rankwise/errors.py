@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 
 class Error(dist.DistBackendError):
-    """Any failure of the back end. After that of a call, its group refuses all others."""
+    """The base class of the back end's errors. After a call fails, its group refuses all others."""
 
     #: The fields of the Rust error. `rank`, `ranks` and `waiting_for` are global ranks.
     details: dict[str, Any] = {}

@@ -167,7 +167,7 @@ impl TensorFiles {
         Ok(sum.finalize())
     }
 
-    /// The same of these variables alone, and of their values in place of their bytes.
+    /// A checksum of samples of these variables' values, whatever type they are stored in.
     pub(crate) fn digest_of_values(&self, variables: &[Variable]) -> Result<u32> {
         let mut sum = crc32fast::Hasher::new();
         for variable in variables {

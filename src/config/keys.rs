@@ -162,16 +162,6 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     reader.read("optimizer.min_lr", &mut optimizer.min_lr, NOT_NEGATIVE);
     super::sync::read(reader, sync);
 
-    if cluster.backend == Backend::InMemory {
-        for (key, is_set) in [
-            ("cluster.shared_memory", !cluster.shared_memory),
-            ("cluster.advertise", cluster.advertise.is_some()),
-        ] {
-            if is_set {
-                reader.refuse(key, "it needs cluster.backend = \"tcp\"");
-            }
-        }
-    }
     if collective.reproducible && collective.communication == Communication::RING {
         reader.refuse(
             "collective.reproducible",
@@ -221,6 +211,17 @@ pub(super) fn read_all(reader: &mut Reader, config: &mut Config) {
     super::context_parallel::read(reader, &mut config.context_parallel);
     super::pipeline_parallel::read(reader, config);
     super::elastic::read(reader, config);
+    if config.cluster.backend == Backend::InMemory {
+        for (key, is_set) in [
+            ("cluster.shared_memory", !config.cluster.shared_memory),
+            // An elastic job listens for joiners on any back end.
+            ("cluster.advertise", config.cluster.advertise.is_some() && !config.elastic.is_on()),
+        ] {
+            if is_set {
+                reader.refuse(key, "it needs cluster.backend = \"tcp\"");
+            }
+        }
+    }
     if !config.collective.check_signatures && !config.has_library() {
         reader.refuse(
             "collective.check_signatures",

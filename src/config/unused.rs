@@ -56,6 +56,7 @@ impl Config {
             "train.output",
             train.export_dtype,
             train.keep_checkpoints,
+            train.overwrite,
             lora.merge
         );
         unless!(

@@ -49,6 +49,7 @@ use crate::{Group, Result};
 /// One rank's share of a model's weights and optimizer state, held in host memory so that it outlives the model's
 /// group. A rank that has just joined uses `Snapshot::default()`, which is empty.
 #[derive(Default)]
+#[doc(alias = "reshard")]
 pub struct Snapshot {
     /// A store that could apply its last step, and has not learned whether any rank did.
     undecided: Option<Box<ParamStore>>,

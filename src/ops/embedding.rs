@@ -93,11 +93,8 @@ impl Op for Embedding {
         let own = if is_remote {
             self.pull(context, &rows)?
         } else {
-            let (own, precision) = (
-                kernels.gather_rows(table.unshard_stored()?.view()?, &rows)?,
-                context.compute().precision,
-            );
-            if own.dtype() == precision { own } else { kernels.cast(own.view(), precision)? }
+            let own = kernels.gather_rows(table.unshard_stored()?.view()?, &rows)?;
+            kernels.to_dtype(own, context.compute().precision)?
         };
         let sum = self.exchange.run(
             context.compute(),

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rankwise_actors::server::protocol::LossSum;
 use rankwise_engine::error;
 
 use super::Variable;
@@ -107,8 +108,8 @@ impl Slicing {
 
     /// The norm of the whole gradient, from the sum of the squares of this rank's originals. It also sums
     /// `loss` over the stages.
-    pub(crate) fn norm(&self, squares: f64, loss: &mut [f64; 2]) -> Result<f64> {
-        let mut sums = [squares, loss[0], loss[1]];
+    pub(crate) fn norm(&self, squares: f64, loss: &mut LossSum) -> Result<f64> {
+        let mut sums = [squares, loss.sum, loss.count];
         let [tensor, pipeline] = [Axis::Tensor, Axis::Pipeline]
             .map(|axis| Some(self.mesh.group(axis)?.between_hosts().named("the gradient's norm")));
         tensor
@@ -119,7 +120,7 @@ impl Slicing {
             group.blocking().all_gather(&sums, all.as_flattened_mut())?;
             sums = [0, 1, 2].map(|place| all.iter().map(|of_stage| of_stage[place]).sum());
         }
-        *loss = [sums[1], sums[2]];
+        *loss = LossSum { sum: sums[1], count: sums[2] };
         Ok(sums[0].sqrt())
     }
 }

@@ -1,6 +1,6 @@
 //! A store's steps, and a worker's leaving.
 
-use rankwise_actors::server::protocol::{Figures, Receipt, Tally};
+use rankwise_actors::server::protocol::{Figures, LossSum, Receipt, Tally};
 
 use super::ParamStore;
 use crate::{Axis, Error, Group, Pending, ReduceOp, Result};
@@ -22,16 +22,15 @@ pub struct Update {
 }
 
 impl Update {
-    fn of(grad_norm: f64, Tally { workers, loss: [sum, count], .. }: Tally, lead: u64) -> Self {
-        Self { grad_norm, loss: (count != 0.0).then(|| sum / count), workers, lead }
+    fn of(grad_norm: f64, Tally { workers, loss, .. }: Tally, lead: u64) -> Self {
+        Self { grad_norm, loss: (loss.count != 0.0).then(|| loss.sum / loss.count), workers, lead }
     }
 }
 
 #[derive(Default)]
 pub(super) struct Progress {
     pub(super) steps: u64,
-    /// This step's summed loss, and the count of examples that it is of.
-    loss: [f64; 2],
+    loss: LossSum,
     /// Whether this step is to update nothing.
     is_skipped: bool,
     /// Whether the others have been told that this rank takes another step.
@@ -114,8 +113,7 @@ impl ParamStore {
 
     /// Adds the summed loss of `count` examples to this step's.
     pub(crate) fn add_loss(&mut self, sum: f64, count: f64) {
-        self.progress.loss[0] += sum;
-        self.progress.loss[1] += count;
+        self.progress.loss = self.progress.loss + LossSum { sum, count };
     }
 
     /// Has this step update nothing, so that neither momentum nor weight decay acts. All ranks must call it.
@@ -261,7 +259,7 @@ impl ParamStore {
     /// All ranks' figures. It turns `squares` from those of this rank's shards into those of all.
     fn gather_figures(&self, step: u64, own: Option<Figures>, squares: &mut f64) -> Result<Tally> {
         let [lr, sum, count] =
-            own.map_or([f64::NAN; 3], |Figures { lr, loss }| [lr, loss[0], loss[1]]);
+            own.map_or([f64::NAN; 3], |Figures { lr, loss }| [lr, loss.sum, loss.count]);
         let own = vec![lr, sum, count, *squares];
         let gather =
             move |group: Group| group.named("loss").all_gather(own, vec![0.0; 4 * group.size()]);
@@ -271,8 +269,9 @@ impl ParamStore {
         let owners = &all[..self.params.first().map_or(1, |param| param.sharding.parts)];
         *squares = owners.iter().fold(0.0, |sum, [.., squares]| sum + squares);
         let ranks = self.group().members().iter().zip(all);
-        let figures =
-            ranks.map(|(&rank, &[lr, sum, count, _])| (rank, Figures { lr, loss: [sum, count] }));
+        let figures = ranks.map(|(&rank, &[lr, sum, count, _])| {
+            (rank, Figures { lr, loss: LossSum { sum, count } })
+        });
         Tally::of_round(step, &Vec::from_iter(figures.filter(|(_, figures)| !figures.lr.is_nan())))
     }
 

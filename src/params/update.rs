@@ -71,7 +71,7 @@ impl ParamStore {
             {
                 ahead.push_back(self.open(next)?);
             }
-            self.update_chunk(task, arriving, [lr, scale], &mut shared, &mut publisher)?;
+            self.update_chunk(task, arriving, lr, scale, &mut shared, &mut publisher)?;
         }
         self.finish_publishing(publisher)
     }
@@ -126,7 +126,8 @@ impl ParamStore {
         &mut self,
         (variable, chunk): Task,
         arriving: Arriving,
-        [lr, scale]: [f64; 2],
+        lr: f64,
+        scale: f64,
         shared: &mut Shared,
         publisher: &mut Publisher,
     ) -> Result<()> {

@@ -39,6 +39,11 @@ pub(super) fn plan(config: &Config) -> Result<(Option<Launcher>, Plan)> {
     };
     let (rank, size, source) =
         (launch.rank, launch.world_size, launcher.map_or("the settings", Launcher::name));
+    if let Some(ignored) = cluster.rank.filter(|&it| it != rank) {
+        tracing::warn!(
+            "cluster.rank = {ignored} has no effect, since {source} makes this rank {rank}"
+        );
+    }
     if rank == 0 {
         tracing::info!("rank {rank} of {size}, from {source}");
     } else {
@@ -144,6 +149,13 @@ fn threads(config: &Config) -> Result<Plan> {
         return alone(config);
     }
     if cluster.shared_memory {
+        let ClusterConfig { address, listen, advertise, .. } = cluster;
+        let keys = [("address", address), ("listen", listen), ("advertise", advertise)];
+        for (key, _) in keys.iter().filter(|(_, value)| value.is_some()) {
+            tracing::warn!(
+                "cluster.{key} has no effect without a launcher or cluster.rank: all ranks are threads"
+            );
+        }
         return Ok(Plan::InMemory(world_size));
     }
     let first = place(config, on_this_host(world_size), None)?;

@@ -172,6 +172,13 @@ impl Setup {
         let inputs = inputs.map_or_else(read, Ok)?;
         if session.rank() == 0 {
             inputs.log_warnings(config);
+            let (rows, ranks) =
+                (train.global_batch, layouts[0].0.len() / config.ranks_of_a_replica());
+            if rows < ranks {
+                tracing::warn!(
+                    "train.global_batch = {rows} leaves some of the {ranks} data-parallel ranks with no rows"
+                );
+            }
         }
         let (plan, stages) = plan(&inputs.source, row_lens(&inputs)[0], row_lens(&inputs))?;
         Ok(Self {

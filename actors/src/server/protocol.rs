@@ -46,13 +46,30 @@ impl Stamp {
     }
 }
 
+/// A sum of losses, and the count that it is to be divided by.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct LossSum {
+    /// The sum of the examples' losses.
+    pub sum: f64,
+    /// How many examples it covers.
+    pub count: f64,
+}
+
+impl std::ops::Add for LossSum {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { sum: self.sum + other.sum, count: self.count + other.count }
+    }
+}
+
 /// What a worker tells of its step.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Figures {
     /// The learning rate.
     pub lr: f64,
-    /// A sum of losses, and what it is to be divided by.
-    pub loss: [f64; 2],
+    /// The loss of its own examples.
+    pub loss: LossSum,
 }
 
 /// The figures of all workers that took part in a step.
@@ -62,16 +79,16 @@ pub struct Tally {
     pub workers: usize,
     /// Their common learning rate.
     pub lr: f64,
-    /// The sums of their [`Figures::loss`].
-    pub loss: [f64; 2],
+    /// The loss of all their examples.
+    pub loss: LossSum,
 }
 
 impl Tally {
     /// Adds up the figures of ranks of the job, whatever their learning rates.
     pub(super) fn of(figures: &[(usize, Figures)]) -> Self {
-        let sum = |field: usize| figures.iter().fold(0.0, |sum, (_, one)| sum + one.loss[field]);
+        let loss = figures.iter().fold(LossSum::default(), |all, (_, one)| all + one.loss);
         let lr = figures.first().map_or(0.0, |(_, first)| first.lr);
-        Self { workers: figures.len(), lr, loss: [0, 1].map(sum) }
+        Self { workers: figures.len(), lr, loss }
     }
 
     /// Adds up the figures of ranks of the job that share one update.

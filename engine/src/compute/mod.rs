@@ -183,6 +183,11 @@ pub trait Kernels: Send + Sync {
         self.copy(values, copy.view_mut()).map(|()| copy)
     }
 
+    /// `values` in the type `dtype`. They are copied only if they have another type.
+    fn to_dtype(&self, values: Tensor, dtype: DType) -> Result<Tensor> {
+        if values.dtype() == dtype { Ok(values) } else { self.cast(values.view(), dtype) }
+    }
+
     /// Adds `values` to `sums`. A single row of values is added to each row.
     fn add(&self, values: View<'_>, sums: ViewMut<'_>) -> Result<()>;
 

@@ -13,7 +13,7 @@ pub(crate) struct Arguments {
     checkpoint: PathBuf,
     /// The folder to write the model or the adapter in
     output: PathBuf,
-    /// The model that the run began with, if it has moved or the checkpoint is of the first release
+    /// The model that the run began with, if it has moved or the checkpoint is from rankwise 0.1
     #[arg(long)]
     model: Option<PathBuf>,
     /// The type of the weights, as for train.export_dtype

@@ -21,7 +21,7 @@ pub(crate) struct Arguments {
     /// The chat's system message
     #[arg(long, allow_hyphen_values = true, conflicts_with = "raw")]
     system: Option<String>,
-    /// Go on from the prompt as plain text, as a model with no chat template does
+    /// Continue the prompt as plain text, without the chat template
     #[arg(long)]
     raw: bool,
     /// The folder of a LoRA adapter for the model
@@ -30,16 +30,16 @@ pub(crate) struct Arguments {
     /// The most tokens of an answer
     #[arg(long, value_name = "COUNT", default_value_t = Sampling::default().max_new_tokens)]
     max_new_tokens: usize,
-    /// Draw tokens at this temperature [default: take the likeliest]
+    /// Sample at this temperature [default: greedy decoding]
     #[arg(long)]
     temperature: Option<f64>,
-    /// Draw only from so many of the likeliest tokens
+    /// Sample only from this many of the likeliest tokens
     #[arg(long, value_name = "COUNT", requires = "temperature")]
     top_k: Option<usize>,
-    /// Draw only from the likeliest tokens whose probabilities add up to this
+    /// Sample only from the likeliest tokens whose probabilities add up to this
     #[arg(long, value_name = "SHARE", requires = "temperature")]
     top_p: Option<f64>,
-    /// What the draws follow from [default: a new one each time]
+    /// The random seed for sampling [default: a new one each time]
     #[arg(long, requires = "temperature")]
     seed: Option<u64>,
     #[command(flatten)]

@@ -18,6 +18,10 @@ pub(crate) struct Common {
 }
 
 impl Common {
+    pub(crate) fn has_overrides(&self) -> bool {
+        !self.set.is_empty()
+    }
+
     /// Layers the file, the environment and the overrides over `defaults`.
     pub(crate) fn layer(&self, defaults: Loader, file: Option<&Path>) -> rankwise::Result<Loader> {
         let loader = file.into_iter().try_fold(defaults, Loader::file)?.environment()?;

@@ -89,14 +89,7 @@ impl Ring {
             }
         }
         let kept = Self { output: Arc::default(), log_sums, last: held.into_tensor(kernels)? };
-        Ok((
-            if input.dtype() == DType::F32 {
-                output
-            } else {
-                kernels.cast(output.view(), input.dtype())?
-            },
-            kept,
-        ))
+        Ok((kernels.to_dtype(output, input.dtype())?, kept))
     }
 
     pub(super) fn backward(
@@ -139,10 +132,6 @@ impl Ring {
             }
             held = next.map_or(Ok(Values::Borrowed(own)), Transfer::wait)?;
         }
-        Ok(if own.dtype() == DType::F32 {
-            gradient
-        } else {
-            kernels.cast(gradient.view(), own.dtype())?
-        })
+        Ok(kernels.to_dtype(gradient, own.dtype())?)
     }
 }

@@ -120,7 +120,7 @@ fn is_description(path: &Path) -> bool {
 fn warn_of_skipped(skipped: &[PathBuf], warnings: &mut Vec<String>) {
     if let Some(first) = skipped.first() {
         let (count, first) = (skipped.len(), first.display());
-        warnings.push(format!("skipped {count} entries of a data folder, such as {first}"));
+        warnings.push(format!("skipped {count} of a data folder's entries, such as {first}"));
     }
 }
 

@@ -35,7 +35,7 @@ pub(super) struct Extent {
     first_line: usize,
     /// The records that are one row each, in all earlier extents.
     pub(super) rows_before: u64,
-    /// Likewise the documents. An extent of plain text counts as one.
+    /// The documents in all earlier extents. An extent of plain text counts as one.
     pub(super) documents_before: u64,
     crc32: u32,
 }

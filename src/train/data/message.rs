@@ -15,7 +15,7 @@ pub(super) const THOUGHT_KEYS: [&str; 3] = ["reasoning_content", "thinking", "re
 pub(super) struct Message {
     /// What the template sees.
     pub(super) value: Value,
-    /// The same with its calls' arguments as they were given, if it has calls.
+    /// The message with its tool calls' arguments as they were given, if it has tool calls.
     pub(super) with_given_calls: Option<Value>,
     pub(super) role: &'static str,
     /// False if its weight is 0.

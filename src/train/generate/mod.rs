@@ -134,7 +134,8 @@ impl Generator {
     /// Loads the model in `model.path`, with the LoRA adapter in `lora.path` if that is set. If only an adapter is
     /// given, the base model that it names is loaded.
     ///
-    /// Settings that are only for training, such as ZeRO and sequence, context or pipeline parallelism, are refused.
+    /// ZeRO, offloading, `lora.rank`, and sequence, context or pipeline parallelism are refused. Other training settings
+    /// are ignored.
     pub fn new(session: &Session, config: &Config) -> Result<Self> {
         let world = session.world();
         check_settings(session, config).inspect_err(|error| world.abort(error))?;

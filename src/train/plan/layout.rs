@@ -61,7 +61,7 @@ pub(super) fn settings_of(config: &Config, micro_batch: usize) -> Vec<String> {
 }
 
 impl Layout {
-    /// Its [`settings`](Self::settings) as sections of a TOML file.
+    /// Returns this layout's [`settings`](Self::settings) as sections of a TOML file.
     pub fn to_toml(&self) -> String {
         let (mut text, mut last) = (String::new(), "");
         for (key, value) in self.settings.iter().filter_map(|it| it.split_once('=')) {

@@ -234,24 +234,30 @@ fn cublas_is_found_in_cuda_home_and_its_lack_is_named() {
 }
 
 #[test]
-fn init_chooses_bf16_and_the_gpus_that_it_sees() {
+fn init_chooses_bf16_and_the_gpus_that_can_train() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("run.toml");
-    for (gpus, expected) in [
-        ("0", "2 Auto InMemory F32"),
-        ("1", "1 Cuda(None) InMemory BF16"),
-        ("4", "4 Cuda(None) NCCL BF16"),
+    for (gpus, capability, expected) in [
+        ("0", "80", "2 Auto InMemory F32 16"),
+        ("1", "75", "2 Auto InMemory F32 16"),
+        ("1", "80", "1 Cuda(None) InMemory BF16 16"),
+        ("3", "80", "3 Cuda(None) NCCL BF16 18"),
     ] {
         let ended = on_gpus(
             rankwise(&["init", file.to_str().unwrap(), "--overwrite"]),
-            &[("STANDIN_GPUS", gpus)],
+            &[("STANDIN_GPUS", gpus), ("STANDIN_CAPABILITY", capability)],
         );
         assert!(ended.status.success(), "{}", ended.stderr);
+        assert_eq!(ended.stdout.contains("the settings are for the CPU"), capability == "75");
         let rankwise::Config { cluster, train, .. } = rankwise::Config::from_file(&file).unwrap();
         assert_eq!(
             format!(
-                "{} {:?} {:?} {:?}",
-                cluster.world_size, cluster.device, cluster.backend, train.precision
+                "{} {:?} {:?} {:?} {}",
+                cluster.world_size,
+                cluster.device,
+                cluster.backend,
+                train.precision,
+                train.global_batch
             ),
             expected
         );

@@ -178,6 +178,7 @@ impl<D: Doorbell> Drop for WindowSender<D> {
     fn drop(&mut self) {
         let shared = self.window.shared();
         shared.sender.closed.store(1, Ordering::SeqCst);
+        // Its fence also keeps the owner's next writes to the buffer after that store, which Arm needs.
         shared.receiver.wake(&self.doorbell);
         // A lease covers one chunk of copying or arithmetic, and never a wait.
         while self.shared.is_none() && shared.consumed.lease.load(Ordering::SeqCst) != 0 {

@@ -39,7 +39,7 @@ pub(crate) struct Arguments {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Piece {
+pub(crate) enum Piece {
     /// A GPU that can train: its driver, cuBLAS, and our kernels
     Cuda,
     /// A GPU, and NCCL
@@ -52,6 +52,13 @@ impl Piece {
             Self::Cuda => ["cuda", "cublas", "kernels"].contains(&check),
             Self::Nccl => check == "nccl",
         }
+    }
+
+    /// The first thing that this machine lacks for it.
+    pub(crate) fn why_missing(self) -> Option<String> {
+        let kernels = std::iter::once_with(gpus::unfit_gpus).take(usize::from(self == Self::Cuda));
+        let mut all = gpus::libraries().chain(kernels.flatten());
+        all.find(|it| it.status != Status::Ok && self.needs(&it.check)).map(|it| it.detail)
     }
 }
 
@@ -102,6 +109,9 @@ pub(crate) fn main(arguments: &Arguments) -> anyhow::Result<()> {
             report.add(gpus::libraries().chain(gpus::unfit_gpus()).filter(is_missing))?;
         }
     } else {
+        if arguments.config.is_some() || arguments.common.has_overrides() {
+            tracing::warn!("the settings have no effect without a launcher; checking this machine");
+        }
         check_machine(&mut report, false)?;
     }
     ensure!(!report.has_failed, "a check failed");

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 
+use crate::doctor::Piece;
 use crate::settings::print_line;
 
 const STARTER: &str = include_str!("starter.toml");
@@ -53,12 +54,14 @@ pub(crate) fn main(
         false => r#""trained""#,
     };
     ensure!(*overwrite || !config.exists(), "{} exists; --overwrite replaces it", config.display());
-    let (model, [steps, global_batch, lr]) = match model {
+    let (model, steps, global_batch, lr) = match model {
         Some(model) => (
             format!("path = {}", quoted(model)?),
-            ["30", "4", if *lora { "0.001" } else { "0.0002" }],
+            "30",
+            4_usize,
+            if *lora { "0.001" } else { "0.0002" },
         ),
-        None => (FRESH_MODEL.to_owned(), ["100", "16", "0.004"]),
+        None => (FRESH_MODEL.to_owned(), "100", 16, "0.004"),
     };
     if let Some(data) = data {
         let is_pattern = data.to_string_lossy().contains(['*', '?', '[']);
@@ -68,12 +71,13 @@ pub(crate) fn main(
         Some(data) => quoted(&std::path::absolute(data)?)?,
         None => format!("{SAMPLE_FILE:?}"),
     };
-    let (ranks, device, precision) = match rankwise::Device::cuda_count() {
-        Ok(gpus) => (gpus, "cuda", "bf16"),
-        Err(_) => (2, "auto", "f32"),
+    let gpus = usable_gpus()?;
+    let (ranks, device, precision) = match gpus {
+        Some(gpus) => (gpus, "cuda", "bf16"),
+        None => (2, "auto", "f32"),
     };
-    let backend =
-        if device == "cuda" && ranks > 1 { r#"backend = "nccl""# } else { r#"# backend = "tcp""# };
+    let has_nccl = gpus > Some(1) && is_present(Piece::Nccl, "GPUs will talk through the host")?;
+    let backend = if has_nccl { r#"backend = "nccl""# } else { r#"# backend = "tcp""# };
     let values = [
         ("{world_size}", &*ranks.to_string()),
         ("{device}", device),
@@ -82,7 +86,7 @@ pub(crate) fn main(
         ("{lora}", if *lora { "rank = 16" } else { "# rank = 16" }),
         ("{data}", &path),
         ("{steps}", steps),
-        ("{global_batch}", global_batch),
+        ("{global_batch}", &global_batch.next_multiple_of(ranks).to_string()),
         ("{lr}", lr),
         ("{precision}", precision),
         ("{output}", output),
@@ -103,6 +107,18 @@ pub(crate) fn main(
         Some(_) => {}
     }
     print_line(format_args!("next: rankwise train {}", shell_word(config)))
+}
+
+/// The number of GPUs, if there are any and they can train.
+fn usable_gpus() -> anyhow::Result<Option<usize>> {
+    let Ok(count) = rankwise::Device::cuda_count() else { return Ok(None) };
+    Ok(is_present(Piece::Cuda, "the settings are for the CPU")?.then_some(count))
+}
+
+/// If the piece is missing, this prints the `consequence` and the cause.
+fn is_present(piece: Piece, consequence: &str) -> anyhow::Result<bool> {
+    let Some(cause) = piece.why_missing() else { return Ok(true) };
+    print_line(format_args!("{consequence}: {cause}")).map(|()| false)
 }
 
 fn shell_word(path: &Path) -> String {

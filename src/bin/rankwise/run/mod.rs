@@ -54,8 +54,8 @@ pub(crate) struct Arguments {
     /// Leave the other ranks running when one fails; --max-restarts then restarts that rank alone
     #[arg(long)]
     keep_going: bool,
-    /// For a job under [elastic]: keep the survivors, end the ranks that they go on without, and have up to
-    /// --max-restarts replacements join
+    /// For an [elastic] job: keep the survivors running, stop any rank that they have dropped, and start up to
+    /// --max-restarts replacements that join them
     #[arg(long, conflicts_with = "keep_going")]
     elastic: bool,
     /// Do not bind ranks to cores

@@ -37,16 +37,16 @@ pub(crate) struct Arguments {
     /// Sets sim.seed
     #[arg(long)]
     seed: Option<u64>,
-    /// Run this many seeds, from that one on
+    /// Run this many consecutive seeds, starting at sim.seed
     #[arg(long, value_parser = value_parser!(u64).range(1..))]
     seeds: Option<u64>,
-    /// Sets cluster.world_size; with several, seeds take them in turn and an estimate takes each
+    /// Sets cluster.world_size; with several, the seed chooses one, and --estimate and --train run each
     #[arg(long, value_delimiter = ',')]
     ranks: Vec<usize>,
     /// Sets sim.bandwidth, as in 25Gbit/s
     #[arg(long)]
     bandwidth: Option<String>,
-    /// How many collectives the mix has
+    /// How many collectives the default workload, a random mix, makes
     #[arg(long, default_value_t = 16, value_parser = value_parser!(u32).range(1..=1_000_000))]
     steps: u32,
     /// In place of the mix, run a service whose ranks join and leave
