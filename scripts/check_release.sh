@@ -1,12 +1,14 @@
 #!/usr/bin/env bash
 # The checks that are too slow for CI, above all that the release's programs still work. It needs Rust,
-# Python 3, g++ and the release's commit. Usage: check_release.sh [programs] [semver] [candle-cuda] [stand-ins]
-# [scale] [elastic] [torch] [wheel] [arm] [install]
+# Python 3, g++ and the release's commit. Usage: check_release.sh [programs] [semver] [libraries] [candle-cuda]
+# [stand-ins] [scale] [elastic] [torch] [wheel] [arm] [install]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 root=$PWD
 work=$root/target/release-check
 release=62250fc
+# As in .ci/run, so that its builds are reused.
+export CARGO_INCREMENTAL=0 CARGO_PROFILE_DEV_DEBUG=false
 
 # Prints each example of the given sources and manual pages as the documentation of an item.
 doc_examples() {
@@ -79,6 +81,19 @@ semver() {
     # The type is given, so that no change of the version number excuses a break.
     target/tools/bin/cargo-semver-checks semver-checks --package rankwise --default-features \
         --baseline-rev "$release" --release-type minor
+}
+
+# It needs the packages that .ci/run installs, and Debian's libmpich-dev and mpich.
+libraries() {
+    cargo clippy --workspace --locked -- -D warnings
+    tests=(cargo test --workspace --features mpi,gloo --test it --locked
+        --config=profile.dev.package.rankwise{,-actors}.opt-level=0)
+    # The bindings do not notice when MPICC changes. Open MPI comes last, since .ci/run uses it.
+    cargo clean --quiet -p mpi-sys
+    MPICC=mpicc.mpich MPIRUN=mpirun.mpich "${tests[@]}" --config=profile.dev.package.rankwise-engine.opt-level=0 -- \
+        backends::mpi --skip two_gibibytes
+    cargo clean --quiet -p mpi-sys
+    MPICC=mpicc.openmpi MPIRUN=mpirun.openmpi "${tests[@]}" -- it_carries_over_two_gibibytes
 }
 
 candle-cuda() {
@@ -156,22 +171,20 @@ arm() {
     features=ptr_as_ref_unchecked,cfg_select,if_let_guard,cold_path,atomic_try_update
     export RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Dwarnings -Zcrate-attr=feature($features)"
     export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=cc
-    cargo check "${options[@]}" --target $linux
 
-    # The C in two dependencies needs Apple's SDK, so their build scripts are skipped. All Rust is checked.
-    ring=$(cargo metadata --locked --format-version=1 | grep -o 'ring_core_[0-9_]*' | sort -u)
-    cargo check "${options[@]}" --target $macos --config="target.$macos."{zstd,"$ring"}'.rustc-cfg=[]'
+    # The C in two dependencies needs Apple's SDK, so it is not compiled. All Rust is checked.
+    SDKROOT=/ CC_aarch64_apple_darwin=true AR_aarch64_apple_darwin=true cargo check "${options[@]}" --target $macos
 
     export TEST_EMULATOR=qemu-aarch64 QEMU_LD_PREFIX=/usr/aarch64-linux-gnu
-    cargo test "${options[@]}" --target $linux --no-default-features --test it \
-        --config="target.$linux."{"linker='aarch64-linux-gnu-gcc'","runner='$TEST_EMULATOR'"} -- conformance::
+    options+=(--target $linux --config="target.$linux."{"linker='aarch64-linux-gnu-gcc'","runner='$TEST_EMULATOR'"})
+    cargo test "${options[@]}" --test it -- conformance:: numerics::
 }
 
 install() {
     CARGO_TARGET_DIR=$root/target scripts/check_install.sh
 }
 
-parts=(programs semver candle-cuda stand-ins scale elastic torch wheel arm install)
+parts=(programs semver libraries candle-cuda stand-ins scale elastic torch wheel arm install)
 (($#)) || set -- "${parts[@]}"
 for part; do
     [[ " ${parts[*]} " == *" $part "* ]] || { echo "there is no part $part; there are: ${parts[*]}" >&2 && exit 2; }

@@ -132,9 +132,9 @@ impl Checked for bool {
 
 /// Element `index` of the input of `rank`. Any rank can work out any other's.
 pub(crate) fn value<T: Checked>(seed: u64, rank: usize, index: usize) -> T {
-    let mut bits = seed ^ (rank as u64) << 40 ^ index as u64;
-    for multiplier in [0xbf58_476d_1ce4_e5b9_u64, 0x94d0_49bb_1331_11eb, 0x9e37_79b9_7f4a_7c15] {
-        bits = (bits ^ bits >> 30).wrapping_add(seed).wrapping_mul(multiplier);
-    }
+    // A loop would not be unrolled in a test build, and would take half of the suite's time.
+    let mix = |bits: u64, factor| (bits ^ bits >> 30).wrapping_add(seed).wrapping_mul(factor);
+    let bits = mix(seed ^ (rank as u64) << 40 ^ index as u64, 0xbf58_476d_1ce4_e5b9);
+    let bits = mix(mix(bits, 0x94d0_49bb_1331_11eb), 0x9e37_79b9_7f4a_7c15);
     T::draw(bits ^ bits >> 31)
 }
