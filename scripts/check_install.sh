@@ -15,7 +15,7 @@ train_with() {
     test -s "$1/job/trained/model.safetensors"
 }
 
-cargo install --git "file://$root" --root from-git rankwise
+cargo install --locked --git "file://$root" --root from-git rankwise
 train_with from-git
 
 git clone --quiet "$root" clone
@@ -30,7 +30,8 @@ inner=()
 for crate in rankwise-actors rankwise-engine; do
     inner+=("--config=patch.crates-io.$crate.path='$work/packages/$crate'")
 done
-cargo install "${inner[@]}" --path packages/rankwise --root from-packages
+(cd packages/rankwise && cargo update --workspace "${inner[@]}")
+cargo install --locked "${inner[@]}" --path packages/rankwise --root from-packages
 train_with from-packages
 
 cargo new --quiet newcomer

@@ -177,7 +177,8 @@ arm() {
 
     export TEST_EMULATOR=qemu-aarch64 QEMU_LD_PREFIX=/usr/aarch64-linux-gnu
     options+=(--target $linux --config="target.$linux."{"linker='aarch64-linux-gnu-gcc'","runner='$TEST_EMULATOR'"})
-    cargo test "${options[@]}" --test it -- conformance:: numerics::
+    cargo test "${options[@]}" --test it -- conformance:: numerics:: nn:: \
+        training::tiny_llama_matches_pytorch --skip two_gibibytes
 }
 
 install() {

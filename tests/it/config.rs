@@ -106,7 +106,8 @@ fn the_ready_files_and_every_format_version_load() {
     for entry in std::fs::read_dir(root.join("config")).unwrap() {
         let config = Config::from_file(entry.unwrap().path()).unwrap();
         assert!(config.cluster.world_size > 1);
-        assert!(config.data.path.iter().all(|path| path.exists()));
+        let is_pattern = |path: &Path| path.ends_with("*.md") && path.with_file_name("").exists();
+        assert!(config.data.path.iter().all(|path| path.exists() || is_pattern(path)));
     }
     let first = Config::from_file(root.join("tests/data/config-v1.toml")).unwrap();
     assert_eq!((first.cluster.shutdown_timeout.as_secs(), first.optimizer.min_lr), (7, 0.001));
