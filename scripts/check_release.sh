@@ -167,9 +167,9 @@ arm() {
         {rust,rust-std-$linux,rust-std-$macos}=1.94.0
     options=(--locked --ignore-rust-version)
     export PATH=$root/target/cross/bin:$PATH CARGO_TARGET_DIR=$work/arm
-    # These became stable in our version.
+    # These became stable in our version, which also dropped that lint for chains of `let`.
     features=ptr_as_ref_unchecked,cfg_select,if_let_guard,cold_path,atomic_try_update
-    export RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Dwarnings -Zcrate-attr=feature($features)"
+    export RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Dwarnings -Airrefutable-let-patterns -Zcrate-attr=feature($features)"
     export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER=cc
 
     # The C in two dependencies needs Apple's SDK, so it is not compiled. All Rust is checked.
@@ -177,7 +177,8 @@ arm() {
 
     export TEST_EMULATOR=qemu-aarch64 QEMU_LD_PREFIX=/usr/aarch64-linux-gnu
     options+=(--target $linux --config="target.$linux."{"linker='aarch64-linux-gnu-gcc'","runner='$TEST_EMULATOR'"})
-    cargo test "${options[@]}" --test it -- conformance:: numerics:: nn:: \
+    # Two emulated tests at once would come close to their deadlines.
+    cargo test "${options[@]}" --test it -- --test-threads=1 conformance:: numerics:: nn:: \
         training::tiny_llama_matches_pytorch --skip two_gibibytes
 }
 
