@@ -15,6 +15,8 @@ train_with() {
     test -s "$1/job/trained/model.safetensors"
 }
 
+# Cargo would take the checkout's build of our crates for that of the clone.
+cargo clean --quiet --release --manifest-path "$root/Cargo.toml" --package=rankwise{,-actors,-engine}
 cargo install --locked --git "file://$root" --root from-git rankwise
 train_with from-git
 
