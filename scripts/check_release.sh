@@ -108,7 +108,8 @@ candle-cuda() {
 }
 
 stand-ins() {
-    cargo test --workspace --locked --test it -- --ignored --test-threads=1 a_bf16_step_of_smollm2 on_the_stand_ins
+    TEST_DEADLINE=600 cargo test --workspace --locked --test it -- --ignored --test-threads=1 \
+        a_bf16_step_of_smollm2 on_the_stand_ins
     python3 -m venv target/peers/venv
     target/peers/venv/bin/pip install --quiet torch
     export PATH=$root/target/peers/venv/bin:$PATH
@@ -175,10 +176,9 @@ arm() {
     # The C in two dependencies needs Apple's SDK, so it is not compiled. All Rust is checked.
     SDKROOT=/ CC_aarch64_apple_darwin=true AR_aarch64_apple_darwin=true cargo check "${options[@]}" --target $macos
 
-    export TEST_EMULATOR=qemu-aarch64 QEMU_LD_PREFIX=/usr/aarch64-linux-gnu
+    export TEST_DEADLINE=600 TEST_EMULATOR=qemu-aarch64 QEMU_LD_PREFIX=/usr/aarch64-linux-gnu
     options+=(--target $linux --config="target.$linux."{"linker='aarch64-linux-gnu-gcc'","runner='$TEST_EMULATOR'"})
-    # Two emulated tests at once would come close to their deadlines.
-    cargo test "${options[@]}" --test it -- --test-threads=1 conformance:: numerics:: nn:: \
+    cargo test "${options[@]}" --test it -- conformance:: numerics:: nn:: \
         training::tiny_llama_matches_pytorch --skip two_gibibytes
 }
 

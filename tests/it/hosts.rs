@@ -227,9 +227,13 @@ fn the_token_is_never_shown() {
     assert!(shown.iter().all(|text| !text.contains("hunter2")), "{shown:?}");
 }
 
-fn use_up_descriptors() -> Vec<std::fs::File> {
+fn limit_descriptors(count: u64) {
     use rustix::process::{Resource, Rlimit, setrlimit};
-    setrlimit(Resource::Nofile, Rlimit { current: Some(100), maximum: Some(100) }).unwrap();
+    setrlimit(Resource::Nofile, Rlimit { current: Some(count), maximum: Some(count) }).unwrap();
+}
+
+fn use_up_descriptors() -> Vec<std::fs::File> {
+    limit_descriptors(100);
     std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect()
 }
 
@@ -260,7 +264,10 @@ fn running_out_of_descriptors_is_named_on_every_rank() {
             let mismatched = session.group(&[0, 1]).unwrap().broadcast(vec![0], session.rank());
             mismatched.wait().unwrap_err();
             session.world().barrier().wait().unwrap();
-            let _hoard = (session.rank() == 1).then(use_up_descriptors);
+            // The failed group's links may still be closing, so holding all free descriptors would not do.
+            if session.rank() == 1 {
+                limit_descriptors(3);
+            }
             assert_says(session.group(&[0, 1]).unwrap().barrier().wait().unwrap_err(), &[SAID]);
         }
     }

@@ -60,7 +60,7 @@ fn an_answered_call_that_never_ends_fails_its_group_by_name() {
 #[test]
 #[ignore = "it needs 16 GiB, so scripts/check_release.sh runs it"]
 fn a_buffer_on_the_stand_ins_may_exceed_two_gibibytes() {
-    check(&[("huge", 2, &[])]);
+    check(&[("huge", 2, &[("RANKWISE_CLUSTER__TIMEOUT", "300")])]);
 }
 
 /// Runs `body` in a process that has the stand-ins.

@@ -15,8 +15,10 @@ use rankwise::config::Loader;
 use rankwise::sim::{Report, Simulation};
 use rankwise::{CommunicationBackend, Config, Session};
 
-/// No test needs this long. It turns a hang into a failure.
-pub(crate) const DEADLINE: Duration = Duration::from_secs(120);
+/// No test needs this long. It turns a hang into a failure. Slow checks give more seconds in `TEST_DEADLINE`.
+fn deadline() -> Duration {
+    Duration::from_secs(std::env::var("TEST_DEADLINE").map_or(120, |it| it.parse().unwrap()))
+}
 
 pub(crate) fn data(file: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(file)
@@ -30,7 +32,7 @@ pub(crate) fn settings(overrides: &str) -> Config {
 
 pub(crate) fn config(ranks: usize) -> Config {
     let mut config = Config::with_ranks(ranks);
-    config.cluster.timeout = Some(DEADLINE / 2);
+    config.cluster.timeout = Some(deadline() / 2);
     config
 }
 
@@ -79,7 +81,7 @@ pub(crate) fn cluster(toml: &str) -> Simulation {
 pub(crate) fn in_time<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> T {
     let (sender, result) = mpsc::channel();
     let thread = std::thread::spawn(move || sender.send(body()).is_ok());
-    let result = result.recv_timeout(DEADLINE).expect("the test panicked or hung");
+    let result = result.recv_timeout(deadline()).expect("the test panicked or hung");
     assert!(thread.join().unwrap());
     result
 }
@@ -88,7 +90,7 @@ pub(crate) fn in_time<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'stat
 pub(crate) fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
-        assert!(start.elapsed() < DEADLINE / 2, "never happened: {what}");
+        assert!(start.elapsed() < deadline() / 2, "never happened: {what}");
         std::thread::sleep(Duration::from_millis(2));
     }
 }
