@@ -76,6 +76,21 @@ fn init_writes_settings_that_train_with_any_of_their_suggestions() {
 }
 
 #[test]
+fn a_setting_that_the_ranks_cannot_use_gets_a_warning() {
+    for (settings, said) in [
+        ("cluster.address=127.0.0.1:1", "cluster.address has no effect"),
+        ("cluster.advertise=127.0.0.1 elastic.min_ranks=1", "cluster.advertise has no effect"),
+        ("train.global_batch=1", "some of the 2 data-parallel ranks with no rows"),
+    ] {
+        let flags = settings.split(' ').chain(["cluster.world_size=2", "train.steps=1"]);
+        let flags = Vec::from_iter(flags.flat_map(|it| ["--set", it]));
+        let ended = run(&[&["train", "train.toml", "--json"], &flags[..]].concat());
+        assert_eq!(json_lines(&ended).len(), 2);
+        assert_says(ended.stderr, &[said]);
+    }
+}
+
+#[test]
 fn the_quickstart_learns_and_its_export_trains_on() {
     let output = tempfile::tempdir().unwrap();
     let quickstart = concat!(env!("CARGO_MANIFEST_DIR"), "/config/quickstart.toml");
