@@ -172,8 +172,7 @@ impl Setup {
         let inputs = inputs.map_or_else(read, Ok)?;
         if session.rank() == 0 {
             inputs.log_warnings(config);
-            let (rows, ranks) =
-                (train.global_batch, layouts[0].0.len() / config.ranks_of_a_replica());
+            let (rows, ranks) = (train.global_batch, Sizes::of(config, layouts[0].0.len())?.data);
             if rows < ranks {
                 tracing::warn!(
                     "train.global_batch = {rows} leaves some of the {ranks} data-parallel ranks with no rows"

@@ -81,6 +81,7 @@ fn a_setting_that_the_ranks_cannot_use_gets_a_warning() {
         ("cluster.address=127.0.0.1:1", "cluster.address has no effect"),
         ("cluster.advertise=127.0.0.1 elastic.min_ranks=1", "cluster.advertise has no effect"),
         ("train.global_batch=1", "some of the 2 data-parallel ranks with no rows"),
+        ("train.global_batch=1 zero.stage=3 zero.shard_size=2", "the 2 data-parallel ranks"),
     ] {
         let flags = settings.split(' ').chain(["cluster.world_size=2", "train.steps=1"]);
         let flags = Vec::from_iter(flags.flat_map(|it| ["--set", it]));
